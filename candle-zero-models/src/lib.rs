@@ -1,0 +1,1 @@
+//! Hub checkpoints as trainable candle-zero models: tuned LLaMA and T5.

@@ -1,0 +1,1 @@
+//! Datasets, batching and the training loop of candle-zero.

@@ -1,0 +1,1 @@
+//! candle-transformers' own models, compiled so that they train under candle-zero.

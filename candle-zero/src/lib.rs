@@ -1,0 +1,1 @@
+//! ZeRO training for candle: weights, gradients and optimizer state sharded over ranks.

@@ -1,0 +1,1 @@
+//! Fused training kernels for candle-zero, for the CPU and CUDA.

@@ -1,0 +1,3 @@
+//! The `candle-zero` command.
+
+fn main() {}
