@@ -1,0 +1,11 @@
+//! Opening and measuring CUDA devices.
+//!
+//! `CANDLE_ZERO_PORTABLE_KERNELS=1` forces the compute-capability-8.0 form of every kernel that has several.
+
+mod device;
+mod launch;
+
+pub(crate) use device::uninitialised;
+pub use device::{address, device_count, open, peak_bytes};
+pub use launch::with_portable_kernels;
+pub(crate) use launch::{Argument, Gpu, Grid, Module, module};
