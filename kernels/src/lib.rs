@@ -8,6 +8,7 @@
 //! The CPU computes in f32, and gives the same bits from run to run. CUDA takes f32 or bf16 and computes in f32, on the
 //! device's stream, without a wait on the host.
 
+mod attention;
 mod check;
 #[cfg(feature = "cuda")]
 pub mod cuda;
@@ -15,5 +16,11 @@ mod dropout;
 pub mod host;
 mod memory;
 
+pub use attention::{Attention, Qkv, Segments};
 pub use dropout::Dropout;
 pub use memory::{Target, empty};
+
+/// Each op in plain, differentiable tensor ops, to test against.
+pub mod twin {
+    pub use crate::attention::twin::attention;
+}

@@ -1,0 +1,157 @@
+//! Attention over samples of any lengths, in memory that is linear in the length.
+//!
+//! The forward pass keeps one number for each query and head, the log-sum-exp of its scores, from which the backward
+//! pass rebuilds the probabilities a tile at a time.
+
+mod cpu;
+mod matrix;
+mod segments;
+pub(crate) mod twin;
+
+use std::ops::Range;
+
+use candle_core::{DType, Result, Tensor, bail};
+
+pub use self::segments::Segments;
+use crate::{Dropout, check};
+
+const OP: &str = "attention";
+
+/// Softmax attention within each sample of a batch. A query that sees no key gives zeros.
+///
+/// Query `i` of a sample sits at position `i + key_len - query_len`, so the last query is level with the last key.
+#[derive(Clone, Debug)]
+pub struct Attention {
+    /// The number of query heads.
+    pub heads: usize,
+    /// The number of key and value heads. Each serves `heads / kv_heads` adjacent query heads.
+    pub kv_heads: usize,
+    /// The width of one head.
+    pub head_dim: usize,
+    /// The positive factor of the dot products.
+    pub scale: f32,
+    /// How the queries divide into samples.
+    pub queries: Segments,
+    /// How the keys and values divide into equally many samples.
+    pub keys: Segments,
+    /// Whether a query sees only the keys up to its own position.
+    pub causal: bool,
+    /// With `causal`: a query sees the last `window` keys, its own included.
+    pub window: Option<usize>,
+    /// f32 `[heads, 2R + 1]`. Entry `clamp(key position - query position, -R, R) + R` is added to the scaled score.
+    pub bias: Option<Tensor>,
+    /// Dropout of the probabilities. The token keys are the queries'.
+    pub dropout: Option<Dropout>,
+}
+
+/// Queries, keys and values, or their gradients: row views that may be columns of one buffer.
+#[derive(Clone, Debug)]
+pub struct Qkv {
+    /// `[query tokens, heads * head_dim]`.
+    pub q: Tensor,
+    /// `[key tokens, kv_heads * head_dim]`.
+    pub k: Tensor,
+    /// `[key tokens, kv_heads * head_dim]`.
+    pub v: Tensor,
+}
+
+impl Attention {
+    /// Returns the output, `[query tokens, heads * head_dim]`, and the log-sum-exp that [`Self::backward`] needs.
+    pub fn forward(&self, qkv: &Qkv) -> Result<(Tensor, Tensor)> {
+        self.check(qkv)?;
+        cpu::forward(self, qkv)
+    }
+
+    /// Overwrites `grads` with the gradients of `qkv`, and returns that of the bias if there is one.
+    pub fn backward(
+        &self,
+        qkv: &Qkv,
+        output: &Tensor,
+        lse: &Tensor,
+        d_output: &Tensor,
+        grads: &Qkv,
+    ) -> Result<Option<Tensor>> {
+        self.check(qkv)?;
+        for (name, tensor, like) in [
+            ("the output", output, &qkv.q),
+            ("the output's gradient", d_output, &qkv.q),
+            ("the gradient of q", &grads.q, &qkv.q),
+            ("the gradient of k", &grads.k, &qkv.k),
+            ("the gradient of v", &grads.v, &qkv.v),
+        ] {
+            check_row_view(name, tensor, like.dims(), like)?;
+        }
+        check_f32("the log-sum-exp", lse, &[self.heads, self.queries.tokens()], &qkv.q)?;
+        for grad in [&grads.q, &grads.k, &grads.v] {
+            check::apart(OP, "a gradient", grad, [&qkv.q, &qkv.k, &qkv.v, output, lse, d_output])?;
+        }
+        cpu::backward(self, &Saved { qkv, output, lse, d_output }, grads)
+    }
+
+    fn check(&self, qkv: &Qkv) -> Result<()> {
+        let Self { heads, kv_heads, head_dim, scale, .. } = *self;
+        if heads == 0 || head_dim == 0 || !heads.is_multiple_of(kv_heads) {
+            bail!("{OP}: cannot share {kv_heads} key and value heads evenly among {heads} heads of size {head_dim}")
+        }
+        if !(scale > 0.0 && scale.is_finite()) {
+            bail!("{OP}: the scale must be positive and finite, but is {scale}")
+        }
+        if self.window.is_some_and(|window| window == 0 || !self.causal) {
+            bail!("{OP}: a window needs causal attention and at least one key")
+        }
+        let (query_samples, key_samples) = (self.queries.samples(), self.keys.samples());
+        if query_samples != key_samples {
+            bail!("{OP}: the queries have {query_samples} samples, but the keys have {key_samples}")
+        }
+        check::compute_type(OP, &qkv.q)?;
+        check_row_view("q", &qkv.q, &[self.queries.tokens(), heads * head_dim], &qkv.q)?;
+        check_row_view("k", &qkv.k, &[self.keys.tokens(), kv_heads * head_dim], &qkv.q)?;
+        check_row_view("v", &qkv.v, &[self.keys.tokens(), kv_heads * head_dim], &qkv.q)?;
+        if let Some(bias) = &self.bias {
+            check_f32("the bias, [heads, 2R + 1],", bias, &[heads, 2 * self.radius() + 1], &qkv.q)?;
+        }
+        self.dropout.as_ref().map_or(Ok(()), |dropout| dropout.check(OP, self.queries.tokens(), &qkv.q))
+    }
+
+    /// The query heads that share a key and value head.
+    fn group(&self) -> usize {
+        self.heads / self.kv_heads
+    }
+
+    /// The distance beyond which the bias is constant.
+    fn radius(&self) -> usize {
+        self.bias.as_ref().and_then(|bias| bias.dims().last()).map_or(0, |entries| entries / 2)
+    }
+
+    /// The keys, of a sample with `key_len`, that the query at `position` sees.
+    fn visible(&self, position: isize, key_len: usize) -> Range<usize> {
+        let end = if self.causal { (position + 1).max(0) as usize } else { key_len };
+        self.window.map_or(0, |window| end.saturating_sub(window))..end
+    }
+}
+
+/// What the backward pass reads.
+struct Saved<'a> {
+    qkv: &'a Qkv,
+    output: &'a Tensor,
+    lse: &'a Tensor,
+    d_output: &'a Tensor,
+}
+
+/// The column of the dropout mask that a head gives to a key of its sample. `cuda/attention.cuh` has the same rule.
+#[inline(always)]
+fn mask_column(head: usize, key: usize) -> u32 {
+    ((head << 22) + key) as u32
+}
+
+fn check_row_view(name: &str, tensor: &Tensor, dims: &[usize], beside: &Tensor) -> Result<()> {
+    check::shape(OP, name, tensor, dims)?;
+    check::rows(OP, name, tensor)?;
+    check::typed(OP, name, tensor, &[beside.dtype()], beside)
+}
+
+fn check_f32(name: &str, tensor: &Tensor, dims: &[usize], beside: &Tensor) -> Result<()> {
+    check::shape(OP, name, tensor, dims)?;
+    check::contiguous(OP, name, tensor)?;
+    check::typed(OP, name, tensor, &[DType::F32], beside)
+}
