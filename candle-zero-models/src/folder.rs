@@ -1,0 +1,288 @@
+//! A model's files, laid out as on the Hub.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Component, Path, PathBuf};
+
+use candle_core::{Error, Result, bail};
+use serde_json::Value;
+
+pub(crate) const CONFIG: &str = "config.json";
+const GENERATION_CONFIG: &str = "generation_config.json";
+
+/// Where weights may be, best first. An index names the shards that hold them.
+pub(crate) const WEIGHTS: [&str; 4] =
+    ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
+
+/// What a fine-tuned model needs from its source besides weights and configuration.
+pub(crate) const COMPANIONS: [&str; 11] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    GENERATION_CONFIG,
+    "added_tokens.json",
+    "tokenizer.model",
+    "spiece.model",
+    "vocab.json",
+    "merges.txt",
+    "vocab.txt",
+];
+
+/// The folder in which transformers keeps chat templates other than the default one.
+const NAMED_TEMPLATES: &str = "additional_chat_templates";
+
+/// A folder with a `config.json`, and perhaps weights and a tokenizer.
+#[derive(Clone, Debug)]
+pub struct ModelFolder {
+    path: PathBuf,
+    config: Value,
+}
+
+impl ModelFolder {
+    /// Opens the folder `name`, or else the Hub model with that id (feature `hub`).
+    ///
+    /// A Hub model is downloaded into the cache that other Hub clients use, without its weights unless `with_weights`.
+    /// `HF_HOME`, `HF_TOKEN`, `HF_ENDPOINT` and `HF_HUB_OFFLINE` are honoured. A model that is in the cache opens at
+    /// the cached revision and needs no network.
+    pub fn open(name: &str, with_weights: bool) -> Result<Self> {
+        let path = match fs::metadata(name) {
+            Ok(found) if found.is_dir() => PathBuf::from(name),
+            Ok(_) => bail!("`{name}` is a file: give the model's folder, the one that holds {CONFIG}"),
+            Err(error) if error.kind() != ErrorKind::NotFound => bail!("cannot open `{name}`: {error}"),
+            Err(_) if is_hub_id(name) => download(name, with_weights)?,
+            Err(_) => bail!("there is no folder `{name}`: give a model's folder, or a Hub id such as `owner/name`"),
+        };
+        match read_object(&path.join(CONFIG))? {
+            Some(config) => Ok(Self { path, config }),
+            None => bail!("{} has no {CONFIG}: give the folder of a model saved in the Hub's layout", path.display()),
+        }
+    }
+
+    /// Where the files are.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The contents of `config.json`, always an object.
+    pub fn config(&self) -> &Value {
+        &self.config
+    }
+
+    /// The object in the folder's JSON file `name`, or `None` if there is no such file.
+    pub fn json(&self, name: &str) -> Result<Option<Value>> {
+        read_object(&self.path.join(name))
+    }
+
+    /// The files that hold the weights: `model.safetensors` or its shards, else `pytorch_model.bin` or its shards.
+    pub fn weight_files(&self) -> Result<Vec<PathBuf>> {
+        let Some(found) = WEIGHTS.iter().map(|name| self.path.join(name)).find(|file| file.is_file()) else {
+            bail!("{} has no weights: it needs one of {}", self.path.display(), WEIGHTS.join(", "))
+        };
+        let files: Vec<_> = weight_names(&found)?.iter().map(|name| self.path.join(name)).collect();
+        if let Some(absent) = files.iter().find(|file| !file.is_file()) {
+            bail!("{} is missing, though {} lists it: copy or download it again", absent.display(), found.display())
+        }
+        Ok(files)
+    }
+
+    /// The ids that end generation: `eos_token_id` of `generation_config.json`, then of `config.json`.
+    pub fn stop_tokens(&self) -> Result<Vec<u32>> {
+        let generation = self.json(GENERATION_CONFIG)?.unwrap_or_default();
+        let mut tokens = Vec::new();
+        for (name, config) in [(GENERATION_CONFIG, &generation), (CONFIG, &self.config)] {
+            let listed = match &config["eos_token_id"] {
+                Value::Null => &[],
+                Value::Array(ids) => ids.as_slice(),
+                id => std::slice::from_ref(id),
+            };
+            for id in listed {
+                let Some(id) = id.as_u64().and_then(|id| u32::try_from(id).ok()) else {
+                    bail!("{}: `eos_token_id` holds {id}, which is not a token id", self.path.join(name).display())
+                };
+                if !tokens.contains(&id) {
+                    tokens.push(id);
+                }
+            }
+        }
+        Ok(tokens)
+    }
+
+    /// Copies the tokenizer's files, the chat templates and `generation_config.json`, those that exist, into `to`.
+    pub fn copy_companions(&self, to: &Path) -> Result<()> {
+        let mut names = COMPANIONS.map(PathBuf::from).to_vec();
+        let templates = self.path.join(NAMED_TEMPLATES);
+        if templates.is_dir() {
+            let unreadable = |error| Error::msg(format!("cannot read {}: {error}", templates.display()));
+            for entry in fs::read_dir(&templates).map_err(unreadable)? {
+                names.push(Path::new(NAMED_TEMPLATES).join(entry.map_err(unreadable)?.file_name()));
+            }
+        }
+        for name in names {
+            let (source, target) = (self.path.join(&name), to.join(&name));
+            if source.is_file() {
+                // `fs::copy` would carry over the permissions of a read-only source.
+                fs::create_dir_all(target.parent().unwrap_or(to))
+                    .and_then(|()| fs::write(&target, fs::read(&source)?))
+                    .map_err(|e| {
+                        Error::msg(format!("cannot copy {} to {}: {e}", source.display(), target.display()))
+                    })?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The names of the files behind one of [`WEIGHTS`]: the shards that an index lists, or else the file itself.
+pub(crate) fn weight_names(file: &Path) -> Result<BTreeSet<String>> {
+    if file.extension().is_none_or(|extension| extension != "json") {
+        return Ok(file.file_name().iter().map(|name| name.to_string_lossy().into_owned()).collect());
+    }
+    let index = read_object(file)?.unwrap_or_default();
+    let Some(shards) = index["weight_map"].as_object().filter(|shards| !shards.is_empty()) else {
+        bail!("{}: `weight_map` must give the file of each tensor", file.display())
+    };
+    let stays_inside = |name: &str| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
+    shards
+        .iter()
+        .map(|(tensor, shard)| match shard.as_str() {
+            Some(name) if stays_inside(name) => Ok(name.to_owned()),
+            _ => bail!("{}: `{tensor}` is in {shard}, which is not a file of the model's folder", file.display()),
+        })
+        .collect()
+}
+
+fn read_object(file: &Path) -> Result<Option<Value>> {
+    let bytes = match fs::read(file) {
+        Ok(bytes) => bytes,
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        Err(error) => bail!("cannot read {}: {error}", file.display()),
+    };
+    match serde_json::from_slice(&bytes) {
+        Ok(object @ Value::Object(_)) => Ok(Some(object)),
+        Ok(_) => bail!("{} must hold a JSON object", file.display()),
+        Err(error) => bail!("{} is not valid JSON: {error}", file.display()),
+    }
+}
+
+/// Whether `name` has the form `name` or `owner/name` that the Hub allows. Anything else can only be a path.
+fn is_hub_id(name: &str) -> bool {
+    let valid = |part: &str| {
+        !part.is_empty()
+            && !part.starts_with(['.', '-'])
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    name.split('/').count() <= 2 && name.split('/').all(valid)
+}
+
+#[cfg(feature = "hub")]
+use crate::hub::download;
+
+#[cfg(not(feature = "hub"))]
+fn download(name: &str, _with_weights: bool) -> Result<PathBuf> {
+    bail!("there is no folder `{name}`, and downloading from the Hub needs the Cargo feature `hub`")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn folder(files: &[(&str, &str)]) -> tempfile::TempDir {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join(CONFIG), "{}").unwrap();
+        for (name, text) in files {
+            fs::write(dir.path().join(name), text).unwrap();
+        }
+        dir
+    }
+
+    fn open(dir: &Path) -> Result<ModelFolder> {
+        ModelFolder::open(dir.to_str().unwrap(), true)
+    }
+
+    #[track_caller]
+    fn assert_refused<T: std::fmt::Debug>(result: Result<T>, words: &str) {
+        let message = result.unwrap_err().to_string();
+        assert!(message.contains(words), "{message}");
+    }
+
+    #[test]
+    fn a_wrong_path_is_named_without_asking_the_hub() {
+        for name in ["./absent", "/absent/model", "a/b/c", "absent/", "~/model", "my model", ""] {
+            assert_refused(ModelFolder::open(name, true), &format!("there is no folder `{name}`: give"));
+        }
+        let dir = folder(&[]);
+        assert_refused(open(&dir.path().join(CONFIG)), "is a file");
+        assert_refused(open(tempfile::tempdir().unwrap().path()), "has no config.json");
+    }
+
+    #[test]
+    fn a_broken_config_is_named_with_its_line() {
+        let broken = folder(&[(CONFIG, "{\n\"a\": 1,\n}")]);
+        assert_refused(open(broken.path()), "config.json is not valid JSON: trailing comma at line 3");
+        assert_refused(open(folder(&[(CONFIG, "[]")]).path()), "config.json must hold a JSON object");
+    }
+
+    #[test]
+    fn weights_are_taken_in_order_of_preference() {
+        let index = r#"{"weight_map": {"x": "b.safetensors", "y": "a.safetensors", "z": "b.safetensors"}}"#;
+        let dir = folder(&[
+            (WEIGHTS[0], ""),
+            (WEIGHTS[1], index),
+            (WEIGHTS[2], ""),
+            (WEIGHTS[3], r#"{"weight_map": {"x": "a.bin"}}"#),
+            ("a.safetensors", ""),
+            ("b.safetensors", ""),
+            ("a.bin", ""),
+        ]);
+        let model = open(dir.path()).unwrap();
+        let expected: [&[&str]; 4] = [&[WEIGHTS[0]], &["a.safetensors", "b.safetensors"], &[WEIGHTS[2]], &["a.bin"]];
+        for (entry, names) in WEIGHTS.iter().zip(expected) {
+            let files: Vec<_> = names.iter().map(|name| dir.path().join(name)).collect();
+            assert_eq!(model.weight_files().unwrap(), files);
+            fs::remove_file(dir.path().join(entry)).unwrap();
+        }
+        assert_refused(model.weight_files(), "has no weights");
+    }
+
+    #[test]
+    fn a_bad_index_is_refused() {
+        for (index, words) in [
+            (r#"{"weight_map": {"x": "gone.safetensors"}}"#, "gone.safetensors is missing"),
+            (r#"{"weight_map": {"x": "../other.safetensors"}}"#, "not a file of the model's folder"),
+            (r#"{"weight_map": {}}"#, "`weight_map` must"),
+        ] {
+            let dir = folder(&[(WEIGHTS[1], index)]);
+            assert_refused(open(dir.path()).unwrap().weight_files(), words);
+        }
+    }
+
+    #[test]
+    fn stop_tokens_come_from_both_configurations() {
+        let dir = folder(&[(CONFIG, r#"{"eos_token_id": 2}"#), (GENERATION_CONFIG, r#"{"eos_token_id": [9, 7, 9]}"#)]);
+        assert_eq!(open(dir.path()).unwrap().stop_tokens().unwrap(), [9, 7, 2]);
+        let dir = folder(&[(CONFIG, r#"{"eos_token_id": "</s>"}"#)]);
+        assert_refused(open(dir.path()).unwrap().stop_tokens(), "not a token id");
+    }
+
+    #[cfg(unix)]
+    #[test]
+    fn companions_become_plain_writable_files() {
+        use std::os::unix::fs::{PermissionsExt, symlink};
+        let dir = folder(&[("blob", "vocabulary"), (WEIGHTS[0], "")]);
+        fs::set_permissions(dir.path().join("blob"), fs::Permissions::from_mode(0o444)).unwrap();
+        symlink("blob", dir.path().join("tokenizer.json")).unwrap();
+        let template = Path::new(NAMED_TEMPLATES).join("tool_use.jinja");
+        fs::create_dir(dir.path().join(NAMED_TEMPLATES)).unwrap();
+        fs::write(dir.path().join(&template), "tools").unwrap();
+
+        let out = tempfile::tempdir().unwrap();
+        open(dir.path()).unwrap().copy_companions(out.path()).unwrap();
+        let copy = fs::symlink_metadata(out.path().join("tokenizer.json")).unwrap();
+        assert!(copy.is_file() && !copy.permissions().readonly());
+        assert_eq!(fs::read_to_string(out.path().join("tokenizer.json")).unwrap(), "vocabulary");
+        assert_eq!(fs::read_to_string(out.path().join(template)).unwrap(), "tools");
+        assert_eq!(fs::read_dir(out.path()).unwrap().count(), 2);
+    }
+}
