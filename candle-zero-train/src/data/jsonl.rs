@@ -35,6 +35,8 @@ impl Line {
             let cause = message.split(" at line ").next().unwrap_or_default();
             if error.is_eof() {
                 format!("the row is cut short or goes on in the next line: {FORMAT}")
+            } else if self.text.contains("}\r") {
+                "the rows are separated by carriage returns alone: save the file with LF or CRLF line ends".to_owned()
             } else if cause == "recursion limit exceeded" {
                 format!("the row reaches the limit of {MAX_NESTING} levels of nesting")
             } else {

@@ -144,7 +144,8 @@ fn parse_message(given: &Value) -> RowResult<Value> {
         .map(|(key, value)| (key.to_lowercase(), value.clone()))
         .collect();
     let role = message.get("role").ok_or("it needs a `role` and a `content`")?;
-    let Some(role) = ROLES.into_iter().find(|known| role.as_str().is_some_and(|role| role.eq_ignore_ascii_case(known)))
+    let Some(role) =
+        ROLES.into_iter().find(|known| role.as_str().is_some_and(|role| role.trim().eq_ignore_ascii_case(known)))
     else {
         return Err(format!("its `role` is {}: use system, user, assistant or tool", describe(role)));
     };

@@ -99,6 +99,12 @@ fn generation_blocks_say_what_is_learned() {
 }
 
 #[test]
+fn roles_and_keys_may_be_in_any_case() {
+    let row = json!({"Messages": [{"Role": "User ", "Content": "a"}, {"role": "ASSISTANT", "content": "b"}]});
+    assert_eq!(show(LLAMA2, &row), "<s>[INST] a [/INST]« b </s>»");
+}
+
+#[test]
 fn an_answer_of_weight_zero_is_only_context() {
     let mut row = echoes();
     row["messages"][2]["weight"] = 0.into();

@@ -37,6 +37,7 @@ fn a_file_that_is_not_json_lines_is_refused_with_its_line() {
         (r#"{"question": "a", "answer": null}"#.to_owned(), "line 1: `answer` is null"),
         (r#"{"question": "a", "answer": ["b"]}"#.to_owned(), "line 1: `answer` must be text, but it is a list"),
         (r#"{"en": "a", "fr": "b"}"#.to_owned(), "are `en`, `fr`: name the two to train on with --prompt-column and"),
+        (format!("{ROW}\r{ROW}\r"), "line 1: the rows are separated by carriage returns"),
         (nested, "line 1: the row reaches the limit of 128 levels"),
         (format!("{ROW}\n{}", "x".repeat(17 << 20)), "line 2: the row is longer than the limit of 16 MiB"),
     ] {

@@ -1,1 +1,51 @@
-//! Real tokenizers.
+//! Real tokenizers on real data, against digests of the ids and labels that transformers 5 gives.
+
+use std::path::Path;
+
+use candle_zero_models::ModelFolder;
+use candle_zero_train::{DataOptions, Dataset, Tokenizer};
+
+use crate::model::{max_length, samples};
+
+const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+/// `h = (h * 1000003 + value) % 2**64` over each row's `input_ids + labels`, from 0.
+fn digest(model: &str, file: &str, options: &DataOptions) -> u64 {
+    let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(file);
+    let dataset = Dataset::load(&file, &ModelFolder::open(model, false).unwrap(), options).unwrap();
+    let values = samples(&dataset).into_iter().flat_map(|row| row.input_ids.into_iter().map(Some).chain(row.labels));
+    values.fold(0, |h, value| h.wrapping_mul(1_000_003).wrapping_add_signed(value.map_or(-100, i64::from)))
+}
+
+/// The reference is `apply_chat_template` with `return_assistant_tokens_mask`, after putting a generation block round
+/// each answer and its `<|im_end|>`. It is loaded as `PreTrainedTokenizerFast`, which follows `tokenizer.json`:
+/// `AutoTokenizer` drops that file's splitting of digits, and so cuts a run of spaces before a number differently.
+#[test]
+#[ignore = "downloads SmolLM2's tokenizer and reads ../shared/data"]
+fn smollm2_chats_match_transformers() {
+    assert_eq!(digest(SMOLLM2, "../shared/data/messages.jsonl", &DataOptions::default()), 0x4d73_9e4c_ae5a_80b3);
+}
+
+/// The reference is the tokenizer's call on `question`, and on `answer` as `text_target`, with `truncation=True`.
+#[test]
+#[ignore = "downloads Flan-T5's tokenizer and reads ../shared/data"]
+fn flan_t5_pairs_match_transformers() {
+    let gsm8k = |options| digest("google/flan-t5-small", "../shared/data/gsm8k.jsonl", &options);
+    assert_eq!(gsm8k(DataOptions::default()), 0xe0b3_798a_2029_729a);
+    assert_eq!(gsm8k(max_length(64)), 0xf0f0_39ad_35ce_f886);
+}
+
+#[test]
+#[ignore = "downloads SmolLM2's tokenizer"]
+fn smollm2_is_asked_as_it_is_trained() {
+    let model = ModelFolder::open(SMOLLM2, false).unwrap();
+    let tokenizer = Tokenizer::open(&model).unwrap();
+    let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("../data/pirate.jsonl");
+    let sample = Dataset::load(&file, &model, &DataOptions::default()).unwrap().sample(1);
+    let prompt = tokenizer.prompt(None, "How many legs does a spider have?", true).unwrap();
+    assert!(sample.input_ids.starts_with(&prompt));
+    assert_eq!(sample.labels.iter().position(Option::is_some), Some(prompt.len()));
+    let answer: Vec<_> = sample.labels.into_iter().flatten().collect();
+    assert_eq!(tokenizer.stop_tokens(), &answer[answer.len() - 1..]);
+    assert!(tokenizer.decode(&answer).unwrap().ends_with("nary a peg leg among 'em!"));
+}
