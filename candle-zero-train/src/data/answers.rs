@@ -49,6 +49,11 @@ impl ChatFormat {
 
     /// The text of `chat`, and the bytes of it to learn: each answer with the mark that ends its turn.
     pub fn render(&self, chat: &Chat) -> RowResult<(String, Vec<Range<usize>>)> {
+        if chat.calls_tools() && !self.template.knows_tool_calls() {
+            return Err("the model's chat template would drop this row's `tool_calls`: write them into `content`, or \
+                        put a chat_template.jinja that has them in the model's folder"
+                .to_owned());
+        }
         let Rendered { text, generated } = self.template.render(&chat.messages, &chat.tools, false)?;
         let turns = chat.messages.iter().filter(|message| message["role"] == "assistant").count();
         let answers = if !generated.is_empty() && chat.answers.len() == turns {

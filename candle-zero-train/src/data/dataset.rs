@@ -40,14 +40,14 @@ impl Dataset {
     ///
     /// | Columns | What is learned |
     /// | --- | --- |
-    /// | `input_ids`, perhaps with `labels` and `attention_mask` | `labels`, or else every token. No tokenizer is needed |
-    /// | `messages`, perhaps with `tools` | The assistant's answers and the ends of its turns, in the model's chat template |
-    /// | A prompt and a response, such as `question` and `answer`, perhaps with `system` | The response, as a chat of one turn |
+    /// | `input_ids`, perhaps with `labels` and `attention_mask` | `labels`, or else every token; needs no tokenizer |
+    /// | `messages`, perhaps with `tools` | The assistant's answers and their ends, in the model's chat template |
+    /// | A prompt and a response (`question`, `answer`), perhaps with `system` | The response, as a chat of one turn |
     /// | `text` | Every token, and EOS. Not for an encoder-decoder |
     ///
-    /// A recognised prompt is followed by the row's `input` or `context`, if it has one. Without a chat template, a chat
-    /// must be one question and its answer: an encoder-decoder takes them as source and target, and any other model as
-    /// one text that ends in EOS, with a space between them if neither brings white space.
+    /// A recognised prompt is followed by the row's `input` or `context`, if it has one. Without a chat template, a
+    /// chat must be one question and its answer: an encoder-decoder takes them as source and target, and any other
+    /// model as one text that ends in EOS, with a space between them if neither brings white space.
     ///
     /// A row may have up to 16 MiB, 2,048 messages and fewer than 128 levels of nesting. Rows that have nothing to
     /// learn are kept, so that the others keep their places, and a notice counts them.

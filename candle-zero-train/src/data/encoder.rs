@@ -74,7 +74,7 @@ impl Encoder {
             let labels = labels.unwrap_or_else(|| input_ids.iter().copied().map(Some).collect());
             if labels.len() != input_ids.len() {
                 return Err(format!(
-                    "`labels` has {} entries and `input_ids` {}: give one unshifted label for each token, -100 to skip it",
+                    "`labels` has {} entries and `input_ids` {}: give each token its unshifted label, or -100",
                     labels.len(),
                     input_ids.len()
                 ));

@@ -116,15 +116,18 @@ impl Chat {
         Ok(self)
     }
 
+    pub fn calls_tools(&self) -> bool {
+        self.messages.iter().any(|message| message["tool_calls"].as_array().is_some_and(|calls| !calls.is_empty()))
+    }
+
     /// The system prompt, question and answer, if the chat is no more than that and learns the answer.
     pub fn exchange(&self) -> Option<(Option<&str>, &str, &str)> {
         let content = |index: usize, role: &str| {
-            let message = self.messages.get(index).filter(|message| message["role"] == role)?;
-            message["content"].as_str().filter(|_| message["tool_calls"].as_array().is_none_or(Vec::is_empty))
+            self.messages.get(index).filter(|message| message["role"] == role)?["content"].as_str()
         };
         let system = content(0, "system");
         let first = usize::from(system.is_some());
-        let simple = self.messages.len() == first + 2 && self.answers == [first + 1] && self.tools.is_null();
+        let simple = self.messages.len() == first + 2 && self.answers == [first + 1] && !self.calls_tools();
         simple.then_some((system, content(first, "user")?, content(first + 1, "assistant")?))
     }
 }

@@ -80,6 +80,11 @@ impl Template {
         Ok(Self { environment })
     }
 
+    /// Whether the template can write a message's `tool_calls` at all.
+    pub fn knows_tool_calls(&self) -> bool {
+        self.environment.get_template(NAME).is_ok_and(|template| template.source().contains("tool_calls"))
+    }
+
     pub fn render(&self, messages: &[Value], tools: &Value, add_generation_prompt: bool) -> RowResult<Rendered> {
         let variables = context! {
             messages => Serde(messages),

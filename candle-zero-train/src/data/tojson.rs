@@ -26,12 +26,22 @@ pub(super) fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     style.write(value, 0)
 }
 
+/// Python turns to an exponent where Rust does, but gives it a sign and at least two digits.
+fn python_float(number: f64) -> String {
+    let text = format!("{number:?}");
+    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
+        None => text,
+    }
+}
+
 impl Style {
     fn write(&self, value: &Value, depth: usize) -> Result<String, Error> {
         match value.kind() {
             ValueKind::None => Ok("null".to_owned()),
             ValueKind::Bool => Ok(value.is_true().to_string()),
-            ValueKind::Number => Ok(value.to_string()),
+            ValueKind::Number if value.is_integer() => Ok(value.to_string()),
+            ValueKind::Number => Ok(python_float(f64::try_from(value.clone())?)),
             ValueKind::String => Ok(self.quote(value)),
             ValueKind::Seq | ValueKind::Iterable => {
                 let items = value.try_iter()?.map(|item| self.write(&item, depth + 1));

@@ -128,6 +128,7 @@ fn tool_calls_are_learned_and_their_results_are_not() {
          <|header|>assistant<|/header|>\n\n«{\"name\": \"add\", \"arguments\": [1, 2.5]}<|eom|>»\
          <|header|>tool<|/header|>\n\n3.5<|eot|><|header|>assistant<|/header|>\n\n«3.5<|eot|>»"
     );
+    assert_refused(Model::decoder().with_template(CHATML).load(row.to_string()), "would drop this row's `tool_calls`");
 }
 
 #[test]
@@ -136,9 +137,9 @@ fn templates_have_the_functions_of_transformers() {
         |template: &str| spelled(&Model::decoder().with_template(template).tokenizer().prompt(None, "", true).unwrap());
     assert_eq!(
         render(
-            "{{ {'b': ['é', none, true], 'a': {}} | tojson(sort_keys=true, ensure_ascii=true, separators=(',', ':')) }}"
+            "{{ {'b': ['é', none, true, 1, 1.0, 0.00001], 'a': {}} | tojson(sort_keys=true, ensure_ascii=true, separators=(',', ':')) }}"
         ),
-        r#"{"a":{},"b":["\u00e9",null,true]}"#
+        r#"{"a":{},"b":["\u00e9",null,true,1,1.0,1e-05]}"#
     );
     assert_eq!(
         render("{% for c in 'a b c'.split() %}\r\n  {% if c == 'c' %}{% break %}{% endif %}\r\n{{ c }}{% endfor %}\n"),
