@@ -95,3 +95,19 @@ pub(crate) fn span(tensor: &Tensor) -> usize {
     }
     1 + tensor.dims().iter().zip(tensor.stride()).map(|(dim, stride)| (dim - 1) * stride).sum::<usize>()
 }
+
+/// `tensor` is contiguous, holds `count` elements of f32 or bf16 and lies on the device of `beside`.
+pub(crate) fn flat(op: &str, name: &str, tensor: &Tensor, count: usize, beside: &Tensor) -> Result<()> {
+    if tensor.elem_count() != count {
+        bail!("{op}: {name} must have {count} elements, but has shape {:?}", tensor.dims())
+    }
+    contiguous(op, name, tensor)?;
+    typed(op, name, tensor, &[DType::F32, DType::BF16], beside)
+}
+
+/// `target` is contiguous, with shape `dims`, in f32 or the type of `beside` and on its device.
+pub(crate) fn gradient(op: &str, name: &str, target: &Tensor, dims: &[usize], beside: &Tensor) -> Result<()> {
+    shape(op, name, target, dims)?;
+    contiguous(op, name, target)?;
+    typed(op, name, target, &[DType::F32, beside.dtype()], beside)
+}

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use crate::check;
+use crate::{check, cpu, empty, host};
 
 /// A dropout mask. Whether element `(t, c)` is kept depends on `(token_keys[t], place, c)` alone, so the mask is the
 /// same on every device, in every batch that holds the token, and when the forward pass is run again.
@@ -36,6 +36,62 @@ impl Dropout {
     pub(crate) fn scale(&self) -> f32 {
         1.0 / (1.0 - self.rate)
     }
+}
+
+/// `mask * x / (1 - rate) + residual`. Without the residual, it is its own backward pass.
+pub fn dropout(x: &Tensor, dropout: &Dropout, residual: Option<&Tensor>) -> Result<Tensor> {
+    const OP: &str = "dropout";
+    check::compute_type(OP, x)?;
+    let (tokens, width) = check::matrix(OP, "x", x)?;
+    dropout.check(OP, tokens, x)?;
+    if let Some(residual) = residual {
+        check::like(OP, "residual", residual, x.dims(), x)?;
+    }
+    let (place, threshold, scale) = (dropout.place, dropout.threshold(), dropout.scale());
+    let y = empty(x.shape(), x.dtype(), x.device())?;
+    #[cfg(feature = "cuda")]
+    if let Some(gpu) = crate::cuda::Gpu::of(x.device())? {
+        use crate::cuda::{Grid, Module, address, address_or_null, kernel, module};
+        static KERNELS: Module = module!("dropout");
+        let (keys, residual) = (address(&dropout.token_keys)?, address_or_null(residual)?);
+        gpu.launch(
+            &KERNELS,
+            &kernel("dropout", [x]),
+            Grid::of_packs(tokens * width),
+            &[&address(x)?, &residual, &address(&y)?, &keys, &place, &threshold, &scale, &tokens, &width],
+        )?;
+        return Ok(y);
+    }
+    let (x, keys) = (&*host::span::<f32>(x)?, &*host::span::<u32>(&dropout.token_keys)?);
+    let residual = residual.map(host::span::<f32>).transpose()?;
+    let residual = residual.as_deref();
+    host::write(&y, |y| {
+        cpu::for_rows(
+            y,
+            width,
+            #[inline(always)]
+            move |token, y: &mut [f32]| {
+                let seed = row_seed(keys[token], place);
+                for ((y, x), column) in y.iter_mut().zip(cpu::row(x, width, token)).zip(0..width) {
+                    *y = x * if keeps(seed, column as u32, threshold) { scale } else { 0.0 };
+                }
+                for (y, residual) in y.iter_mut().zip(residual.map_or(&[][..], |all| cpu::row(all, width, token))) {
+                    *y += residual;
+                }
+            },
+        )
+    })?;
+    Ok(y)
+}
+
+/// [`dropout`], with no residual.
+pub fn twin(x: &Tensor, dropout: &Dropout) -> Result<Tensor> {
+    let mut mask = Vec::with_capacity(x.elem_count());
+    for key in dropout.token_keys.to_vec1::<u32>()? {
+        let seed = row_seed(key, dropout.place);
+        mask.extend((0..x.dim(1)?).map(|column| u8::from(keeps(seed, column as u32, dropout.threshold()))));
+    }
+    (x * Tensor::from_vec(mask, x.shape(), x.device())?.to_dtype(x.dtype())?)? / (1.0 - f64::from(dropout.rate))
 }
 
 const GOLDEN: u32 = 0x9e37_79b9;

@@ -8,19 +8,45 @@
 //! The CPU computes in f32, and gives the same bits from run to run. CUDA takes f32 or bf16 and computes in f32, on the
 //! device's stream, without a wait on the host.
 
+mod activation;
+mod adamw;
 mod attention;
 mod check;
+mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod dropout;
+mod embedding;
+mod head_loss;
 pub mod host;
+mod matmul;
 mod memory;
+mod random;
+mod rms_norm;
+mod rope;
+mod squares;
 
+pub use activation::{Activation, activate, activate_backward};
+pub use adamw::{AdamWStep, adamw};
 pub use attention::{Attention, Qkv, Segments};
-pub use dropout::Dropout;
-pub use memory::{Target, empty};
+pub use dropout::{Dropout, dropout};
+pub use embedding::{Lookup, embedding, embedding_backward};
+pub use head_loss::{HeadLoss, HeadOptions, head_loss};
+pub use matmul::{matmul, matmul_into};
+pub use memory::{Target, empty, fill, store};
+pub use random::{Distribution, fill_random, mix};
+pub use rms_norm::{rms_norm, rms_norm_backward};
+pub use rope::{Rotation, rope, rope_backward};
+pub use squares::add_squares;
 
-/// Each op in plain, differentiable tensor ops, to test against.
+/// The ops in plain candle, which autograd can differentiate, to test the fused ones against.
+#[doc(hidden)]
 pub mod twin {
+    pub use crate::activation::twin as activate;
     pub use crate::attention::twin::attention;
+    pub use crate::dropout::twin as dropout;
+    pub use crate::embedding::twin as embedding;
+    pub use crate::head_loss::twin as head_loss;
+    pub use crate::rms_norm::twin as rms_norm;
+    pub use crate::rope::twin as rope;
 }

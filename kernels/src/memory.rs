@@ -1,7 +1,11 @@
 //! Allocating, filling and storing.
 
 use candle_core::{DType, Device, Result, Shape, Tensor};
+use half::bf16;
 use half::vec::HalfBitsVecExt;
+
+use crate::cpu::{self, Element};
+use crate::{check, host};
 
 /// Where a weight's gradient goes.
 #[derive(Clone, Debug)]
@@ -21,7 +25,90 @@ pub fn empty(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<T
     }
     match dtype {
         // `vec!` takes zeroed pages from the allocator only for primitive types; it would write each bf16.
-        DType::BF16 => Tensor::from_vec(vec![0u16; shape.elem_count()].reinterpret_into::<half::bf16>(), shape, device),
+        DType::BF16 => Tensor::from_vec(vec![0u16; shape.elem_count()].reinterpret_into::<bf16>(), shape, device),
         _ => Tensor::zeros(shape, dtype, device),
+    }
+}
+
+/// Sets every element of a contiguous view, in f32 or bf16.
+pub fn fill(out: &Tensor, value: f32) -> Result<()> {
+    check::flat("fill", "out", out, out.elem_count(), out)?;
+    #[cfg(feature = "cuda")]
+    if let Some(gpu) = crate::cuda::Gpu::of(out.device())? {
+        return cuda::fill(&gpu, out, value);
+    }
+    fn fill_as<T: Element>(out: &Tensor, value: f32) -> Result<()> {
+        host::write(out, |out| cpu::for_rows(out, cpu::TASK, |_, out| out.fill(T::round(value))))
+    }
+    if out.dtype() == DType::F32 { fill_as::<f32>(out, value) } else { fill_as::<bf16>(out, value) }
+}
+
+/// `out (+)= source * scale`, between contiguous views of equally many elements, each in f32 or bf16. `scale` is one
+/// f32 on the device, so that the host need not wait for it.
+pub fn store(source: &Tensor, scale: Option<&Tensor>, out: &Target) -> Result<()> {
+    const OP: &str = "store";
+    check::flat(OP, "source", source, source.elem_count(), source)?;
+    check::flat(OP, "out", &out.tensor, source.elem_count(), source)?;
+    if let Some(scale) = scale {
+        check::flat(OP, "scale", scale, 1, source)?;
+        check::typed(OP, "scale", scale, &[DType::F32], source)?;
+    }
+    check::apart(OP, "out", &out.tensor, [source])?;
+    #[cfg(feature = "cuda")]
+    if let Some(gpu) = crate::cuda::Gpu::of(source.device())? {
+        return cuda::store(&gpu, source, scale, out);
+    }
+    let scale = scale.map_or(Ok(1.0), |scale| host::read(scale, |scale| scale[0]))?;
+    match (source.dtype(), out.tensor.dtype()) {
+        (DType::F32, DType::F32) => store_on_cpu::<f32, f32>(source, scale, out),
+        (DType::F32, _) => store_on_cpu::<f32, bf16>(source, scale, out),
+        (_, DType::F32) => store_on_cpu::<bf16, f32>(source, scale, out),
+        _ => store_on_cpu::<bf16, bf16>(source, scale, out),
+    }
+}
+
+fn store_on_cpu<S: Element, O: Element>(source: &Tensor, scale: f32, target: &Target) -> Result<()> {
+    let (source, accumulate) = (&*host::span::<S>(source)?, target.accumulate);
+    host::write(&target.tensor, |out: &mut [O]| {
+        cpu::for_rows(
+            out,
+            cpu::TASK,
+            #[inline(always)]
+            move |task, out| {
+                let pairs = out.iter_mut().zip(&source[task * cpu::TASK..]);
+                if accumulate {
+                    for (out, source) in pairs {
+                        *out = O::round(out.widen() + source.widen() * scale);
+                    }
+                } else {
+                    for (out, source) in pairs {
+                        *out = O::round(source.widen() * scale);
+                    }
+                }
+            },
+        )
+    })
+}
+
+#[cfg(feature = "cuda")]
+mod cuda {
+    use super::*;
+    use crate::cuda::{Gpu, Grid, Module, address, address_or_null, kernel, module};
+
+    static KERNELS: Module = module!("memory");
+
+    pub fn fill(gpu: &Gpu, out: &Tensor, value: f32) -> Result<()> {
+        let count = out.elem_count();
+        gpu.launch(&KERNELS, &kernel("fill", [out]), Grid::of_packs(count), &[&address(out)?, &value, &count])
+    }
+
+    pub fn store(gpu: &Gpu, source: &Tensor, scale: Option<&Tensor>, out: &Target) -> Result<()> {
+        let count = source.elem_count();
+        gpu.launch(
+            &KERNELS,
+            &kernel("store", [source, &out.tensor]),
+            Grid::of_packs(count),
+            &[&address(source)?, &address_or_null(scale)?, &address(&out.tensor)?, &out.accumulate, &count],
+        )
     }
 }

@@ -70,6 +70,10 @@ pub fn address(tensor: &Tensor) -> Result<u64> {
     Ok(base + (layout.start_offset() * tensor.dtype().size_in_bytes()) as u64)
 }
 
+pub(crate) fn address_or_null(tensor: Option<&Tensor>) -> Result<u64> {
+    tensor.map_or(Ok(0), address)
+}
+
 pub(crate) fn uninitialised(shape: Shape, dtype: DType, device: &Device) -> Result<Tensor> {
     // SAFETY: the memory is the GPU's, and every bit pattern is a value of every element type.
     unsafe { Tensor::empty(shape, dtype, device) }

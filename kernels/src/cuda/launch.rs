@@ -16,7 +16,7 @@ use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::sys::{CUdevice_attribute, CUfunction_attribute};
 use candle_core::cuda::cudarc::driver::{CudaContext, CudaFunction, CudaModule, CudaStream, result};
 use candle_core::cuda::cudarc::nvrtc::Ptx;
-use candle_core::{Context, Device, Result, bail};
+use candle_core::{Context, Device, Result, Tensor, bail};
 use parking_lot::Mutex;
 
 /// The compiled kernels of one `.cu` file.
@@ -38,6 +38,7 @@ pub(crate) use module;
 /// `usize` is the kernel's `size_t`.
 pub(crate) trait Argument {}
 
+impl Argument for bool {}
 impl Argument for i32 {}
 impl Argument for u32 {}
 impl Argument for i64 {}
@@ -45,6 +46,14 @@ impl Argument for u64 {}
 impl Argument for usize {}
 impl Argument for f32 {}
 impl Argument for f64 {}
+
+/// The name of a kernel's form for the types of these tensors, such as `store_bf16_f32`.
+pub(crate) fn kernel<const N: usize>(stem: &str, tensors: [&Tensor; N]) -> String {
+    tensors.iter().fold(stem.to_owned(), |name, tensor| name + "_" + tensor.dtype().as_str())
+}
+
+/// The elements that a thread takes at once where alignment allows: 16 bytes of bf16.
+pub(crate) const PACK: usize = 8;
 
 /// The size of a launch.
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +67,12 @@ pub(crate) struct Grid {
 impl Grid {
     pub fn new(blocks: usize, threads: usize) -> Self {
         Self { blocks: [blocks, 1, 1], threads, shared_bytes: 0 }
+    }
+
+    /// A thread for each [`PACK`] elements, as the loops of `cuda/common.cuh` want.
+    pub fn of_packs(elements: usize) -> Self {
+        const THREADS: usize = 256;
+        Self::new(elements.div_ceil(PACK * THREADS), THREADS)
     }
 }
 

@@ -1,4 +1,14 @@
 //! Each op against its twin: on the CPU, and with the `cuda` feature on the GPU in f32 and bf16.
 
+mod activation;
+mod adamw;
 mod attention;
+mod dropout;
+mod embedding;
+mod head_loss;
+mod matmul;
+mod memory;
+mod random;
+mod rms_norm;
+mod rope;
 mod support;

@@ -1,6 +1,7 @@
 //! Seeded inputs, awkward views and comparisons.
 
 use candle_core::{DType, Device, Result, Shape, Tensor, Var};
+use candle_zero_kernels::Target;
 
 /// A device and a compute type to test.
 #[derive(Clone, Debug)]
@@ -85,7 +86,6 @@ pub fn tracked(tensor: &Tensor) -> Result<Var> {
 #[track_caller]
 pub fn assert_close(what: &str, actual: &Tensor, expected: &Tensor, tolerance: f64) -> Result<()> {
     assert_eq!(actual.dims(), expected.dims(), "{what}: shapes");
-    let values = |tensor| on_host(tensor)?.flatten_all()?.to_vec1::<f32>();
     let (mut error, mut norm) = (0.0, 0.0);
     for (actual, expected) in values(actual)?.into_iter().zip(values(expected)?) {
         error += (f64::from(actual) - f64::from(expected)).powi(2);
@@ -94,4 +94,54 @@ pub fn assert_close(what: &str, actual: &Tensor, expected: &Tensor, tolerance: f
     let (error, norm) = (error.sqrt(), norm.sqrt());
     assert!(error <= tolerance * norm, "{what}: error {error:.3e} is over {tolerance:.0e} of the norm {norm:.3e}");
     Ok(())
+}
+
+/// The elements, in f32.
+pub fn values(tensor: &Tensor) -> Result<Vec<f32>> {
+    on_host(tensor)?.flatten_all()?.to_vec1()
+}
+
+/// Autograd's gradients of `inputs`, given the gradient `dy` of `y`.
+pub fn gradients<const N: usize>(y: &Tensor, dy: &Tensor, inputs: [&Var; N]) -> Result<[Tensor; N]> {
+    let grads = (y * on_host(dy)?)?.sum_all()?.backward()?;
+    Ok(inputs.map(|input| grads.get(input).expect("the twin reaches each input").clone()))
+}
+
+/// An output in the middle of a flat buffer: NaNs if it is to be overwritten, and random values if it is added to.
+pub struct Output {
+    pub target: Target,
+    buffer: Tensor,
+    offset: usize,
+    before: Tensor,
+}
+
+impl Output {
+    pub fn new(backend: &Backend, shape: impl Into<Shape>, offset: usize, accumulate: bool) -> Result<Self> {
+        let shape = shape.into();
+        let count = shape.elem_count();
+        let inside = if accumulate { values(&random(count, 99)?)? } else { vec![f32::NAN; count] };
+        let buffer =
+            backend.place(&Tensor::new([vec![GUARD; offset], inside, vec![GUARD; 16]].concat(), &Device::Cpu)?)?;
+        let tensor = buffer.narrow(0, offset, count)?.reshape(&shape)?;
+        let before = if accumulate { on_host(&tensor)? } else { Tensor::zeros(shape, DType::F32, &Device::Cpu)? };
+        Ok(Self { target: Target { tensor, accumulate }, buffer, offset, before })
+    }
+
+    /// Panics unless `expected` was stored or added, and the rest of the buffer is as it was.
+    #[track_caller]
+    pub fn assert_got(&self, what: &str, expected: &Tensor, tolerance: f64) -> Result<()> {
+        let buffer = values(&self.buffer)?;
+        let mut around = buffer[..self.offset].iter().chain(&buffer[self.offset + expected.elem_count()..]);
+        assert!(around.all(|&value| value == GUARD), "{what}: wrote outside its view");
+        assert_close(what, &self.target.tensor, &(&self.before + expected)?, tolerance)
+    }
+}
+
+const GUARD: f32 = 7.0;
+
+/// Panics unless `result` is an error that mentions `words`.
+#[track_caller]
+pub fn assert_refused<T>(result: Result<T>, words: &str) {
+    let message = result.err().expect("an error").to_string();
+    assert!(message.contains(words), "{message:?} does not mention {words:?}");
 }

@@ -1,0 +1,83 @@
+// The cross-entropy of rows of logits, which become their gradient in place.
+//
+// A block takes a row. Its first pass finds the maximum and the sum of exponentials together. Its second runs backwards,
+// to start with what the caches took last. Rows are aligned, and padded to whole packs with arbitrary values.
+#include <float.h>
+#include <math.h>
+
+#include "common.cuh"
+
+// The packs that a thread loads before it uses any.
+constexpr int DEPTH = 4;
+
+// Scaled logits from `first` on, a block's width of packs apart, and minus infinity past the vocabulary. A pack that lies
+// past the end is loaded from `first` instead, so that no branch comes between the loads.
+template <typename T>
+INLINE void load_logits(const T* row, uint32_t first, uint32_t vocabulary, float scale, Pack<PACK> (&logits)[DEPTH]) {
+    const uint32_t step = blockDim.x * PACK;
+    FOR_LANES(d, DEPTH) logits[d] = load<PACK>(row + (first + d * step < vocabulary ? first + d * step : first));
+    FOR_LANES(d, DEPTH) {
+        const uint32_t column = first + d * step;
+        FOR_LANES(i, PACK) logits[d][i] = __fmul_rn(logits[d][i], scale);
+        if (column + PACK > vocabulary) {
+            FOR_LANES(i, PACK) if (column + i >= vocabulary) logits[d][i] = -INFINITY;
+        }
+    }
+}
+
+// eˣ, with subnormal results flushed to zero, which saves `__expf`'s instructions for them.
+INLINE float exp_flushed(float x) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504f));
+    return result;
+}
+
+template <typename T>
+INLINE void cross_entropy(T* all_logits, const uint32_t* labels, float* losses, float scale, bool differentiate,
+                          uint32_t vocabulary, size_t stride) {
+    __shared__ float scratch[2][32];
+    T* row = all_logits + blockIdx.x * stride;
+    const uint32_t label = labels[blockIdx.x], step = blockDim.x * PACK;
+    const float at_label = threadIdx.x == 0 ? __fmul_rn(load<1>(row + label)[0], scale) : 0.f;
+
+    Pack<PACK> logits[DEPTH];
+    float own_max = -FLT_MAX, own_sum = 0.f;
+    int64_t first = threadIdx.x * PACK;
+    for (; first < vocabulary; first += DEPTH * step) {
+        load_logits(row, first, vocabulary, scale, logits);
+        const float before = own_max;
+        FOR_LANES(d, DEPTH) FOR_LANES(i, PACK) own_max = fmaxf(own_max, logits[d][i]);
+        float sum = 0.f;
+        FOR_LANES(d, DEPTH) FOR_LANES(i, PACK) sum += exp_flushed(logits[d][i] - own_max);
+        own_sum = own_sum * exp_flushed(before - own_max) + sum;
+    }
+    const float max = block_reduce(own_max, -FLT_MAX, scratch[0], [](float a, float b) { return fmaxf(a, b); });
+    const float sum = block_sum(own_sum * exp_flushed(own_max - max), scratch[1]);
+    if (threadIdx.x == 0) losses[blockIdx.x] = logf(sum) + (max - at_label);
+    if (!differentiate) return;
+
+    const float factor = scale / sum;
+    while ((first -= DEPTH * step) >= 0) {
+        load_logits(row, first, vocabulary, scale, logits);
+        FOR_LANES(d, DEPTH) {
+            const uint32_t column = first + d * step;
+            FOR_LANES(i, PACK) logits[d][i] = exp_flushed(logits[d][i] - max) * factor;
+            if (label - column < PACK) {
+                FOR_LANES(i, PACK) if (column + i == label) logits[d][i] -= scale;
+            }
+            if (column < vocabulary) store(row + column, logits[d]);
+        }
+    }
+}
+
+#define CROSS_ENTROPY(T)                                                                                            \
+    KERNEL __launch_bounds__(1024) cross_entropy_##T(T* logits, const uint32_t* labels, float* losses, float scale, \
+                                                     bool differentiate, size_t vocabulary, size_t stride) {        \
+        cross_entropy(logits, labels, losses, scale, differentiate, vocabulary, stride);                            \
+    }
+FOR_EACH_TYPE(CROSS_ENTROPY)
+
+KERNEL sum_losses(const float* losses, float* total, size_t count) {
+    const double sum = sum_in_block(losses, count);
+    if (threadIdx.x == 0) *total = float(sum);
+}

@@ -1,0 +1,173 @@
+//! The AdamW update.
+
+use candle_core::{DType, Result, Tensor, bail};
+use half::bf16;
+use rayon::prelude::*;
+
+use crate::cpu::{self, Element, TASK};
+use crate::{check, host};
+
+/// The settings of one update.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AdamWStep {
+    /// The learning rate.
+    pub learning_rate: f64,
+    /// The decay of the first moment.
+    pub beta1: f64,
+    /// The decay of the second moment.
+    pub beta2: f64,
+    /// Added to the root of the second moment.
+    pub eps: f64,
+    /// Weights shrink by `learning_rate * weight_decay` of themselves.
+    pub weight_decay: f64,
+    /// The number of this update, from 1.
+    pub step: u64,
+    /// The factor of the gradient, which averages and clips it.
+    pub grad_scale: f64,
+}
+
+/// What the update multiplies by, worked out in f64. `cuda/adamw.cu` has the same struct.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Factors {
+    grad_scale: f32,
+    decay: f32,
+    first_share: f32,
+    beta2: f32,
+    second_share: f32,
+    root_correction: f32,
+    eps: f32,
+    step_size: f32,
+}
+
+impl Factors {
+    fn new(step: &AdamWStep) -> Result<Self> {
+        if step.step == 0 || !(0.0..1.0).contains(&step.beta1) || !(0.0..1.0).contains(&step.beta2) {
+            bail!("adamw: steps count from 1, and the betas must be at least 0 and less than 1, but got {step:?}")
+        }
+        let correction = |beta: f64| 1.0 - beta.powf(step.step as f64);
+        Ok(Self {
+            grad_scale: step.grad_scale as f32,
+            decay: (1.0 - step.learning_rate * step.weight_decay) as f32,
+            first_share: (1.0 - step.beta1) as f32,
+            beta2: step.beta2 as f32,
+            second_share: (1.0 - step.beta2) as f32,
+            root_correction: correction(step.beta2).sqrt().recip() as f32,
+            eps: step.eps as f32,
+            step_size: (step.learning_rate / correction(step.beta1)) as f32,
+        })
+    }
+}
+
+/// PyTorch's AdamW in one pass, over contiguous views of different storages. The master weights and the moments are
+/// f32; `grad` is f32 or bf16, and so is `weights`, which gets a copy of the new master weights.
+pub fn adamw(
+    master: &Tensor,
+    first_moment: &Tensor,
+    second_moment: &Tensor,
+    grad: &Tensor,
+    weights: Option<&Tensor>,
+    step: &AdamWStep,
+) -> Result<()> {
+    const OP: &str = "adamw";
+    let count = master.elem_count();
+    let state = [("master", master), ("first_moment", first_moment), ("second_moment", second_moment)];
+    let mut checked = Vec::with_capacity(5);
+    for (name, tensor) in [("grad", grad)].into_iter().chain(state).chain(weights.map(|weights| ("weights", weights))) {
+        check::flat(OP, name, tensor, count, master)?;
+        check::apart(OP, name, tensor, checked.iter().copied())?;
+        checked.push(tensor);
+    }
+    for (name, tensor) in state {
+        check::typed(OP, name, tensor, &[DType::F32], master)?;
+    }
+    let (state, factors) = (state.map(|(_, tensor)| tensor), Factors::new(step)?);
+    #[cfg(feature = "cuda")]
+    if let Some(gpu) = crate::cuda::Gpu::of(master.device())? {
+        return cuda::update(&gpu, state, grad, weights, &factors);
+    }
+    match (grad.dtype(), weights.map(Tensor::dtype)) {
+        (DType::F32, Some(DType::BF16)) => update_on_cpu::<f32, bf16>(state, grad, weights, factors),
+        (DType::F32, _) => update_on_cpu::<f32, f32>(state, grad, weights, factors),
+        (_, Some(DType::BF16)) => update_on_cpu::<bf16, bf16>(state, grad, weights, factors),
+        _ => update_on_cpu::<bf16, f32>(state, grad, weights, factors),
+    }
+}
+
+fn update_on_cpu<G: Element, W: Element>(
+    [master, first, second]: [&Tensor; 3],
+    grad: &Tensor,
+    weights: Option<&Tensor>,
+    factors: Factors,
+) -> Result<()> {
+    let grad = &*host::span::<G>(grad)?;
+    let update = |master: &mut [f32], first: &mut [f32], second: &mut [f32]| {
+        let state = (master.par_chunks_mut(TASK), first.par_chunks_mut(TASK), second.par_chunks_mut(TASK));
+        let tasks = state.into_par_iter().zip(grad.par_chunks(TASK));
+        match weights {
+            Some(weights) => host::write(weights, |weights: &mut [W]| {
+                let tasks = tasks.zip(weights.par_chunks_mut(TASK));
+                tasks.for_each(|((state, grad), weights)| update_task(state, grad, weights, factors))
+            }),
+            None => {
+                tasks.for_each(|(state, grad)| update_task::<G, W>(state, grad, &mut [], factors));
+                Ok(())
+            }
+        }
+    };
+    host::write(master, |master| {
+        host::write(first, |first| host::write(second, |second| update(master, first, second)))
+    })???
+}
+
+fn update_task<G: Element, W: Element>(
+    (master, first, second): (&mut [f32], &mut [f32], &mut [f32]),
+    grad: &[G],
+    weights: &mut [W],
+    factors: Factors,
+) {
+    cpu::vectorised(
+        #[inline(always)]
+        move || {
+            let Factors { grad_scale, decay, first_share, beta2, second_share, root_correction, eps, step_size } =
+                factors;
+            for (((master, first), second), grad) in master.iter_mut().zip(first).zip(second).zip(grad) {
+                let grad = grad.widen() * grad_scale;
+                let (m, v) = (*first + first_share * (grad - *first), beta2 * *second + second_share * grad * grad);
+                (*master, *first, *second) =
+                    (*master * decay - step_size * m / (v.sqrt() * root_correction + eps), m, v);
+            }
+            for (weight, master) in weights.iter_mut().zip(&*master) {
+                *weight = W::round(*master);
+            }
+        },
+    )
+}
+
+#[cfg(feature = "cuda")]
+mod cuda {
+    use super::*;
+    use crate::cuda::{Argument, Gpu, Grid, Module, address, address_or_null, kernel, module};
+
+    static KERNELS: Module = module!("adamw");
+
+    impl Argument for Factors {}
+
+    pub fn update(
+        gpu: &Gpu,
+        state: [&Tensor; 3],
+        grad: &Tensor,
+        weights: Option<&Tensor>,
+        factors: &Factors,
+    ) -> Result<()> {
+        let count = grad.elem_count();
+        let [master, first, second] = state.map(address);
+        gpu.launch(
+            &KERNELS,
+            &kernel("adamw", [grad, weights.unwrap_or(grad)]),
+            // A thread takes half a pack, which is 16 bytes of f32.
+            Grid::of_packs(2 * count),
+            &[&master?, &first?, &second?, &address(grad)?, &address_or_null(weights)?, factors, &count],
+        )
+    }
+}

@@ -1,0 +1,161 @@
+//! The output head and its cross-entropy, a chunk of tokens at a time.
+
+use candle_core::{D, DType, Result, Tensor, bail};
+use rayon::prelude::*;
+
+use crate::{Target, check, cpu, empty, host, matmul_into};
+
+/// What [`head_loss`] computes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct HeadOptions {
+    /// The factor of the logits.
+    pub logit_scale: f32,
+    /// The most tokens whose logits exist at once.
+    pub chunk_tokens: usize,
+    /// Whether to compute the gradient of `x`.
+    pub input_grad: bool,
+    /// Whether to compute the gradient of the weight.
+    pub weight_grad: bool,
+}
+
+/// The loss, and those of its gradients that were asked for.
+#[derive(Clone, Debug)]
+pub struct HeadLoss {
+    /// An f32 scalar: the sum over tokens.
+    pub loss_sum: Tensor,
+    /// With the shape and type of `x`.
+    pub input_grad: Option<Tensor>,
+    /// f32 `[vocabulary, width]`.
+    pub weight_grad: Option<Tensor>,
+}
+
+/// Rows of logits start at multiples of this many elements, so that an odd vocabulary keeps the GEMMs aligned.
+const ROW_ALIGNMENT: usize = 64;
+
+/// The summed cross-entropy of `logit_scale * x·weightᵀ` against one label a token, with its gradients. One buffer
+/// holds a chunk's logits, and then their gradient.
+pub fn head_loss(x: &Tensor, weight: &Tensor, labels: &[u32], options: &HeadOptions) -> Result<HeadLoss> {
+    let (tokens, width, vocabulary) = check_inputs(x, weight, labels, options)?;
+    let device = x.device();
+    let input_grad = options.input_grad.then(|| empty((tokens, width), x.dtype(), device)).transpose()?;
+    let weight_grad = options.weight_grad.then(|| empty((vocabulary, width), DType::F32, device)).transpose()?;
+    if let (0, Some(weight_grad)) = (tokens, &weight_grad) {
+        crate::fill(weight_grad, 0.0)?;
+    }
+
+    let chunk_tokens = options.chunk_tokens.min(tokens);
+    let buffer = empty((chunk_tokens, vocabulary.next_multiple_of(ROW_ALIGNMENT)), x.dtype(), device)?;
+    let (labels, losses) = (Tensor::new(labels, device)?, empty(tokens, DType::F32, device)?);
+    for first in (0..tokens).step_by(options.chunk_tokens) {
+        let count = chunk_tokens.min(tokens - first);
+        let chunk = |tensor: &Tensor| tensor.narrow(0, first, count);
+        let (x, padded) = (chunk(x)?, buffer.narrow(0, 0, count)?);
+        let logits = padded.narrow(1, 0, vocabulary)?;
+        matmul_into(&x, &weight.t()?, &Target { tensor: logits.clone(), accumulate: false })?;
+        cross_entropy(&padded, vocabulary, &chunk(&labels)?, &chunk(&losses)?, options)?;
+        if let Some(input_grad) = &input_grad {
+            matmul_into(&logits, weight, &Target { tensor: chunk(input_grad)?, accumulate: false })?;
+        }
+        if let Some(weight_grad) = &weight_grad {
+            matmul_into(&logits.t()?, &x, &Target { tensor: weight_grad.clone(), accumulate: first > 0 })?;
+        }
+    }
+    Ok(HeadLoss { loss_sum: sum(&losses)?, input_grad, weight_grad })
+}
+
+fn check_inputs(x: &Tensor, weight: &Tensor, labels: &[u32], options: &HeadOptions) -> Result<(usize, usize, usize)> {
+    const OP: &str = "head_loss";
+    check::compute_type(OP, x)?;
+    let (vocabulary, width) = check::matrix(OP, "weight", weight)?;
+    check::typed(OP, "weight", weight, &[x.dtype()], x)?;
+    check::shape(OP, "x, with a row for each label,", x, &[labels.len(), width])?;
+    if let Some(label) = labels.iter().find(|&&label| label as usize >= vocabulary) {
+        bail!("{OP}: label {label} is past the end of the vocabulary, which has {vocabulary} tokens")
+    }
+    if options.chunk_tokens == 0 {
+        bail!("{OP}: chunk_tokens must be at least 1")
+    }
+    Ok((labels.len(), width, vocabulary))
+}
+
+/// Writes each row's loss. If any gradient is wanted, turns the first `vocabulary` columns into theirs.
+fn cross_entropy(
+    padded: &Tensor,
+    vocabulary: usize,
+    labels: &Tensor,
+    losses: &Tensor,
+    options: &HeadOptions,
+) -> Result<()> {
+    let (scale, differentiate) = (options.logit_scale, options.input_grad || options.weight_grad);
+    let stride = padded.dim(1)?;
+    #[cfg(feature = "cuda")]
+    if let Some(gpu) = crate::cuda::Gpu::of(padded.device())? {
+        use crate::cuda::{Grid, address, kernel};
+        let (tokens, logits) = (padded.dim(0)?, address(padded)?);
+        // A thread takes 32 logits at a time. Few rows are in flight, so that the second pass finds them in the caches.
+        let threads = vocabulary.div_ceil(32).next_multiple_of(32).min(THREADS);
+        return gpu.launch(
+            &KERNELS,
+            &kernel("cross_entropy", [padded]),
+            Grid::new(tokens, threads),
+            &[&logits, &address(labels)?, &address(losses)?, &scale, &differentiate, &vocabulary, &stride],
+        );
+    }
+    let (labels, rows) = (&*host::span::<u32>(labels)?, cpu::task_rows(stride));
+    host::write(padded, |logits: &mut [f32]| {
+        host::write(losses, |losses: &mut [f32]| {
+            let tasks = (logits.par_chunks_mut(rows * stride), labels.par_chunks(rows), losses.par_chunks_mut(rows));
+            tasks.into_par_iter().for_each(|(logits, labels, losses)| {
+                for ((logits, &label), loss) in logits.chunks_mut(stride).zip(labels).zip(losses) {
+                    *loss = cpu::vectorised(
+                        #[inline(always)]
+                        || row_loss(&mut logits[..vocabulary], label as usize, scale, differentiate),
+                    );
+                }
+            })
+        })
+    })?
+}
+
+#[inline(always)]
+fn row_loss(logits: &mut [f32], label: usize, scale: f32, differentiate: bool) -> f32 {
+    let max = cpu::max_of(logits, |logit| logit * scale);
+    let margin = max - logits[label] * scale;
+    for logit in logits.iter_mut() {
+        *logit = cpu::exp(*logit * scale - max);
+    }
+    let sum = cpu::sum_of(logits, f64::from);
+    if differentiate {
+        let (factor, at_label) = (scale / sum as f32, (f64::from(logits[label]) / sum - 1.0) as f32 * scale);
+        for logit in logits.iter_mut() {
+            *logit *= factor;
+        }
+        logits[label] = at_label;
+    }
+    sum.ln() as f32 + margin
+}
+
+/// Sums in f64 and in a fixed order.
+fn sum(losses: &Tensor) -> Result<Tensor> {
+    #[cfg(feature = "cuda")]
+    if let Some(gpu) = crate::cuda::Gpu::of(losses.device())? {
+        use crate::cuda::{Grid, address};
+        let (sum, count) = (empty((), DType::F32, losses.device())?, losses.elem_count());
+        gpu.launch(&KERNELS, "sum_losses", Grid::new(1, THREADS), &[&address(losses)?, &address(&sum)?, &count])?;
+        return Ok(sum);
+    }
+    cpu::tensor(vec![host::read(losses, |losses: &[f32]| cpu::sum_of(losses, f64::from))? as f32], ())
+}
+
+#[cfg(feature = "cuda")]
+static KERNELS: crate::cuda::Module = crate::cuda::module!("cross_entropy");
+#[cfg(feature = "cuda")]
+const THREADS: usize = 1024;
+
+/// [`head_loss`]'s `loss_sum`, from all the logits at once.
+pub fn twin(x: &Tensor, weight: &Tensor, labels: &[u32], logit_scale: f32) -> Result<Tensor> {
+    let logits = (x.matmul(&weight.t()?)? * f64::from(logit_scale))?;
+    let shifted = logits.broadcast_sub(&logits.detach().max_keepdim(D::Minus1)?)?;
+    let at_labels = shifted.gather(&Tensor::from_slice(labels, (labels.len(), 1), x.device())?, D::Minus1)?;
+    (shifted.exp()?.sum_keepdim(D::Minus1)?.log()? - at_labels)?.sum_all()
+}

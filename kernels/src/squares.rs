@@ -1,0 +1,47 @@
+//! Sums of squares, for the norm of a gradient.
+
+use candle_core::{DType, Result, Tensor, bail};
+use half::bf16;
+use rayon::prelude::*;
+
+use crate::cpu::{self, Element};
+use crate::{check, host};
+
+/// Adds the squares of a contiguous view (f32 or bf16) to `total`, one f64 on the same device, in a fixed order.
+pub fn add_squares(x: &Tensor, total: &Tensor) -> Result<()> {
+    const OP: &str = "add_squares";
+    check::flat(OP, "x", x, x.elem_count(), x)?;
+    check::typed(OP, "total", total, &[DType::F64], x)?;
+    if total.elem_count() != 1 {
+        bail!("{OP}: total must have one element, but has shape {:?}", total.dims())
+    }
+    #[cfg(feature = "cuda")]
+    if let Some(gpu) = crate::cuda::Gpu::of(x.device())? {
+        use crate::cuda::{Grid, Module, address, kernel, module};
+        static KERNELS: Module = module!("squares");
+        let count = x.elem_count();
+        let mut grid = Grid::of_packs(count);
+        let blocks = grid.blocks[0].min(16 * gpu.multiprocessors());
+        grid.blocks[0] = blocks;
+        let partials = crate::empty(blocks, DType::F64, x.device())?;
+        gpu.launch(&KERNELS, &kernel("squares", [x]), grid, &[&address(x)?, &address(&partials)?, &count])?;
+        return gpu.launch(
+            &KERNELS,
+            "add_partials",
+            Grid::new(1, 1024),
+            &[&address(&partials)?, &address(total)?, &blocks],
+        );
+    }
+    let sum = if x.dtype() == DType::F32 { host::read(x, squares::<f32>) } else { host::read(x, squares::<bf16>) }?;
+    host::write(total, |total: &mut [f64]| total[0] += sum)
+}
+
+fn squares<T: Element>(x: &[T]) -> f64 {
+    let partial = |x| {
+        cpu::vectorised(
+            #[inline(always)]
+            || cpu::sum_of(x, |x: T| f64::from(x.widen()) * f64::from(x.widen())),
+        )
+    };
+    x.par_chunks(cpu::TASK).map(partial).collect::<Vec<_>>().iter().sum()
+}

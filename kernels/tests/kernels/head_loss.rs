@@ -1,0 +1,91 @@
+use candle_core::{DType, Device, Result, Tensor, Var};
+use candle_zero_kernels::{HeadOptions, head_loss, mix, twin};
+
+use crate::support::*;
+
+fn options(logit_scale: f32, chunk_tokens: usize) -> HeadOptions {
+    HeadOptions { logit_scale, chunk_tokens, input_grad: true, weight_grad: true }
+}
+
+/// The first label is the vocabulary's last token.
+fn labels(tokens: usize, vocabulary: usize) -> Vec<u32> {
+    (0..tokens as u64)
+        .map(|token| (vocabulary as u64 - 1 + token * (mix(1, token) >> 32)) % vocabulary as u64)
+        .map(|label| label as u32)
+        .collect()
+}
+
+#[test]
+fn any_chunks_match_the_plain_loss() -> Result<()> {
+    let cases = [(1, 3, 2, 0, 1.0), (13, 57, 101, 3, 0.37), (70, 64, 1024, 8, 1.0), (6, 16, 128_257, 0, 1.5)];
+    for backend in backends()? {
+        // In bf16 the logits are rounded, then their gradient, and then that of x.
+        let tolerance = if backend.dtype == DType::BF16 { 1e-2 } else { 1e-5 };
+        for (tokens, width, vocabulary, offset, scale) in cases {
+            let x = backend.place_at(&random((tokens, width), 1)?, offset)?;
+            let weight = backend.place_at(&(random((vocabulary, width), 2)? * 0.5)?, offset)?;
+            let labels = labels(tokens, vocabulary);
+            // The twin runs in f64, because its plain sums over a large vocabulary are less exact than the op's.
+            let exact = |tensor| Var::from_tensor(&on_host(tensor)?.to_dtype(DType::F64)?);
+            let inputs = [exact(&x)?, exact(&weight)?];
+            let loss = twin::head_loss(&inputs[0], &inputs[1], &labels, scale)?;
+            let grads = loss.backward()?;
+            for chunk_tokens in [1, 4, usize::MAX] {
+                let what = format!("{backend:?}, {tokens} x {width} x {vocabulary} in chunks of {chunk_tokens}");
+                let got = head_loss(&x, &weight, &labels, &options(scale, chunk_tokens))?;
+                assert_close(&what, &got.loss_sum, &loss, tolerance)?;
+                for (got, input) in [got.input_grad, got.weight_grad].into_iter().zip(&inputs) {
+                    assert_close(&what, &got.unwrap(), grads.get(input).unwrap(), tolerance)?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn computes_only_the_gradients_asked_for() -> Result<()> {
+    for backend in backends()? {
+        let (x, weight, labels) = (backend.random((9, 16), 1)?, backend.random((40, 16), 2)?, labels(9, 40));
+        let all = head_loss(&x, &weight, &labels, &options(1.0, 4))?;
+        let bits = |grad: Option<&Tensor>| grad.map(values).transpose();
+        for (input_grad, weight_grad) in [(false, false), (true, false), (false, true)] {
+            let some = head_loss(&x, &weight, &labels, &HeadOptions { input_grad, weight_grad, ..options(1.0, 4) })?;
+            assert_eq!(values(&some.loss_sum)?, values(&all.loss_sum)?);
+            assert_eq!(bits(some.input_grad.as_ref())?, bits(all.input_grad.as_ref().filter(|_| input_grad))?);
+            assert_eq!(bits(some.weight_grad.as_ref())?, bits(all.weight_grad.as_ref().filter(|_| weight_grad))?);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn huge_logits_stay_finite_and_nan_shows() -> Result<()> {
+    for backend in backends()? {
+        let matrix = |rows: &[[f32; 1]; 2]| backend.place(&Tensor::new(rows, &Device::Cpu)?);
+        let x = matrix(&[[1.0], [1.0]])?;
+        let got = head_loss(&x, &matrix(&[[4096.0], [-4096.0]])?, &[0, 1], &options(1.0, 2))?;
+        assert_eq!(values(&got.loss_sum)?, [8192.0]);
+        assert_eq!(values(&got.weight_grad.unwrap())?, [1.0, -1.0]);
+        let got = head_loss(&x, &matrix(&[[1.0], [f32::NAN]])?, &[0, 0], &options(1.0, 2))?;
+        assert!(values(&got.loss_sum)?[0].is_nan());
+    }
+    Ok(())
+}
+
+#[test]
+fn takes_no_tokens_and_refuses_bad_labels() -> Result<()> {
+    for backend in backends()? {
+        let weight = backend.random((5, 8), 2)?;
+        let got = head_loss(&backend.random((0, 8), 1)?, &weight, &[], &options(1.0, 4))?;
+        assert_eq!(values(&got.loss_sum)?, [0.0]);
+        assert_eq!(got.input_grad.unwrap().dims(), [0, 8]);
+        assert_eq!(values(&got.weight_grad.unwrap())?, [0.0; 40]);
+
+        let x = backend.random((2, 8), 1)?;
+        assert_refused(head_loss(&x, &weight, &[0, 5], &options(1.0, 4)), "label 5 is past the end");
+        assert_refused(head_loss(&x, &weight, &[0], &options(1.0, 4)), "a row for each label");
+        assert_refused(head_loss(&x, &weight, &[0, 1], &options(1.0, 0)), "chunk_tokens");
+    }
+    Ok(())
+}

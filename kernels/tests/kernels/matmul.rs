@@ -1,0 +1,80 @@
+use candle_core::{DType, Device, Result, Tensor};
+use candle_zero_kernels::{Target, matmul, matmul_into};
+
+use crate::support::*;
+
+/// A view of `margin` fewer columns on each side than its buffer has, or the transpose of one.
+fn operand(backend: &Backend, (rows, columns): (usize, usize), transposed: bool, margin: usize) -> Result<Tensor> {
+    if transposed {
+        return operand(backend, (columns, rows), false, margin)?.t();
+    }
+    backend.random((rows, columns + 2 * margin), (rows * 31 + columns) as u64)?.narrow(1, margin, columns)
+}
+
+fn exact_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    if a.elem_count() * b.elem_count() == 0 {
+        return Tensor::zeros((a.dim(0)?, b.dim(1)?), DType::F32, &Device::Cpu);
+    }
+    on_host(a)?.to_dtype(DType::F64)?.matmul(&on_host(b)?.to_dtype(DType::F64)?)?.to_dtype(DType::F32)
+}
+
+#[test]
+fn every_layout_matches_the_exact_product() -> Result<()> {
+    let empty = [(0, 4, 3, 0), (3, 4, 0, 0), (3, 0, 4, 0)];
+    let thin = [(1, 1, 1, 0), (1, 70, 33, 1), (33, 70, 1, 1), (9, 1, 5, 1), (9, 1, 5, 0), (2, 300, 700, 0)];
+    let others = [(7, 57, 19, 3), (64, 128, 96, 0), (203, 601, 293, 8), (1100, 40, 50, 0), (20, 40, 1100, 0)];
+    for backend in backends()? {
+        for &(m, k, n, margin) in empty.iter().chain(&thin).chain(&others) {
+            for (a_transposed, b_transposed) in [(false, false), (false, true), (true, false), (true, true)] {
+                let what = format!("{backend:?}, {m} x {k} x {n}, transposed {a_transposed} and {b_transposed}");
+                let a = operand(&backend, (m, k), a_transposed, margin)?;
+                let b = operand(&backend, (k, n), b_transposed, margin)?;
+                let expected = exact_product(&a, &b)?;
+                assert_close(&what, &matmul(&a, &b, None)?, &expected, backend.tolerance())?;
+
+                let residual = backend.place_at(&random((m, n), 3)?, margin)?;
+                let sum = (&expected + on_host(&residual)?)?;
+                assert_close(&what, &matmul(&a, &b, Some(&residual))?, &sum, backend.tolerance())?;
+                assert_close(&what, &residual, &backend.random((m, n), 3)?, 0.0)?;
+
+                for (sums, accumulate) in [(backend.clone(), true), (backend.f32(), false), (backend.f32(), true)] {
+                    let out = Output::new(&sums, (m, n), margin, accumulate)?;
+                    matmul_into(&a, &b, &out.target)?;
+                    out.assert_got(&what, &expected, sums.tolerance())?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn writes_only_the_columns_of_its_view() -> Result<()> {
+    for backend in backends()? {
+        for (m, k, n, margin) in [(5, 0, 3, 1), (7, 57, 19, 3), (130, 96, 200, 8)] {
+            let (a, b) = (backend.random((m, k), 1)?, backend.random((k, n), 2)?);
+            let buffer = backend.poisoned((m, n + 2 * margin))?;
+            let out = Target { tensor: buffer.narrow(1, margin, n)?, accumulate: false };
+            matmul_into(&a, &b, &out)?;
+            assert_close(
+                &format!("{backend:?}, {m} x {k} x {n}"),
+                &out.tensor,
+                &exact_product(&a, &b)?,
+                backend.tolerance(),
+            )?;
+            assert_eq!(values(&buffer)?.iter().filter(|value| value.is_nan()).count(), m * 2 * margin);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn refuses_wrong_shapes_and_an_output_that_is_an_operand() -> Result<()> {
+    for backend in backends()? {
+        let a = backend.random((4, 4), 1)?;
+        assert_refused(matmul(&a, &backend.random((3, 4), 2)?, None), "cannot multiply [4, 4] by [3, 4]");
+        assert_refused(matmul(&a, &a.get(0)?.broadcast_as((4, 4))?, None), "contiguous rows");
+        assert_refused(matmul_into(&a, &a, &Target { tensor: a.t()?.t()?, accumulate: true }), "share its storage");
+    }
+    Ok(())
+}

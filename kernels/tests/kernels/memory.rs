@@ -1,0 +1,116 @@
+use candle_core::{DType, Device, Result, Tensor};
+use candle_zero_kernels::{Target, add_squares, empty, fill, host, store};
+
+use crate::support::*;
+
+/// Counts and offsets: empty, odd, aligned with a tail, and several tasks' worth.
+pub const FLAT_CASES: [(usize, usize); 6] = [(0, 0), (1, 1), (57, 3), (57, 8), (4096, 0), (70_001, 16)];
+
+/// Each device in both types, which the flat ops take on the CPU too.
+pub fn storages() -> Result<Vec<[Backend; 2]>> {
+    let devices = backends()?.into_iter().filter(|backend| backend.dtype == DType::F32);
+    Ok(devices.map(|f32| [Backend { dtype: DType::BF16, ..f32.clone() }, f32]).collect())
+}
+
+#[test]
+fn fill_sets_exactly_its_view() -> Result<()> {
+    for backend in storages()?.concat() {
+        for (count, offset) in FLAT_CASES {
+            let out = Output::new(&backend, count, offset, false)?;
+            fill(&out.target.tensor, -2.5)?;
+            out.assert_got(&format!("{backend:?}, {count}"), &Tensor::new(vec![-2.5f32; count], &Device::Cpu)?, 0.0)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn store_scales_converts_and_adds() -> Result<()> {
+    for types in storages()? {
+        let scale = Tensor::new(&[9f32, 0.3], &types[0].device)?.narrow(0, 1, 1)?;
+        for (from, to) in types.iter().flat_map(|from| types.iter().map(move |to| (from, to))) {
+            for (count, offset) in FLAT_CASES {
+                let what = format!("{count} from {from:?} to {to:?}");
+                let source = from.place_at(&random(count, 1)?, offset)?;
+                let out = Output::new(to, count, offset, false)?;
+                store(&source, None, &out.target)?;
+                out.assert_got(&what, &on_host(&to.place(&on_host(&source)?)?)?, 0.0)?;
+                for accumulate in [false, true] {
+                    let out = Output::new(to, count, offset, accumulate)?;
+                    store(&source, Some(&scale), &out.target)?;
+                    out.assert_got(&what, &(on_host(&source)? * 0.3)?, to.tolerance())?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn store_rounds_ties_to_even_and_keeps_what_is_not_finite() -> Result<()> {
+    for [bf16, f32] in storages()? {
+        let source = [257.0, 259.0, f32::MAX, f32::NEG_INFINITY, f32::from_bits(0x7fff_ffff)];
+        let out = Target { tensor: empty(5, DType::BF16, &bf16.device)?, accumulate: false };
+        store(&Tensor::new(&source, &f32.device)?, None, &out)?;
+        let got = values(&out.tensor)?;
+        assert_eq!(got[..4], [256.0, 260.0, f32::INFINITY, f32::NEG_INFINITY]);
+        assert!(got[4].is_nan());
+        assert_refused(store(&out.tensor, None, &out), "share its storage");
+        assert_refused(store(&f32.random(4, 1)?, None, &out), "must have 4 elements");
+    }
+    Ok(())
+}
+
+#[test]
+fn squares_add_to_one_element_of_the_total() -> Result<()> {
+    for backend in storages()?.concat() {
+        for (count, offset) in FLAT_CASES {
+            let x = backend.place_at(&random(count, 1)?, offset)?;
+            let expected = 2.0 + values(&x)?.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>();
+            let totals = Tensor::new(&[1f64, 2.0, 2.0], &backend.device)?;
+            add_squares(&x, &totals.narrow(0, 1, 1)?)?;
+            add_squares(&x, &totals.narrow(0, 2, 1)?)?;
+            let got = totals.to_vec1::<f64>()?;
+            assert!((got[1] - expected).abs() < 1e-7 * expected, "{backend:?}, {count}: {got:?} for {expected}");
+            assert_eq!((got[0], got[2]), (1.0, got[1]));
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn host_access_sees_a_view_and_checks_it() -> Result<()> {
+    let buffer = Tensor::new(&[[1u32, 2], [3, 4], [5, 6]], &Device::Cpu)?;
+    host::write(&buffer.get(1)?, |row: &mut [u32]| row.reverse())?;
+    assert_eq!(host::read(&buffer.narrow(0, 1, 2)?, <[u32]>::to_vec)?, [4, 3, 5, 6]);
+    assert_refused(host::read(&buffer, <[f32]>::len), "expected F32");
+    assert_refused(host::write(&buffer, |all: &mut [f32]| all.len()), "expected F32");
+    assert_refused(host::read(&buffer.t()?, <[u32]>::len), "contiguous");
+    Ok(())
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+#[ignore = "needs 28 GiB of GPU memory"]
+fn indices_past_32_bits_are_right() -> Result<()> {
+    use candle_zero_kernels::{Activation, Lookup, activate, cuda, embedding, rms_norm};
+    let backend = Backend { device: cuda::open(0)?, dtype: DType::BF16 };
+    let (tokens, width) = ((1 << 21) + 3, 2048);
+    let x = empty((tokens, width), backend.dtype, &backend.device)?;
+    let last = |tensor: &Tensor| tensor.narrow(0, tokens - 1, 1);
+    let row = backend.random((1, width), 1)?;
+    fill(&x, 2.0)?;
+    let total = Tensor::new(&[0f64], &backend.device)?;
+    add_squares(&x, &total)?;
+    assert_eq!(total.to_vec1::<f64>()?, [4.0 * x.elem_count() as f64]);
+    assert!(cuda::peak_bytes(&backend.device)? >= 2 * x.elem_count() as u64);
+
+    store(&row, None, &Target { tensor: last(&x)?, accumulate: false })?;
+    // Only a row is fetched, because a copy to the host takes a view's whole storage.
+    let fetch = |tensor: &Tensor| embedding(tensor, &Lookup::new(&[tokens as u32 - 1], &backend.device)?);
+    assert_close("embedding", &fetch(&x)?, &row, 0.0)?;
+    let gated = |x| activate(x, Activation::Silu, true);
+    assert_close("activate", &fetch(&gated(&x)?)?, &gated(&row)?, 0.0)?;
+    let normed = |x| Ok::<_, candle_core::Error>(rms_norm(x, &row.flatten_all()?, 1e-5)?.0);
+    assert_close("rms_norm", &fetch(&normed(&x)?)?, &normed(&row)?, 0.0)
+}
