@@ -43,24 +43,38 @@ pub fn head_loss(x: &Tensor, weight: &Tensor, labels: &[u32], options: &HeadOpti
         crate::fill(weight_grad, 0.0)?;
     }
 
-    let chunk_tokens = options.chunk_tokens.min(tokens);
+    let (chunk_tokens, parts) = (options.chunk_tokens.min(tokens), parts(vocabulary));
     let buffer = empty((chunk_tokens, vocabulary.next_multiple_of(ROW_ALIGNMENT)), x.dtype(), device)?;
     let (labels, losses) = (Tensor::new(labels, device)?, empty(tokens, DType::F32, device)?);
     for first in (0..tokens).step_by(options.chunk_tokens) {
         let count = chunk_tokens.min(tokens - first);
         let chunk = |tensor: &Tensor| tensor.narrow(0, first, count);
         let (x, padded) = (chunk(x)?, buffer.narrow(0, 0, count)?);
-        let logits = padded.narrow(1, 0, vocabulary)?;
-        matmul_into(&x, &weight.t()?, &Target { tensor: logits.clone(), accumulate: false })?;
-        cross_entropy(&padded, vocabulary, &chunk(&labels)?, &chunk(&losses)?, options)?;
-        if let Some(input_grad) = &input_grad {
-            matmul_into(&logits, weight, &Target { tensor: chunk(input_grad)?, accumulate: false })?;
+        for &(start, len) in &parts {
+            let logits = Target { tensor: padded.narrow(1, start, len)?, accumulate: false };
+            matmul_into(&x, &weight.narrow(0, start, len)?.t()?, &logits)?;
         }
-        if let Some(weight_grad) = &weight_grad {
-            matmul_into(&logits.t()?, &x, &Target { tensor: weight_grad.clone(), accumulate: first > 0 })?;
+        cross_entropy(&padded, vocabulary, &chunk(&labels)?, &chunk(&losses)?, options)?;
+        for &(start, len) in &parts {
+            let d_logits = padded.narrow(1, start, len)?;
+            if let Some(input_grad) = &input_grad {
+                let out = Target { tensor: chunk(input_grad)?, accumulate: start > 0 };
+                matmul_into(&d_logits, &weight.narrow(0, start, len)?, &out)?;
+            }
+            if let Some(weight_grad) = &weight_grad {
+                let out = Target { tensor: weight_grad.narrow(0, start, len)?, accumulate: first > 0 };
+                matmul_into(&d_logits.t()?, &x, &out)?;
+            }
         }
     }
     Ok(HeadLoss { loss_sum: sum(&losses)?, input_grad, weight_grad })
+}
+
+/// The starts and lengths of the parts of the vocabulary that get their own GEMMs. cuBLAS is four times slower unless
+/// rows are whole multiples of 16 bytes, even when their stride is, so the last few tokens go apart.
+fn parts(vocabulary: usize) -> Vec<(usize, usize)> {
+    let rest = vocabulary % 8;
+    [(0, vocabulary - rest), (vocabulary - rest, rest)].into_iter().filter(|&(_, len)| len > 0).collect()
 }
 
 fn check_inputs(x: &Tensor, weight: &Tensor, labels: &[u32], options: &HeadOptions) -> Result<(usize, usize, usize)> {
