@@ -1,1 +1,57 @@
 //! ZeRO training for candle: weights, gradients and optimizer state sharded over ranks.
+//!
+//! The stage and the number of ranks change memory and speed, never the result.
+//!
+//! ```
+//! use candle_core::{Module, Tensor};
+//! use candle_zero::{Engine, Group, Unit, Weights, ZeroConfig};
+//!
+//! let losses = Group::threads(2, |group| {
+//!     let mut zero = Engine::new(ZeroConfig::stage3(), group)?;
+//!     let layer = zero.load(&Weights::random(), |vb| Unit::new(vb.pp("layer"), |vb| candle_nn::linear(4, 1, vb)))?;
+//!     let rows = Tensor::ones((3, 4), zero.dtype(), zero.device())?;
+//!     let loss_sum = layer.forward(&rows)?.sqr()?.sum_all()?;
+//!     Ok(zero.backward_step(&loss_sum, 3)?.loss)
+//! })?;
+//! assert_eq!(losses[0], losses[1]);
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+
+mod blueprint;
+mod config;
+mod engine;
+mod export;
+mod flat;
+mod gradients;
+mod group;
+mod layout;
+mod learning_rate;
+mod loading;
+mod names;
+mod nested;
+mod node;
+mod optimizer;
+mod param;
+mod residency;
+mod runtime;
+mod schedule;
+mod share;
+mod source;
+mod storage;
+mod unit;
+mod units;
+#[cfg(feature = "cuda")]
+mod window;
+
+pub use blueprint::{Blueprint, StateBytes};
+pub use config::{AdamW, Stage, ZeroConfig};
+pub use engine::{Engine, Step};
+pub use group::Group;
+#[cfg(feature = "nccl")]
+pub use group::NcclJob;
+pub use learning_rate::{Decay, LrSchedule};
+pub use node::{Block, Needs, apply};
+pub use param::Param;
+pub use share::MicroBatch;
+pub use source::Weights;
+pub use unit::Unit;

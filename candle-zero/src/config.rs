@@ -1,0 +1,131 @@
+//! The engine's settings.
+
+use candle_core::{DType, Result, bail};
+
+use crate::LrSchedule;
+
+/// What is sharded. Each stage shards what the one before it does, and more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    /// Stage 0: nothing; plain data parallelism.
+    Replicated,
+    /// Stage 1: master weights and moments.
+    Optimizer,
+    /// Stage 2: also gradients.
+    Gradients,
+    /// Stage 3: also weights.
+    Weights,
+}
+
+impl Stage {
+    /// The stages by number.
+    pub const ALL: [Stage; 4] = [Stage::Replicated, Stage::Optimizer, Stage::Gradients, Stage::Weights];
+}
+
+/// AdamW's settings, with PyTorch's meaning.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct AdamW {
+    /// The peak rate, which the schedule scales.
+    pub learning_rate: f64,
+    /// Decay of the first moment.
+    pub beta1: f64,
+    /// Decay of the second moment.
+    pub beta2: f64,
+    /// Added to the root of the second moment.
+    pub eps: f64,
+    /// Decoupled weight decay. Biases and norms are exempt, by the rule of transformers' `Trainer`.
+    pub weight_decay: f64,
+}
+
+impl Default for AdamW {
+    /// The defaults of transformers' `Trainer`.
+    fn default() -> Self {
+        Self { learning_rate: 5e-5, beta1: 0.9, beta2: 0.999, eps: 1e-8, weight_decay: 0.0 }
+    }
+}
+
+/// How to train. All ranks must use the same settings.
+///
+/// A *pattern* names tensors by consecutive parts of their dotted names, with `*` for any one part:
+/// `embed_tokens`, `layers.0`, `layers.*.mlp`. A pattern that names no tensor is an error.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ZeroConfig {
+    /// What is sharded.
+    pub stage: Stage,
+    /// The type of weights and activations: f32, or bf16 on CUDA. Master weights and moments are always f32.
+    pub dtype: DType,
+    /// How many units ahead of the running one are being gathered at stage 3.
+    pub prefetch: usize,
+    /// Keep only each unit's inputs, and run its forward again for its backward.
+    pub recompute: bool,
+    /// Clip the gradients of all ranks and tensors to this joint norm.
+    pub max_grad_norm: Option<f64>,
+    /// The optimizer.
+    pub optimizer: AdamW,
+    /// How the rate changes with the step.
+    pub schedule: LrSchedule,
+    /// Keys the initial values of new tensors.
+    pub seed: u64,
+    /// Patterns of tensors that are not trained. They have no gradient, master copy or moments.
+    pub freeze: Vec<String>,
+    /// Patterns of further tensors that get no weight decay.
+    pub no_decay: Vec<String>,
+    /// Patterns of tensors that may go without a gradient. A step in which they get none leaves them as they are.
+    pub allow_unused: Vec<String>,
+    pub(crate) trains: bool,
+}
+
+impl ZeroConfig {
+    /// The given stage in f32, with a prefetch of one unit, clipping at 1 and a constant rate.
+    pub fn new(stage: Stage) -> Self {
+        Self {
+            stage,
+            dtype: DType::F32,
+            prefetch: 1,
+            recompute: false,
+            max_grad_norm: Some(1.0),
+            optimizer: AdamW::default(),
+            schedule: LrSchedule::default(),
+            seed: 42,
+            freeze: Vec::new(),
+            no_decay: Vec::new(),
+            allow_unused: Vec::new(),
+            trains: true,
+        }
+    }
+
+    /// Everything sharded.
+    pub fn stage3() -> Self {
+        Self::new(Stage::Weights)
+    }
+
+    /// Stage 3 with every tensor frozen: for evaluation and generation, with no memory spent on an optimizer.
+    pub fn inference() -> Self {
+        Self { trains: false, ..Self::stage3() }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let AdamW { learning_rate, beta1, beta2, eps, weight_decay } = self.optimizer;
+        for (name, value) in [("learning_rate", learning_rate), ("weight_decay", weight_decay)] {
+            if !(value.is_finite() && value >= 0.0) {
+                bail!("{name} must be a number of at least 0, not {value}");
+            }
+        }
+        for (name, value) in [("Adam's beta1", beta1), ("Adam's beta2", beta2)] {
+            if !(0.0..1.0).contains(&value) {
+                bail!("{name} must be at least 0 and below 1, not {value}");
+            }
+        }
+        for (name, value) in [("Adam's epsilon", eps), ("max_grad_norm", self.max_grad_norm.unwrap_or(1.0))] {
+            if !(value.is_finite() && value > 0.0) {
+                bail!("{name} must be a number above 0, not {value}");
+            }
+        }
+        if !matches!(self.dtype, DType::F32 | DType::BF16) {
+            bail!("training in {} is not supported: use bf16 or f32", self.dtype.as_str());
+        }
+        Ok(())
+    }
+}

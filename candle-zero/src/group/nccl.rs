@@ -1,0 +1,179 @@
+//! Collectives between GPUs, over NCCL's C interface: cudarc's safe one has no in-place gather and no error polling.
+//!
+//! Collectives run on a stream of their own. An event makes it wait for the compute stream's work so far, and
+//! [`Pending::wait`] makes the compute stream wait for the collective. Buffers are freed in the compute stream's
+//! order, and only after that wait.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use candle_core::cuda::WrapErr;
+use candle_core::cuda::cudarc::driver::{CudaEvent, CudaStream};
+use candle_core::cuda::cudarc::nccl::sys::{self, ncclDataType_t, ncclResult_t};
+use candle_core::{CudaDevice, DType, Result, Tensor, bail};
+use candle_zero_kernels::cuda::address;
+use parking_lot::Mutex;
+
+use super::{Collective, Operation, Pending, SAME_ORDER};
+
+/// How long no collective may finish before the run is given up; PyTorch's default.
+const TIMEOUT: Duration = Duration::from_secs(600);
+const POLL: Duration = Duration::from_millis(200);
+/// Lower is more urgent: a gather must not queue behind the GEMMs that it is meant to overlap.
+const STREAM_PRIORITY: i32 = -1;
+
+pub(super) type UniqueId = [u8; 128];
+
+fn checked(result: ncclResult_t, action: &str) -> Result<()> {
+    if result == ncclResult_t::ncclSuccess {
+        return Ok(());
+    }
+    // SAFETY: NCCL returns a static C string for every result code.
+    let reason = unsafe { CStr::from_ptr(sys::ncclGetErrorString(result)) }.to_string_lossy();
+    bail!("NCCL failed {action}: {reason}")
+}
+
+pub(super) fn unique_id() -> Result<UniqueId> {
+    let mut id = sys::ncclUniqueId { internal: [0; 128] };
+    // SAFETY: `id` is a valid place for the result.
+    checked(unsafe { sys::ncclGetUniqueId(&mut id) }, "to open a meeting point")?;
+    Ok(id.internal.map(|byte| byte as u8))
+}
+
+/// A live communicator. Dropping it aborts whatever it still has under way.
+struct Communicator(sys::ncclComm_t);
+
+// SAFETY: NCCL lets any thread use a communicator, one at a time, which the mutex around it ensures.
+unsafe impl Send for Communicator {}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        // SAFETY: the handle came from `ncclCommInitRank`, and is not used again.
+        unsafe { sys::ncclCommAbort(self.0) };
+    }
+}
+
+struct State {
+    /// The communicator, or why it was given up.
+    communicator: std::result::Result<Communicator, String>,
+    unfinished: VecDeque<(Arc<CudaEvent>, String)>,
+    last_progress: Instant,
+}
+
+impl State {
+    /// Aborts on a failure or a stall, which frees a host that waits for the device.
+    fn inspect(&mut self) {
+        while self.unfinished.pop_front_if(|(done, _)| done.is_complete()).is_some() {
+            self.last_progress = Instant::now();
+        }
+        let (Ok(communicator), Some((_, subject))) = (&self.communicator, self.unfinished.front()) else { return };
+        let mut status = ncclResult_t::ncclSuccess;
+        // SAFETY: the communicator is live, and `status` is a valid place for the result.
+        unsafe { sys::ncclCommGetAsyncError(communicator.0, &mut status) };
+        if let Err(error) = checked(status, &format!("on {subject}")) {
+            self.communicator = Err(error.to_string());
+        } else if self.last_progress.elapsed() > TIMEOUT {
+            self.communicator = Err(format!("the other ranks did not come for {subject} in {TIMEOUT:?}: {SAME_ORDER}"));
+        }
+    }
+}
+
+pub(super) struct Nccl {
+    compute: Arc<CudaStream>,
+    stream: Arc<CudaStream>,
+    state: Mutex<State>,
+}
+
+impl Nccl {
+    /// Blocks until all ranks have come.
+    pub fn connect(id: UniqueId, rank: usize, size: usize, device: &CudaDevice) -> Result<Arc<Self>> {
+        let compute = device.cuda_stream();
+        let stream = compute.context().new_stream_with_priority(STREAM_PRIORITY).w()?;
+        let (id, mut handle) = (sys::ncclUniqueId { internal: id.map(|byte| byte as c_char) }, std::ptr::null_mut());
+        // SAFETY: `handle` is a valid place for the result, and making the stream bound the context to this thread.
+        checked(
+            unsafe { sys::ncclCommInitRank(&mut handle, size as c_int, id, rank as c_int) },
+            "to connect the ranks",
+        )?;
+        let state = State {
+            communicator: Ok(Communicator(handle)),
+            unfinished: VecDeque::new(),
+            last_progress: Instant::now(),
+        };
+        let nccl = Arc::new(Self { compute, stream, state: Mutex::new(state) });
+        let watched = Arc::downgrade(&nccl);
+        std::thread::Builder::new().name("NCCL watchdog".to_owned()).spawn(move || watch(watched))?;
+        Ok(nccl)
+    }
+}
+
+fn watch(watched: Weak<Nccl>) {
+    while let Some(nccl) = watched.upgrade() {
+        if nccl.stream.context().bind_to_thread().is_ok() {
+            nccl.state.lock().inspect();
+        }
+        drop(nccl);
+        std::thread::sleep(POLL);
+    }
+}
+
+/// Keeps a collective's buffers until the compute stream has been told to wait for it, also when an error unwinds.
+struct Buffers {
+    compute: Arc<CudaStream>,
+    done: Arc<CudaEvent>,
+    _tensors: [Tensor; 2],
+}
+
+impl Drop for Buffers {
+    fn drop(&mut self) {
+        self.compute.context().record_err(self.compute.wait(&self.done));
+    }
+}
+
+impl Collective for Nccl {
+    fn start(&self, operation: Operation, subject: &str, input: &Tensor, output: &Tensor) -> Result<Pending> {
+        let kind = match input.dtype() {
+            DType::BF16 => ncclDataType_t::ncclBfloat16,
+            DType::F32 => ncclDataType_t::ncclFloat32,
+            DType::F64 => ncclDataType_t::ncclFloat64,
+            other => bail!("NCCL ranks cannot exchange {other:?}"),
+        };
+        let (send, receive) = (address(input)? as *const c_void, address(output)? as *mut c_void);
+        let (count, sum) = (input.elem_count().min(output.elem_count()), sys::ncclRedOp_t::ncclSum);
+        self.stream.wait(&self.compute.record_event(None).w()?).w()?;
+
+        let mut state = self.state.lock();
+        let communicator = state.communicator.as_ref().map_err(|reason| candle_core::Error::Msg(reason.clone()))?.0;
+        let stream = self.stream.cu_stream().cast();
+        // SAFETY: the communicator is live and locked. Both tensors are contiguous and of type `kind`; the smaller has
+        // `count` elements and the larger as many for each rank, or they overlap as NCCL's in-place forms require (see
+        // `Operation`). `Buffers` keeps them allocated until the collective has finished.
+        let launched = unsafe {
+            match operation {
+                Operation::AllGather => sys::ncclAllGather(send, receive, count, kind, communicator, stream),
+                Operation::ReduceScatter => {
+                    sys::ncclReduceScatter(send, receive, count, kind, sum, communicator, stream)
+                }
+                Operation::AllReduce => sys::ncclAllReduce(send, receive, count, kind, sum, communicator, stream),
+            }
+        };
+        checked(launched, &format!("on {subject}"))?;
+        let done = Arc::new(self.stream.record_event(None).w()?);
+        if state.unfinished.is_empty() {
+            state.last_progress = Instant::now();
+        }
+        state.unfinished.push_back((done.clone(), subject.to_owned()));
+        let buffers = Buffers { compute: self.compute.clone(), done, _tensors: [input.clone(), output.clone()] };
+        Ok(Pending(Box::new(move || {
+            drop(buffers);
+            Ok(())
+        })))
+    }
+
+    fn check(&self) -> Result<()> {
+        self.state.lock().communicator.as_ref().map(drop).map_err(|reason| candle_core::Error::Msg(reason.clone()))
+    }
+}

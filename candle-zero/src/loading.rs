@@ -1,0 +1,159 @@
+//! Collects the tensors that a model asks for while it is being built.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Error, Result, Shape, Tensor, TensorId, bail};
+use candle_nn::var_builder::SimpleBackend;
+use candle_nn::{Init, VarBuilder};
+
+use crate::runtime::Runtime;
+use crate::{Weights, names, storage};
+
+/// Which unit a tensor joins.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Home {
+    /// Nothing gathers it before use, so it stays gathered, in the root unit.
+    Unclaimed,
+    /// A layer gathers it: the unit of its name up to the first index, or the root unit if there is none.
+    ByName,
+    Unit(String),
+    Root,
+}
+
+/// A tensor of the model.
+pub(crate) struct Declared {
+    pub name: String,
+    pub shape: Shape,
+    pub init: Init,
+    pub trainable: bool,
+    pub decays: bool,
+    pub may_be_unused: bool,
+    pub home: Home,
+    /// What the model holds. Tuned blocks read the flat buffer and hold nothing.
+    pub var: Option<Tensor>,
+}
+
+impl Declared {
+    /// `None` is the root unit.
+    pub fn unit_name(&self) -> Option<&str> {
+        match &self.home {
+            Home::Unclaimed | Home::Root => None,
+            Home::ByName => names::indexed_prefix(&self.name),
+            Home::Unit(name) => Some(name),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Registry {
+    pub params: Vec<Declared>,
+    pub by_tensor: HashMap<TensorId, usize>,
+    by_name: HashMap<String, usize>,
+    /// The `Unit`s that are being built, outermost first, each with the tensors that it has asked for.
+    pub open_units: Vec<(String, Vec<usize>)>,
+    pub closed: bool,
+}
+
+impl Registry {
+    /// Records that the innermost open unit uses `id`. A tensor that two places use is tied, and joins the root unit.
+    fn note_use(&mut self, id: usize, is_first: bool) {
+        let home = &mut self.params[id].home;
+        match self.open_units.last_mut() {
+            Some((unit, params)) => {
+                params.push(id);
+                let own = Home::Unit(unit.clone());
+                *home = if is_first || *home == own { own } else { Home::Root };
+            }
+            None if !is_first => *home = Home::Root,
+            None => {}
+        }
+    }
+}
+
+struct Backend {
+    runtime: Arc<Runtime>,
+    weights: Weights,
+}
+
+impl SimpleBackend for Backend {
+    fn get(&self, shape: Shape, name: &str, init: Init, dtype: DType, device: &Device) -> Result<Tensor> {
+        let (config, own_device) = (&self.runtime.config, self.runtime.group.device());
+        if dtype != config.dtype || !device.same_device(own_device) {
+            let (wanted, own) = ((dtype, device.location()), (config.dtype, own_device.location()));
+            bail!("the model asks for {name} as {wanted:?}, but the engine holds all weights as {own:?}");
+        }
+        self.weights.check(name, &shape)?;
+        let registry = &mut *self.runtime.registry.lock();
+        if registry.closed {
+            bail!("the model asks for {name} after loading has ended");
+        }
+        if let Some(&id) = registry.by_name.get(name) {
+            registry.note_use(id, false);
+            return match &registry.params[id] {
+                Declared { var: Some(var), .. } if *var.shape() == shape => Ok(var.clone()),
+                _ => bail!("the model asks for {name} twice, in different ways"),
+            };
+        }
+        let (id, trainable) = (registry.params.len(), config.trains && !names::matches_any(&config.freeze, name));
+        let var = storage::released_weight(shape.clone(), dtype, device, trainable)?;
+        registry.by_name.insert(name.to_owned(), id);
+        registry.by_tensor.insert(var.id(), id);
+        registry.params.push(Declared {
+            name: name.to_owned(),
+            shape,
+            init,
+            trainable,
+            decays: !names::is_bias_or_norm(name) && !names::matches_any(&config.no_decay, name),
+            may_be_unused: names::matches_any(&config.allow_unused, name),
+            home: Home::Unclaimed,
+            var: Some(var.clone()),
+        });
+        registry.note_use(id, true);
+        Ok(var)
+    }
+
+    fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
+        let missing =
+            || Error::Msg(format!("tensor {name} is not in {}, and the model gives no shape", self.weights.origin()));
+        self.get(self.weights.shape(name).ok_or_else(missing)?.clone(), name, Init::default(), dtype, device)
+    }
+
+    fn contains_tensor(&self, name: &str) -> bool {
+        self.weights.shape(name).is_some()
+    }
+}
+
+thread_local! {
+    // A `VarBuilder` hides its backend, and layers are made from bare tensors: this is how they find the engine.
+    static LOADING: RefCell<Option<Arc<Runtime>>> = const { RefCell::new(None) };
+}
+
+/// The engine that is loading a model on this thread.
+pub(crate) fn current() -> Option<Arc<Runtime>> {
+    LOADING.with_borrow(Clone::clone)
+}
+
+/// Runs `build` on weights that have no memory yet, and closes the registry.
+pub(crate) fn declare<M>(
+    runtime: &Arc<Runtime>,
+    weights: &Weights,
+    build: impl FnOnce(VarBuilder<'static>) -> Result<M>,
+) -> Result<M> {
+    struct Scope(Option<Arc<Runtime>>);
+    impl Drop for Scope {
+        fn drop(&mut self) {
+            if let Some(runtime) = LOADING.replace(self.0.take()) {
+                runtime.registry.lock().closed = true;
+            }
+        }
+    }
+
+    if runtime.registry.lock().closed {
+        bail!("an engine loads once: build all of the model's parts in one call");
+    }
+    let _scope = Scope(LOADING.replace(Some(runtime.clone())));
+    let backend = Box::new(Backend { runtime: runtime.clone(), weights: weights.clone() });
+    build(VarBuilder::from_backend(backend, runtime.config.dtype, runtime.group.device().clone()))
+}

@@ -1,0 +1,138 @@
+//! The handle through which a layer or a tuned block reaches a sharded tensor.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::{Result, Shape, Tensor, bail};
+use candle_nn::{Init, VarBuilder};
+use candle_zero_kernels::Target;
+
+use crate::loading::{self, Declared, Home};
+use crate::runtime::Runtime;
+
+/// A sharded tensor, for code that writes its own backward as a [`Block`](crate::Block).
+///
+/// It joins the unit of its name up to the first index (`model.layers.3`), or the root unit if there is no index.
+#[derive(Clone)]
+pub struct Param {
+    pub(crate) runtime: Arc<Runtime>,
+    /// Several if it stands for adjacent matrices, stacked.
+    pub(crate) ids: Range<usize>,
+    shape: Shape,
+    trainable: bool,
+}
+
+impl std::fmt::Debug for Param {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "Param({:?})", self.shape)
+    }
+}
+
+impl Param {
+    pub(crate) fn new(runtime: &Arc<Runtime>, id: usize, declared: &Declared) -> Self {
+        Self { runtime: runtime.clone(), ids: id..id + 1, shape: declared.shape.clone(), trainable: declared.trainable }
+    }
+
+    /// Declares a tensor that is reached through this handle alone. `vb` must be the engine's.
+    pub fn load(vb: &VarBuilder, shape: impl Into<Shape>, name: &str, init: Init) -> Result<Self> {
+        let Some(param) = Self::claim(&vb.get_with_hints(shape, name, init)?) else {
+            bail!("{name} belongs to a tuned block, which must be built inside `Engine::load`")
+        };
+        param.declare(|declared| declared.var = None);
+        Ok(param)
+    }
+
+    /// The handle of a tensor that the loading engine gave out, with the promise to gather it before each use.
+    /// `None` for any other tensor, and when no engine is loading on this thread.
+    pub fn claim(tensor: &Tensor) -> Option<Self> {
+        let runtime = loading::current()?;
+        let registry = &mut *runtime.registry.lock();
+        let id = *registry.by_tensor.get(&tensor.id())?;
+        let declared = &mut registry.params[id];
+        if declared.home == Home::Unclaimed {
+            declared.home = Home::ByName;
+        }
+        Some(Self::new(&runtime, id, declared))
+    }
+
+    /// Changes the declaration while the model is being built, and says whether it still is.
+    fn declare(&self, change: impl FnOnce(&mut Declared)) -> bool {
+        let mut registry = self.runtime.registry.lock();
+        if !registry.closed {
+            change(&mut registry.params[self.ids.start]);
+        }
+        !registry.closed
+    }
+
+    /// While loading: puts the tensor into the unit with this name.
+    pub fn in_unit(self, unit: &str) -> Self {
+        self.declare(|declared| declared.home = Home::Unit(unit.to_owned()));
+        self
+    }
+
+    /// While loading: puts the tensor into the root unit, which stays gathered and is reduced once a backward.
+    pub fn in_root(self) -> Self {
+        self.declare(|declared| declared.home = Home::Root);
+        self
+    }
+
+    /// While loading: exempts the tensor from weight decay, whatever its name.
+    pub fn without_decay(self) -> Self {
+        self.declare(|declared| declared.decays = false);
+        self
+    }
+
+    /// To be called when a layer hands out the claimed tensor itself. While loading, this ties it: it joins the root
+    /// unit. Later, it is gathered, and stays so until another unit runs.
+    pub fn expose(&self) -> Result<()> {
+        if !self.declare(|declared| declared.home = Home::Root) {
+            let mut units = self.runtime.units()?;
+            let unit = units.unit_of(self.ids.start);
+            units.enter(unit)?;
+        }
+        Ok(())
+    }
+
+    /// The tensor's dimensions.
+    pub fn dims(&self) -> &[usize] {
+        self.shape.dims()
+    }
+
+    /// Whether it is not frozen.
+    pub fn is_trainable(&self) -> bool {
+        self.trainable
+    }
+
+    /// The gathered values, outside the graph. They are valid until the block's forward or backward returns.
+    pub fn weight(&self) -> Result<Tensor> {
+        self.runtime.units()?.weight(&self.ids)?.reshape(&self.shape)
+    }
+
+    /// In a block's backward: where the gradient goes, which the caller must then write whole. `None` if frozen.
+    pub fn gradient(&self) -> Result<Option<Target>> {
+        if !self.trainable {
+            return Ok(None);
+        }
+        let Target { tensor, accumulate } = self.runtime.units()?.gradient(&self.ids)?;
+        Ok(Some(Target { tensor: tensor.reshape(&self.shape)?, accumulate }))
+    }
+
+    /// Stacks the matrices that lie side by side in a flat buffer along their rows, so that they take one GEMM.
+    pub fn stacked(matrices: &[Param]) -> Result<Vec<Param>> {
+        let mut stacks = Vec::<Param>::new();
+        for next in matrices {
+            let (rows, columns) = next.shape.dims2()?;
+            match stacks.last_mut() {
+                Some(stack)
+                    if (stack.ids.end, stack.dims()[1]) == (next.ids.start, columns)
+                        && next.runtime.units()?.follows_directly(next.ids.start) =>
+                {
+                    stack.ids.end = next.ids.end;
+                    stack.shape = (stack.dims()[0] + rows, columns).into();
+                }
+                _ => stacks.push(next.clone()),
+            }
+        }
+        Ok(stacks)
+    }
+}

@@ -1,0 +1,65 @@
+//! What the engine, the parameter handles and the graph's nodes of one rank share.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Error, Result, Tensor, Var};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+
+use crate::loading::Registry;
+use crate::units::Units;
+use crate::{Group, ZeroConfig};
+
+/// No model code runs, and no graph is dropped, while one of its locks is held.
+pub(crate) struct Runtime {
+    pub config: ZeroConfig,
+    pub group: Group,
+    /// A scalar that every node depends on: candle skips a node that leads to no variable.
+    pub anchor: Tensor,
+    pub registry: Mutex<Registry>,
+    units: Mutex<Option<Units>>,
+    tracking: AtomicBool,
+}
+
+impl Runtime {
+    pub fn new(config: ZeroConfig, group: Group) -> Result<Arc<Self>> {
+        let anchor = Var::zeros((), DType::F32, group.device())?.into_inner();
+        let (registry, units) = Default::default();
+        Ok(Arc::new(Self { config, group, anchor, registry, units, tracking: AtomicBool::new(true) }))
+    }
+
+    pub fn install(&self, units: Units) {
+        *self.units.lock() = Some(units);
+    }
+
+    pub fn units(&self) -> Result<MappedMutexGuard<'_, Units>> {
+        MutexGuard::try_map(self.units.lock(), Option::as_mut)
+            .map_err(|_| Error::Msg("the weights have no values until `Engine::load` has returned".to_owned()))
+    }
+
+    /// Whether blocks become nodes of the graph.
+    pub fn is_tracking(&self) -> bool {
+        self.tracking.load(Ordering::Relaxed)
+    }
+
+    pub fn untracked<T>(&self, work: impl FnOnce() -> T) -> T {
+        let before = self.tracking.swap(false, Ordering::Relaxed);
+        let result = work();
+        self.tracking.store(before, Ordering::Relaxed);
+        result
+    }
+
+    /// Moves the gradients that candle's own ops gave to weights into the flat buffers.
+    pub fn collect(&self, grads: &GradStore) -> Result<()> {
+        let registry = self.registry.lock();
+        for &tensor in grads.get_ids() {
+            let trainable = registry.by_tensor.get(&tensor).filter(|&&id| registry.params[id].trainable);
+            if let (Some(&id), Some(grad)) = (trainable, grads.get_id(tensor)) {
+                let target = self.units()?.gradient(&(id..id + 1))?;
+                candle_zero_kernels::store(&grad.detach().flatten_all()?, None, &target)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,170 @@
+//! Where the starting weights come from.
+
+mod pickle;
+mod safetensors;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use candle_core::pickle::PthTensors;
+use candle_core::{DType, Device, Error, Result, Shape, Tensor, bail};
+use candle_nn::Init;
+use candle_nn::init::NormalOrUniform;
+use candle_zero_kernels::{self as kernels, Distribution, Target};
+
+/// Elements read at a time, which bounds the host memory that loading takes beyond the shard.
+const CHUNK: usize = 1 << 22;
+
+enum Place {
+    Safetensors { offset: u64 },
+    Pickle(Arc<PthTensors>),
+    Memory(Tensor),
+}
+
+struct Stored {
+    shape: Shape,
+    dtype: DType,
+    file: Arc<PathBuf>,
+    place: Place,
+}
+
+/// The values that a model starts from. Opening reads only names and shapes; each rank later reads only its shard.
+#[derive(Clone)]
+pub struct Weights {
+    /// `None` draws every tensor at random.
+    stored: Option<Arc<BTreeMap<String, Stored>>>,
+    origin: String,
+}
+
+impl Weights {
+    /// The tensors of `.safetensors` files, or of PyTorch's `.bin` files, whose pickled code is never run.
+    pub fn open(files: &[impl AsRef<Path>]) -> Result<Self> {
+        let mut stored = BTreeMap::<String, Stored>::new();
+        for file in files {
+            let file = Arc::new(file.as_ref().to_owned());
+            let is_pickle = file.extension().is_some_and(|end| end == "bin" || end == "pt" || end == "pth");
+            let index = if is_pickle { pickle::index(&file) } else { safetensors::index(&file) };
+            for (name, tensor) in index.map_err(|error| in_file(&file, error))? {
+                if let Some(earlier) = stored.insert(name.clone(), tensor) {
+                    bail!("tensor {name} is in both {} and {}", earlier.file.display(), file.display());
+                }
+            }
+        }
+        let origin = match files {
+            [] => bail!("no weight files were given"),
+            [file] => file.as_ref().display().to_string(),
+            [first, rest @ ..] => format!("{} or the {} files after it", first.as_ref().display(), rest.len()),
+        };
+        Ok(Self { stored: Some(Arc::new(stored)), origin })
+    }
+
+    /// Tensors that are already in memory.
+    pub fn from_tensors(tensors: HashMap<String, Tensor>) -> Self {
+        let origin = "the given tensors";
+        let file = Arc::new(PathBuf::from(origin));
+        let stored = tensors.into_iter().map(|(name, tensor)| {
+            let (shape, dtype) = (tensor.shape().clone(), tensor.dtype());
+            (name, Stored { shape, dtype, file: file.clone(), place: Place::Memory(tensor.detach()) })
+        });
+        Self { stored: Some(Arc::new(stored.collect())), origin: origin.to_owned() }
+    }
+
+    /// New values, drawn as the model's initialisation hints say. They depend on the seed and the tensor's name alone.
+    pub fn random() -> Self {
+        Self { stored: None, origin: "random weights".to_owned() }
+    }
+
+    /// The shape of the stored tensor `name`, if there is one.
+    pub fn shape(&self, name: &str) -> Option<&Shape> {
+        self.stored(name).map(|stored| &stored.shape)
+    }
+
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.stored.iter().flat_map(|stored| stored.keys()).map(String::as_str)
+    }
+
+    pub(crate) fn origin(&self) -> &str {
+        &self.origin
+    }
+
+    fn stored(&self, name: &str) -> Option<&Stored> {
+        self.stored.as_ref()?.get(name)
+    }
+
+    /// Fails unless the tensor `name` can be had with this shape.
+    pub(crate) fn check(&self, name: &str, shape: &Shape) -> Result<()> {
+        let Some(tensors) = &self.stored else { return Ok(()) };
+        let Some(stored) = tensors.get(name) else {
+            bail!("tensor {name} is not in {}: check that the weights belong to this model", self.origin)
+        };
+        let file = stored.file.display();
+        if stored.shape != *shape {
+            let (found, wanted) = (stored.shape.dims(), shape.dims());
+            bail!("{file}: tensor {name} has shape {found:?}, but the model's configuration asks for {wanted:?}");
+        }
+        if !matches!(stored.dtype, DType::F64 | DType::F32 | DType::F16 | DType::BF16) {
+            bail!(
+                "{file}: tensor {name} is {}, which cannot be trained: use unquantized weights",
+                stored.dtype.as_str()
+            );
+        }
+        Ok(())
+    }
+
+    /// Fills the f32 view `out` with a tensor's elements from `first` on.
+    pub(crate) fn read(&self, tensor: &Wanted, first: usize, out: &Tensor) -> Result<()> {
+        let Some(stored) = self.stored(tensor.name) else { return draw(tensor, first, out) };
+        let whole = match &stored.place {
+            Place::Safetensors { .. } => None,
+            Place::Pickle(archive) => archive.get(tensor.name).map_err(|error| in_file(&stored.file, error))?,
+            Place::Memory(tensor) => Some(tensor.clone()),
+        };
+        let whole = whole.map(|whole| whole.flatten_all()).transpose()?;
+        for start in (0..out.elem_count()).step_by(CHUNK) {
+            let len = CHUNK.min(out.elem_count() - start);
+            let values = match (&stored.place, &whole) {
+                (Place::Safetensors { offset }, _) => safetensors::read(stored, *offset, first + start, len)
+                    .map_err(|error| in_file(&stored.file, error))?,
+                (_, Some(whole)) => whole.narrow(0, first + start, len)?.force_contiguous()?.to_device(&Device::Cpu)?,
+                (_, None) => bail!("{}: tensor {} has disappeared", stored.file.display(), tensor.name),
+            };
+            // A GPU widens bf16 itself, which halves the upload.
+            let widened_there = values.dtype() == DType::BF16 && out.device().is_cuda();
+            let values = if widened_there { values } else { values.to_dtype(DType::F32)? }.to_device(out.device())?;
+            kernels::store(&values, None, &Target { tensor: out.narrow(0, start, len)?, accumulate: false })?;
+        }
+        Ok(())
+    }
+}
+
+/// A tensor that a model asked for.
+pub(crate) struct Wanted<'a> {
+    pub name: &'a str,
+    pub shape: &'a Shape,
+    pub init: Init,
+    pub seed: u64,
+}
+
+fn draw(tensor: &Wanted, first: usize, out: &Tensor) -> Result<()> {
+    let normal = |mean: f64, std: f64| Distribution::Normal { mean: mean as f32, std: std as f32 };
+    let uniform = |low: f64, high: f64| Distribution::Uniform { low: low as f32, high: high as f32 };
+    let distribution = match tensor.init {
+        Init::Const(value) => return kernels::fill(out, value as f32),
+        Init::Randn { mean, stdev } => normal(mean, stdev),
+        Init::Uniform { lo, up } => uniform(lo, up),
+        Init::Kaiming { dist, fan, non_linearity } => {
+            let std = non_linearity.gain() / (fan.for_shape(tensor.shape) as f64).sqrt();
+            match dist {
+                NormalOrUniform::Normal => normal(0.0, std),
+                NormalOrUniform::Uniform => uniform(-std * 3f64.sqrt(), std * 3f64.sqrt()),
+            }
+        }
+    };
+    let key = tensor.name.bytes().fold(tensor.seed, |key, byte| kernels::mix(key, byte.into()));
+    kernels::fill_random(out, distribution, key, first)
+}
+
+fn in_file(file: &Path, error: Error) -> Error {
+    Error::Msg(format!("{}: {error}", file.display()))
+}

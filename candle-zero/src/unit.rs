@@ -1,0 +1,114 @@
+//! Makes any block of ordinary candle code a unit.
+
+use std::sync::Arc;
+
+use candle_core::{Module, Result, Tensor, Var, bail};
+use candle_nn::VarBuilder;
+
+use crate::runtime::Runtime;
+use crate::{Block, Needs, Param, loading, nested, node};
+
+/// A block whose weights are gathered only while it runs, and which is recomputed if the engine is set to.
+///
+/// The block is ordinary candle code, and gets its backward from candle. Built from any `VarBuilder` but an
+/// engine's, a `Unit` just runs its block.
+#[derive(Debug)]
+pub struct Unit<B> {
+    block: Arc<B>,
+    params: Arc<[Param]>,
+}
+
+impl<B> Clone for Unit<B> {
+    fn clone(&self) -> Self {
+        Self { block: self.block.clone(), params: self.params.clone() }
+    }
+}
+
+impl<B: Send + Sync + 'static> Unit<B> {
+    /// Builds the block. The tensors that `build` asks for form a unit, named after the prefix of `vb`.
+    pub fn new<'a>(vb: VarBuilder<'a>, build: impl FnOnce(VarBuilder<'a>) -> Result<B>) -> Result<Self> {
+        let Some(runtime) = loading::current() else {
+            return Ok(Self { block: Arc::new(build(vb)?), params: Arc::new([]) });
+        };
+        runtime.registry.lock().open_units.push((vb.prefix(), Vec::new()));
+        let block = build(vb);
+        let mut registry = runtime.registry.lock();
+        let ids = registry.open_units.pop().map(|(_, ids)| ids).unwrap_or_default();
+        let params = ids.into_iter().map(|id| Param::new(&runtime, id, &registry.params[id])).collect();
+        Ok(Self { block: Arc::new(block?), params })
+    }
+
+    /// Runs `forward` on the block, with any number of inputs and outputs.
+    ///
+    /// Every tensor that needs a gradient must come in through `inputs`; constants such as masks may be captured.
+    /// With recompute, `forward` runs twice and must give the same result both times.
+    pub fn run(
+        &self,
+        inputs: &[&Tensor],
+        forward: impl Fn(&B, &[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'static,
+    ) -> Result<Vec<Tensor>> {
+        let Some(first) = self.params.first() else {
+            return forward(&self.block, &inputs.iter().map(|&input| input.clone()).collect::<Vec<_>>());
+        };
+        // Even a frozen block joins the graph: it may use trainable tensors of the root unit.
+        node::apply_if(Ordinary { runtime: first.runtime.clone(), unit: self.clone(), forward }, inputs, true)
+    }
+}
+
+impl<B: Module + Send + Sync + 'static> Module for Unit<B> {
+    fn forward(&self, input: &Tensor) -> Result<Tensor> {
+        let Some(output) = self.run(&[input], |block, inputs| Ok(vec![block.forward(&inputs[0])?]))?.pop() else {
+            bail!("a unit lost its output")
+        };
+        Ok(output)
+    }
+}
+
+struct Ordinary<B, F> {
+    runtime: Arc<Runtime>,
+    unit: Unit<B>,
+    forward: F,
+}
+
+/// The block's own graph, cut off from the outer one.
+#[derive(Default)]
+struct Graph {
+    inputs: Vec<Tensor>,
+    outputs: Vec<Tensor>,
+}
+
+impl<B, F> Block for Ordinary<B, F>
+where
+    B: Send + Sync + 'static,
+    F: Fn(&B, &[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'static,
+{
+    type Saved = Graph;
+
+    fn params(&self) -> Vec<&Param> {
+        self.unit.params.iter().collect()
+    }
+
+    fn forward(&self, inputs: &[Tensor], needs: &Needs) -> Result<(Vec<Tensor>, Graph)> {
+        // An output may be a view of an input or a weight, or be read by the backward: the engine gets a copy.
+        let copies = |outputs: &[Tensor]| outputs.iter().map(|output| output.detach().force_contiguous()).collect();
+        if !needs.backward {
+            let outputs = self.runtime.untracked(|| (self.forward)(&self.unit.block, inputs))?;
+            return Result::map(copies(&outputs), |outputs| (outputs, Graph::default()));
+        }
+        let leaf = |(input, &tracked): (&Tensor, &bool)| match tracked {
+            true => Var::from_tensor(input).map(Var::into_inner),
+            false => Ok(input.clone()),
+        };
+        let inputs = inputs.iter().zip(&needs.input_grads).map(leaf).collect::<Result<Vec<_>>>()?;
+        let outputs = (self.forward)(&self.unit.block, &inputs)?;
+        Ok((if needs.outputs { copies(&outputs)? } else { Vec::new() }, Graph { inputs, outputs }))
+    }
+
+    fn backward(&self, graph: Graph, output_grads: Vec<Option<Tensor>>) -> Result<Vec<Option<Tensor>>> {
+        let seeds = graph.outputs.into_iter().zip(output_grads).filter_map(|(output, grad)| Some((output, grad?)));
+        let grads = nested::backward_from(seeds)?;
+        self.runtime.collect(&grads)?;
+        // Not detached, the gradients would keep the block's whole graph alive.
+        Ok(graph.inputs.iter().map(|input| grads.get(input).map(Tensor::detach)).collect())
+    }
+}

@@ -1,0 +1,242 @@
+//! A loaded model's units: gathers and releases them as the schedule says, and reduces their gradients.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::{DType, Result, Tensor, bail};
+use candle_zero_kernels::{AdamWStep, Target};
+
+use crate::blueprint::{Blueprint, ROOT};
+use crate::flat::Flat;
+use crate::gradients::{Gradients, Reduction};
+use crate::loading::Declared;
+use crate::schedule::{Direction, Schedule};
+use crate::{Group, Stage, Weights, ZeroConfig};
+
+/// Counts its own clones, so that a hold ends however its holder does: run, dropped, or unwound by an error.
+#[derive(Clone, Default)]
+pub(crate) struct Hold(Arc<()>);
+
+impl Hold {
+    fn is_held(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+}
+
+struct UnitState {
+    name: String,
+    flats: Range<usize>,
+    /// Held by each block that is running on the unit's weights.
+    running: Hold,
+    /// Held by each node of the graph whose backward may still add to the unit's gradients.
+    awaited: Hold,
+}
+
+/// Where a tensor lies.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Location {
+    pub flat: usize,
+    pub entry: usize,
+}
+
+/// How one backward treats its gradients.
+#[derive(Clone, Copy)]
+pub(crate) struct Backward {
+    pub gradient_dtype: DType,
+    /// Whether units are reduced as they finish. If not, gradients add up locally until the step.
+    pub reduces: bool,
+}
+
+pub(crate) struct Units {
+    group: Group,
+    stage: Stage,
+    units: Vec<UnitState>,
+    pub flats: Vec<Flat>,
+    pub locations: Vec<Location>,
+    /// Whether each tensor has had a gradient on this rank since the last step.
+    pub used: Vec<bool>,
+    schedule: Schedule,
+    /// The units, other than the root, that are gathered or arriving.
+    requested: Vec<usize>,
+    /// One at most, which bounds the whole gradients that exist at a time.
+    reduction: Option<(usize, Reduction)>,
+    pub backward: Option<Backward>,
+}
+
+impl Units {
+    pub fn load(
+        blueprint: &Blueprint,
+        params: &[Declared],
+        source: &Weights,
+        config: &ZeroConfig,
+        group: &Group,
+    ) -> Result<Self> {
+        let Blueprint { unit_names, flats: plans, .. } = blueprint;
+        let load = |plan| Flat::load(plan, &unit_names[plan.unit], params, source, config, group);
+        let flats = plans.iter().map(load).collect::<Result<Vec<Flat>>>()?;
+        let mut locations = vec![Location::default(); params.len()];
+        for (flat, Flat { layout, .. }) in flats.iter().enumerate() {
+            for (entry, place) in layout.entries.iter().enumerate() {
+                locations[place.param] = Location { flat, entry };
+            }
+        }
+        let units = unit_names.iter().enumerate().map(|(unit, name)| UnitState {
+            name: name.clone(),
+            flats: plans.partition_point(|plan| plan.unit < unit)..plans.partition_point(|plan| plan.unit <= unit),
+            running: Hold::default(),
+            awaited: Hold::default(),
+        });
+        let mut units = Self {
+            group: group.clone(),
+            stage: config.stage,
+            units: units.collect(),
+            flats,
+            locations,
+            used: vec![false; params.len()],
+            schedule: Schedule::new((ROOT + 1..unit_names.len()).collect(), config.prefetch),
+            requested: Vec::new(),
+            reduction: None,
+            backward: None,
+        };
+        units.make_present(ROOT)?;
+        Ok(units)
+    }
+
+    pub fn unit_of(&self, param: usize) -> usize {
+        self.flats[self.locations[param].flat].unit
+    }
+
+    fn flats_of(&mut self, unit: usize) -> &mut [Flat] {
+        &mut self.flats[self.units[unit].flats.clone()]
+    }
+
+    fn request(&mut self, unit: usize) -> Result<()> {
+        let group = self.group.clone();
+        self.flats_of(unit).iter_mut().try_for_each(|flat| flat.weights.request(&group))
+    }
+
+    fn make_present(&mut self, unit: usize) -> Result<()> {
+        self.request(unit)?;
+        self.flats_of(unit).iter_mut().try_for_each(|flat| flat.weights.receive(&flat.layout, &flat.vars))
+    }
+
+    fn release(&mut self, unit: usize) -> Result<()> {
+        self.flats_of(unit).iter_mut().try_for_each(|flat| flat.weights.release())
+    }
+
+    /// Makes `unit` present for at least as long as the returned hold lives, and moves the prefetch window to it.
+    pub fn enter(&mut self, unit: usize) -> Result<Hold> {
+        if unit != ROOT {
+            let direction = if self.backward.is_some() { Direction::Backward } else { Direction::Forward };
+            let window = self.schedule.window(unit, direction);
+            // Released first, so that the new gathers can reuse the memory.
+            for other in std::mem::take(&mut self.requested).into_iter().filter(|other| !window.contains(other)) {
+                if self.units[other].running.is_held() { self.requested.push(other) } else { self.release(other)? }
+            }
+            window.iter().try_for_each(|&wanted| self.request(wanted))?;
+            self.requested.extend(window);
+            self.make_present(unit)?;
+        }
+        Ok(self.units[unit].running.clone())
+    }
+
+    /// Puts off the unit's reduction until the returned hold is dropped.
+    pub fn await_gradients(&self, unit: usize) -> Hold {
+        self.units[unit].awaited.clone()
+    }
+
+    /// The gathered values of adjacent tensors, with no shape and no graph.
+    pub fn weight(&self, params: &Range<usize>) -> Result<Tensor> {
+        let Location { flat, entry } = self.locations[params.start];
+        let flat = &self.flats[flat];
+        let span = flat.layout.span(&(entry..entry + params.len()));
+        match (flat.weights.whole()?, &flat.vars[entry]) {
+            (Some(whole), _) => whole.narrow(0, span.start, span.len()),
+            (None, Some(var)) => Ok(var.detach()),
+            (None, None) => bail!("a gathered weight has no memory"),
+        }
+    }
+
+    /// Whether tensor `next` starts where the one before it ends, in a buffer that blocks read directly.
+    pub fn follows_directly(&self, next: usize) -> bool {
+        let (before, after) = (self.locations[next - 1], self.locations[next]);
+        let Flat { layout, vars, .. } = &self.flats[after.flat];
+        before.flat == after.flat
+            && vars[after.entry].is_none()
+            && layout.entries[before.entry].range.end == layout.entries[after.entry].range.start
+    }
+
+    /// Where the gradient of adjacent trainable tensors goes.
+    pub fn gradient(&mut self, params: &Range<usize>) -> Result<Target> {
+        let Some(Backward { gradient_dtype, .. }) = self.backward else { bail!("gradients are written in a backward") };
+        self.used[params.clone()].fill(true);
+        let Location { flat, entry } = self.locations[params.start];
+        let Flat { gradients, layout, .. } = &mut self.flats[flat];
+        gradients.target(layout, entry..entry + params.len(), gradient_dtype, self.group.device())
+    }
+
+    /// Starts the unit's reduction if the backward has no more to add to it.
+    pub fn after_backward_of(&mut self, unit: usize) -> Result<()> {
+        let reduces = self.backward.is_some_and(|backward| backward.reduces);
+        if reduces && unit != ROOT && !self.units[unit].awaited.is_held() {
+            self.units[unit].flats.clone().try_for_each(|flat| self.reduce(flat))?;
+        }
+        Ok(())
+    }
+
+    /// Reduces what a backward has left: the root unit, and units with a node that the loss does not depend on.
+    pub fn reduce_leftovers(&mut self) -> Result<()> {
+        self.reduce_where(|flat| flat.unit == ROOT || flat.gradients.has_local())
+    }
+
+    /// Leaves each rank with its shard of every gradient.
+    pub fn complete_gradients(&mut self) -> Result<()> {
+        self.finish_reduction()?;
+        self.reduce_where(|flat| flat.gradients.has_local() || flat.gradients.reduced().is_none())?;
+        self.finish_reduction()
+    }
+
+    fn reduce_where(&mut self, is_due: impl Fn(&Flat) -> bool) -> Result<()> {
+        (0..self.flats.len())
+            .rev()
+            .try_for_each(|flat| if is_due(&self.flats[flat]) { self.reduce(flat) } else { Ok(()) })
+    }
+
+    fn reduce(&mut self, index: usize) -> Result<()> {
+        if self.flats[index].is_trainable() {
+            self.finish_reduction()?;
+            let Flat { gradients, layout, unit, .. } = &mut self.flats[index];
+            self.reduction = Some((index, gradients.reduce(&self.units[*unit].name, layout, self.stage, &self.group)?));
+        }
+        Ok(())
+    }
+
+    fn finish_reduction(&mut self) -> Result<()> {
+        self.reduction.take().map_or(Ok(()), |(flat, reduction)| self.flats[flat].gradients.finish(reduction))
+    }
+
+    /// Releases every unit but the root, which leaves no gather under way.
+    pub fn release_blocks(&mut self) -> Result<()> {
+        self.requested.clear();
+        (ROOT + 1..self.units.len()).try_for_each(|unit| self.release(unit))
+    }
+
+    /// Updates the weights. All blocks must have been released on all ranks.
+    pub fn update(&mut self, step_of: impl Fn(usize) -> Option<AdamWStep>) -> Result<()> {
+        self.release(ROOT)?;
+        for unit in 0..self.units.len() {
+            let group = self.group.clone();
+            self.flats_of(unit).iter_mut().try_for_each(|flat| flat.update(&group, &step_of))?;
+            self.flats_of(unit).iter_mut().for_each(|flat| flat.gradients = Gradients::default());
+            if unit == ROOT {
+                self.request(ROOT)?;
+            }
+        }
+        self.make_present(ROOT)
+    }
+
+    pub fn clear_gradients(&mut self) {
+        self.flats.iter_mut().for_each(|flat| flat.gradients = Gradients::default());
+        self.used.fill(false);
+    }
+}
