@@ -8,6 +8,8 @@ use std::path::{Component, Path, PathBuf};
 use candle_core::{Error, Result, bail};
 use serde_json::Value;
 
+use crate::{ModelOptions, ModelSpec};
+
 pub(crate) const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
 
@@ -68,6 +70,16 @@ impl ModelFolder {
     /// The contents of `config.json`, always an object.
     pub fn config(&self) -> &Value {
         &self.config
+    }
+
+    /// The checked configuration. Errors name the file and the key.
+    pub fn spec(&self, options: &ModelOptions) -> Result<ModelSpec> {
+        ModelSpec::new(&self.config, options).map_err(|error| error.with_path(self.path.join(CONFIG)))
+    }
+
+    /// Whether [`copy_companions`](Self::copy_companions) may write a file or folder with this name.
+    pub fn is_companion(name: &str) -> bool {
+        COMPANIONS.contains(&name) || name == NAMED_TEMPLATES
     }
 
     /// The object in the folder's JSON file `name`, or `None` if there is no such file.

@@ -1,9 +1,19 @@
-//! Hub checkpoints as trainable candle-zero models: tuned LLaMA and T5.
+//! Hub checkpoints as trainable candle-zero models.
+//!
+//! A [`ModelFolder`] has the files, a [`ModelSpec`] is its checked configuration, and the spec builds a [`Model`]
+//! inside [`Engine::load`](candle_zero::Engine::load).
 
 mod folder;
+mod generate;
 #[cfg(feature = "hub")]
 mod hub;
+mod keys;
+mod network;
 mod sample;
+mod spec;
+mod tuned;
 
 pub use folder::ModelFolder;
+pub use network::{Batch, Loss, Model};
 pub use sample::Sample;
+pub use spec::{Implementation, ModelOptions, ModelSpec};

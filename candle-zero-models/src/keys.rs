@@ -1,0 +1,55 @@
+//! Reads the keys of `config.json`, with errors that name them.
+
+use candle_core::{Error, Result};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+/// A JSON object of a model's configuration. A key that is `null` counts as absent.
+#[derive(Clone, Copy)]
+pub(crate) struct Keys<'a>(pub &'a Value);
+
+impl<'a> Keys<'a> {
+    pub fn raw(&self, key: &str) -> Option<&'a Value> {
+        self.0.get(key).filter(|value| !value.is_null())
+    }
+
+    pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let parse = |value| T::deserialize(value).map_err(|error| Error::Msg(format!("key {key}: {error}")));
+        self.raw(key).map(parse).transpose()
+    }
+
+    pub fn or<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
+        Ok(self.optional(key)?.unwrap_or(default))
+    }
+
+    pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.optional(key)?.ok_or_else(|| Error::Msg(format!("key {key} is missing")))
+    }
+
+    /// A count or a width, which must be there.
+    pub fn size(&self, key: &str) -> Result<usize> {
+        self.size_or(key, self.required(key)?)
+    }
+
+    pub fn size_or(&self, key: &str, default: usize) -> Result<usize> {
+        // Far past any model, and small enough that products of sizes cannot overflow.
+        const LIMIT: usize = 1 << 20;
+        match self.or(key, default)? {
+            size @ 1..=LIMIT => Ok(size),
+            _ => Err(self.refuse(key, &format!("it must be between 1 and {LIMIT}"))),
+        }
+    }
+
+    /// A dropout rate, unless `replacement` overrides it.
+    pub fn rate(&self, key: &str, default: f32, replacement: Option<f32>) -> Result<f32> {
+        match replacement.map_or_else(|| self.or(key, default), Ok)? {
+            rate @ 0.0..1.0 => Ok(rate),
+            _ => Err(self.refuse(key, "it must be at least 0 and below 1")),
+        }
+    }
+
+    /// The error for a key whose value cannot be honoured.
+    pub fn refuse(&self, key: &str, reason: &str) -> Error {
+        Error::Msg(format!("key {key} is {}: {reason}", self.0.get(key).unwrap_or(&Value::Null)))
+    }
+}

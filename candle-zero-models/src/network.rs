@@ -1,0 +1,85 @@
+//! What every model family provides, and the model that users hold.
+
+use candle_core::{Result, Tensor, bail};
+use candle_nn::VarBuilder;
+
+use crate::{ModelSpec, Sample};
+
+/// A family's checked configuration.
+pub(crate) trait Architecture: Send + Sync {
+    fn build(&self, vb: VarBuilder<'static>) -> Result<Box<dyn Network>>;
+}
+
+/// A built model.
+pub(crate) trait Network: Send + Sync {
+    /// The cross-entropy, as an f32 scalar, summed over the batch's targets. It depends on every unit even if there
+    /// are no targets, since all ranks must run the same units. No sample is empty.
+    fn loss_sum(&self, batch: &Batch) -> Result<Tensor>;
+
+    fn decoder(&self) -> Result<Box<dyn Decoder + '_>>;
+}
+
+/// The state of one answer that is being generated.
+pub(crate) trait Decoder {
+    /// The logits of the next token, of shape `[vocabulary]`. The first call gets the prompt, and each later one the
+    /// token that was chosen.
+    fn next_logits(&mut self, tokens: &[u32]) -> Result<Tensor>;
+}
+
+/// The samples of one forward pass.
+#[derive(Clone, Debug)]
+pub struct Batch {
+    pub(crate) samples: Vec<Sample>,
+    /// One for each sample; `None` turns dropout off.
+    pub(crate) dropout_keys: Option<Vec<u64>>,
+}
+
+impl Batch {
+    /// A batch with dropout on. A sample's masks depend on its key alone, so derive that from the seed, the step and
+    /// the sample's place in the global batch: the result is then the same on any layout.
+    pub fn training(samples: impl IntoIterator<Item = (Sample, u64)>) -> Self {
+        let (samples, keys) = samples.into_iter().unzip();
+        Self { samples, dropout_keys: Some(keys) }
+    }
+
+    /// A batch with dropout off.
+    pub fn evaluation(samples: impl IntoIterator<Item = Sample>) -> Self {
+        Self { samples: samples.into_iter().collect(), dropout_keys: None }
+    }
+}
+
+/// The arguments of [`Engine::backward`](candle_zero::Engine::backward).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Loss {
+    /// The cross-entropy summed over the targets: an f32 scalar.
+    pub sum: Tensor,
+    /// The number of tokens that were predicted and have a label.
+    pub targets: usize,
+}
+
+/// A language model whose weights an engine holds.
+pub struct Model {
+    pub(crate) network: Box<dyn Network>,
+    pub(crate) spec: ModelSpec,
+}
+
+impl Model {
+    /// Runs the batch forward.
+    pub fn loss(&self, batch: &Batch) -> Result<Loss> {
+        if batch.samples.is_empty() {
+            bail!("a batch needs a sample: `Group::micro_batches` gives every rank one");
+        }
+        let mut targets = 0;
+        for Sample { input_ids, labels } in &batch.samples {
+            self.spec.check_input(input_ids)?;
+            self.spec.check_range(labels.iter().flatten())?;
+            if labels.is_empty() || (!self.spec.is_encoder_decoder() && labels.len() != input_ids.len()) {
+                bail!("a sample has {} labels for {} input ids", labels.len(), input_ids.len());
+            }
+            // Nothing comes before a decoder-only sample's first token to predict it from.
+            targets += labels.iter().skip(usize::from(!self.spec.is_encoder_decoder())).flatten().count();
+        }
+        Ok(Loss { sum: self.network.loss_sum(batch)?, targets })
+    }
+}

@@ -1,0 +1,127 @@
+//! Picks the implementation for a `config.json`.
+
+use std::sync::Arc;
+
+use candle_core::{Result, bail};
+use candle_nn::VarBuilder;
+use serde_json::Value;
+
+use crate::Model;
+use crate::keys::Keys;
+use crate::network::Architecture;
+use crate::tuned;
+
+/// Whose code computes the model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Implementation {
+    /// Blocks with fused kernels and a hand-written backward, which do no work on padding.
+    Tuned,
+    /// candle-transformers' own model, with candle's backward.
+    Stock,
+}
+
+impl Implementation {
+    /// `tuned` or `stock`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tuned => "tuned",
+            Self::Stock => "stock",
+        }
+    }
+}
+
+/// Choices that `config.json` does not make.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct ModelOptions {
+    /// By default tuned where the family has tuned blocks, else stock.
+    pub implementation: Option<Implementation>,
+    /// Replaces every dropout rate of the configuration.
+    pub dropout: Option<f32>,
+}
+
+/// A model's configuration, in which every key that changes the mathematics has been honoured.
+#[derive(Clone)]
+pub struct ModelSpec {
+    architecture: Arc<dyn Architecture>,
+    implementation: Implementation,
+    vocab_size: usize,
+    is_encoder_decoder: bool,
+}
+
+impl ModelSpec {
+    /// Reads the contents of a `config.json`, as the Hub or transformers 5 spells it. Errors name the key.
+    pub fn new(config: &Value, options: &ModelOptions) -> Result<Self> {
+        let keys = Keys(config);
+        if let Some(rate) = options.dropout.filter(|rate| !(0.0..1.0).contains(rate)) {
+            bail!("dropout must be at least 0 and below 1, not {rate}");
+        }
+        if keys.raw("quantization_config").is_some() {
+            bail!("key quantization_config is set: quantized weights cannot be trained; use the unquantized model");
+        }
+        let family: String = keys.required("model_type")?;
+        let tuned = tuned::FAMILIES.contains(&family.as_str());
+        let implementation =
+            options.implementation.unwrap_or(if tuned { Implementation::Tuned } else { Implementation::Stock });
+        let architecture = match implementation {
+            Implementation::Tuned if tuned => tuned::architecture(&family, keys, options)?,
+            _ => {
+                let reason = format!("unknown architecture; the tuned families are {}", tuned::FAMILIES.join(", "));
+                return Err(keys.refuse("model_type", &reason));
+            }
+        };
+        let is_encoder_decoder = family == "t5";
+        check_task(keys, is_encoder_decoder)?;
+        Ok(Self { architecture, implementation, vocab_size: keys.size("vocab_size")?, is_encoder_decoder })
+    }
+
+    /// Builds the model; to be called by [`Engine::load`](candle_zero::Engine::load).
+    pub fn build(&self, vb: VarBuilder<'static>) -> Result<Model> {
+        Ok(Model { network: self.architecture.build(vb)?, spec: self.clone() })
+    }
+
+    /// The implementation that was picked.
+    pub fn implementation(&self) -> Implementation {
+        self.implementation
+    }
+
+    /// The number of token ids.
+    pub fn vocab_size(&self) -> usize {
+        self.vocab_size
+    }
+
+    /// Whether a sample's labels are a target sequence of their own.
+    pub fn is_encoder_decoder(&self) -> bool {
+        self.is_encoder_decoder
+    }
+
+    /// Fails unless the model can read these tokens.
+    pub fn check_input(&self, tokens: &[u32]) -> Result<()> {
+        if tokens.is_empty() {
+            bail!("the model's input has no tokens");
+        }
+        self.check_range(tokens)
+    }
+
+    pub(crate) fn check_range<'a>(&self, tokens: impl IntoIterator<Item = &'a u32>) -> Result<()> {
+        match tokens.into_iter().find(|&&token| token as usize >= self.vocab_size) {
+            Some(token) => bail!("token id {token} is past the model's vocabulary of {}", self.vocab_size),
+            None => Ok(()),
+        }
+    }
+}
+
+/// The task follows `architectures`, so a classifier must not be trained as a language model.
+fn check_task(keys: Keys, is_encoder_decoder: bool) -> Result<()> {
+    let heads: &[&str] =
+        if is_encoder_decoder { &["ForConditionalGeneration", "WithLMHeadModel"] } else { &["ForCausalLM"] };
+    let classes: Vec<String> = keys.or("architectures", Vec::new())?;
+    if classes.is_empty() || classes.iter().any(|class| heads.iter().any(|head| class.ends_with(head))) {
+        return Ok(());
+    }
+    Err(keys.refuse(
+        "architectures",
+        &format!("unknown architecture; this family trains as a class that ends in {}", heads[0]),
+    ))
+}

@@ -1,0 +1,153 @@
+//! The blocks before and after a stack of layers: embedding, final norm and head.
+
+use candle_core::{Device, Result, Tensor};
+use candle_nn::{Init, VarBuilder};
+use candle_zero::{Block, Needs, Param};
+use candle_zero_kernels::{self as kernels, Dropout, HeadLoss, HeadOptions, Lookup, Target};
+
+use super::norm::{Norm, NormSaved, Normed};
+use super::tokens::dropped;
+
+/// A `[vocabulary, width]` matrix. Unless something else uses it too, it is a unit of its own.
+pub(super) fn load_table(vb: &VarBuilder, shape: (usize, usize), stdev: f64, is_shared: bool) -> Result<Param> {
+    let table = Param::load(vb, shape, "weight", Init::Randn { mean: 0.0, stdev })?;
+    Ok(if is_shared { table.in_root() } else { table.in_unit(&vb.prefix()) })
+}
+
+pub(super) struct Embed {
+    pub table: Param,
+    pub ids: Lookup,
+    /// PyTorch gives the padding token's row no gradient from the embedding.
+    pub padding_id: Option<u32>,
+    pub dropout: Option<Dropout>,
+}
+
+impl Block for Embed {
+    type Saved = ();
+
+    fn params(&self) -> Vec<&Param> {
+        vec![&self.table]
+    }
+
+    fn recomputes(&self) -> bool {
+        false
+    }
+
+    fn forward(&self, _: &[Tensor], _: &Needs) -> Result<(Vec<Tensor>, ())> {
+        Ok((vec![dropped(kernels::embedding(&self.table.weight()?, &self.ids)?, &self.dropout)?], ()))
+    }
+
+    fn backward(&self, (): (), output_grads: Vec<Option<Tensor>>) -> Result<Vec<Option<Tensor>>> {
+        if let Some(target) = self.table.gradient()? {
+            let dy = dropped(super::only(output_grads)?, &self.dropout)?;
+            kernels::embedding_backward(&dy, &self.ids, self.padding_id, &target)?;
+        }
+        Ok(Vec::new())
+    }
+}
+
+pub(super) struct FinalNorm {
+    pub norm: Norm,
+    pub dropout: Option<Dropout>,
+}
+
+impl Block for FinalNorm {
+    type Saved = NormSaved;
+
+    fn params(&self) -> Vec<&Param> {
+        vec![&self.norm.weight]
+    }
+
+    fn recomputes(&self) -> bool {
+        false
+    }
+
+    fn forward(&self, inputs: &[Tensor], _: &Needs) -> Result<(Vec<Tensor>, NormSaved)> {
+        let Normed { y, saved } = self.norm.forward(&inputs[0])?;
+        Ok((vec![dropped(y, &self.dropout)?], saved))
+    }
+
+    fn backward(&self, saved: NormSaved, output_grads: Vec<Option<Tensor>>) -> Result<Vec<Option<Tensor>>> {
+        Ok(vec![Some(self.norm.backward(saved, &dropped(super::only(output_grads)?, &self.dropout)?, None)?)])
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Head {
+    pub weight: Param,
+    pub logit_scale: f32,
+}
+
+impl Head {
+    /// The summed cross-entropy of `hidden`'s rows against `labels`, one a row. Rows without a label cost nothing.
+    pub fn loss_sum(&self, hidden: &Tensor, labels: impl Iterator<Item = Option<u32>>) -> Result<Tensor> {
+        let (rows, labels): (Vec<u32>, _) = (0..).zip(labels).filter_map(|(row, label)| Some((row, label?))).unzip();
+        super::run(HeadCall { head: self.clone(), rows: Lookup::new(&rows, hidden.device())?, labels }, &[hidden])
+    }
+
+    /// The logits of the last row, outside training.
+    pub fn last_logits(&self, hidden: &Tensor) -> Result<Tensor> {
+        self.weight.expose()?;
+        let last = hidden.narrow(0, hidden.dim(0)? - 1, 1)?;
+        kernels::matmul(&last, &self.weight.weight()?.t()?, None)?.flatten_all()? * f64::from(self.logit_scale)
+    }
+}
+
+/// How many logits exist at a time. A GPU needs thousands of rows for its GEMMs to reach full speed.
+fn logits_at_once(device: &Device) -> usize {
+    if device.is_cpu() { 1 << 25 } else { 1 << 29 }
+}
+
+/// Its forward already works out the gradients, while each chunk of logits exists; the backward only scales them.
+struct HeadCall {
+    head: Head,
+    rows: Lookup,
+    labels: Vec<u32>,
+}
+
+struct HeadSaved {
+    tokens: usize,
+    input_grad: Option<Tensor>,
+    weight_grad: Option<Tensor>,
+}
+
+impl Block for HeadCall {
+    type Saved = HeadSaved;
+
+    fn params(&self) -> Vec<&Param> {
+        vec![&self.head.weight]
+    }
+
+    fn recomputes(&self) -> bool {
+        false
+    }
+
+    fn forward(&self, inputs: &[Tensor], needs: &Needs) -> Result<(Vec<Tensor>, HeadSaved)> {
+        let (hidden, Head { weight, logit_scale }) = (&inputs[0], &self.head);
+        let options = HeadOptions {
+            logit_scale: *logit_scale,
+            chunk_tokens: 1 << (logits_at_once(hidden.device()) / weight.dims()[0]).max(1).ilog2(),
+            input_grad: needs.backward && needs.input_grads[0],
+            weight_grad: needs.backward && weight.is_trainable(),
+        };
+        let HeadLoss { loss_sum, input_grad, weight_grad } =
+            kernels::head_loss(&kernels::embedding(hidden, &self.rows)?, &weight.weight()?, &self.labels, &options)?;
+        Ok((vec![loss_sum], HeadSaved { tokens: hidden.dim(0)?, input_grad, weight_grad }))
+    }
+
+    fn backward(&self, saved: HeadSaved, output_grads: Vec<Option<Tensor>>) -> Result<Vec<Option<Tensor>>> {
+        let scale = super::only(output_grads)?;
+        if let Some((gradient, target)) = saved.weight_grad.zip(self.head.weight.gradient()?) {
+            kernels::store(&gradient, Some(&scale), &target)?;
+        }
+        let Some(d_rows) = saved.input_grad else { return Ok(Vec::new()) };
+        let fresh = |rows: usize| {
+            let tensor = kernels::empty((rows, d_rows.dim(1)?), d_rows.dtype(), d_rows.device())?;
+            Result::Ok(Target { tensor, accumulate: false })
+        };
+        let (scaled, d_hidden) = (fresh(self.rows.len())?, fresh(saved.tokens)?);
+        kernels::store(&d_rows, Some(&scale), &scaled)?;
+        kernels::embedding_backward(&scaled.tensor, &self.rows, None, &d_hidden)?;
+        Ok(vec![Some(d_hidden.tensor)])
+    }
+}

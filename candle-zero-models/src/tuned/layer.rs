@@ -1,0 +1,99 @@
+//! A transformer layer as one unit: self-attention, perhaps cross-attention, and a feed-forward network.
+
+use std::sync::Arc;
+
+use candle_core::{Result, Tensor};
+use candle_zero::{Block, Needs, Param};
+
+use super::attention::{CrossAttention, CrossAttentionSaved, KvCache, SelfAttention, SelfAttentionSaved, Span};
+use super::feed_forward::{FeedForward, FeedForwardSaved};
+use super::tokens::Noise;
+
+pub(super) struct Layer {
+    pub attention: SelfAttention,
+    pub cross_attention: Option<CrossAttention>,
+    pub feed_forward: FeedForward,
+}
+
+/// A layer's caches for self-attention and cross-attention.
+pub(super) type LayerCache = [KvCache; 2];
+
+/// What all layers of a stack share in one pass.
+pub(super) struct Pass<'a> {
+    pub span: Span,
+    pub cross_span: Option<Span>,
+    pub noise: &'a Noise,
+    /// One for each layer while generating, else empty.
+    pub caches: &'a [LayerCache],
+    /// Empty, the position bias, or that and the encoder's output. They are inputs of every layer's node, so that each
+    /// gets its gradient from all of them.
+    pub side_inputs: &'a [&'a Tensor],
+}
+
+pub(super) fn run_stack(layers: &[Arc<Layer>], mut x: Tensor, pass: &Pass) -> Result<Tensor> {
+    for (index, layer) in layers.iter().enumerate() {
+        let cached = |span: &Span, kind: usize| Span {
+            cache: pass.caches.get(index).map(|of| of[kind].clone()),
+            ..span.clone()
+        };
+        let call = LayerCall {
+            layer: layer.clone(),
+            span: cached(&pass.span, 0),
+            cross_span: pass.cross_span.as_ref().map(|span| cached(span, 1)),
+            noise: pass.noise.of_layer(index),
+        };
+        x = super::run(call, &[&[&x], pass.side_inputs].concat())?;
+    }
+    Ok(x)
+}
+
+struct LayerCall {
+    layer: Arc<Layer>,
+    span: Span,
+    cross_span: Option<Span>,
+    noise: Noise,
+}
+
+impl Block for LayerCall {
+    type Saved = (SelfAttentionSaved, Option<CrossAttentionSaved>, FeedForwardSaved);
+
+    fn params(&self) -> Vec<&Param> {
+        let Layer { attention, cross_attention, feed_forward } = &*self.layer;
+        attention
+            .params()
+            .chain(cross_attention.iter().flat_map(CrossAttention::params))
+            .chain(feed_forward.params())
+            .collect()
+    }
+
+    fn forward(&self, inputs: &[Tensor], needs: &Needs) -> Result<(Vec<Tensor>, Self::Saved)> {
+        let Layer { attention, cross_attention, feed_forward } = &*self.layer;
+        let (x, attended) = attention.forward(&inputs[0], inputs.get(1), &self.span, &self.noise)?;
+        let (x, crossed) = match (cross_attention, inputs.get(2), &self.cross_span) {
+            (Some(cross), Some(memory), Some(span)) => {
+                cross.forward(&x, memory, span, &self.noise).map(|(x, s)| (x, Some(s)))?
+            }
+            _ => (x, None),
+        };
+        let fed = feed_forward.begin(&x)?;
+        let outputs = if needs.outputs { vec![feed_forward.finish(&x, &fed, &self.noise)?] } else { Vec::new() };
+        Ok((outputs, (attended, crossed, fed)))
+    }
+
+    fn backward(
+        &self,
+        (attended, crossed, fed): Self::Saved,
+        output_grads: Vec<Option<Tensor>>,
+    ) -> Result<Vec<Option<Tensor>>> {
+        let Layer { attention, cross_attention, feed_forward } = &*self.layer;
+        let dx = feed_forward.backward(fed, &super::only(output_grads)?, &self.noise)?;
+        let (dx, d_memory) = match cross_attention.as_ref().zip(crossed) {
+            Some((cross, saved)) => {
+                cross.backward(saved, &dx, &self.noise).map(|(dx, d_memory)| (dx, Some(d_memory)))?
+            }
+            None => (dx, None),
+        };
+        let (dx, d_bias) = attention.backward(attended, &dx, &self.span, &self.noise)?;
+        Ok(vec![Some(dx), d_bias, d_memory])
+    }
+}

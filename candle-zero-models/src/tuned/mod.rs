@@ -1,0 +1,59 @@
+//! Models made of blocks that write their own backward with fused kernels.
+//!
+//! Activations are `[tokens, width]`: a batch's samples lie one after another, so there is no padding and no mask.
+//! Each piece has a `forward` that returns what its `backward` needs.
+
+mod attention;
+mod decoder;
+mod decoder_config;
+mod ends;
+mod feed_forward;
+mod layer;
+mod norm;
+mod projection;
+mod relative_bias;
+mod rope;
+mod t5;
+mod t5_config;
+mod tokens;
+
+use std::sync::Arc;
+
+use candle_core::{Error, Result, Tensor};
+use candle_zero::Block;
+use candle_zero_kernels::Activation;
+
+use crate::ModelOptions;
+use crate::keys::Keys;
+use crate::network::Architecture;
+
+/// By `model_type`.
+pub(crate) const FAMILIES: [&str; 5] = ["llama", "mistral", "qwen2", "qwen3", "t5"];
+
+pub(crate) fn architecture(family: &str, keys: Keys, options: &ModelOptions) -> Result<Arc<dyn Architecture>> {
+    Ok(match family {
+        "t5" => Arc::new(t5_config::T5Config::new(keys, options)?),
+        _ => Arc::new(decoder_config::DecoderConfig::new(family, keys, options)?),
+    })
+}
+
+/// The activation that transformers calls `name`, which came from `key`.
+fn activation(name: &str, keys: Keys, key: &str) -> Result<Activation> {
+    match name {
+        "silu" | "swish" => Ok(Activation::Silu),
+        "relu" => Ok(Activation::Relu),
+        "gelu" => Ok(Activation::Gelu),
+        "gelu_new" | "gelu_pytorch_tanh" | "gelu_fast" => Ok(Activation::GeluTanh),
+        _ => Err(keys.refuse(key, "the tuned blocks have silu, relu, gelu and gelu_new")),
+    }
+}
+
+/// Runs a block that has one output.
+fn run(block: impl Block, inputs: &[&Tensor]) -> Result<Tensor> {
+    only(candle_zero::apply(block, inputs)?.into_iter().map(Some).collect())
+}
+
+/// The output, or its gradient, of a block that has one.
+fn only(mut tensors: Vec<Option<Tensor>>) -> Result<Tensor> {
+    tensors.pop().flatten().ok_or_else(|| Error::Msg("a tuned block has exactly one output".to_owned()))
+}
