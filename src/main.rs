@@ -1,3 +1,46 @@
 //! The `candle-zero` command.
 
-fn main() {}
+mod bench;
+mod console;
+mod failure;
+mod flags;
+mod generate;
+mod launch;
+#[cfg(feature = "cuda")]
+mod processes;
+mod train;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, FromArgMatches, Parser};
+
+/// Fine-tunes LLaMA and T5 with weights, gradients and optimizer state sharded over ranks.
+#[derive(Parser)]
+#[command(name = "candle-zero", version, args_override_self = true)]
+enum Command {
+    /// Fine-tune a model on a JSON Lines file, and write it as a Hub folder
+    Train(train::Flags),
+    /// Print a model's answer to a prompt
+    Generate(generate::Flags),
+    /// Time the training step of a workload, with random weights and tokens
+    Bench(bench::Flags),
+}
+
+/// Every flag also has the spelling of transformers' `TrainingArguments`.
+fn with_underscores(flag: clap::Arg) -> clap::Arg {
+    let names = flag.get_long().into_iter().chain(flag.get_all_aliases().unwrap_or_default());
+    let spellings: Vec<String> = names.filter(|name| name.contains('-')).map(|name| name.replace('-', "_")).collect();
+    flag.aliases(spellings)
+}
+
+fn main() -> ExitCode {
+    let matches = Command::command().mut_subcommands(|command| command.mut_args(with_underscores)).get_matches();
+    let command = Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    console::start();
+    let outcome = match command {
+        Command::Train(flags) => train::run(flags),
+        Command::Generate(flags) => generate::run(flags),
+        Command::Bench(flags) => bench::run(flags),
+    };
+    outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+}

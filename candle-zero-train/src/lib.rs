@@ -1,5 +1,27 @@
-//! Datasets, batching and the training loop of candle-zero.
+//! Fine-tunes a Hub model on a dataset file.
+//!
+//! ```no_run
+//! use candle_zero::Group;
+//! use candle_zero_train::{TrainConfig, Trainer};
+//!
+//! let mut config = TrainConfig::new("my-model", "train.jsonl", "fine-tuned");
+//! config.ranks = 2;
+//! let trainer = Trainer::new(config)?;
+//! Group::threads(2, |group| trainer.run(group, |metrics| println!("{metrics:?}")))?;
+//! # Ok::<(), candle_core::Error>(())
+//! ```
 
+mod config;
 mod data;
+mod memory;
+mod order;
+mod output;
+mod step;
+mod trainer;
 
+pub use config::TrainConfig;
 pub use data::{DataOptions, Dataset, Tokenizer};
+pub use memory::{host_peak_bytes, peak_bytes};
+pub use output::Metrics;
+pub use step::{evaluate, train_step};
+pub use trainer::{Summary, Trainer};

@@ -133,6 +133,12 @@ impl Dataset {
         }
     }
 
+    /// The numbers of input ids and of labels of one sample.
+    pub(crate) fn lengths(&self, index: usize) -> (usize, usize) {
+        let (start, end) = (self.starts[index], self.starts[index + 1]);
+        (end.0 - start.0, end.1 - start.1)
+    }
+
     fn new() -> Self {
         Self { input_ids: Vec::new(), labels: Vec::new(), starts: vec![(0, 0)] }
     }

@@ -1,0 +1,117 @@
+//! The settings of a fine-tune.
+
+use std::path::PathBuf;
+
+use candle_core::{DType, Result, bail};
+use candle_zero::{Decay, ZeroConfig};
+use candle_zero_models::ModelOptions;
+
+use crate::DataOptions;
+
+/// What to train on what. The defaults are those of transformers' `TrainingArguments`, at stage 3.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TrainConfig {
+    /// A folder, or with the `hub` feature a Hub id.
+    pub model: String,
+    /// The JSON Lines file to train on.
+    pub data: PathBuf,
+    /// Becomes a Hub folder with the trained model and `metrics.jsonl`. It must not hold a model already.
+    pub output_dir: PathBuf,
+    /// The engine's settings. Its schedule must stay the default: the trainer makes it from `decay` and `warmup_steps`.
+    pub zero: ZeroConfig,
+    /// The implementation and dropout.
+    pub model_options: ModelOptions,
+    /// How rows are read.
+    pub data_options: DataOptions,
+    /// Start from random weights; the model's folder needs only `config.json`.
+    pub from_scratch: bool,
+    /// The size of the group that [`Trainer::run`](crate::Trainer::run) gets.
+    pub ranks: usize,
+    /// Rows in one forward pass of one rank.
+    pub batch_size: usize,
+    /// Forward passes of each rank in one step.
+    pub accumulation: usize,
+    /// Passes over the data. An epoch's last step may be short.
+    pub epochs: f64,
+    /// The number of steps, in place of `epochs`.
+    pub max_steps: Option<u64>,
+    /// Take the rows in a new order each epoch, which depends on the seed alone.
+    pub shuffle: bool,
+    /// Make each row of consecutive samples, up to `data_options.max_length` tokens. They do not see each other.
+    pub packing: bool,
+    /// What the rate does after the warm-up.
+    pub decay: Decay,
+    /// Steps over which the rate rises from 0.
+    pub warmup_steps: u64,
+    /// A file to evaluate on after the last step.
+    pub eval_data: Option<PathBuf>,
+    /// Evaluate every so many steps too.
+    pub eval_steps: Option<u64>,
+    /// Evaluate before the first step too.
+    pub eval_on_start: bool,
+    /// The type of the saved weights; by default the one that was trained in.
+    pub save_dtype: Option<DType>,
+}
+
+impl TrainConfig {
+    /// The default settings, for one rank.
+    pub fn new(model: impl Into<String>, data: impl Into<PathBuf>, output_dir: impl Into<PathBuf>) -> Self {
+        Self {
+            model: model.into(),
+            data: data.into(),
+            output_dir: output_dir.into(),
+            zero: ZeroConfig::stage3(),
+            model_options: ModelOptions::default(),
+            data_options: DataOptions::default(),
+            from_scratch: false,
+            ranks: 1,
+            batch_size: 8,
+            accumulation: 1,
+            epochs: 3.0,
+            max_steps: None,
+            shuffle: true,
+            packing: false,
+            decay: Decay::Linear,
+            warmup_steps: 0,
+            eval_data: None,
+            eval_steps: None,
+            eval_on_start: false,
+            save_dtype: None,
+        }
+    }
+
+    /// The rows of one step.
+    pub fn global_batch(&self) -> usize {
+        self.batch_size.saturating_mul(self.accumulation).saturating_mul(self.ranks)
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let counts = [
+            ("ranks", self.ranks as u64),
+            ("batch_size", self.batch_size as u64),
+            ("accumulation", self.accumulation as u64),
+            ("max_steps", self.max_steps.unwrap_or(1)),
+            ("eval_steps", self.eval_steps.unwrap_or(1)),
+        ];
+        if let Some((name, _)) = counts.iter().find(|(_, count)| *count == 0) {
+            bail!("{name} must be at least 1");
+        }
+        if !(self.epochs.is_finite() && self.epochs > 0.0) {
+            bail!("the number of epochs must be above 0, not {}", self.epochs);
+        }
+        if self.zero.schedule != Default::default() {
+            bail!("`zero.schedule` would be replaced: set `decay` and `warmup_steps` instead");
+        }
+        if self.packing && self.data_options.max_length.is_none() {
+            bail!("packing needs the length of a row: set --max-length");
+        }
+        if !matches!(self.save_dtype, None | Some(DType::F32 | DType::BF16 | DType::F16)) {
+            bail!("weights are saved as f32, bf16 or f16");
+        }
+        if self.eval_data.is_none() && (self.eval_steps.is_some() || self.eval_on_start) {
+            tracing::warn!("nothing will be evaluated: there is no evaluation data (--eval-data)");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,172 @@
+//! The training loop.
+
+use std::time::Instant;
+
+use candle_core::{Error, Result, bail};
+use candle_zero::{Blueprint, Engine, Group, LrSchedule, Step, Weights};
+use candle_zero_kernels::mix;
+use candle_zero_models::{Implementation, Model, ModelFolder, ModelSpec};
+
+use crate::order::{self, Row};
+use crate::output::{self, Output};
+use crate::{Dataset, Metrics, TrainConfig, evaluate, peak_bytes, train_step};
+
+/// Steps in a row with a gradient that is not finite, after which a run is given up.
+const MAX_SKIPPED_STEPS: u32 = 20;
+
+/// How a run ended.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The loss on the evaluation data before the first step, if that was asked for.
+    pub first_eval_loss: Option<f64>,
+    /// The last step.
+    pub last: Metrics,
+}
+
+/// A fine-tune whose model, data and output folder have been checked.
+pub struct Trainer {
+    config: TrainConfig,
+    folder: ModelFolder,
+    spec: ModelSpec,
+    weights: Weights,
+    blueprint: Blueprint,
+    data: Dataset,
+    rows: Vec<Row>,
+    eval_data: Option<Dataset>,
+    total_steps: u64,
+}
+
+impl Trainer {
+    /// Finds all that can be wrong with the input, and tokenises the data. It reads no weights and writes nothing.
+    pub fn new(mut config: TrainConfig) -> Result<Self> {
+        config.check()?;
+        output::check(&config.output_dir)?;
+        // The configuration first, so that an unknown architecture is refused before its weights are downloaded.
+        let folder = ModelFolder::open(&config.model, false)?;
+        let spec = folder.spec(&config.model_options)?;
+        let (folder, weights) = match config.from_scratch {
+            true => (folder, Weights::random()),
+            false => {
+                let folder = ModelFolder::open(&config.model, true)?;
+                let weights = Weights::open(&folder.weight_files()?)?;
+                (folder, weights)
+            }
+        };
+        let blueprint = Blueprint::of(&config.zero, &weights, |vb| spec.build(vb))?;
+        let load = |file| Dataset::load(file, &folder, &config.data_options);
+        let (data, eval_data) = (load(&config.data)?, config.eval_data.as_deref().map(load).transpose()?);
+
+        let lengths = (0..data.len()).map(|sample| data.lengths(sample).0);
+        let rows = order::rows(lengths, config.data_options.max_length.filter(|_| config.packing));
+        let steps_an_epoch = rows.len().div_ceil(config.global_batch());
+        let total_steps = config.max_steps.unwrap_or((config.epochs * steps_an_epoch as f64).ceil() as u64);
+        if config.warmup_steps >= total_steps {
+            tracing::warn!(
+                "the rate never reaches its peak: the warm-up has {} steps, the run {total_steps}",
+                config.warmup_steps
+            );
+        }
+        config.zero.schedule = LrSchedule::new(config.decay, config.warmup_steps, total_steps);
+        Ok(Self { config, folder, spec, weights, blueprint, data, rows, eval_data, total_steps })
+    }
+
+    /// The settings.
+    pub fn config(&self) -> &TrainConfig {
+        &self.config
+    }
+
+    /// The model's size and memory.
+    pub fn blueprint(&self) -> &Blueprint {
+        &self.blueprint
+    }
+
+    /// Whose code computes the model.
+    pub fn implementation(&self) -> Implementation {
+        self.spec.implementation()
+    }
+
+    /// The number of rows in an epoch.
+    pub fn rows(&self) -> usize {
+        self.rows.len()
+    }
+
+    /// The number of optimizer steps.
+    pub fn total_steps(&self) -> u64 {
+        self.total_steps
+    }
+
+    /// Trains and saves. Every rank calls it; rank 0 writes the output and calls `on_step` after each step.
+    pub fn run(&self, group: Group, mut on_step: impl FnMut(&Metrics)) -> Result<Summary> {
+        let config = &self.config;
+        if group.size() != config.ranks {
+            bail!("the trainer is set up for {} ranks, but the group has {}", config.ranks, group.size());
+        }
+        let mut output = (group.rank() == 0).then(|| Output::new(&config.output_dir));
+        let mut engine = Engine::new(config.zero.clone(), group)?;
+        let model = engine.load(&self.weights, |vb| self.spec.build(vb))?;
+        let first_eval_loss = self.eval_loss(&engine, &model, config.eval_on_start)?;
+
+        let batches = order::batches(&self.rows, config.global_batch(), config.shuffle.then_some(config.zero.seed));
+        let (mut last, mut skipped) = (None, 0);
+        for (number, rows) in (1..=self.total_steps).zip(batches) {
+            let (step, metrics) = self.step(&mut engine, &model, number, &rows)?;
+            if let Some(output) = &mut output {
+                report_if_skipped(&step);
+                output.record(&metrics)?;
+                on_step(&metrics);
+            }
+            skipped = if step.updated { 0 } else { skipped + u32::from(step.targets > 0) };
+            if skipped == MAX_SKIPPED_STEPS {
+                bail!(
+                    "the gradient was not finite in {skipped} steps in a row: lower the learning rate, or check the weights"
+                );
+            }
+            last = Some(metrics);
+        }
+
+        let dtype = config.save_dtype.unwrap_or(engine.dtype());
+        engine.save(&config.output_dir, dtype)?;
+        output.map_or(Ok(()), |output| output.finish(&self.folder, dtype))?;
+        Ok(Summary { first_eval_loss, last: last.ok_or_else(|| Error::Msg("the run has no steps".to_owned()))? })
+    }
+
+    fn step(&self, engine: &mut Engine, model: &Model, number: u64, rows: &[Row]) -> Result<(Step, Metrics)> {
+        let started = Instant::now();
+        let step_key = mix(!self.config.zero.seed, number);
+        let samples_of = |row: &Row| row.clone().map(|sample| (self.data.sample(sample), mix(step_key, sample as u64)));
+        let step = train_step(engine, model, rows, self.config.batch_size, samples_of)?;
+        let seconds = started.elapsed().as_secs_f64();
+
+        let lengths = rows.iter().cloned().flatten().map(|sample| self.data.lengths(sample));
+        let tokens: usize =
+            lengths.map(|(inputs, labels)| inputs + if self.spec.is_encoder_decoder() { labels } else { 0 }).sum();
+        let is_due =
+            number == self.total_steps || self.config.eval_steps.is_some_and(|every| number.is_multiple_of(every));
+        let eval_loss = self.eval_loss(engine, model, is_due)?;
+        let peak = peak_bytes(engine.device())?.map(|own| engine.group().max(own as f64)).transpose()?;
+        let metrics = Metrics {
+            step: number,
+            loss: step.loss,
+            grad_norm: step.grad_norm,
+            learning_rate: step.learning_rate,
+            tokens_per_s: tokens as f64 / seconds,
+            peak_bytes: peak.map(|bytes| bytes as u64),
+            implementation: self.implementation().name(),
+            eval_loss,
+        };
+        Ok((step, metrics))
+    }
+
+    fn eval_loss(&self, engine: &Engine, model: &Model, is_due: bool) -> Result<Option<f64>> {
+        let data = self.eval_data.as_ref().filter(|_| is_due);
+        data.map(|data| evaluate(engine, model, data, self.config.batch_size)).transpose()
+    }
+}
+
+fn report_if_skipped(step: &Step) {
+    if !step.updated {
+        let reason = if step.targets == 0 { "its rows have nothing to learn" } else { "its gradient is not finite" };
+        tracing::warn!("step {} made no update: {reason}", step.number);
+    }
+}

@@ -1,0 +1,158 @@
+//! `candle-zero bench`.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use candle_core::{Error, Result, bail};
+use candle_zero::{Blueprint, Engine, Group, LrSchedule, Weights, ZeroConfig};
+use candle_zero_kernels::mix;
+use candle_zero_models::{ModelSpec, Sample};
+use candle_zero_train::{host_peak_bytes, peak_bytes, train_step};
+use clap::Args;
+use serde_json::{Map, Value, json};
+
+use crate::console::print_result;
+use crate::failure::Failure;
+use crate::flags::{Compute, DeviceKind, StepFlags, count};
+use crate::launch::Launch;
+
+#[derive(Args)]
+pub struct Flags {
+    /// A JSON file of workloads, such as benches/peers/workloads.json
+    workloads: PathBuf,
+    /// The workload to run
+    name: String,
+    /// A JSON object that overrides fields of the workload
+    #[arg(long, value_name = "JSON", default_value = "{}")]
+    set: String,
+    /// Timed steps; the median is reported
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = count)]
+    steps: usize,
+    /// Steps before those
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    warmup: usize,
+    #[command(flatten)]
+    compute: Compute,
+    #[command(flatten)]
+    step: StepFlags,
+}
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Workload {
+    /// Of one rank's micro-batch.
+    rows: NonZeroUsize,
+    seq: NonZeroUsize,
+    /// An encoder-decoder's target length.
+    target: Option<NonZeroUsize>,
+    accumulate: NonZeroUsize,
+    recompute: bool,
+    offload: String,
+    device: Option<DeviceKind>,
+    config: Value,
+}
+
+impl Workload {
+    fn read(Flags { workloads, name, set, .. }: &Flags) -> Result<Self> {
+        let in_file = |error: &dyn std::fmt::Display| Error::Msg(format!("{}: {error}", workloads.display()));
+        let text = std::fs::read_to_string(workloads).map_err(|error| in_file(&error))?;
+        let all: Map<String, Value> =
+            serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| in_file(&error))?;
+        let Some(Value::Object(mut fields)) = all.get(name).cloned() else {
+            let names: Vec<&str> = all.keys().map(String::as_str).collect();
+            return Err(in_file(&format!("no workload is called {name}; there are {}", names.join(", "))));
+        };
+        fields.extend(serde_json::from_str::<Map<_, _>>(set).map_err(|error| Error::Msg(format!("--set: {error}")))?);
+        let workload: Self =
+            serde_json::from_value(fields.into()).map_err(|error| in_file(&format!("{name}: {error}")))?;
+        if workload.offload != "none" {
+            bail!(
+                "{name} asks for offload, which this version lacks: run it resident with --set '{{\"offload\": \"none\"}}'"
+            );
+        }
+        Ok(workload)
+    }
+}
+
+struct Bench<'a> {
+    flags: &'a Flags,
+    workload: Workload,
+    launch: Launch,
+    config: ZeroConfig,
+    spec: ModelSpec,
+    started: Instant,
+}
+
+impl<'a> Bench<'a> {
+    fn new(flags: &'a Flags) -> Result<Self> {
+        let started = Instant::now();
+        let workload = Workload::read(flags)?;
+        // A GPU's workload is never moved to the CPU unasked: one step could take hours.
+        let launch =
+            Launch::new(flags.compute.device.or(workload.device).or(Some(DeviceKind::Cuda)), flags.step.ranks)?;
+        let mut config = flags.step.zero_config(flags.compute.dtype(launch.device), launch.ranks);
+        config.recompute |= workload.recompute;
+        config.schedule =
+            LrSchedule::new(flags.step.decay(), flags.step.warmup_steps, (flags.warmup + flags.steps) as u64);
+        let spec = ModelSpec::new(&workload.config, &flags.compute.model_options(flags.step.dropout))
+            .map_err(|error| error.context(format!("the config of {}", flags.name)))?;
+        if spec.is_encoder_decoder() != workload.target.is_some() {
+            bail!("{}: the field target must be given for an encoder-decoder, and for no other model", flags.name);
+        }
+        Blueprint::of(&config, &Weights::random(), |vb| spec.build(vb))?;
+        Ok(Self { flags, workload, launch, config, spec, started })
+    }
+
+    fn random_sample(&self, key: u64) -> Sample {
+        let tokens = |key, len: NonZeroUsize| -> Vec<u32> {
+            (0..len.get() as u64).map(|at| (mix(key, at) % self.spec.vocab_size() as u64) as u32).collect()
+        };
+        let input_ids = tokens(key, self.workload.seq);
+        let labels = self.workload.target.map_or_else(|| input_ids.clone(), |len| tokens(!key, len));
+        Sample { input_ids, labels: labels.into_iter().map(Some).collect() }
+    }
+
+    fn run(&self, group: Group) -> Result<()> {
+        let Self { flags, workload, .. } = self;
+        let rows_each = flags.step.per_device_train_batch_size.unwrap_or(workload.rows.get());
+        let rows =
+            rows_each * flags.step.gradient_accumulation_steps.unwrap_or(workload.accumulate.get()) * group.size();
+        let mut engine = Engine::new(self.config.clone(), group.clone())?;
+        let model = engine.load(&Weights::random(), |vb| self.spec.build(vb))?;
+
+        let (mut seconds, mut loss, mut first_step_after) = (Vec::new(), None, None);
+        for step in 0..flags.warmup + flags.steps {
+            let keys: Vec<u64> = (0..rows as u64).map(|row| mix(mix(self.config.seed, step as u64), row)).collect();
+            let before = Instant::now();
+            loss = train_step(&mut engine, &model, &keys, rows_each, |&key| [(self.random_sample(key), key)])?.loss;
+            // The step returns while the update is still running.
+            group.device().synchronize()?;
+            seconds.push(before.elapsed().as_secs_f64());
+            first_step_after.get_or_insert(self.started.elapsed().as_secs_f64());
+        }
+        let timed = &mut seconds[flags.warmup..];
+        timed.sort_by(f64::total_cmp);
+        let step_s = (timed[(timed.len() - 1) / 2] + timed[timed.len() / 2]) / 2.0;
+        let tokens = rows * (workload.seq.get() + workload.target.map_or(0, NonZeroUsize::get));
+        let largest_gib = |bytes: Option<u64>| bytes.map(|own| group.max(own as f64 / f64::from(1 << 30))).transpose();
+        let on_gpu = if group.device().is_cuda() { peak_bytes(group.device())? } else { Some(0) };
+        let result = json!({
+            "workload": flags.name,
+            "implementation": self.spec.implementation().name(),
+            "ranks": group.size(),
+            "step_s": step_s,
+            "tokens_per_s": (tokens as f64 / step_s).round(),
+            "loss": loss,
+            "gpu_peak_gib": largest_gib(on_gpu)?,
+            "host_peak_gib": largest_gib(host_peak_bytes())?,
+            "first_step_after_s": first_step_after,
+        });
+        if group.rank() == 0 { print_result(result) } else { Ok(()) }
+    }
+}
+
+pub fn run(flags: Flags) -> std::result::Result<(), Failure> {
+    let bench = Bench::new(&flags).map_err(Failure::BadInput)?;
+    bench.launch.run(|group| bench.run(group)).map_err(Failure::WhileRunning)
+}

@@ -1,0 +1,74 @@
+//! `candle-zero generate`.
+
+use candle_core::Result;
+use candle_zero::{Blueprint, Engine, Group, Weights, ZeroConfig};
+use candle_zero_models::{ModelFolder, ModelSpec};
+use candle_zero_train::Tokenizer;
+use clap::Args;
+
+use crate::console::print_result;
+use crate::failure::Failure;
+use crate::flags::{Compute, count};
+use crate::launch::Launch;
+
+#[derive(Args)]
+pub struct Flags {
+    /// A folder or a Hub id
+    #[arg(long, value_name = "DIR_OR_HUB_ID")]
+    model: String,
+    /// What the user says
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: String,
+    /// A system prompt
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// Continue the prompt as plain text, without the model's chat template
+    #[arg(long)]
+    raw: bool,
+    /// Stop after this many tokens
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = count)]
+    max_new_tokens: usize,
+    #[command(flatten)]
+    compute: Compute,
+}
+
+struct Request {
+    launch: Launch,
+    config: ZeroConfig,
+    spec: ModelSpec,
+    weights: Weights,
+    tokenizer: Tokenizer,
+    prompt: Vec<u32>,
+}
+
+impl Request {
+    fn new(flags: &Flags) -> Result<Self> {
+        let launch = Launch::new(flags.compute.device, Some(1))?;
+        let mut config = ZeroConfig::inference();
+        config.dtype = flags.compute.dtype(launch.device);
+        let spec = ModelFolder::open(&flags.model, false)?.spec(&flags.compute.model_options(None))?;
+        let folder = ModelFolder::open(&flags.model, true)?;
+        let weights = Weights::open(&folder.weight_files()?)?;
+        Blueprint::of(&config, &weights, |vb| spec.build(vb))?;
+        let tokenizer = Tokenizer::open(&folder)?;
+        let prompt = tokenizer.prompt(flags.system.as_deref(), &flags.prompt, !flags.raw)?;
+        spec.check_input(&prompt)?;
+        Ok(Self { launch, config, spec, weights, tokenizer, prompt })
+    }
+
+    fn answer(&self, group: Group, max_new_tokens: usize) -> Result<()> {
+        let mut engine = Engine::new(self.config.clone(), group)?;
+        let model = engine.load(&self.weights, |vb| self.spec.build(vb))?;
+        let answer = model.generate(&engine, &self.prompt, max_new_tokens, self.tokenizer.stop_tokens())?;
+        print_result(self.tokenizer.decode(&answer)?)?;
+        if answer.len() == max_new_tokens {
+            tracing::warn!("the answer was cut at {max_new_tokens} tokens (--max-new-tokens)");
+        }
+        Ok(())
+    }
+}
+
+pub fn run(flags: Flags) -> std::result::Result<(), Failure> {
+    let request = Request::new(&flags).map_err(Failure::BadInput)?;
+    request.launch.run(|group| request.answer(group, flags.max_new_tokens)).map_err(Failure::WhileRunning)
+}

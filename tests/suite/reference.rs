@@ -1,0 +1,95 @@
+//! Every layout follows PyTorch's unsharded run (`tests/reference`).
+
+use std::path::Path;
+
+use crate::support::*;
+
+pub const MAIN_CASES: [&str; 4] = ["llama", "llama_tied", "t5", "t5_gated"];
+
+/// The reference's recipe, but for the layout.
+pub const RECIPE: &str =
+    "--no-shuffle --num-train-epochs 2 --learning-rate 1e-3 --weight-decay 0.01 --lr-scheduler-type constant";
+
+/// Flags that spread the reference's 12 rows a step over `ranks` ranks.
+pub fn layout(stage: u8, ranks: usize, accumulate: bool, recompute: bool) -> String {
+    let accumulation = match (accumulate, ranks) {
+        (false, _) => 1,
+        (true, 3) => 2,
+        (true, _) => 3,
+    };
+    let (rows, recompute) = (12 / ranks / accumulation, if recompute { "--gradient-checkpointing" } else { "" });
+    format!(
+        "--stage {stage} --ranks {ranks} --per-device-train-batch-size {rows} --gradient-accumulation-steps {accumulation} {recompute}"
+    )
+}
+
+/// Checks the gradients, losses, norms and final weights of case `name` under `flags`.
+pub fn check(name: &str, flags: &str) {
+    check_model(name, &case(name), flags);
+}
+
+/// The same, with the model read from another folder.
+pub fn check_model(name: &str, model: &Path, flags: &str) {
+    let (case, what) = (case(name), format!("{name} {flags}"));
+    let (data, expected) = (case.join("train.jsonl"), read_json(case.join("expected.json")));
+    let tensors = |file: &str| read_tensors(case.join(format!("{file}.safetensors")));
+    assert_gradients(&first_gradients(model, &data, flags).1, &tensors("grads"), &what);
+
+    let trained = Trained::new(model, &data, &format!("{RECIPE} {flags}"));
+    let series = |key: &str| serde_json::from_value::<Vec<f64>>(expected[key].clone()).unwrap();
+    trained.assert_series(&series("losses"), &series("grad_norms"), &what);
+    assert_weights(&trained.weights(), &tensors("final"), &tensors("model"), &what);
+}
+
+fn check_every_layout(name: &str) {
+    for stage in 0..=3 {
+        for ranks in 1..=4 {
+            for (accumulate, recompute) in [(false, false), (false, true), (true, false), (true, true)] {
+                check(name, &layout(stage, ranks, accumulate, recompute));
+            }
+        }
+    }
+}
+
+#[test]
+fn llama_on_every_layout() {
+    check_every_layout("llama");
+}
+
+#[test]
+fn tied_llama_on_every_layout() {
+    check_every_layout("llama_tied");
+}
+
+#[test]
+fn t5_on_every_layout() {
+    check_every_layout("t5");
+}
+
+#[test]
+fn gated_t5_on_every_layout() {
+    check_every_layout("t5_gated");
+}
+
+#[test]
+fn the_tuned_decoder_is_also_mistral_and_qwen() {
+    for name in ["mistral", "qwen2", "qwen3"] {
+        check(name, &layout(0, 1, false, false));
+        check(name, &format!("{} --implementation tuned", layout(3, 3, true, true)));
+    }
+}
+
+#[test]
+fn configs_as_transformers_5_writes_them() {
+    for name in MAIN_CASES.into_iter().chain(["mistral", "qwen2", "qwen3"]) {
+        let model = case_with_config(name, &read_json(case(name).join("config.v5.json")));
+        check_model(name, model.path(), &layout(3, 2, false, false));
+    }
+}
+
+#[test]
+fn any_prefetch_window_gives_the_same_result() {
+    for prefetch in [0, 2, 100] {
+        check("t5_gated", &format!("{} --prefetch {prefetch}", layout(3, 3, true, true)));
+    }
+}
