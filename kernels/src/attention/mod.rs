@@ -4,8 +4,14 @@
 //! pass rebuilds the probabilities a tile at a time.
 
 mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod matrix;
 mod segments;
+#[cfg(feature = "cuda")]
+mod tensor_map;
+#[cfg(feature = "cuda")]
+mod tiles;
 pub(crate) mod twin;
 
 use std::ops::Range;
@@ -59,6 +65,10 @@ impl Attention {
     /// Returns the output, `[query tokens, heads * head_dim]`, and the log-sum-exp that [`Self::backward`] needs.
     pub fn forward(&self, qkv: &Qkv) -> Result<(Tensor, Tensor)> {
         self.check(qkv)?;
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = crate::cuda::Gpu::of(qkv.q.device())? {
+            return cuda::forward(&gpu, self, qkv);
+        }
         cpu::forward(self, qkv)
     }
 
@@ -85,7 +95,12 @@ impl Attention {
         for grad in [&grads.q, &grads.k, &grads.v] {
             check::apart(OP, "a gradient", grad, [&qkv.q, &qkv.k, &qkv.v, output, lse, d_output])?;
         }
-        cpu::backward(self, &Saved { qkv, output, lse, d_output }, grads)
+        let saved = Saved { qkv, output, lse, d_output };
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = crate::cuda::Gpu::of(qkv.q.device())? {
+            return cuda::backward(&gpu, self, &saved, grads);
+        }
+        cpu::backward(self, &saved, grads)
     }
 
     fn check(&self, qkv: &Qkv) -> Result<()> {

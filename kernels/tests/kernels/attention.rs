@@ -15,6 +15,8 @@ struct Case {
     causal: bool,
     window: Option<usize>,
     radius: Option<usize>,
+    /// How far the bias's first entry lies below the others.
+    cliff: f32,
     dropout: Option<f32>,
     /// Columns of NaN before and after the operands in their buffers. An odd number spoils the alignment.
     margin: usize,
@@ -30,6 +32,7 @@ const PLAIN: Case = Case {
     causal: false,
     window: None,
     radius: None,
+    cliff: 0.0,
     dropout: None,
     margin: 8,
 };
@@ -44,7 +47,11 @@ type Results = Vec<Tensor>;
 impl Case {
     fn attention(&self, device: &Device) -> Result<Attention> {
         let queries = Segments::new(self.queries, device)?;
-        let bias = |radius: usize| (random((self.heads, 2 * radius + 1), 5)? * 2.0)?.to_device(device);
+        let bias = |radius: usize| {
+            let cliff = (0..=2 * radius).map(|entry| if entry == 0 { self.cliff } else { 0.0 });
+            let bias = (random((self.heads, 2 * radius + 1), 5)? * 2.0)?;
+            bias.broadcast_sub(&Tensor::from_iter(cliff, &Device::Cpu)?)?.to_device(device)
+        };
         let token_keys = Tensor::from_iter((0..queries.tokens() as u32).map(|token| token * 7 + 1), device)?;
         Ok(Attention {
             heads: self.heads,
@@ -175,6 +182,15 @@ fn relative_bias() -> Result<()> {
     Case { radius: Some(128), ..LONG }.matches_twin_at(&[64, 128])
 }
 
+/// A softmax that takes the keys in blocks must rescale what it has summed: a little, or past what f32 can hold.
+#[test]
+fn later_keys_far_outweigh_earlier_ones() -> Result<()> {
+    for cliff in [9.0, 200.0] {
+        Case { causal: true, radius: Some(70), cliff, ..LONG }.matches_twin_at(&[64, 128])?;
+    }
+    Ok(())
+}
+
 #[test]
 fn dropout() -> Result<()> {
     Case { dropout: Some(0.3), ..UNEQUAL }.matches_twin_at(SIZES)?;
@@ -218,7 +234,7 @@ fn runs_give_the_same_bits() -> Result<()> {
     Ok(())
 }
 
-/// The twin shares the rules for masks and biases with no kernel, but this pins them to their definitions.
+/// Holds the twin itself to the definitions of positions, windows and the bias.
 #[test]
 fn a_worked_example() -> Result<()> {
     let device = &Device::Cpu;

@@ -1,0 +1,46 @@
+//! Descriptions of operands for Hopper's tensor copy engine.
+#![allow(unsafe_code)]
+
+use candle_core::Result;
+use candle_core::cuda::WrapErr;
+use candle_core::cuda::cudarc::driver::sys::{
+    CUtensorMap, CUtensorMapDataType, CUtensorMapFloatOOBfill, CUtensorMapInterleave, CUtensorMapL2promotion,
+    CUtensorMapSwizzle, cuTensorMapEncodeTiled,
+};
+
+/// `TensorMap` of `cuda/attention_hopper.cuh`. Making one is arithmetic on the host: nothing is planned or allocated.
+#[derive(Clone, Copy)]
+#[repr(C, align(128))]
+pub(super) struct TensorMap(CUtensorMap);
+
+impl TensorMap {
+    /// Stands for an operand that the pass does not read.
+    pub const UNUSED: Self = Self(CUtensorMap { opaque: [0; 16] });
+
+    /// Describes bf16 `[tokens, heads, head_dim]` at `address`, whose tokens are `stride` elements apart.
+    pub fn new(address: u64, [tokens, heads, head_dim]: [usize; 3], stride: usize) -> Result<Self> {
+        let dims = [head_dim, heads, tokens].map(|dim| dim as u64);
+        let byte_strides = [head_dim, stride].map(|stride| 2 * stride as u64);
+        let mut map = Self::UNUSED;
+        // SAFETY: the arrays have the lengths that three axes call for, and the driver does not read `address`.
+        unsafe {
+            cuTensorMapEncodeTiled(
+                &raw mut map.0,
+                CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                3,
+                address as *mut _,
+                dims.as_ptr(),
+                byte_strides.as_ptr(),
+                [64, 1, 64].as_ptr(),
+                [1, 1, 1].as_ptr(),
+                CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        }
+        .result()
+        .w()?;
+        Ok(map)
+    }
+}
