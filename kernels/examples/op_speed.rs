@@ -187,10 +187,11 @@ impl Bench {
 
     fn products(&self) -> Result<()> {
         let &Self { tokens, width, qkv_width, mlp_width, vocabulary, .. } = self;
-        let head = (self.head_chunks[1], width, vocabulary);
+        // Samples are not padded, so the number of tokens is usually odd.
+        let others = [(tokens - 1, mlp_width, width), (self.head_chunks[1], width, vocabulary)];
         let layers = [(width, qkv_width), (width, width), (width, 2 * mlp_width), (mlp_width, width)];
         for (tokens, inputs, outputs) in
-            layers.map(|(inputs, outputs)| (tokens, inputs, outputs)).into_iter().chain([head])
+            layers.map(|(inputs, outputs)| (tokens, inputs, outputs)).into_iter().chain(others)
         {
             let (x, dy) = (self.matrix(tokens, inputs)?, self.matrix(tokens, outputs)?);
             let weight = self.random((outputs, inputs), self.dtype, 0.02)?;

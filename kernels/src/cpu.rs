@@ -149,7 +149,10 @@ pub(crate) fn exp(x: f32) -> f32 {
     let shifted = bounded * std::f32::consts::LOG2_E + ROUNDER;
     let exponent = shifted - ROUNDER;
     let rest = bounded - exponent * LN_2.0 - exponent * LN_2.1;
-    let series = polynomial(rest, [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0]);
+    // Taylor's series, in pairs of terms that do not wait for each other.
+    let square = rest * rest;
+    let middle = (0.5 + rest * (1.0 / 6.0)) + square * (1.0 / 24.0 + rest * (1.0 / 120.0));
+    let series = 1.0 + (rest + square * (middle + (square * square) * (1.0 / 720.0 + rest * (1.0 / 5040.0))));
     let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
     if x < LOWEST { 0.0 } else { series * power }
 }

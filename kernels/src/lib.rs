@@ -21,6 +21,7 @@ mod head_loss;
 pub mod host;
 mod matmul;
 mod memory;
+mod pages;
 mod random;
 mod rms_norm;
 mod rope;

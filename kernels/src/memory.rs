@@ -5,7 +5,7 @@ use half::bf16;
 use half::vec::HalfBitsVecExt;
 
 use crate::cpu::{self, Element};
-use crate::{check, host};
+use crate::{check, host, pages};
 
 /// Where a weight's gradient goes.
 #[derive(Clone, Debug)]
@@ -25,7 +25,10 @@ pub fn empty(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<T
     }
     match dtype {
         // `vec!` takes zeroed pages from the allocator only for primitive types; it would write each bf16.
-        DType::BF16 => Tensor::from_vec(vec![0u16; shape.elem_count()].reinterpret_into::<bf16>(), shape, device),
+        DType::BF16 => {
+            Tensor::from_vec(pages::zeroed::<u16>(shape.elem_count()).reinterpret_into::<bf16>(), shape, device)
+        }
+        DType::F32 => Tensor::from_vec(pages::zeroed::<f32>(shape.elem_count()), shape, device),
         _ => Tensor::zeros(shape, dtype, device),
     }
 }

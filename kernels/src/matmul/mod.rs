@@ -3,6 +3,8 @@
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod strip;
+mod tile;
 
 use candle_core::{DType, Result, Tensor, bail};
 

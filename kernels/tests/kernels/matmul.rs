@@ -69,6 +69,23 @@ fn writes_only_the_columns_of_its_view() -> Result<()> {
 }
 
 #[test]
+fn any_number_of_threads_gives_the_same_bits() -> Result<()> {
+    let cpu = &backends()?[0];
+    for (m, k, n, transposed) in [(203, 400, 293, false), (203, 400, 293, true), (2, 700, 1100, false)] {
+        let (a, b) = (operand(cpu, (m, k), transposed, 1)?, operand(cpu, (k, n), !transposed, 1)?);
+        let run = |threads| {
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+            values(&pool.install(|| matmul(&a, &b, None))?)
+        };
+        let alone = run(1)?;
+        for threads in [2, 3, 16] {
+            assert!(run(threads)? == alone, "{m} x {k} x {n} on {threads} threads");
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn refuses_wrong_shapes_and_an_output_that_is_an_operand() -> Result<()> {
     for backend in backends()? {
         let a = backend.random((4, 4), 1)?;

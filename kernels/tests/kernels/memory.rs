@@ -25,6 +25,13 @@ fn fill_sets_exactly_its_view() -> Result<()> {
 }
 
 #[test]
+fn a_large_empty_tensor_is_zero_on_the_cpu() -> Result<()> {
+    let large = empty((9, 1 << 20), DType::F32, &Device::Cpu)?;
+    assert!(host::read(&large, |all: &[f32]| all.len() == 9 << 20 && all.iter().all(|&value| value == 0.0))?);
+    Ok(())
+}
+
+#[test]
 fn store_scales_converts_and_adds() -> Result<()> {
     for types in storages()? {
         let scale = Tensor::new(&[9f32, 0.3], &types[0].device)?.narrow(0, 1, 1)?;
