@@ -8,6 +8,7 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use candle_zero_kernels::{self as kernels, AdamWStep, Target};
 
+use crate::dropout::Stream;
 use crate::flat::Flat;
 use crate::runtime::Runtime;
 use crate::units::{Backward, Units};
@@ -54,6 +55,7 @@ impl Engine {
     /// An engine with no model yet. On the CPU, bf16 is replaced by f32, with a notice.
     pub fn new(mut config: ZeroConfig, group: Group) -> Result<Self> {
         config.check()?;
+        Stream::start(config.seed, group.rank());
         if group.device().is_cpu()
             && std::mem::replace(&mut config.dtype, DType::F32) != DType::F32
             && group.rank() == 0
@@ -77,6 +79,11 @@ impl Engine {
         self.runtime.install(Units::load(&blueprint, params, weights, config, group)?);
         self.updates = vec![0; params.len()];
         Ok(model)
+    }
+
+    /// Whether this thread is inside [`load`](Self::load), where weights have no values yet.
+    pub fn is_loading() -> bool {
+        loading::current().is_some()
     }
 
     /// This rank's group.

@@ -19,6 +19,7 @@
 
 mod blueprint;
 mod config;
+mod dropout;
 mod engine;
 mod export;
 mod flat;
@@ -30,6 +31,7 @@ mod loading;
 mod names;
 mod nested;
 mod node;
+mod op;
 mod optimizer;
 mod param;
 mod residency;
@@ -45,12 +47,14 @@ mod window;
 
 pub use blueprint::{Blueprint, StateBytes};
 pub use config::{AdamW, Stage, ZeroConfig};
+pub use dropout::{next_dropout, with_sample_keys};
 pub use engine::{Engine, Step};
 pub use group::Group;
 #[cfg(feature = "nccl")]
 pub use group::NcclJob;
 pub use learning_rate::{Decay, LrSchedule};
 pub use node::{Block, Needs, apply};
+pub use op::with_backward;
 pub use param::Param;
 pub use share::MicroBatch;
 pub use source::Weights;

@@ -106,7 +106,7 @@ impl SimpleBackend for Backend {
             init,
             trainable,
             decays: !names::is_bias_or_norm(name) && !names::matches_any(&config.no_decay, name),
-            may_be_unused: names::matches_any(&config.allow_unused, name),
+            may_be_unused: names::is_expert(name) || names::matches_any(&config.allow_unused, name),
             home: Home::Unclaimed,
             var: Some(var.clone()),
         });

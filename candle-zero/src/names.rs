@@ -31,6 +31,13 @@ pub(crate) fn is_bias_or_norm(name: &str) -> bool {
         || name.split('.').any(|part| part == "norm" || part.ends_with("_norm"))
 }
 
+/// Whether the tensor belongs to one of a list of experts, which a router may leave idle.
+pub(crate) fn is_expert(name: &str) -> bool {
+    name.split('.')
+        .zip(name.split('.').skip(1))
+        .any(|(list, index)| list == "experts" && index.parse::<usize>().is_ok())
+}
+
 /// The first few of `names`, for a message.
 pub(crate) fn sample_of(names: &[&str]) -> String {
     const SHOWN: usize = 4;

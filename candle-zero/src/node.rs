@@ -177,7 +177,7 @@ pub(crate) struct Finished {
 }
 
 impl Finished {
-    fn new(tensor: Tensor) -> Result<Self> {
+    pub fn new(tensor: Tensor) -> Result<Self> {
         Ok(Self { shape: tensor.shape().clone(), storage: Mutex::new(Some(storage::take(tensor)?)) })
     }
 

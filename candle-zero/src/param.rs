@@ -55,6 +55,16 @@ impl Param {
         Some(Self::new(&runtime, id, declared))
     }
 
+    /// Claims all of a layer's tensors, or none if any is not the engine's: the others then stay gathered.
+    pub fn claim_all<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Vec<Self> {
+        let claims: Vec<Option<Self>> = tensors.into_iter().map(Self::claim).collect();
+        if claims.iter().all(Option::is_some) {
+            return claims.into_iter().flatten().collect();
+        }
+        claims.into_iter().flatten().for_each(|param| drop(param.in_root()));
+        Vec::new()
+    }
+
     /// Changes the declaration while the model is being built, and says whether it still is.
     fn declare(&self, change: impl FnOnce(&mut Declared)) -> bool {
         let mut registry = self.runtime.registry.lock();
@@ -79,6 +89,12 @@ impl Param {
     /// While loading: exempts the tensor from weight decay, whatever its name.
     pub fn without_decay(self) -> Self {
         self.declare(|declared| declared.decays = false);
+        self
+    }
+
+    /// While loading: makes the tensor a constant that is saved with the model, such as a running mean.
+    pub fn frozen(mut self) -> Self {
+        self.trainable &= !self.declare(|declared| declared.trainable = false);
         self
     }
 

@@ -1,10 +1,12 @@
 //! Makes any block of ordinary candle code a unit.
 
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use candle_core::{Module, Result, Tensor, Var, bail};
 use candle_nn::VarBuilder;
 
+use crate::dropout::Stream;
 use crate::runtime::Runtime;
 use crate::{Block, Needs, Param, loading, nested, node};
 
@@ -12,15 +14,34 @@ use crate::{Block, Needs, Param, loading, nested, node};
 ///
 /// The block is ordinary candle code, and gets its backward from candle. Built from any `VarBuilder` but an
 /// engine's, a `Unit` just runs its block.
+///
+/// It dereferences to the block, for methods that keep state such as a KV cache. Called that way, the block is not
+/// recomputed, and only its layers from candle-zero-nn gather their weights: using any other weight is an error.
 #[derive(Debug)]
 pub struct Unit<B> {
     block: Arc<B>,
     params: Arc<[Param]>,
+    /// A layer is too small to be worth recomputing, and reads no tensors but its own.
+    is_layer: bool,
 }
 
 impl<B> Clone for Unit<B> {
     fn clone(&self) -> Self {
-        Self { block: self.block.clone(), params: self.params.clone() }
+        Self { block: self.block.clone(), params: self.params.clone(), is_layer: self.is_layer }
+    }
+}
+
+impl<B> Deref for Unit<B> {
+    type Target = B;
+
+    fn deref(&self) -> &B {
+        &self.block
+    }
+}
+
+impl<B: Clone> DerefMut for Unit<B> {
+    fn deref_mut(&mut self) -> &mut B {
+        Arc::make_mut(&mut self.block)
     }
 }
 
@@ -28,14 +49,27 @@ impl<B: Send + Sync + 'static> Unit<B> {
     /// Builds the block. The tensors that `build` asks for form a unit, named after the prefix of `vb`.
     pub fn new<'a>(vb: VarBuilder<'a>, build: impl FnOnce(VarBuilder<'a>) -> Result<B>) -> Result<Self> {
         let Some(runtime) = loading::current() else {
-            return Ok(Self { block: Arc::new(build(vb)?), params: Arc::new([]) });
+            return Ok(Self { block: Arc::new(build(vb)?), params: Arc::new([]), is_layer: false });
         };
         runtime.registry.lock().open_units.push((vb.prefix(), Vec::new()));
         let block = build(vb);
         let mut registry = runtime.registry.lock();
         let ids = registry.open_units.pop().map(|(_, ids)| ids).unwrap_or_default();
         let params = ids.into_iter().map(|id| Param::new(&runtime, id, &registry.params[id])).collect();
-        Ok(Self { block: Arc::new(block?), params })
+        Ok(Self { block: Arc::new(block?), params, is_layer: false })
+    }
+
+    /// A layer of ordinary code that gathers its [claimed](Param::claim_all) tensors when it runs. They stay in the
+    /// unit that they are in, and the layer is not recomputed on its own.
+    pub fn layer(layer: B, params: Vec<Param>) -> Self {
+        Self { block: Arc::new(layer), params: params.into(), is_layer: true }
+    }
+
+    /// The block, for an accessor that hands out its tensors: see [`Param::expose`]. If the gather fails, they stay
+    /// released, and their first use is the error.
+    pub fn exposed(&self) -> &B {
+        self.params.iter().try_for_each(Param::expose).ok();
+        &self.block
     }
 
     /// Runs `forward` on the block, with any number of inputs and outputs.
@@ -51,7 +85,10 @@ impl<B: Send + Sync + 'static> Unit<B> {
             return forward(&self.block, &inputs.iter().map(|&input| input.clone()).collect::<Vec<_>>());
         };
         // Even a frozen block joins the graph: it may use trainable tensors of the root unit.
-        node::apply_if(Ordinary { runtime: first.runtime.clone(), unit: self.clone(), forward }, inputs, true)
+        let trains = !self.is_layer || self.params.iter().any(Param::is_trainable);
+        let block =
+            Ordinary { runtime: first.runtime.clone(), unit: self.clone(), forward, dropout: Stream::current() };
+        node::apply_if(block, inputs, trains)
     }
 }
 
@@ -68,6 +105,8 @@ struct Ordinary<B, F> {
     runtime: Arc<Runtime>,
     unit: Unit<B>,
     forward: F,
+    /// Where the first run started.
+    dropout: Stream,
 }
 
 /// The block's own graph, cut off from the outer one.
@@ -88,6 +127,10 @@ where
         self.unit.params.iter().collect()
     }
 
+    fn recomputes(&self) -> bool {
+        !self.unit.is_layer
+    }
+
     fn forward(&self, inputs: &[Tensor], needs: &Needs) -> Result<(Vec<Tensor>, Graph)> {
         // An output may be a view of an input or a weight, or be read by the backward: the engine gets a copy.
         let copies = |outputs: &[Tensor]| outputs.iter().map(|output| output.detach().force_contiguous()).collect();
@@ -100,7 +143,8 @@ where
             false => Ok(input.clone()),
         };
         let inputs = inputs.iter().zip(&needs.input_grads).map(leaf).collect::<Result<Vec<_>>>()?;
-        let outputs = (self.forward)(&self.unit.block, &inputs)?;
+        let run = || (self.forward)(&self.unit.block, &inputs);
+        let outputs = if needs.outputs { run() } else { self.dropout.clone().run(run) }?;
         Ok((if needs.outputs { copies(&outputs)? } else { Vec::new() }, Graph { inputs, outputs }))
     }
 
