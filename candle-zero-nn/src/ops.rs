@@ -1,0 +1,135 @@
+//! Tensor ops. Those that candle-nn fuses give the same values here, and have gradients.
+
+pub use candle_nn::ops::*;
+
+use candle_core::{D, ModuleT, Result, Tensor, bail};
+use candle_zero::with_backward;
+use candle_zero_kernels::{self as kernels, Activation, Target};
+
+use crate::attention::Unfused;
+use crate::graph::{any_tracked, fits_kernels, rows, wide};
+
+/// Softmax over the last axis.
+pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
+    with_backward(candle_nn::ops::softmax_last_dim(&xs.detach())?, &[xs], |y, dy| {
+        let (dtype, y, dy) = (y.dtype(), y.to_dtype(wide(y.dtype()))?, dy.to_dtype(wide(y.dtype()))?);
+        let mean = (&y * &dy)?.sum_keepdim(D::Minus1)?;
+        Ok(vec![Some((dy.broadcast_sub(&mean)? * y)?.to_dtype(dtype)?)])
+    })
+}
+
+/// `x · sigmoid(x)`.
+pub fn silu(xs: &Tensor) -> Result<Tensor> {
+    if !xs.track_op() || !fits_kernels(xs) || xs.rank() == 0 {
+        return xs.silu();
+    }
+    let x = xs.detach();
+    with_backward(x.silu()?, &[xs], move |_, dy| {
+        let overwritten = rows(&dy.force_contiguous()?)?;
+        Ok(vec![Some(
+            kernels::activate_backward(&rows(&x)?, &overwritten, Activation::Silu, false)?.reshape(x.shape())?,
+        )])
+    })
+}
+
+/// Divides the last axis by its root mean square, and scales it by `alpha`.
+pub fn rms_norm(xs: &Tensor, alpha: &Tensor, eps: f32) -> Result<Tensor> {
+    let (x, weight, trains) = (xs.detach(), alpha.detach(), alpha.track_op());
+    with_backward(candle_nn::ops::rms_norm(&x, &weight, eps)?, &[xs, alpha], move |_, dy| {
+        if !fits_kernels(&x) {
+            return norm_backward(dy, &x, &weight, eps, false, [trains, false]);
+        }
+        let (_, rstd) = kernels::rms_norm(&rows(&x)?, &weight, eps)?;
+        let target = trains.then(|| kernels::empty(weight.shape(), weight.dtype(), weight.device())).transpose()?;
+        let target = target.map(|tensor| Target { tensor, accumulate: false });
+        let dx = kernels::rms_norm_backward(&rows(dy)?, &rows(&x)?, &weight, &rstd, None, target.as_ref())?;
+        Ok(vec![Some(dx.reshape(x.shape())?), target.map(|target| target.tensor)])
+    })
+}
+
+/// Gives the last axis a mean of 0 and a variance of 1, scales it by `alpha` and adds `beta`.
+pub fn layer_norm(xs: &Tensor, alpha: &Tensor, beta: &Tensor, eps: f32) -> Result<Tensor> {
+    let (x, weight, trains) = (xs.detach(), alpha.detach(), [alpha.track_op(), beta.track_op()]);
+    let y = candle_nn::ops::layer_norm(&x, &weight, &beta.detach(), eps)?;
+    with_backward(y, &[xs, alpha, beta], move |_, dy| norm_backward(dy, &x, &weight, eps, true, trains))
+}
+
+/// The gradients of a norm's input, and of its scale and bias where `trains` says so.
+fn norm_backward(
+    dy: &Tensor,
+    x: &Tensor,
+    weight: &Tensor,
+    eps: f32,
+    removes_mean: bool,
+    trains: [bool; 2],
+) -> Result<Vec<Option<Tensor>>> {
+    let (dtype, shape) = (x.dtype(), x.shape());
+    let centre = |rows: Tensor| if removes_mean { rows.broadcast_sub(&rows.mean_keepdim(1)?) } else { Ok(rows) };
+    let (x, dy) = (centre(rows(x)?.to_dtype(wide(dtype))?)?, rows(dy)?.to_dtype(wide(dtype))?);
+    let deviation = (x.sqr()?.mean_keepdim(1)? + f64::from(eps))?.sqrt()?;
+    let normed = x.broadcast_div(&deviation)?;
+    let scaled = dy.broadcast_mul(&weight.to_dtype(wide(dtype))?)?;
+    let along = normed.broadcast_mul(&(&scaled * &normed)?.mean_keepdim(1)?)?;
+    let dx = (centre(scaled)? - along)?.broadcast_div(&deviation)?.to_dtype(dtype)?.reshape(shape)?;
+    let scale_grad = trains[0].then(|| (&dy * &normed)?.sum(0)?.to_dtype(dtype)).transpose()?;
+    let bias_grad = trains[1].then(|| dy.sum(0)?.to_dtype(dtype)).transpose()?;
+    Ok(vec![Some(dx), scale_grad, bias_grad])
+}
+
+/// Scaled dot-product attention on `[batch, heads, tokens, width]`. A `softcapping` of 1 is none.
+pub fn sdpa(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    mask: Option<&Tensor>,
+    do_causal: bool,
+    scale: f32,
+    softcapping: f32,
+) -> Result<Tensor> {
+    if !any_tracked(&[q, k, v]) && !mask.is_some_and(Tensor::track_op) {
+        return candle_nn::ops::sdpa(q, k, v, mask, do_causal, scale, softcapping);
+    }
+    let first_query = do_causal.then_some(k.dim(2)?.saturating_sub(q.dim(2)?));
+    Unfused { scale, first_query, mask, softcap: (softcapping != 1.0).then_some(softcapping) }.run(q, k, v)
+}
+
+/// Zeroes each element with probability `drop_p`, and scales the others up to keep the mean.
+///
+/// On a thread that has an engine the mask is a function of its place in the model, so recompute sees the same one;
+/// inside [`candle_zero::with_sample_keys`] it is also the same under every layout.
+pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
+    if !(0.0..1.0).contains(&drop_p) {
+        bail!("the dropout probability must be at least 0 and below 1, not {drop_p}");
+    }
+    if drop_p == 0.0 {
+        return Ok(xs.clone());
+    }
+    let mask = if fits_kernels(xs) && xs.rank() > 0 { candle_zero::next_dropout(xs, drop_p)? } else { None };
+    let Some(mask) = mask else { return candle_nn::ops::dropout(xs, drop_p) };
+    let masked = move |x: &Tensor| kernels::dropout(&rows(x)?, &mask, None)?.reshape(x.shape());
+    with_backward(masked(&xs.detach())?, &[xs], move |_, dy| Ok(vec![Some(masked(dy)?)]))
+}
+
+/// [`dropout`] as a layer.
+#[derive(Clone, Debug)]
+pub struct Dropout {
+    drop_p: f32,
+}
+
+impl Dropout {
+    /// A layer that drops elements with this probability.
+    pub fn new(drop_p: f32) -> Self {
+        Self { drop_p }
+    }
+
+    /// Drops elements if `train` is set.
+    pub fn forward(&self, xs: &Tensor, train: bool) -> Result<Tensor> {
+        dropout(xs, if train { self.drop_p } else { 0.0 })
+    }
+}
+
+impl ModuleT for Dropout {
+    fn forward_t(&self, xs: &Tensor, train: bool) -> Result<Tensor> {
+        self.forward(xs, train)
+    }
+}
