@@ -1,0 +1,65 @@
+//! Copies candle-transformers' source into `OUT_DIR`, with the edits that make its models train.
+
+mod edit;
+mod edits;
+mod upstream;
+
+use std::error::Error;
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+fn main() {
+    if let Err(error) = mount() {
+        println!("cargo::error={}", error.to_string().split_whitespace().collect::<Vec<_>>().join(" "));
+    }
+}
+
+fn mount() -> Result<()> {
+    println!("cargo::rerun-if-changed=build");
+    // Upstream's `flash-attn` branches call `candle_flash_attn`, which is this crate's fused attention.
+    println!("cargo::rustc-cfg=feature=\"flash-attn\"");
+    let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
+    let (source, copy) = (upstream::find(&out)?.join("src"), out.join("src"));
+    copy_folder(&source, &copy).map_err(|error| format!("{}: {error}", source.display()))?;
+    for (file, edits) in edits::all() {
+        let edited = edit::apply(&fs::read_to_string(source.join(file))?, &edits);
+        fs::write(copy.join(file), edited.map_err(|error| format!("candle-transformers' {file}: {error}"))?)?;
+    }
+    Ok(fs::write(out.join("modules.rs"), module_list(&copy)?)?)
+}
+
+/// By contents, since a vendored file may be read-only and its copy has to be written to.
+fn copy_folder(from: &Path, to: &Path) -> std::io::Result<()> {
+    fs::create_dir_all(to)?;
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        let (from, to) = (entry.path(), to.join(entry.file_name()));
+        if from.is_dir() {
+            copy_folder(&from, &to)?;
+        } else {
+            fs::write(to, fs::read(from)?)?;
+        }
+    }
+    Ok(())
+}
+
+/// Declares each module of upstream's `lib.rs` by its path.
+fn module_list(folder: &Path) -> Result<String> {
+    let mut list = String::new();
+    for item in syn::parse_file(&fs::read_to_string(folder.join("lib.rs"))?)?.items {
+        let syn::Item::Mod(syn::ItemMod { ident, .. }) = item else {
+            return Err("lib.rs has more than modules".into());
+        };
+        let file = folder.join(format!("{ident}.rs"));
+        let file = if file.exists() { file } else { folder.join(ident.to_string()).join("mod.rs") };
+        writeln!(
+            list,
+            "#[allow(warnings, missing_docs, unsafe_code, clippy::all, clippy::undocumented_unsafe_blocks)]"
+        )?;
+        writeln!(list, "#[path = {file:?}] pub mod {ident};")?;
+    }
+    Ok(list)
+}
