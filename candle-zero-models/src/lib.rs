@@ -11,6 +11,7 @@ mod keys;
 mod network;
 mod sample;
 mod spec;
+mod stock;
 mod tuned;
 
 pub use folder::ModelFolder;

@@ -11,7 +11,7 @@ use super::projection::Projection;
 use super::tokens::{Noise, Place, dropped};
 
 #[derive(Clone, Copy)]
-pub(super) struct Heads {
+pub(crate) struct Heads {
     pub query: usize,
     pub key_value: usize,
     pub dim: usize,

@@ -8,7 +8,7 @@ use crate::ModelOptions;
 use crate::keys::Keys;
 
 #[derive(Clone)]
-pub(super) struct T5Config {
+pub(crate) struct T5Config {
     pub vocab_size: usize,
     pub width: usize,
     pub mlp_width: usize,

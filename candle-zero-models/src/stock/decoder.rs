@@ -1,0 +1,140 @@
+//! A stock decoder-only model as a [`Network`].
+
+use std::sync::Arc;
+
+use candle_core::{Device, Result, Tensor, bail};
+use candle_zero_nn::VarBuilder;
+use candle_zero_transformers::models::{gemma2, gemma3, llama, mistral, phi3, qwen2, qwen3, qwen3_moe};
+use candle_zero_transformers::training::CausalLm;
+
+use super::shape::Shape;
+use super::{id_matrix, init, padded};
+use crate::network::{Architecture, Batch, Decoder, Network};
+
+/// A model with its KV cache. A clone of one whose cache is empty starts a new answer.
+pub(super) trait Stock: Clone + Send + Sync + 'static {
+    type Lm: CausalLm;
+
+    fn lm(&self) -> &Self::Lm;
+
+    fn lm_mut(&mut self) -> &mut Self::Lm;
+
+    /// Upstream's own forward: the logits after `ids`, which follow `offset` cached tokens.
+    fn next(&mut self, ids: &Tensor, offset: usize) -> Result<Tensor>;
+}
+
+macro_rules! own_cache {
+    ($($model:ty),*) => {$(
+        impl Stock for $model {
+            type Lm = Self;
+
+            fn lm(&self) -> &Self {
+                self
+            }
+
+            fn lm_mut(&mut self) -> &mut Self {
+                self
+            }
+
+            fn next(&mut self, ids: &Tensor, offset: usize) -> Result<Tensor> {
+                self.forward(ids, offset)
+            }
+        }
+    )*};
+}
+
+own_cache!(mistral::Model, phi3::Model, gemma2::Model, gemma3::Model);
+own_cache!(qwen2::ModelForCausalLM, qwen3::ModelForCausalLM, qwen3_moe::ModelForCausalLM);
+
+#[derive(Clone)]
+pub(super) struct Llama {
+    model: llama::Llama,
+    cache: llama::Cache,
+}
+
+impl Llama {
+    pub fn load(vb: VarBuilder, config: &llama::Config) -> Result<Self> {
+        Ok(Self {
+            cache: llama::Cache::new(true, vb.dtype(), config, vb.device())?,
+            model: llama::Llama::load(vb, config)?,
+        })
+    }
+}
+
+impl Stock for Llama {
+    type Lm = llama::Llama;
+
+    fn lm(&self) -> &llama::Llama {
+        &self.model
+    }
+
+    fn lm_mut(&mut self) -> &mut llama::Llama {
+        &mut self.model
+    }
+
+    fn next(&mut self, ids: &Tensor, offset: usize) -> Result<Tensor> {
+        self.model.forward(ids, offset, &mut self.cache)
+    }
+}
+
+struct Family<F> {
+    shape: Shape,
+    load: F,
+}
+
+pub(super) fn family<M: Stock>(
+    shape: Shape,
+    load: impl Fn(VarBuilder<'static>) -> Result<M> + Send + Sync + 'static,
+) -> Result<Arc<dyn Architecture>> {
+    Ok(Arc::new(Family { shape, load }))
+}
+
+impl<M: Stock, F: Fn(VarBuilder<'static>) -> Result<M> + Send + Sync> Architecture for Family<F> {
+    fn build(&self, vb: VarBuilder<'static>) -> Result<Box<dyn Network>> {
+        let (Shape { init_std, padding_id, positions, .. }, device) = (self.shape, vb.device().clone());
+        let mut model = (self.load)(init::with_deviation(vb, move |_, _| init_std))?;
+        model.lm_mut().embedding_mut().set_padding_index(padding_id);
+        Ok(Box::new(Loaded { model, device, positions, cached: 0 }))
+    }
+}
+
+#[derive(Clone)]
+struct Loaded<M> {
+    model: M,
+    device: Device,
+    positions: usize,
+    cached: usize,
+}
+
+impl<M> Loaded<M> {
+    fn check_length(&self, tokens: usize) -> Result<()> {
+        if tokens > self.positions {
+            bail!("{tokens} tokens are more than the stock model's max_position_embeddings of {}", self.positions);
+        }
+        Ok(())
+    }
+}
+
+impl<M: Stock> Network for Loaded<M> {
+    fn loss_sum(&self, batch: &Batch) -> Result<Tensor> {
+        let samples = &batch.samples;
+        let width = samples.iter().map(|sample| sample.input_ids.len()).max().unwrap_or(1);
+        self.check_length(width)?;
+        let ids = id_matrix(samples.iter().map(|sample| sample.input_ids.iter().copied()), width, &self.device)?;
+        let next_tokens = padded(samples.iter().map(|sample| sample.labels.iter().skip(1).copied()), width);
+        self.model.lm().loss_sum(&ids, &next_tokens)
+    }
+
+    fn decoder(&self) -> Result<Box<dyn Decoder + '_>> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+impl<M: Stock> Decoder for Loaded<M> {
+    fn next_logits(&mut self, tokens: &[u32]) -> Result<Tensor> {
+        self.check_length(self.cached + tokens.len())?;
+        let logits = self.model.next(&Tensor::new(tokens, &self.device)?.unsqueeze(0)?, self.cached)?;
+        self.cached += tokens.len();
+        logits.flatten_all()
+    }
+}

@@ -1,0 +1,114 @@
+//! Stock T5 as a [`Network`].
+
+use candle_core::{Result, Tensor};
+use candle_zero_kernels::Activation as Fused;
+use candle_zero_nn::{Activation, VarBuilder};
+use candle_zero_transformers::models::t5::{self, ActivationWithOptionalGating, T5ForConditionalGeneration};
+use candle_zero_transformers::training::Seq2SeqBatch;
+
+use super::{id_matrix, init, padded};
+use crate::ModelOptions;
+use crate::keys::Keys;
+use crate::network::{Architecture, Batch, Decoder, Network};
+use crate::tuned::T5Config;
+
+pub(super) struct T5(T5Config);
+
+impl T5 {
+    pub fn new(keys: Keys, options: &ModelOptions) -> Result<Self> {
+        let config = T5Config::new(keys, options)?;
+        if config.scales_output && !config.tied {
+            return Err(keys.refuse("scale_decoder_outputs", "the stock model scales for a tied head only"));
+        }
+        Ok(Self(config))
+    }
+}
+
+impl Architecture for T5 {
+    fn build(&self, vb: VarBuilder<'static>) -> Result<Box<dyn Network>> {
+        let own = &self.0;
+        let activation = match own.activation {
+            Fused::Silu => Activation::Silu,
+            Fused::Relu => Activation::Relu,
+            Fused::Gelu => Activation::Gelu,
+            Fused::GeluTanh => Activation::NewGelu,
+        };
+        let config = t5::Config {
+            vocab_size: own.vocab_size,
+            d_model: own.width,
+            d_kv: own.heads.dim,
+            d_ff: own.mlp_width,
+            num_layers: own.encoder_layers,
+            num_decoder_layers: Some(own.decoder_layers),
+            num_heads: own.heads.query,
+            relative_attention_num_buckets: own.buckets,
+            relative_attention_max_distance: own.max_distance,
+            layer_norm_epsilon: own.eps.into(),
+            feed_forward_proj: ActivationWithOptionalGating { gated: own.gated, activation },
+            // transformers 5 calls every T5 tied, and marks one that has a head of its own by not scaling its output.
+            tie_word_embeddings: own.scales_output,
+            ..Default::default()
+        };
+        let (factor, width, head_dim) = (own.init_factor, own.width, own.heads.dim);
+        let vb = init::with_deviation(vb, move |name, columns| {
+            let terms = match name.rsplit('.').nth(1) {
+                Some("shared" | "lm_head") => 1,
+                Some("q") => width * head_dim,
+                Some("relative_attention_bias") => width,
+                _ => columns,
+            };
+            factor / (terms as f64).sqrt()
+        });
+        Ok(Box::new(Loaded {
+            model: T5ForConditionalGeneration::load(vb, &config)?,
+            config: own.clone(),
+            encoded: None,
+        }))
+    }
+}
+
+#[derive(Clone)]
+struct Loaded {
+    model: T5ForConditionalGeneration,
+    config: T5Config,
+    /// The prompt of the answer that is being generated.
+    encoded: Option<Tensor>,
+}
+
+impl Network for Loaded {
+    fn loss_sum(&self, batch: &Batch) -> Result<Tensor> {
+        let (T5Config { start_id, pad_id, dropout, .. }, samples) = (self.config.clone(), &batch.samples);
+        let input_lengths: Vec<usize> = samples.iter().map(|sample| sample.input_ids.len()).collect();
+        let source_width = input_lengths.iter().copied().max().unwrap_or(1);
+        let target_width = samples.iter().map(|sample| sample.labels.len()).max().unwrap_or(1);
+        let sources = samples.iter().map(|sample| sample.input_ids.iter().copied());
+        let shifted = samples
+            .iter()
+            .map(|sample| [start_id].into_iter().chain(sample.labels.iter().map(|id| id.unwrap_or(pad_id))));
+        let inputs = Seq2SeqBatch {
+            input_ids: id_matrix(sources, source_width, self.model.device())?,
+            input_lengths,
+            decoder_input_ids: id_matrix(shifted, target_width, self.model.device())?,
+            dropout: if batch.dropout_keys.is_some() { dropout } else { 0.0 },
+        };
+        let labels = padded(samples.iter().map(|sample| sample.labels.iter().copied()), target_width);
+        let keys = batch.dropout_keys.as_deref().unwrap_or_default();
+        candle_zero::with_sample_keys(keys, || self.model.loss_sum(&inputs, &labels))
+    }
+
+    fn decoder(&self) -> Result<Box<dyn Decoder + '_>> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+impl Decoder for Loaded {
+    fn next_logits(&mut self, tokens: &[u32]) -> Result<Tensor> {
+        let device = self.model.device().clone();
+        let row = |tokens: &[u32]| Tensor::new(tokens, &device)?.unsqueeze(0);
+        let (encoded, input) = match &mut self.encoded {
+            Some(encoded) => (&*encoded, row(tokens)?),
+            none => (&*none.insert(self.model.encode(&row(tokens)?)?), row(&[self.config.start_id])?),
+        };
+        self.model.decode(&input, encoded)?.flatten_all()
+    }
+}

@@ -1,0 +1,93 @@
+//! candle-transformers' own models follow PyTorch, through `--implementation stock`.
+
+use serde_json::{Value, json};
+
+use crate::reference::{check, check_model, layout};
+use crate::support::*;
+
+/// Each reference case, with the module of candle-transformers that runs it.
+pub const CASES: [(&str, &str); 11] = [
+    ("llama", "llama"),
+    ("llama_tied", "llama"),
+    ("mistral", "mistral"),
+    ("qwen2", "qwen2"),
+    ("qwen3", "qwen3"),
+    ("qwen3_moe", "qwen3_moe"),
+    ("phi3", "phi3"),
+    ("gemma2", "gemma2"),
+    ("gemma3_text", "gemma3"),
+    ("t5", "t5"),
+    ("t5_gated", "t5"),
+];
+
+fn stock(layout: String) -> String {
+    format!("{layout} --implementation stock")
+}
+
+#[test]
+fn every_family_at_stage_3_on_3_ranks_with_recompute() {
+    for (name, _) in CASES {
+        check(name, &stock(layout(3, 3, true, true)));
+    }
+}
+
+#[test]
+fn every_family_unsharded_as_transformers_5_configures_it() {
+    for (name, _) in CASES {
+        let model = case_with_config(name, &read_json(case(name).join("config.v5.json")));
+        check_model(name, model.path(), &stock(layout(0, 1, false, false)));
+    }
+}
+
+#[test]
+fn llama_and_t5_at_every_stage() {
+    for (name, stage, ranks) in [("llama", 1, 2), ("llama_tied", 2, 4), ("t5", 2, 2), ("t5_gated", 3, 4)] {
+        check(name, &stock(layout(stage, ranks, true, false)));
+    }
+}
+
+#[test]
+fn stock_is_the_default_where_there_are_no_tuned_blocks() {
+    check("gemma2", &layout(3, 2, false, false));
+}
+
+#[test]
+fn a_key_that_upstream_cannot_honour_is_refused_by_name() {
+    let refused: [(&str, &str, Value); 14] = [
+        ("llama", "attention_bias", json!(true)),
+        ("llama", "mlp_bias", json!(true)),
+        ("llama", "hidden_act", json!("gelu")),
+        ("llama", "head_dim", json!(8)),
+        ("llama", "attention_dropout", json!(0.1)),
+        ("llama", "rope_scaling", json!({"rope_type": "yarn", "factor": 2.0})),
+        ("mistral", "tie_word_embeddings", json!(true)),
+        ("qwen2", "layer_types", json!(["sliding_attention", "full_attention"])),
+        ("qwen3", "use_sliding_window", json!(true)),
+        ("qwen3_moe", "mlp_only_layers", json!([0])),
+        ("qwen3_moe", "output_router_logits", json!(true)),
+        ("phi3", "rope_scaling", json!({"type": "longrope"})),
+        ("gemma2", "tie_word_embeddings", json!(false)),
+        ("gemma3_text", "use_bidirectional_attention", json!(true)),
+    ];
+    let mut options = candle_zero_models::ModelOptions::default();
+    options.implementation = Some(candle_zero_models::Implementation::Stock);
+    for (name, key, value) in refused {
+        let mut config = read_json(case(name).join("config.json"));
+        config[key] = value;
+        let error = candle_zero_models::ModelSpec::new(&config, &options).err().expect(key).to_string();
+        assert!(error.contains(&format!("key {key} ")), "{name}: {error}");
+    }
+}
+
+#[test]
+fn a_missing_tensor_is_an_error_that_names_it() {
+    let model = case_with_config("llama", &read_json(case("llama").join("config.json")));
+    let (file, missing) = (model.path().join("model.safetensors"), "model.layers.1.mlp.up_proj.weight");
+    let mut tensors = read_tensors(&file);
+    tensors.remove(missing);
+    candle_core::safetensors::save(&tensors, &file).unwrap();
+    let (data, output) = (case("llama").join("train.jsonl"), tempfile::tempdir().unwrap());
+    let exit = run(&mut train_command(model.path(), &data, output.path(), "--implementation stock"));
+    assert!(exit.stderr.contains(missing) && !exit.stderr.contains("panicked"), "{}", exit.stderr);
+    assert_ne!(exit.code, Some(0));
+}
