@@ -1,6 +1,6 @@
 //! Safe access to the elements of a CPU tensor.
 //!
-//! Access locks the tensor's whole storage: inside [`write`], no view of that storage may be used.
+//! Access locks the tensor's whole storage: inside [`write()`], no view of that storage may be used.
 
 use std::any::Any;
 use std::cell::Cell;

@@ -59,6 +59,20 @@ fn computes_only_the_gradients_asked_for() -> Result<()> {
     Ok(())
 }
 
+/// With no columns there is no GEMM, so this is also the test to run under a race checker, where cuBLAS takes minutes.
+#[test]
+fn equal_logits_lose_the_logarithm_of_the_vocabulary() -> Result<()> {
+    for backend in backends()? {
+        for vocabulary in [2, 101, 1024, 128_257] {
+            let (x, weight) = (backend.random((6, 0), 1)?, backend.random((vocabulary, 0), 2)?);
+            let got = head_loss(&x, &weight, &labels(6, vocabulary), &options(1.0, 4))?;
+            let expected = Tensor::new(6.0 * (vocabulary as f64).ln(), &Device::Cpu)?;
+            assert_close(&format!("{backend:?}, {vocabulary}"), &got.loss_sum, &expected, 1e-6)?;
+        }
+    }
+    Ok(())
+}
+
 #[test]
 fn huge_logits_stay_finite_and_nan_shows() -> Result<()> {
     for backend in backends()? {
