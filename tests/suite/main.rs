@@ -1,5 +1,12 @@
 //! End-to-end tests: the command, and the libraries as users call them. One binary, to keep the build short.
 
+mod bad_input;
+mod commands;
+mod generation;
+#[cfg(feature = "cuda")]
+mod gpu;
+mod memory;
+mod own_model;
 mod reference;
-mod stock;
 mod support;
+mod training;

@@ -33,7 +33,7 @@ pub fn check_model(name: &str, model: &Path, flags: &str) {
     let (case, what) = (case(name), format!("{name} {flags}"));
     let (data, expected) = (case.join("train.jsonl"), read_json(case.join("expected.json")));
     let tensors = |file: &str| read_tensors(case.join(format!("{file}.safetensors")));
-    assert_gradients(&first_gradients(model, &data, flags).1, &tensors("grads"), &what);
+    assert_gradients(&first_gradients_from(&tensors("model"), model, &data, flags).1, &tensors("grads"), &what);
 
     let trained = Trained::new(model, &data, &format!("{RECIPE} {flags}"));
     let series = |key: &str| serde_json::from_value::<Vec<f64>>(expected[key].clone()).unwrap();

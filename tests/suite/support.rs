@@ -176,10 +176,16 @@ impl Trained {
 /// That factor is large, so that the weights' own rounding is lost in the difference.
 #[track_caller]
 pub fn first_gradients(model: &Path, data: &Path, flags: &str) -> (f64, Tensors) {
+    first_gradients_from(&read_tensors(model.join("model.safetensors")), model, data, flags)
+}
+
+/// The same for a model whose weights, `start`, are stored in another form.
+#[track_caller]
+pub fn first_gradients_from(start: &Tensors, model: &Path, data: &Path, flags: &str) -> (f64, Tensors) {
     const FACTOR: f64 = 1e6;
     let plain_descent = "--adam-beta1 0 --adam-beta2 0 --adam-epsilon 1e9 --learning-rate 1e15 --weight-decay 0";
     let flags = format!("{flags} {plain_descent} --max-steps 1 --max-grad-norm 0 --no-shuffle --save-dtype f32");
-    let (trained, start) = (Trained::new(model, data, &flags), read_tensors(model.join("model.safetensors")));
+    let trained = Trained::new(model, data, &flags);
     let gradient = |(name, after): (String, Tensor)| {
         let moved = (&start[&name] - after).unwrap();
         (name, (moved / FACTOR).unwrap())

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use candle_core::pickle::PthTensors;
-use candle_core::{DType, Device, Error, Result, Shape, Tensor, bail};
+use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use candle_nn::Init;
 use candle_nn::init::NormalOrUniform;
 use candle_zero_kernels::{self as kernels, Distribution, Target};
@@ -45,7 +45,7 @@ impl Weights {
             let file = Arc::new(file.as_ref().to_owned());
             let is_pickle = file.extension().is_some_and(|end| end == "bin" || end == "pt" || end == "pth");
             let index = if is_pickle { pickle::index(&file) } else { safetensors::index(&file) };
-            for (name, tensor) in index.map_err(|error| in_file(&file, error))? {
+            for (name, tensor) in index.map_err(|error| error.with_path(&*file))? {
                 if let Some(earlier) = stored.insert(name.clone(), tensor) {
                     bail!("tensor {name} is in both {} and {}", earlier.file.display(), file.display());
                 }
@@ -117,7 +117,7 @@ impl Weights {
         let Some(stored) = self.stored(tensor.name) else { return draw(tensor, first, out) };
         let whole = match &stored.place {
             Place::Safetensors { .. } => None,
-            Place::Pickle(archive) => archive.get(tensor.name).map_err(|error| in_file(&stored.file, error))?,
+            Place::Pickle(archive) => archive.get(tensor.name).map_err(|error| error.with_path(&*stored.file))?,
             Place::Memory(tensor) => Some(tensor.clone()),
         };
         let whole = whole.map(|whole| whole.flatten_all()).transpose()?;
@@ -125,7 +125,7 @@ impl Weights {
             let len = CHUNK.min(out.elem_count() - start);
             let values = match (&stored.place, &whole) {
                 (Place::Safetensors { offset }, _) => safetensors::read(stored, *offset, first + start, len)
-                    .map_err(|error| in_file(&stored.file, error))?,
+                    .map_err(|error| error.with_path(&*stored.file))?,
                 (_, Some(whole)) => whole.narrow(0, first + start, len)?.force_contiguous()?.to_device(&Device::Cpu)?,
                 (_, None) => bail!("{}: tensor {} has disappeared", stored.file.display(), tensor.name),
             };
@@ -163,8 +163,4 @@ fn draw(tensor: &Wanted, first: usize, out: &Tensor) -> Result<()> {
     };
     let key = tensor.name.bytes().fold(tensor.seed, |key, byte| kernels::mix(key, byte.into()));
     kernels::fill_random(out, distribution, key, first)
-}
-
-fn in_file(file: &Path, error: Error) -> Error {
-    Error::Msg(format!("{}: {error}", file.display()))
 }

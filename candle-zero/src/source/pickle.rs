@@ -4,16 +4,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use candle_core::pickle::PthTensors;
-use candle_core::{Error, Result, bail};
+use candle_core::{Result, bail};
 
 use super::{Place, Stored};
 
 pub(super) fn index(path: &Arc<PathBuf>) -> Result<Vec<(String, Stored)>> {
     let archive = Arc::new(PthTensors::new(&**path, None).map_err(|error| {
-        Error::Msg(format!(
-            "cannot be read as a PyTorch checkpoint ({error}). If it is truncated, download or copy it again; if \
-             PyTorch before 1.6 wrote it, save it again with transformers' `save_pretrained`"
-        ))
+        error.context(
+            "not a readable PyTorch checkpoint. If it is truncated, download or copy it again; if PyTorch before 1.6 \
+             wrote it, save it again with transformers' `save_pretrained`. The reader says",
+        )
     })?);
     if archive.tensor_infos().is_empty() {
         bail!("holds no tensors at its top level: it must be a model's `state_dict`");

@@ -1,0 +1,157 @@
+//! The same promises on CUDA. Several ranks share a GPU if they must, which proves results and nothing about speed.
+
+use candle_core::{DType, Tensor};
+use candle_zero::{Engine, Group, Stage, Unit, Weights, ZeroConfig};
+use serde_json::json;
+
+use crate::reference::{MAIN_CASES, RECIPE, check, layout};
+use crate::support::*;
+use crate::training::Data;
+
+fn check_f32(name: &str, layout: String) {
+    check(name, &format!("--device cuda --dtype f32 {layout}"));
+}
+
+/// A test for each case, so that they run side by side: starting NCCL takes seconds.
+macro_rules! reference_tests {
+    ($($name:ident: $stage_on_two:literal, $stage_on_three:literal;)*) => {$(
+        mod $name {
+            use super::*;
+
+            #[test]
+            fn one_rank() {
+                check_f32(stringify!($name), layout(3, 1, false, false));
+                check_f32(stringify!($name), layout(0, 1, true, true));
+            }
+
+            #[test]
+            fn two_nccl_ranks() {
+                check_f32(stringify!($name), layout(3, 2, false, false));
+                check_f32(stringify!($name), layout($stage_on_two, 2, true, true));
+            }
+
+            #[test]
+            fn three_nccl_ranks() {
+                check_f32(stringify!($name), layout(3, 3, true, true));
+                check_f32(stringify!($name), layout($stage_on_three, 3, false, false));
+            }
+        }
+    )*};
+}
+
+reference_tests! {
+    llama: 0, 1;
+    llama_tied: 1, 2;
+    t5: 2, 0;
+    t5_gated: 1, 2;
+}
+
+#[test]
+fn mistral_and_qwen() {
+    for name in ["mistral", "qwen2", "qwen3"] {
+        check_f32(name, layout(3, 1, true, true));
+    }
+}
+
+#[test]
+fn stock_llama() {
+    check_f32("llama", format!("--implementation stock {}", layout(3, 1, false, false)));
+    check_f32("llama_tied", format!("--implementation stock {}", layout(3, 2, true, true)));
+}
+
+#[test]
+fn generation() {
+    for name in crate::generation::CASES {
+        crate::generation::check(name, |generate| generate(Group::from_env()?));
+    }
+}
+
+#[test]
+fn dropout_masks_are_the_cpus() {
+    let (case, flags) = (case("t5_gated"), "--dropout 0.3");
+    let gradients = |device| first_gradients(&case, &case.join("train.jsonl"), &format!("{flags} {device}")).1;
+    assert_gradients(&gradients("--device cuda --dtype f32 --ranks 1"), &gradients(""), flags);
+}
+
+#[test]
+fn awkward_sizes_train_in_bf16_and_say_once_what_is_slow() {
+    for name in MAIN_CASES {
+        let flags = format!("{RECIPE} --device cuda --dtype bf16 {}", layout(3, 1, false, false));
+        let trained = Trained::new(&case(name), &case(name).join("train.jsonl"), &flags);
+        let expected = read_json(case(name).join("expected.json"));
+        for (step, loss) in trained.series("loss").into_iter().enumerate() {
+            assert_close(loss, expected["losses"][step].as_f64().unwrap(), 1e-2, name);
+        }
+        let notices: Vec<&str> = trained.exit.stderr.lines().filter(|line| line.contains("attention")).collect();
+        assert!(notices.len() == 1 || (notices.is_empty() && name == "llama_tied"), "{name}: {}", trained.exit.stderr);
+    }
+}
+
+/// Sizes that take the tensor-core kernels, in their default and their portable form, and rows with a rule to learn.
+fn bf16_tracks_f32(name: &str, changes: serde_json::Value) {
+    let mut config = read_json(case(name).join("config.json"));
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    let model = case_with_config(name, &config);
+    let row = |row: usize| {
+        let ids: Vec<usize> = (0..30 + row * 37 % 290).map(|at| 4 + (row + at * (1 + row % 3)) % 120).collect();
+        json!({ "input_ids": ids, "labels": ids })
+    };
+    let data = Data::new(&(0..480).map(row).collect::<Vec<_>>());
+    let losses = |flags: &str, portable: &str| {
+        let output = tempfile::TempDir::new().unwrap();
+        let flags = format!("--device cuda --from-scratch --max-steps 40 --learning-rate 3e-4 {flags}");
+        let mut command = train_command(model.path(), &data.path(), output.path(), &flags);
+        let exit = run(command.env("CANDLE_ZERO_PORTABLE_KERNELS", portable)).success();
+        assert!(!exit.stderr.contains("attention"), "{}", exit.stderr);
+        read_lines(output.path().join("metrics.jsonl"))
+            .iter()
+            .map(|line| line["loss"].as_f64().unwrap())
+            .collect::<Vec<_>>()
+    };
+    let exact = losses(&format!("--dtype f32 {}", layout(3, 1, false, false)), "0");
+    assert!(exact[39] < 0.9 * exact[0], "{name} learns nothing: {exact:?}");
+    for (layout, portable) in
+        [(layout(3, 1, false, false), "0"), (layout(3, 1, true, true), "1"), (layout(3, 2, false, false), "0")]
+    {
+        let narrow = losses(&format!("--dtype bf16 {layout}"), portable);
+        let worst = narrow.iter().zip(&exact).map(|(narrow, exact)| (narrow / exact - 1.0).abs()).fold(0.0, f64::max);
+        println!("{name} {layout}: loss {:.3} to {:.3}, bf16 within {worst:.5}", exact[0], exact[39]);
+        assert!(worst < 1e-2, "{name} {layout}: {narrow:?} against {exact:?}");
+    }
+}
+
+#[test]
+fn bf16_llama_tracks_f32() {
+    bf16_tracks_f32(
+        "llama_tied",
+        json!({ "hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_attention_heads": 4 }),
+    );
+}
+
+#[test]
+fn bf16_t5_tracks_f32() {
+    bf16_tracks_f32("t5_gated", json!({ "d_model": 256, "d_ff": 512, "d_kv": 64, "dropout_rate": 0.1 }));
+}
+
+/// bf16 has steps of 2^-8 below 1, and stops counting ones at 256.
+#[test]
+fn small_updates_and_long_sums_survive_bf16() -> candle_core::Result<()> {
+    let mut config = ZeroConfig::new(Stage::Weights);
+    (config.dtype, config.max_grad_norm, config.optimizer.learning_rate) = (DType::BF16, None, 1e-5);
+    let mut zero = Engine::new(config, Group::from_env()?)?;
+    let one = |vb: candle_nn::VarBuilder| vb.get_with_hints(1, "weight", candle_nn::Init::Const(1.0));
+    let unit = zero.load(&Weights::random(), |vb| Unit::new(vb.pp("unit"), one))?;
+    let loss = || Ok::<Tensor, candle_core::Error>(unit.run(&[], |weight, _| Ok(vec![weight.clone()]))?.remove(0));
+
+    for _ in 0..512 {
+        zero.backward(&loss()?, 1)?;
+    }
+    let step = zero.step()?;
+    assert_eq!((step.loss, step.grad_norm), (Some(1.0), Some(1.0)));
+    for _ in 1..1000 {
+        zero.backward_step(&loss()?, 1)?;
+    }
+    assert_close(zero.weights()?["unit.weight"].to_vec1::<f32>()?[0].into(), 0.99, 1e-4, "the master weight");
+    assert_close(loss()?.to_dtype(DType::F32)?.to_vec1::<f32>()?[0].into(), 0.99, 3e-3, "the bf16 weight");
+    Ok(())
+}
