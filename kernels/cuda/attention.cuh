@@ -113,14 +113,16 @@ struct Work {
     template <int N>
     INLINE Blocks keys_seen(const Problem& p, int first, int last) const {
         last = min(last, query_length);
-        return cover<N>(first + offset() + p.min_distance, first < last ? last + offset() + p.max_distance : 0, key_length);
+        return cover<N>(first + offset() + p.min_distance, first < last ? last + offset() + p.max_distance : 0,
+                        key_length);
     }
 
     // The blocks of queries that see the keys from `first` to before `last`.
     template <int N>
     INLINE Blocks queries_seeing(const Problem& p, int first, int last) const {
         last = min(last, key_length);
-        return cover<N>(first - offset() - p.max_distance, first < last ? last - offset() - p.min_distance : 0, query_length);
+        return cover<N>(first - offset() - p.max_distance, first < last ? last - offset() - p.min_distance : 0,
+                        query_length);
     }
 
     template <int N>

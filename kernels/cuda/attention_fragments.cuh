@@ -1,16 +1,17 @@
 // Operands and results of the tensor cores, which `mma` and `wgmma` lay out alike.
 //
 // A warp has 16 rows of the held tile. Of a 16 x N f32 result, the thread of quad g (lane / 4) and place t (lane % 4)
-// has N / 2 elements: element 4j + 2h + e is in row g + 8h and column 8j + 2t + e. Neighbours rounded to bf16 and packed
-// in pairs are, in that order, the left operand of the next product.
-//
-// With EXTRAS false, the code for the bias and dropout is left out.
+// has N / 2 elements: element 4j + 2h + e is in row g + 8h and column 8j + 2t + e. Neighbours rounded to bf16 and
+// packed in pairs are, in that order, the left operand of the next product.
 #pragma once
 #include "attention.cuh"
 
 #define UNROLL _Pragma("unroll")
 
 using bf16 = __nv_bfloat16;
+
+// What a kernel has code for: neither the bias nor dropout, the bias, or both. Even unused, such code takes registers.
+enum Extras { NONE, BIAS, ALL };
 
 INLINE int quad() { return threadIdx.x % 32 / 4; }
 INLINE int place() { return threadIdx.x % 4; }
@@ -89,20 +90,23 @@ INLINE void write_rows(const Problem& p, const View& view, int head, int token, 
 }
 
 // Where a warp's 16 x N scores lie. Its rows are keys if BY_KEYS, and queries otherwise.
-template <int N, bool BY_KEYS, bool EXTRAS>
+template <int N, bool BY_KEYS, Extras EXTRAS>
 struct Patch {
     static constexpr int SIGN = BY_KEYS ? -1 : 1;
     const Problem& p;
     int head, row, column;
     // Along a diagonal (column minus row, within the patch) the distance is constant: corner + SIGN * diagonal.
     int corner, first_diagonal, last_diagonal, last_column;
+    // Read early, so that the products hide the wait.
+    float corner_bias;
 
     INLINE Patch(const Problem& p, const Work& w, int head, int row, int column)
         : p(p), head(head), row(row), column(column), corner(SIGN * (column - row) - w.offset()),
           first_diagonal(BY_KEYS ? corner - p.max_distance : p.min_distance - corner),
           last_diagonal(BY_KEYS ? corner - p.min_distance : p.max_distance - corner),
           // Queries past the end need no mask: their log-sum-exp is infinite.
-          last_column(BY_KEYS ? N : w.key_length - 1 - column) {}
+          last_column(BY_KEYS ? N : w.key_length - 1 - column),
+          corner_bias(EXTRAS != NONE && p.bias ? __ldg(p.bias + p.bias_entry(head, corner)) : 0.f) {}
 
     INLINE bool is_hidden() const { return first_diagonal >= N || last_diagonal < -15; }
     INLINE bool is_before_radius() const { return corner + (BY_KEYS ? 15 : N - 1) <= -p.radius; }
@@ -112,9 +116,9 @@ struct Patch {
     INLINE float adjust(float (&s)[N / 2]) const {
         const int diagonal = 2 * place() - quad();
         float shift = 0.f;
-        if (EXTRAS && p.bias) {
+        if (EXTRAS != NONE && p.bias) {
             if (is_before_radius() || is_after_radius()) {
-                shift = __ldg(p.bias + p.bias_entry(head, corner)) * LOG2_E;
+                shift = corner_bias * LOG2_E;
             } else {
                 const float unscale = __fdividef(1.f, p.scale);
                 UNROLL for (int j = -1; j < N / 8; ++j) UNROLL for (int e = 0; e < 2; ++e) {

@@ -24,7 +24,10 @@ struct Rows {
     int count, width;
 
     INLINE Rows(const Problem& p, const View& view, int head, int start, int length, int row)
-        : first(view.at<T>(start + row, head * p.head_dim)), stride(view.stride), count(length - row), width(p.head_dim) {}
+        : first(view.at<T>(start + row, head * p.head_dim)),
+          stride(view.stride),
+          count(length - row),
+          width(p.head_dim) {}
 
     INLINE void stage(Staged& to, int slice) const {
         const int column = slice + threadIdx.x % SLICE;
@@ -57,7 +60,8 @@ INLINE float warp_max(float x) {
 // dots[n][i] = own row i of held[n] times the lane's row of streamed[n]. It leaves the block's slice of both streamed
 // operands staged.
 template <int PAIRS, typename T>
-INLINE void score(float (&dots)[PAIRS][OWN], const Rows<T> (&held)[PAIRS], const Rows<T> (&streamed)[2], bool first_step) {
+INLINE void score(float (&dots)[PAIRS][OWN], const Rows<T> (&held)[PAIRS], const Rows<T> (&streamed)[2],
+                  bool first_step) {
     Shared& memory = shared();
     for (int turn = 1; turn <= gridDim.z; ++turn) {
         const int slice = (blockIdx.z + turn) % gridDim.z * SLICE;
@@ -119,7 +123,9 @@ template <typename T>
 INLINE void forward(const Problem& p) {
     const Work w = locate<false>(p, blockIdx.x);
     const int row = w.row + blockIdx.y * ROWS, lane = threadIdx.x % 32;
-    const auto of_queries = [&](const View& view) { return Rows<T>(p, view, w.head, w.query_start, w.query_length, row); };
+    const auto of_queries = [&](const View& view) {
+        return Rows<T>(p, view, w.head, w.query_start, w.query_length, row);
+    };
     float sums[OWN][COLUMNS] = {}, maxima[OWN], totals[OWN] = {};
     for (float& maximum : maxima) maximum = -CUDART_MAX_NORMAL_F;
 
@@ -157,7 +163,9 @@ template <typename T>
 INLINE void query_grad(const Problem& p) {
     const Work w = locate<false>(p, blockIdx.x);
     const int row = w.row + blockIdx.y * ROWS, lane = threadIdx.x % 32;
-    const auto of_queries = [&](const View& view) { return Rows<T>(p, view, w.head, w.query_start, w.query_length, row); };
+    const auto of_queries = [&](const View& view) {
+        return Rows<T>(p, view, w.head, w.query_start, w.query_length, row);
+    };
     float sums[OWN][COLUMNS] = {}, lse[OWN] = {}, delta[OWN] = {};
 #pragma unroll
     for (int i = 0; i < OWN; ++i) {
@@ -166,7 +174,8 @@ INLINE void query_grad(const Problem& p) {
         const T* out = p.out.at<T>(w.query_start + query, w.head * p.head_dim);
         const T* d_out = p.d_out.at<T>(w.query_start + query, w.head * p.head_dim);
 #pragma unroll 1
-        for (int column = lane; column < p.head_dim; column += 32) delta[i] += float(out[column]) * float(d_out[column]);
+        for (int column = lane; column < p.head_dim; column += 32)
+            delta[i] += float(out[column]) * float(d_out[column]);
         delta[i] = warp_sum(delta[i]);
         lse[i] = p.lse[w.lse_index(p, query)];
         if (lane == 0 && blockIdx.z == 0) {
@@ -221,7 +230,9 @@ INLINE void key_grad(const Problem& p) {
     for (int step = 0; step < blocks.count * p.group(); ++step) {
         const int head = w.head * p.group() + step % p.group();
         const int first = (blocks.first + step / p.group()) * ROWS, query = first + threadIdx.x % 32;
-        const auto of_queries = [&](const View& view) { return Rows<T>(p, view, head, w.query_start, w.query_length, first); };
+        const auto of_queries = [&](const View& view) {
+            return Rows<T>(p, view, head, w.query_start, w.query_length, first);
+        };
         float dots[2][OWN] = {}, weights[OWN], grads[OWN];
         score<2, T>(dots, {of_keys(p.k), of_keys(p.v)}, {of_queries(p.q), of_queries(p.d_out)}, step == 0);
         const float* statistics = w.statistics(p, head, query);
@@ -246,8 +257,10 @@ INLINE void key_grad(const Problem& p) {
 
 }  // namespace
 
-#define KERNEL(pass, name, T) \
-    extern "C" __global__ void __launch_bounds__(THREADS) pass##_##name(const __grid_constant__ Problem p) { pass<T>(p); }
+#define KERNEL(pass, name, T)                                                                                \
+    extern "C" __global__ void __launch_bounds__(THREADS) pass##_##name(const __grid_constant__ Problem p) { \
+        pass<T>(p);                                                                                          \
+    }
 #define KERNELS(name, T) KERNEL(forward, name, T) KERNEL(query_grad, name, T) KERNEL(key_grad, name, T)
 
 KERNELS(f32, float)

@@ -41,10 +41,12 @@ struct __align__(128) TensorMap {
 
 template <int D, int ROWS>
 INLINE void copy_tile(Swizzled<ROWS> to, const TensorMap& map, int head, int token, Barrier done) {
-    UNROLL for (int column = 0; column < D; column += 64) UNROLL for (int row = 0; row < ROWS; row += 64)
-        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
-                     ::"r"(to.chunk(row, column / 8)), "l"(&map), "r"(column), "r"(head), "r"(token + row), "r"(done.address)
-                     : "memory");
+    UNROLL for (int column = 0; column < D; column += 64) UNROLL for (int row = 0; row < ROWS; row += 64) {
+        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     " [%0], [%1, {%2, %3, %4}], [%5];"
+                     ::"r"(to.chunk(row, column / 8)), "l"(&map), "r"(column), "r"(head), "r"(token + row),
+                       "r"(done.address) : "memory");
+    }
 }
 
 INLINE void copy_bytes(uint32_t to, const void* from, int bytes, Barrier done) {
@@ -61,9 +63,11 @@ INLINE uint64_t describe(Swizzled<ROWS> tile, int row, int column) {
     return low | uint64_t(1024 >> 4 | 1 << 30) << 32;
 }
 
-#define REGISTERS_8(kind, i) \
-    kind(d[i]), kind(d[i + 1]), kind(d[i + 2]), kind(d[i + 3]), kind(d[i + 4]), kind(d[i + 5]), kind(d[i + 6]), kind(d[i + 7])
-#define REGISTERS_32(kind, i) REGISTERS_8(kind, i), REGISTERS_8(kind, i + 8), REGISTERS_8(kind, i + 16), REGISTERS_8(kind, i + 24)
+#define REGISTERS_8(kind, i)                                                                                    \
+    kind(d[i]), kind(d[i + 1]), kind(d[i + 2]), kind(d[i + 3]), kind(d[i + 4]), kind(d[i + 5]), kind(d[i + 6]), \
+        kind(d[i + 7])
+#define REGISTERS_32(kind, i) \
+    REGISTERS_8(kind, i), REGISTERS_8(kind, i + 8), REGISTERS_8(kind, i + 16), REGISTERS_8(kind, i + 24)
 #define FIRST_32                                                              \
     "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
     "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -71,13 +75,16 @@ INLINE uint64_t describe(Swizzled<ROWS> tile, int row, int column) {
     "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
     "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 // Overwriting declares the result as output only, so that what its registers held before counts as dead.
-#define WGMMA_AS(kind, operands_64, operands_128, ...)                                                                  \
-    if constexpr (COUNT == 32)                                                                                          \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FIRST_32 "}, " operands_64 ";"            \
-                     : REGISTERS_32(kind, 0) : __VA_ARGS__);                                                            \
-    else                                                                                                                \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" FIRST_32 ", " SECOND_32 "}, " operands_128 ";" \
-                     : REGISTERS_32(kind, 0), REGISTERS_32(kind, 32) : __VA_ARGS__)
+#define WGMMA_AS(kind, operands_64, operands_128, ...)                                                       \
+    if constexpr (COUNT == 32)                                                                               \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FIRST_32 "}, " operands_64 ";" \
+                     : REGISTERS_32(kind, 0)                                                                 \
+                     : __VA_ARGS__);                                                                         \
+    else                                                                                                     \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" FIRST_32 ", " SECOND_32       \
+                     "}, " operands_128 ";"                                                                  \
+                     : REGISTERS_32(kind, 0), REGISTERS_32(kind, 32)                                         \
+                     : __VA_ARGS__)
 #define WGMMA(...) if constexpr (ADD) { WGMMA_AS("+f", __VA_ARGS__); } else { WGMMA_AS("=f", __VA_ARGS__); }
 
 // d (+)= a times b, over 16 terms. Those run along b's rows in memory, or down its columns if DOWN.
@@ -129,7 +136,8 @@ struct Held<D, false> {
     int panel;
 
     template <int ROWS>
-    INLINE Held(Swizzled<ROWS> tile, int warp_row) : first(describe(tile, warp_row / 64 * 64, 0)), panel(tile.PANEL_BYTES >> 4) {}
+    INLINE Held(Swizzled<ROWS> tile, int warp_row)
+        : first(describe(tile, warp_row / 64 * 64, 0)), panel(tile.PANEL_BYTES >> 4) {}
     INLINE uint64_t columns(int k) const { return first + k / 4 * panel + k % 4 * 2; }
 };
 

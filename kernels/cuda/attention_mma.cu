@@ -8,7 +8,8 @@ namespace {
 
 constexpr int THREADS = 256;
 
-// HELD tiles, then two stages of two streamed tiles, then two stages of statistics. `src/attention/cuda.rs` has the sizes.
+// HELD tiles, then two stages of two streamed tiles, then two stages of statistics. `src/attention/cuda.rs` has the
+// sizes.
 template <int D, int N, int HELD>
 struct Shared {
     static constexpr int HELD_BYTES = TILE * D * 2, STREAMED_BYTES = N * D * 2;
@@ -28,7 +29,8 @@ struct Shared {
 };
 
 INLINE void copy_chunk(uint32_t to, const void* from, bool present) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0)
+                 : "memory");
 }
 
 // Starts to copy a tile of one head from `token`. `rows` of its rows are within the sample.
@@ -49,7 +51,8 @@ INLINE void await_copies() {
 }
 
 INLINE void mma(float* d, const uint32_t* a, uint32_t b0, uint32_t b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
@@ -113,7 +116,7 @@ INLINE void fetch_keys(const Problem& p, const Work& w, int kv_head, Blocks bloc
     copy_tile<D>(Memory::streamed(step, 1), p, p.v, kv_head, w.key_start + key, w.key_length - key);
 }
 
-template <int D, bool EXTRAS>
+template <int D, Extras EXTRAS>
 INLINE void forward(const Problem& p) {
     constexpr int N = 64;
     using Memory = Shared<D, N, 1>;
@@ -130,18 +133,18 @@ INLINE void forward(const Problem& p) {
     float out[D / 2] = {};
     for (int step = 0; step < blocks.count; ++step, await_copies()) {
         fetch_keys<D, N, Memory>(p, w, kv_head, blocks, step + 1);
-        const int key = (blocks.first + step) * N;
-        if (rows.row >= w.query_length || rows.patch(key).is_hidden()) continue;
+        const auto patch = rows.patch((blocks.first + step) * N);
+        if (rows.row >= w.query_length || patch.is_hidden()) continue;
         float s[N / 2] = {};
         score(s, q, Memory::streamed(step, 0));
         uint32_t weights[N / 4];
-        rows.weigh(weights, s, out, key, step == 0);
+        rows.weigh(weights, s, out, patch, step == 0);
         accumulate(out, weights, Memory::streamed(step, 1));
     }
     rows.write(out);
 }
 
-template <int D, bool EXTRAS>
+template <int D, Extras EXTRAS>
 INLINE void query_grad(const Problem& p) {
     constexpr int N = 4096 / D;
     using Memory = Shared<D, N, 2>;
@@ -166,19 +169,19 @@ INLINE void query_grad(const Problem& p) {
     float dq[D / 2] = {};
     for (int step = 0; step < blocks.count; ++step, await_copies()) {
         fetch_keys<D, N, Memory>(p, w, kv_head, blocks, step + 1);
-        const int key = (blocks.first + step) * N;
-        if (rows.row >= w.query_length || rows.patch(key).is_hidden()) continue;
+        const auto patch = rows.patch((blocks.first + step) * N);
+        if (rows.row >= w.query_length || patch.is_hidden()) continue;
         float s[N / 2] = {}, grad[N / 2] = {};
         score(s, q, Memory::streamed(step, 0));
-        rows.weigh(s, key);
+        rows.weigh(s, patch);
         score(grad, d_out, Memory::streamed(step, 1));
-        rows.differentiate(grad, s, key);
+        rows.differentiate(grad, s, patch);
         accumulate(dq, grad, Memory::streamed(step, 0));
     }
     rows.write(dq);
 }
 
-template <int D, bool EXTRAS>
+template <int D, Extras EXTRAS>
 INLINE void key_grad(const Problem& p) {
     constexpr int N = 4096 / D;
     using Memory = Shared<D, N, 2>;
@@ -203,15 +206,15 @@ INLINE void key_grad(const Problem& p) {
 
     float dk[D / 2] = {}, dv[D / 2] = {};
     for (int step = 0; step < steps; ++step, await_copies()) {
-        const QuerySteps<N> at = next;
+        const auto patch = rows.patch(next);
         next.advance();
         fetch(step + 1);
-        if (rows.row >= w.key_length || rows.patch(at).is_hidden()) continue;
+        if (rows.row >= w.key_length || patch.is_hidden()) continue;
         float s[N / 2] = {}, grad[N / 2] = {};
         score<D>(s, Memory::held(0), Memory::streamed(step, 0));
-        rows.weigh(s, at, Memory::statistics(step));
+        rows.weigh(s, patch, Memory::statistics(step));
         score<D>(grad, Memory::held(1), Memory::streamed(step, 1));
-        rows.differentiate(grad, s, at, Memory::statistics(step));
+        rows.differentiate(grad, s, patch, Memory::statistics(step));
         accumulate(dv, s, Memory::streamed(step, 1));
         accumulate(dk, grad, Memory::streamed(step, 0));
     }
@@ -220,11 +223,12 @@ INLINE void key_grad(const Problem& p) {
 
 }  // namespace
 
-#define KERNEL(pass, D, name, EXTRAS, BLOCKS)                                                                      \
-    extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) pass##_##D##name(const __grid_constant__ Problem p) { \
-        pass<D, EXTRAS>(p);                                                                                        \
+#define KERNEL(pass, D, name, EXTRAS, BLOCKS)                     \
+    extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) \
+        pass##_##D##name(const __grid_constant__ Problem p) {     \
+        pass<D, EXTRAS>(p);                                       \
     }
-#define KERNELS(pass, D, BLOCKS) KERNEL(pass, D, , false, BLOCKS) KERNEL(pass, D, _extras, true, BLOCKS)
+#define KERNELS(pass, D, BLOCKS) KERNEL(pass, D, , NONE, BLOCKS) KERNEL(pass, D, _extras, ALL, BLOCKS)
 
 KERNELS(forward, 64, 2)
 KERNELS(forward, 128, 1)

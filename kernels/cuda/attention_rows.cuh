@@ -2,9 +2,9 @@
 #pragma once
 #include "attention_fragments.cuh"
 
-template <bool EXTRAS>
+template <Extras EXTRAS>
 INLINE uint32_t row_seed(const Problem& p, const Work& w, int query) {
-    if (!EXTRAS || !p.token_keys || query >= w.query_length) return 0;
+    if (EXTRAS != ALL || !p.token_keys || query >= w.query_length) return 0;
     return dropout_row_seed(p.token_keys[w.query_start + query], p.place);
 }
 
@@ -12,7 +12,7 @@ INLINE uint32_t row_seed(const Problem& p, const Work& w, int query) {
 //
 // Any number near a row's largest score will do to subtract from the scores. So a row keeps the largest of its first
 // block, and looks for a new one, and rescales its sums, only when the weights grow large. That is rare.
-template <int N, bool EXTRAS>
+template <int N, Extras EXTRAS>
 struct ForwardRows {
     static constexpr float LARGE_WEIGHT = 65536.f;
     const Problem& p;
@@ -26,12 +26,14 @@ struct ForwardRows {
         UNROLL for (int h = 0; h < 2; ++h) seeds[h] = row_seed<EXTRAS>(p, w, row + quad() + 8 * h);
     }
 
-    INLINE Patch<N, false, EXTRAS> patch(int key) const { return {p, w, w.head, row, key}; }
+    using Where = Patch<N, false, EXTRAS>;
+    INLINE Where patch(int key) const { return {p, w, w.head, row, key}; }
 
     // Turns scores into weights, to go with `sums`, the weighted sum of the values so far.
     template <int COUNT>
-    INLINE void weigh(uint32_t (&weights)[N / 4], float (&s)[N / 2], float (&sums)[COUNT], int key, bool first) {
-        const float shift = patch(key).adjust(s);
+    INLINE void weigh(uint32_t (&weights)[N / 4], float (&s)[N / 2], float (&sums)[COUNT], const Where& where,
+                      bool first) {
+        const float shift = where.adjust(s);
         float added[2];
         if (!first) exponentiate(weights, added, s, shift);
         if (first || __any_sync(WARP, added[0] + added[1] > LARGE_WEIGHT)) {
@@ -39,16 +41,17 @@ struct ForwardRows {
             exponentiate(weights, added, s, shift);
         }
         UNROLL for (int h = 0; h < 2; ++h) totals[h] += added[h];
-        if (EXTRAS && p.token_keys) {
+        if (EXTRAS == ALL && p.token_keys) {
             UNROLL for (int i = 0; i < N / 4; ++i) {
-                const auto kept = patch(key).keeps(seeds, i);
+                const auto kept = where.keeps(seeds, i);
                 if (!kept.low) weights[i] &= 0xffff0000u;
                 if (!kept.high) weights[i] &= 0xffffu;
             }
         }
     }
 
-    INLINE void exponentiate(uint32_t (&weights)[N / 4], float (&added)[2], const float (&s)[N / 2], float shift) const {
+    INLINE void exponentiate(uint32_t (&weights)[N / 4], float (&added)[2], const float (&s)[N / 2],
+                             float shift) const {
         const float scale = p.scale * LOG2_E;
         UNROLL for (int i = 0; i < N / 4; ++i) {
             const float low = fast_exp2(fmaf(s[2 * i], scale, -(maxima[i % 2] - shift)));
@@ -100,8 +103,13 @@ struct BiasGrad {
         residues[0] += grads.x, residues[1] += grads.y;
         if (where.is_before_radius() || where.is_after_radius()) {
             const float2 weight = row_sums(weights);
-            if (where.is_before_radius()) before += grads.x + grads.y, weight_before[0] += weight.x, weight_before[1] += weight.y;
-            else after += grads.x + grads.y, weight_after[0] += weight.x, weight_after[1] += weight.y;
+            if (where.is_before_radius()) {
+                before += grads.x + grads.y;
+                weight_before[0] += weight.x, weight_before[1] += weight.y;
+            } else {
+                after += grads.x + grads.y;
+                weight_after[0] += weight.x, weight_after[1] += weight.y;
+            }
             return;
         }
         const int distance = where.corner + 2 * place() - quad(), radius = where.p.radius;
@@ -120,13 +128,14 @@ struct BiasGrad {
 
     // Adds each diagonal's sum to its entry of the bias's gradient.
     //
-    // Diagonals 8j to 8j + 7 are gathered in an 8 x 8 block whose diagonals wrap around, so that three shuffles sum them
-    // all. Each of a quad's threads then keeps one such block in four.
+    // Diagonals 8j to 8j + 7 are gathered in an 8 x 8 block whose diagonals wrap around, so that three shuffles sum
+    // them all. Each of a quad's threads then keeps one such block in four.
     INLINE void sum_diagonals(const Problem& p, int head, const float (&grad)[N / 2], int corner) {
         const int lane = threadIdx.x % 32, diagonal = 2 * place() - quad();
         // The thread's part of diagonal 8j + e + `diagonal`.
         const auto part = [&](int j, int e) {
-            return (j >= 0 && j < N / 8 ? grad[4 * j + e] : 0.f) + (j >= -1 && j + 1 < N / 8 ? grad[4 * j + 6 + e] : 0.f);
+            return (j >= 0 && j < N / 8 ? grad[4 * j + e] : 0.f) +
+                   (j >= -1 && j + 1 < N / 8 ? grad[4 * j + 6 + e] : 0.f);
         };
         UNROLL for (int first = -2; first < N / 8; first += 4) {
             float kept = 0.f;
@@ -159,7 +168,7 @@ struct BiasGrad {
 };
 
 // The gradient of the 16 queries from `row`.
-template <int N, bool EXTRAS>
+template <int N, Extras EXTRAS>
 struct QueryGradRows {
     const Problem& p;
     const Work& w;
@@ -176,7 +185,8 @@ struct QueryGradRows {
         }
     }
 
-    INLINE Patch<N, false, EXTRAS> patch(int key) const { return {p, w, w.head, row, key}; }
+    using Where = Patch<N, false, EXTRAS>;
+    INLINE Where patch(int key) const { return {p, w, w.head, row, key}; }
 
     // Takes the output and its gradient as left operands.
     template <int PAIRS>
@@ -189,15 +199,14 @@ struct QueryGradRows {
     }
 
     // Turns scores into probabilities.
-    INLINE void weigh(float (&s)[N / 2], int key) const {
-        const float shift = patch(key).adjust(s), scale = p.scale * LOG2_E;
+    INLINE void weigh(float (&s)[N / 2], const Where& where) const {
+        const float shift = where.adjust(s), scale = p.scale * LOG2_E;
         UNROLL for (int i = 0; i < N / 2; ++i) s[i] = fast_exp2(fmaf(s[i], scale, -(lse[i / 2 % 2] - shift)));
     }
 
     // Turns the gradient of the probabilities into that of the scores.
-    INLINE void differentiate(float (&grad)[N / 2], const float (&weights)[N / 2], int key) {
-        const auto where = patch(key);
-        if (EXTRAS && p.token_keys) {
+    INLINE void differentiate(float (&grad)[N / 2], const float (&weights)[N / 2], const Where& where) {
+        if (EXTRAS == ALL && p.token_keys) {
             UNROLL for (int i = 0; i < N / 4; ++i) {
                 const auto kept = where.keeps(seeds, i);
                 grad[2 * i] = kept.low ? grad[2 * i] * p.keep_scale : 0.f;
@@ -205,7 +214,7 @@ struct QueryGradRows {
             }
         }
         UNROLL for (int i = 0; i < N / 2; ++i) grad[i] = weights[i] * (grad[i] - deltas[i / 2 % 2]);
-        if (EXTRAS && p.bias) bias_grad.add(where, grad, weights);
+        if (EXTRAS != NONE && p.bias) bias_grad.add(where, grad, weights);
     }
 
     template <int COUNT>
@@ -219,7 +228,7 @@ struct QueryGradRows {
             statistics[DELTA] = second ? deltas[1] : deltas[0];
             statistics[SEED] = __uint_as_float(second ? seeds[1] : seeds[0]);
         }
-        if (EXTRAS && p.bias) bias_grad.write(p, w.head);
+        if (EXTRAS != NONE && p.bias) bias_grad.write(p, w.head);
     }
 };
 
@@ -230,7 +239,10 @@ struct QuerySteps {
     int group, first_head, head, query;
 
     INLINE QuerySteps(const Problem& p, const Work& w, Blocks blocks)
-        : group(p.group()), first_head(w.head * group), head(first_head), query((blocks.first + blocks.count - 1) * N) {}
+        : group(p.group()),
+          first_head(w.head * group),
+          head(first_head),
+          query((blocks.first + blocks.count - 1) * N) {}
 
     INLINE void advance() {
         if (++head == first_head + group) head = first_head, query -= N;
@@ -238,13 +250,14 @@ struct QuerySteps {
 };
 
 // The gradients of the 16 keys and values from `row`. `statistics` are those of the step's queries.
-template <int N, bool EXTRAS>
+template <int N, Extras EXTRAS>
 struct KeyGradRows {
     const Problem& p;
     const Work& w;
     int row;
 
-    INLINE Patch<N, true, EXTRAS> patch(const QuerySteps<N>& at) const { return {p, w, at.head, row, at.query}; }
+    using Where = Patch<N, true, EXTRAS>;
+    INLINE Where patch(const QuerySteps<N>& at) const { return {p, w, at.head, row, at.query}; }
 
     // Of the thread's two columns in the j-th eight.
     static INLINE float2 pair(const float* statistics, int j, int which) {
@@ -252,8 +265,8 @@ struct KeyGradRows {
     }
 
     // Turns scores into probabilities.
-    INLINE void weigh(float (&s)[N / 2], const QuerySteps<N>& at, const float* statistics) const {
-        const float shift = patch(at).adjust(s), scale = p.scale * LOG2_E;
+    INLINE void weigh(float (&s)[N / 2], const Where& where, const float* statistics) const {
+        const float shift = where.adjust(s), scale = p.scale * LOG2_E;
         UNROLL for (int j = 0; j < N / 8; ++j) {
             const float2 lse = pair(statistics, j, LSE);
             UNROLL for (int i = 4 * j; i < 4 * j + 4; ++i)
@@ -262,14 +275,15 @@ struct KeyGradRows {
     }
 
     // Turns the gradient of the probabilities into that of the scores, and zeroes the weights that are dropped.
-    INLINE void differentiate(float (&grad)[N / 2], float (&weights)[N / 2], const QuerySteps<N>& at,
+    INLINE void differentiate(float (&grad)[N / 2], float (&weights)[N / 2], const Where& where,
                               const float* statistics) const {
-        if (EXTRAS && p.token_keys) {
-            const uint32_t key = mask_column(at.head, row + quad());
+        if (EXTRAS == ALL && p.token_keys) {
+            const uint32_t key = mask_column(where.head, row + quad());
             UNROLL for (int j = 0; j < N / 8; ++j) {
                 const float2 delta = pair(statistics, j, DELTA), seed = pair(statistics, j, SEED);
                 UNROLL for (int i = 4 * j; i < 4 * j + 4; ++i) {
-                    const uint32_t bits = dropout_pair_bits(__float_as_uint(i % 2 ? seed.y : seed.x), key / 2 + i / 2 % 2 * 4);
+                    const uint32_t bits =
+                        dropout_pair_bits(__float_as_uint(i % 2 ? seed.y : seed.x), key / 2 + i / 2 % 2 * 4);
                     const bool kept = (key % 2 ? bits >> 16 : bits & 0xffffu) >= p.threshold;
                     grad[i] = weights[i] * fmaf(grad[i], kept ? p.keep_scale : 0.f, -(i % 2 ? delta.y : delta.x));
                     if (!kept) weights[i] = 0.f;
@@ -278,7 +292,8 @@ struct KeyGradRows {
         } else {
             UNROLL for (int j = 0; j < N / 8; ++j) {
                 const float2 delta = pair(statistics, j, DELTA);
-                UNROLL for (int i = 4 * j; i < 4 * j + 4; ++i) grad[i] = weights[i] * (grad[i] - (i % 2 ? delta.y : delta.x));
+                UNROLL for (int i = 4 * j; i < 4 * j + 4; ++i)
+                    grad[i] = weights[i] * (grad[i] - (i % 2 ? delta.y : delta.x));
             }
         }
     }

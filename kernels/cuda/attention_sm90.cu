@@ -66,8 +66,14 @@ struct Shared {
     static INLINE Barrier free(Position at, int part) { return barrier(1 + at.stage * PARTS + part, 1); }
 
     static INLINE void await(Position at, int part = 0) { full(at, part).wait(at.lap); }
-    static INLINE void release(Position at, int part = 0) { free(at, part).arrive_as_warp(); }
-    static INLINE void release_held() { held_free().arrive_as_warp(); }
+
+    // compute-sanitizer takes a thread's reads to be over only once that thread has arrived. So every thread releases
+    // what threads read, and a warp releases as one what only the tensor cores read.
+    static INLINE void release_held() { held_free().arrive(); }
+    static INLINE void release(Position at, int part = 0) {
+        if (WITH_STATISTICS) free(at, part).arrive();
+        else free(at, part).arrive_as_warp();
+    }
 
     // Passes over steps of which the warpgroup's own rows see nothing.
     static INLINE void skip(int steps, Position& at, int warp) {
@@ -91,7 +97,7 @@ struct Shared {
     static INLINE void run(const Problem& p, int* counter, Produce produce, Consume consume) {
         if (threadIdx.x < BARRIER_PAIRS) {
             barrier(threadIdx.x, 0).init(1);
-            barrier(threadIdx.x, 1).init(CONSUMER_WARPS);
+            barrier(threadIdx.x, 1).init(CONSUMER_WARPS * (threadIdx.x == 0 || WITH_STATISTICS ? 32 : 1));
             asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
         }
         __syncthreads();
@@ -118,8 +124,9 @@ struct Shared {
             for (int lap = 0;; lap ^= 1) {
                 held_full().wait(lap);
                 const Work& next = work();
-                const Work w = {uniform(next.head), uniform(next.row), uniform(next.query_start), uniform(next.query_length),
-                                uniform(next.key_start), uniform(next.key_length), uniform(next.first_query_tile)};
+                const Work w = {uniform(next.head), uniform(next.row), uniform(next.query_start),
+                                uniform(next.query_length), uniform(next.key_start), uniform(next.key_length),
+                                uniform(next.first_query_tile)};
                 if (w.head < 0) break;
                 at = {uniform(at.stage), uniform(at.lap)};
                 consume(w, at, warp);
@@ -134,6 +141,9 @@ INLINE int own_key_steps(const Problem& p, const Work& w, Blocks blocks, int war
     const Blocks own = w.keys_seen<N>(p, w.row + warp / 4 * 64, w.row + warp / 4 * 64 + 64);
     return own.count ? own.first + own.count - blocks.first : 0;
 }
+
+// The rows that a backward pass streams in a step: as many as the registers can take.
+INLINE constexpr int backward_step(int width, Extras extras) { return width == 64 && extras == NONE ? 128 : 64; }
 
 constexpr int K = 0, V = 1;
 
@@ -150,7 +160,7 @@ INLINE void stream_keys(const Problem& p, const Maps& maps, const Work& w, typen
     }
 }
 
-template <int D, bool EXTRAS>
+template <int D, Extras EXTRAS>
 INLINE void forward(const Problem& p, const Maps& maps, int* counter) {
     constexpr int N = 128, STAGES = D == 64 ? 4 : 3;
     using Memory = Shared<D, 1, N, STAGES, 2, false>;
@@ -176,10 +186,11 @@ INLINE void forward(const Problem& p, const Maps& maps, int* counter) {
                 if (!first) accumulate(out, weights, Memory::streamed(last, V));
                 score(s, q, Memory::streamed(at, K));
                 pass_turn(warp);
+                const auto patch = rows.patch((blocks.first + step) * N);
                 await_products<0>(s);
                 Memory::release(at, K);
                 if (!first) pin(out), Memory::release(last, V);
-                rows.weigh(weights, s, out, (blocks.first + step) * N, first);
+                rows.weigh(weights, s, out, patch, first);
                 last = at;
                 at.advance();
             };
@@ -197,9 +208,9 @@ INLINE void forward(const Problem& p, const Maps& maps, int* counter) {
     Memory::template run<false>(p, counter, produce, consume);
 }
 
-template <int D, bool EXTRAS, int N = D == 64 && !EXTRAS ? 128 : 64, int SPLIT = 0, bool LEAN = true>
+template <int D, Extras EXTRAS>
 INLINE void query_grad(const Problem& p, const Maps& maps, int* counter) {
-    constexpr int STAGES = 32768 / (N * D);
+    constexpr int N = backward_step(D, EXTRAS), STAGES = 32768 / (N * D);
     using Memory = Shared<D, 3, N, STAGES, 1, false>;
     const auto produce = [&](const Work& w, Slot<STAGES>& at) {
         copy_tile<D>(Memory::held(0), maps.q, w.head, w.query_start + w.row, Memory::held_full());
@@ -219,22 +230,20 @@ INLINE void query_grad(const Problem& p, const Maps& maps, int* counter) {
             uint32_t grads[N / 4];
             auto last = at;
             const auto take_step = [&](int step, bool first) {
-                const int key = (blocks.first + step) * N;
+                const auto patch = rows.patch((blocks.first + step) * N);
                 float s[N / 2], grad[N / 2];
                 Memory::await(at);
                 take_turn(warp);
                 if (!first) accumulate(dq, grads, Memory::streamed(last, K));
                 score(s, q, Memory::streamed(at, K));
                 // The next product needs the registers of the first.
-                if (!first && LEAN) await_products<1>(dq), Memory::release(last);
+                if (!first) await_products<1>(dq), Memory::release(last);
                 score(grad, d_out, Memory::streamed(at, V));
                 pass_turn(warp);
                 await_products<1>(s);
-                if (!first && !LEAN) pin(dq), Memory::release(last);
-                rows.weigh(s, key);
-                if (SPLIT) pin(s), Memory::await(at);
+                rows.weigh(s, patch);
                 await_products<0>(grad);
-                rows.differentiate(grad, s, key);
+                rows.differentiate(grad, s, patch);
                 pack(grads, grad);
                 last = at;
                 at.advance();
@@ -252,9 +261,9 @@ INLINE void query_grad(const Problem& p, const Maps& maps, int* counter) {
     Memory::template run<false>(p, counter, produce, consume);
 }
 
-template <int D, bool EXTRAS, int N = 64, int SPLIT = 0, bool LEAN = true>
+template <int D, Extras EXTRAS>
 INLINE void key_grad(const Problem& p, const Maps& maps, int* counter) {
-    constexpr int STAGES = 32768 / (N * D), Q = 0, D_OUT = 1;
+    constexpr int N = backward_step(D, EXTRAS), STAGES = 32768 / (N * D), Q = 0, D_OUT = 1;
     constexpr bool IN_REGISTERS = D == 64 && N == 64;
     using Memory = Shared<D, 2, N, STAGES, 1, true>;
     const auto produce = [&](const Work& w, Slot<STAGES>& at) {
@@ -288,21 +297,23 @@ INLINE void key_grad(const Problem& p, const Maps& maps, int* counter) {
                 accumulate(dk, grads, Memory::streamed(last, Q));
             };
             const auto take_step = [&](bool first) {
+                const auto patch = rows.patch(step);
                 float s[N / 2], grad[N / 2];
                 Memory::await(at);
                 take_turn(warp);
                 if (!first) sum();
                 score(s, k, Memory::streamed(at, Q));
                 // The next product needs the registers of the sums' weights.
-                if (!first && LEAN) await_products<1>(dk, dv), Memory::release(last);
+                if (!first) await_products<1>(dk, dv), Memory::release(last);
                 score(grad, v, Memory::streamed(at, D_OUT));
                 pass_turn(warp);
                 await_products<1>(s);
-                if (!first && !LEAN) pin(dk), pin(dv), Memory::release(last);
-                rows.weigh(s, step, Memory::statistics(at));
-                if (SPLIT) pin(s), Memory::await(at);
+                rows.weigh(s, patch, Memory::statistics(at));
+                // ptxas moves a wait for products to the top of its basic block. A wait for a stage, even a full one,
+                // ends the block, so that the exponentials overlap the product. Wide heads are faster without.
+                if (D == 64) pin(s), Memory::await(at);
                 await_products<0>(grad);
-                rows.differentiate(grad, s, step, Memory::statistics(at));
+                rows.differentiate(grad, s, patch, Memory::statistics(at));
                 pack(weights, s);
                 pack(grads, grad);
                 last = at;
@@ -325,17 +336,12 @@ INLINE void key_grad(const Problem& p, const Maps& maps, int* counter) {
 
 }  // namespace
 
-#ifdef VARIANTS
-#define KERNEL(name, THREADS, ...)                                                                                  \
-    extern "C" __global__ void __launch_bounds__(THREADS, 1)                                                        \
-        name(const __grid_constant__ Problem p, const __grid_constant__ Maps maps, int* counter) { __VA_ARGS__(p, maps, counter); }
-#else
 #define KERNEL(pass, D, name, EXTRAS)                                                                       \
     extern "C" __global__ void __launch_bounds__(THREADS, 1)                                                \
         pass##_##D##name(const __grid_constant__ Problem p, const __grid_constant__ Maps maps, int* counter) { \
         pass<D, EXTRAS>(p, maps, counter);                                                                  \
     }
-#define KERNELS(pass, D) KERNEL(pass, D, , false) KERNEL(pass, D, _extras, true)
+#define KERNELS(pass, D) KERNEL(pass, D, , NONE) KERNEL(pass, D, _bias, BIAS) KERNEL(pass, D, _extras, ALL)
 
 KERNELS(forward, 64)
 KERNELS(forward, 128)
@@ -343,4 +349,3 @@ KERNELS(query_grad, 64)
 KERNELS(query_grad, 128)
 KERNELS(key_grad, 64)
 KERNELS(key_grad, 128)
-#endif

@@ -10,13 +10,13 @@ use rayon::prelude::*;
 
 use super::matrix::Matrix;
 use super::{Attention, OP, Qkv, Saved, mask_column};
+use crate::cpu::{dot, exp, max_of, sum_of, vectorised};
 use crate::dropout::{keeps, row_seed};
 use crate::{check, empty, host};
 
 const QUERY_BLOCK: usize = 64;
 /// Below this many multiplications, handing work to other threads costs more than it saves.
 const THREADED_WORK: usize = 1 << 19;
-const LANES: usize = 16;
 
 pub(super) fn forward(attention: &Attention, qkv: &Qkv) -> Result<(Tensor, Tensor)> {
     let results = run(attention, qkv, |head| head.forward())?;
@@ -144,13 +144,13 @@ impl Head<'_> {
             let (q, k, v) = (self.q.rows(rows.clone()), self.k.rows(keys.clone()), self.v.rows(keys.clone()));
             q.times(k.t(), self.attention.scale, &mut scores, false);
             for (query, row) in rows.clone().zip(scores.chunks_exact_mut(keys.len())) {
-                pulp::Arch::new().dispatch(
+                vectorised(
                     #[inline(always)]
                     || {
                         let (seen, row) = self.bias_and_mask(query, &keys, row);
-                        let max = reduce(row, f32::NEG_INFINITY, |a, b| if b > a { b } else { a });
+                        let max = max_of(row, |score| score);
                         row.iter_mut().for_each(|score| *score = exp(*score - max));
-                        let sum = reduce(row, 0.0, |a, b| a + b);
+                        let sum = sum_of(row, f64::from) as f32;
                         let share = 1.0 / sum;
                         row.iter_mut().for_each(|weight| *weight *= share);
                         self.drop_out(query, seen.start, row);
@@ -177,7 +177,7 @@ impl Head<'_> {
             d_output.rows(rows.clone()).times(v.t(), 1.0, &mut d_scores, false);
             let both = scores.chunks_exact_mut(keys.len()).zip(d_scores.chunks_exact_mut(keys.len()));
             for (query, (row, d_row)) in rows.clone().zip(both) {
-                pulp::Arch::new().dispatch(
+                vectorised(
                     #[inline(always)]
                     || {
                         let (seen, row) = self.bias_and_mask(query, &keys, row);
@@ -242,8 +242,8 @@ impl Head<'_> {
     fn add_bias_grad(&self, query: usize, seen: &Range<usize>, d_row: &[f32], sums: &mut [f64]) {
         let Some(last) = sums.len().checked_sub(1) else { return };
         let (near, entry) = self.near(query, seen);
-        sums[0] += f64::from(reduce(&d_row[..near.start], 0.0, |a, b| a + b));
-        sums[last] += f64::from(reduce(&d_row[near.end..], 0.0, |a, b| a + b));
+        sums[0] += sum_of(&d_row[..near.start], f64::from);
+        sums[last] += sum_of(&d_row[near.end..], f64::from);
         sums[entry..].iter_mut().zip(&d_row[near]).for_each(|(sum, &grad)| *sum += f64::from(grad));
     }
 
@@ -273,31 +273,4 @@ fn keep_only<'r>(row: &'r mut [f32], keys: &Range<usize>, seen: &Range<usize>) -
     row[..start].fill(0.0);
     row[end..].fill(0.0);
     &mut row[start..end]
-}
-
-/// Folds in independent lanes, which the compiler turns into vectors without reordering anything.
-#[inline(always)]
-fn reduce(values: &[f32], identity: f32, op: impl Fn(f32, f32) -> f32) -> f32 {
-    let (chunks, rest) = values.as_chunks::<LANES>();
-    let mut lanes = [identity; LANES];
-    for chunk in chunks {
-        lanes = std::array::from_fn(|lane| op(lanes[lane], chunk[lane]));
-    }
-    lanes.iter().chain(rest).fold(identity, |total, &value| op(total, value))
-}
-
-#[inline(always)]
-fn dot(a: &[f32], b: &[f32]) -> f32 {
-    a.iter().zip(b).map(|(a, b)| a * b).sum()
-}
-
-/// eˣ for x up to 88, with no branch. It is zero where products with it would be slow subnormals.
-#[inline(always)]
-fn exp(x: f32) -> f32 {
-    const ROUND: f32 = 12_582_912.0;
-    let shifted = x * std::f32::consts::LOG2_E + ROUND;
-    let n = shifted - ROUND;
-    let r = x - n * (355.0 / 512.0) + n * 2.121_944_4e-4;
-    let series = [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0f32].iter().fold(1.0 / 5040.0, |sum, f| sum * r + 1.0 / f);
-    if x < -60.0 { 0.0 } else { series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23) }
 }

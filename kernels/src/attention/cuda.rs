@@ -94,20 +94,21 @@ fn launch(gpu: &Gpu, problem: &Problem, like: &Tensor, passes: &[Pass]) -> Resul
 
     let width = head_dim.next_multiple_of(64);
     let extras = if problem.bias != 0 || problem.token_keys != 0 { "_extras" } else { "" };
-    let name = |pass: &Pass| format!("{}_{width}{extras}", pass.name());
+    let name = |pass: &Pass, extras: &str| format!("{}_{width}{extras}", pass.name());
     // The copy engine takes no empty operand.
     if gpu.capability() != (9, 0) || problem.queries.tokens == 0 || problem.keys.tokens == 0 {
         return passes.iter().try_for_each(|pass| {
             let grid = Grid { shared_bytes: pass.mma_shared_bytes(width), ..Grid::new(pass.items(problem), 256) };
-            gpu.launch(&MMA, &name(pass), grid, &[problem])
+            gpu.launch(&MMA, &name(pass, extras), grid, &[problem])
         });
     }
 
+    let extras = if problem.bias != 0 && problem.token_keys == 0 { "_bias" } else { extras };
     let maps = Maps::new(problem)?;
     let counters = Tensor::zeros(passes.len(), DType::U32, like.device())?;
     passes.iter().enumerate().try_for_each(|(index, pass)| {
         let grid = Grid { shared_bytes: 227 * 1024, ..Grid::new(pass.items(problem).min(gpu.multiprocessors()), 384) };
-        gpu.launch(&HOPPER, &name(pass), grid, &[problem, &maps, &address(&counters.narrow(0, index, 1)?)?])
+        gpu.launch(&HOPPER, &name(pass, extras), grid, &[problem, &maps, &address(&counters.narrow(0, index, 1)?)?])
     })
 }
 

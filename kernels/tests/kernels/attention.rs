@@ -204,10 +204,13 @@ fn awkward_head_sizes_and_alignments() -> Result<()> {
     Case { margin: 3, ..case }.matches_twin()
 }
 
+/// More work items than a GPU has multiprocessors.
 #[test]
 fn many_samples_and_heads() -> Result<()> {
     const LENGTHS: &[usize] = &[9, 130, 17, 2, 5, 31, 8, 3, 12, 7, 1, 4, 20, 6, 11, 2, 9, 14, 3, 5];
-    Case { queries: LENGTHS, keys: LENGTHS, heads: 22, kv_heads: 11, head_dim: 16, ..CAUSAL }.matches_twin()
+    let case = Case { queries: LENGTHS, keys: LENGTHS, heads: 22, kv_heads: 11, head_dim: 16, ..CAUSAL };
+    case.matches_twin()?;
+    Case { head_dim: 72, radius: Some(6), dropout: Some(0.2), ..case }.matches_twin()
 }
 
 #[test]
