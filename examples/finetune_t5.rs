@@ -14,7 +14,8 @@ const GLOBAL_BATCH: usize = 8;
 
 fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1);
-    let [model, data] = ["google/flan-t5-small", "data/pirate.jsonl"].map(|default| arguments.next().unwrap_or(default.to_owned()));
+    let [model, data] =
+        ["google/flan-t5-small", "data/pirate.jsonl"].map(|default| arguments.next().unwrap_or(default.to_owned()));
 
     let folder = ModelFolder::open(&model, true)?;
     let (spec, weights) = (folder.spec(&ModelOptions::default())?, Weights::open(&folder.weight_files()?)?);
@@ -29,7 +30,8 @@ fn main() -> Result<()> {
         let say = |line: String| (group.rank() == 0).then(|| println!("{line}"));
         let mut engine = Engine::new(config.clone(), group.clone())?;
         let model = engine.load(&weights, |vb| spec.build(vb))?;
-        let answer = |engine: &Engine| tokenizer.decode(&model.generate(engine, &question, 32, tokenizer.stop_tokens())?);
+        let answer =
+            |engine: &Engine| tokenizer.decode(&model.generate(engine, &question, 32, tokenizer.stop_tokens())?);
 
         say(format!("before: {}", answer(&engine)?));
         // A row is a sample and the key of its dropout masks, which is new each time that the sample comes up.

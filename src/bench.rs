@@ -8,7 +8,7 @@ use candle_core::{Error, Result, bail};
 use candle_zero::{Blueprint, Engine, Group, LrSchedule, Weights, ZeroConfig};
 use candle_zero_kernels::mix;
 use candle_zero_models::{ModelSpec, Sample};
-use candle_zero_train::{host_peak_bytes, peak_bytes, train_step};
+use candle_zero_train::{Profile, host_peak_bytes, peak_bytes, train_step};
 use clap::Args;
 use serde_json::{Map, Value, json};
 
@@ -32,6 +32,9 @@ pub struct Flags {
     /// Steps before those
     #[arg(long, value_name = "N", default_value_t = 2)]
     warmup: usize,
+    /// On several CPU ranks: time the steps again with collectives slowed to take this share of the step
+    #[arg(long, value_name = "SHARE")]
+    slow_collectives: Option<f64>,
     #[command(flatten)]
     compute: Compute,
     #[command(flatten)]
@@ -93,13 +96,20 @@ impl<'a> Bench<'a> {
             Launch::new(flags.compute.device.or(workload.device).or(Some(DeviceKind::Cuda)), flags.step.ranks)?;
         let mut config = flags.step.zero_config(flags.compute.dtype(launch.device), launch.ranks);
         config.recompute |= workload.recompute;
-        config.schedule =
-            LrSchedule::new(flags.step.decay(), flags.step.warmup_steps, (flags.warmup + flags.steps) as u64);
+        // The timed steps, perhaps twice, and one that is profiled.
+        let steps = flags.warmup + flags.steps * (1 + usize::from(flags.slow_collectives.is_some())) + 1;
+        config.schedule = LrSchedule::new(flags.step.decay(), flags.step.warmup_steps, steps as u64);
         let spec = ModelSpec::new(&workload.config, &flags.compute.model_options(flags.step.dropout))
             .map_err(|error| error.context(format!("the config of {}", flags.name)))?;
         if spec.is_encoder_decoder() != workload.target.is_some() {
             bail!("{}: the field target must be given for an encoder-decoder, and for no other model", flags.name);
         }
+        if flags.slow_collectives.is_some_and(|share| {
+            !(0.01..=100.0).contains(&share) || launch.device != DeviceKind::Cpu || launch.ranks == 1
+        }) {
+            bail!("--slow-collectives takes a share from 0.01 to 100, and needs several CPU ranks");
+        }
+        flags.step.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
         Blueprint::of(&config, &Weights::random(), |vb| spec.build(vb))?;
         Ok(Self { flags, workload, launch, config, spec, started })
     }
@@ -121,22 +131,32 @@ impl<'a> Bench<'a> {
         let mut engine = Engine::new(self.config.clone(), group.clone())?;
         let model = engine.load(&Weights::random(), |vb| self.spec.build(vb))?;
 
-        let (mut seconds, mut loss, mut first_step_after) = (Vec::new(), None, None);
-        for step in 0..flags.warmup + flags.steps {
-            let keys: Vec<u64> = (0..rows as u64).map(|row| mix(mix(self.config.seed, step as u64), row)).collect();
+        let (mut next_row, mut first_step_after) = (0, None);
+        // Returns the step's seconds and loss.
+        let mut step = || {
+            let keys: Vec<u64> = (next_row..next_row + rows).map(|row| mix(self.config.seed, row as u64)).collect();
+            next_row += rows;
             let before = Instant::now();
-            loss = train_step(&mut engine, &model, &keys, rows_each, |&key| [(self.random_sample(key), key)])?.loss;
+            let step = train_step(&mut engine, &model, &keys, rows_each, |&key| [(self.random_sample(key), key)])?;
             // The step returns while the update is still running.
             group.device().synchronize()?;
-            seconds.push(before.elapsed().as_secs_f64());
             first_step_after.get_or_insert(self.started.elapsed().as_secs_f64());
-        }
-        let timed = &mut seconds[flags.warmup..];
-        timed.sort_by(f64::total_cmp);
-        let step_s = (timed[(timed.len() - 1) / 2] + timed[timed.len() / 2]) / 2.0;
+            Ok((before.elapsed().as_secs_f64(), step.loss))
+        };
+        (0..flags.warmup).try_for_each(|_| step().map(drop))?;
+        let (sent_before, warm_peak) = (group.bytes_sent(), gpu_peak(&group)?);
+        let (step_s, loss) = median_of(flags.steps, &mut step)?;
+        let bytes_sent = (group.bytes_sent() - sent_before) / flags.steps as u64;
+        let slowed = flags.slow_collectives.map(|share| {
+            group.slow_down(bytes_sent as f64 / (share * step_s))?;
+            median_of(flags.steps, &mut step).map(|(seconds, _)| seconds)
+        });
+        let slowed_step_s = slowed.transpose()?;
+        let (_, profile) = Profile::record(group.device(), step)?;
+
         let tokens = rows * (workload.seq.get() + workload.target.map_or(0, NonZeroUsize::get));
         let largest_gib = |bytes: Option<u64>| bytes.map(|own| group.max(own as f64 / f64::from(1 << 30))).transpose();
-        let on_gpu = if group.device().is_cuda() { peak_bytes(group.device())? } else { Some(0) };
+        let peak = gpu_peak(&group)?;
         let result = json!({
             "workload": flags.name,
             "implementation": self.spec.implementation().name(),
@@ -144,12 +164,36 @@ impl<'a> Bench<'a> {
             "step_s": step_s,
             "tokens_per_s": (tokens as f64 / step_s).round(),
             "loss": loss,
-            "gpu_peak_gib": largest_gib(on_gpu)?,
+            "gpu_peak_gib": largest_gib(peak)?,
+            "gpu_growth_gib": largest_gib(peak.zip(warm_peak).map(|(peak, warm)| peak - warm))?,
             "host_peak_gib": largest_gib(host_peak_bytes())?,
             "first_step_after_s": first_step_after,
+            "forward_s": profile.phase_seconds("forward"),
+            "backward_s": profile.phase_seconds("backward"),
+            "update_s": profile.phase_seconds("update"),
+            "bytes_sent": bytes_sent,
+            "slowed_step_s": slowed_step_s,
         });
-        if group.rank() == 0 { print_result(result) } else { Ok(()) }
+        if group.rank() > 0 {
+            return Ok(());
+        }
+        if let Some(path) = &flags.step.profile {
+            profile.write_trace(path)?;
+            print_result(profile)?;
+        }
+        print_result(result)
     }
+}
+
+fn gpu_peak(group: &Group) -> Result<Option<u64>> {
+    if group.device().is_cuda() { peak_bytes(group.device()) } else { Ok(Some(0)) }
+}
+
+/// The median seconds of `count` steps, at least one, and the last one's loss.
+fn median_of(count: usize, step: &mut impl FnMut() -> Result<(f64, Option<f64>)>) -> Result<(f64, Option<f64>)> {
+    let (mut seconds, losses): (Vec<f64>, Vec<_>) = (0..count).map(|_| step()).collect::<Result<_>>()?;
+    seconds.sort_by(f64::total_cmp);
+    Ok(((seconds[(count - 1) / 2] + seconds[count / 2]) / 2.0, losses[count - 1]))
 }
 
 pub fn run(flags: Flags) -> std::result::Result<(), Failure> {

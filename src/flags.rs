@@ -1,5 +1,7 @@
 //! The flags that several commands share.
 
+use std::path::PathBuf;
+
 use candle_core::DType;
 use candle_zero::{Decay, Stage, ZeroConfig};
 use candle_zero_models::{Implementation, ModelOptions};
@@ -132,6 +134,9 @@ pub struct StepFlags {
     /// Keys the order of the rows, dropout and random weights
     #[arg(long, default_value_t = 42)]
     seed: u64,
+    /// Write one step's timeline for Perfetto to this file, and print where its time went
+    #[arg(long, value_name = "FILE")]
+    pub profile: Option<PathBuf>,
 
     #[arg(long, default_value = "adamw", ignore_case = true, help_heading = "Optimizer")]
     optim: Optimizer,

@@ -103,6 +103,7 @@ impl Flags {
         config.eval_data = self.eval_data.clone();
         config.eval_steps = self.eval_steps.map(|steps| steps as u64);
         config.eval_on_start = self.eval_on_start;
+        config.profile = self.step.profile.clone();
         config.save_dtype = self.save_dtype.map(Into::into);
         config
     }

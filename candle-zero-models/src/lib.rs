@@ -11,6 +11,7 @@ mod keys;
 mod network;
 mod sample;
 mod spec;
+#[cfg(feature = "stock")]
 mod stock;
 mod tuned;
 

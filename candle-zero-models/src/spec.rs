@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::Model;
 use crate::keys::Keys;
 use crate::network::Architecture;
-use crate::{stock, tuned};
+use crate::tuned;
 
 /// Whose code computes the model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,7 +66,10 @@ impl ModelSpec {
             options.implementation.unwrap_or(if tuned { Implementation::Tuned } else { Implementation::Stock });
         let architecture = match implementation {
             Implementation::Tuned if tuned => tuned::architecture(&family, keys, options)?,
-            Implementation::Stock => stock::architecture(&family, keys, options)?,
+            #[cfg(feature = "stock")]
+            Implementation::Stock => crate::stock::architecture(&family, keys, options)?,
+            #[cfg(not(feature = "stock"))]
+            Implementation::Stock => bail!("running {family} as a stock model needs a build with the `stock` feature"),
             Implementation::Tuned => {
                 let reason = format!("unknown architecture; the tuned families are {}", tuned::FAMILIES.join(", "));
                 return Err(keys.refuse("model_type", &reason));

@@ -52,6 +52,8 @@ pub struct TrainConfig {
     pub eval_on_start: bool,
     /// The type of the saved weights; by default the one that was trained in.
     pub save_dtype: Option<DType>,
+    /// Write a trace of rank 0's third step, or of its last if there are fewer, to this file.
+    pub profile: Option<PathBuf>,
 }
 
 impl TrainConfig {
@@ -78,6 +80,7 @@ impl TrainConfig {
             eval_steps: None,
             eval_on_start: false,
             save_dtype: None,
+            profile: None,
         }
     }
 

@@ -16,6 +16,7 @@ mod data;
 mod memory;
 mod order;
 mod output;
+mod profile;
 mod step;
 mod trainer;
 
@@ -23,5 +24,6 @@ pub use config::TrainConfig;
 pub use data::{DataOptions, Dataset, Tokenizer};
 pub use memory::{host_peak_bytes, peak_bytes};
 pub use output::Metrics;
+pub use profile::Profile;
 pub use step::{evaluate, train_step};
 pub use trainer::{Summary, Trainer};

@@ -32,16 +32,21 @@ pub struct Metrics {
     pub eval_loss: Option<f64>,
 }
 
-fn failed(path: &Path, error: std::io::Error) -> Error {
+pub(crate) fn failed(path: &Path, error: std::io::Error) -> Error {
     Error::Msg(format!("cannot write {}: {error}", path.display()))
 }
 
-/// Fails unless a run could write `folder` without overwriting anything. Leaves no trace.
-pub(crate) fn check(folder: &Path) -> Result<()> {
-    let absolute = std::path::absolute(folder).map_err(|error| failed(folder, error))?;
+/// Fails unless `path`, and the folders that lead to it, could be made. Leaves no trace.
+pub(crate) fn check_writable(path: &Path) -> Result<()> {
+    let absolute = std::path::absolute(path).map_err(|error| failed(path, error))?;
     let existing = absolute.ancestors().find(|path| path.symlink_metadata().is_ok()).unwrap_or(&absolute);
-    tempfile::tempfile_in(existing).map_err(|error| failed(folder, error))?;
-    if existing != absolute {
+    tempfile::tempfile_in(existing).map(drop).map_err(|error| failed(path, error))
+}
+
+/// Fails unless a run could write `folder` without overwriting anything.
+pub(crate) fn check(folder: &Path) -> Result<()> {
+    check_writable(folder)?;
+    if !folder.exists() {
         return Ok(());
     }
     let entries = std::fs::read_dir(folder).map_err(|error| failed(folder, error))?;

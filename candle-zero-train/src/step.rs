@@ -2,6 +2,7 @@
 
 use candle_core::{Result, bail};
 use candle_zero::{Engine, Step};
+use candle_zero_kernels::profile::{self, Kind};
 use candle_zero_models::{Batch, Model, Sample};
 
 use crate::Dataset;
@@ -19,7 +20,9 @@ pub fn train_step<Row: Clone, Samples: IntoIterator<Item = (Sample, u64)>>(
 ) -> Result<Step> {
     let mut micro_batches = engine.group().micro_batches(rows, rows_each).into_iter().peekable();
     while let Some(micro_batch) = micro_batches.next() {
+        let forward = profile::span(Kind::Phase, "forward");
         let loss = model.loss(&Batch::training(micro_batch.rows().iter().flat_map(&samples_of)))?;
+        drop(forward);
         let targets = micro_batch.count(loss.targets);
         if micro_batches.peek().is_none() {
             return engine.backward_step(&loss.sum, targets);

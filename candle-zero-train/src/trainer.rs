@@ -9,10 +9,13 @@ use candle_zero_models::{Implementation, Model, ModelFolder, ModelSpec};
 
 use crate::order::{self, Row};
 use crate::output::{self, Output};
-use crate::{Dataset, Metrics, TrainConfig, evaluate, peak_bytes, train_step};
+use crate::{Dataset, Metrics, Profile, TrainConfig, evaluate, peak_bytes, train_step};
 
 /// Steps in a row with a gradient that is not finite, after which a run is given up.
 const MAX_SKIPPED_STEPS: u32 = 20;
+
+/// The first two steps load kernels and fill the memory pool.
+const PROFILED_STEP: u64 = 3;
 
 /// How a run ended.
 #[derive(Clone, Debug, PartialEq)]
@@ -42,6 +45,7 @@ impl Trainer {
     pub fn new(mut config: TrainConfig) -> Result<Self> {
         config.check()?;
         output::check(&config.output_dir)?;
+        config.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
         // The configuration first, so that an unknown architecture is refused before its weights are downloaded.
         let folder = ModelFolder::open(&config.model, false)?;
         let spec = folder.spec(&config.model_options)?;
@@ -135,7 +139,17 @@ impl Trainer {
         let started = Instant::now();
         let step_key = mix(!self.config.zero.seed, number);
         let samples_of = |row: &Row| row.clone().map(|sample| (self.data.sample(sample), mix(step_key, sample as u64)));
-        let step = train_step(engine, model, rows, self.config.batch_size, samples_of)?;
+        let (device, is_first_rank) = (engine.device().clone(), engine.group().rank() == 0);
+        let mut train = || train_step(engine, model, rows, self.config.batch_size, samples_of);
+        let step = match &self.config.profile {
+            Some(path) if is_first_rank && number == PROFILED_STEP.min(self.total_steps) => {
+                let (step, profile) = Profile::record(&device, train)?;
+                profile.write_trace(path)?;
+                tracing::info!("step {number}, traced in {}:\n{profile}", path.display());
+                step
+            }
+            _ => train()?,
+        };
         let seconds = started.elapsed().as_secs_f64();
 
         let lengths = rows.iter().cloned().flatten().map(|sample| self.data.lengths(sample));

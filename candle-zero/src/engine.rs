@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::VarBuilder;
+use candle_zero_kernels::profile::{self, Kind};
 use candle_zero_kernels::{self as kernels, AdamWStep, Target};
 
 use crate::dropout::Stream;
@@ -126,6 +127,7 @@ impl Engine {
         if !loss_sum.track_op() {
             bail!("the loss depends on no trainable tensor: it was detached, or computed inside `no_grad`");
         }
+        let _span = profile::span(Kind::Phase, "backward");
         let is_alone = self.group().size() == 1;
         let nothing_is_summed = is_alone && is_last && self.tally.micro_batches == 0;
         let backward = Backward {
@@ -160,6 +162,7 @@ impl Engine {
     ///
     /// The host waits here for the backward, which is its only wait in a step, but not for the update.
     pub fn step(&mut self) -> Result<Step> {
+        let _span = profile::span(Kind::Phase, "update");
         let runtime = self.runtime.clone();
         let Runtime { config, group, .. } = &*runtime;
         let (registry, mut units) = (runtime.registry.lock(), runtime.units()?);

@@ -20,6 +20,7 @@ use std::sync::Arc;
 use candle_core::{
     CpuStorage, CudaStorage, CustomOp1, CustomOp2, DType, Error, Layout, Result, Shape, Storage, Tensor, bail,
 };
+use candle_zero_kernels::profile::{self, Kind, Span};
 use parking_lot::Mutex;
 
 use crate::runtime::Runtime;
@@ -130,8 +131,11 @@ impl Site {
         Ok(Self { runtime: first.runtime.clone(), units })
     }
 
-    fn enter(&self) -> Result<Vec<Hold>> {
-        self.units.iter().map(|&unit| self.runtime.units()?.enter(unit)).collect()
+    /// The block may run while the result lives.
+    fn enter(&self) -> Result<(Vec<Hold>, Span)> {
+        let mut units = self.runtime.units()?;
+        let span = profile::span(Kind::Unit, self.units.last().map_or("", |&unit| units.name(unit)));
+        Ok((self.units.iter().map(|&unit| units.enter(unit)).collect::<Result<_>>()?, span))
     }
 
     fn await_gradients(&self) -> Result<Vec<Hold>> {

@@ -102,6 +102,10 @@ impl Units {
         Ok(units)
     }
 
+    pub fn name(&self, unit: usize) -> &str {
+        &self.units[unit].name
+    }
+
     pub fn unit_of(&self, param: usize) -> usize {
         self.flats[self.locations[param].flat].unit
     }

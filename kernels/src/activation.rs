@@ -37,6 +37,7 @@ macro_rules! with_function {
 
 /// `activation(x)`, or if `gated`, `activation(gate) * up` where each row of `x` is `[gate | up]`.
 pub fn activate(x: &Tensor, activation: Activation, gated: bool) -> Result<Tensor> {
+    let _span = crate::profile::op("activate");
     let (tokens, width) = output_shape("activate", x, gated)?;
     let y = empty((tokens, width), x.dtype(), x.device())?;
     #[cfg(feature = "cuda")]
@@ -52,6 +53,7 @@ pub fn activate(x: &Tensor, activation: Activation, gated: bool) -> Result<Tenso
 /// next weight's gradient.
 pub fn activate_backward(x: &Tensor, dy: &Tensor, activation: Activation, gated: bool) -> Result<Tensor> {
     const OP: &str = "activate_backward";
+    let _span = crate::profile::op("activate_backward");
     let (tokens, width) = output_shape(OP, x, gated)?;
     check::like(OP, "dy", dy, &[tokens, width], x)?;
     check::apart(OP, "dy", dy, [x])?;

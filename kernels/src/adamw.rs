@@ -70,6 +70,7 @@ pub fn adamw(
     step: &AdamWStep,
 ) -> Result<()> {
     const OP: &str = "adamw";
+    let _span = crate::profile::op("adamw");
     let count = master.elem_count();
     let state = [("master", master), ("first_moment", first_moment), ("second_moment", second_moment)];
     let mut checked = Vec::with_capacity(5);

@@ -41,6 +41,7 @@ impl Dropout {
 /// `mask * x / (1 - rate) + residual`. Without the residual, it is its own backward pass.
 pub fn dropout(x: &Tensor, dropout: &Dropout, residual: Option<&Tensor>) -> Result<Tensor> {
     const OP: &str = "dropout";
+    let _span = crate::profile::op("dropout");
     check::compute_type(OP, x)?;
     let (tokens, width) = check::matrix(OP, "x", x)?;
     dropout.check(OP, tokens, x)?;

@@ -34,7 +34,11 @@ impl Lookup {
             indices.push(end);
         }
         let highest_row = order.last().map(|&token| rows[token as usize]);
-        Ok(Self(Arc::new(Sorted { indices: Tensor::new(indices, device)?, tokens: rows.len(), highest_row })))
+        Ok(Self(Arc::new(Sorted {
+            indices: crate::memory::upload(&indices, device)?,
+            tokens: rows.len(),
+            highest_row,
+        })))
     }
 
     /// The number of tokens.
@@ -59,6 +63,7 @@ impl Lookup {
 /// Each token's row of `table`.
 pub fn embedding(table: &Tensor, lookup: &Lookup) -> Result<Tensor> {
     const OP: &str = "embedding";
+    let _span = crate::profile::op("embedding");
     check::compute_type(OP, table)?;
     let (_, width) = check::matrix(OP, "the table", table)?;
     lookup.check(OP, table)?;
@@ -77,6 +82,7 @@ pub fn embedding(table: &Tensor, lookup: &Lookup) -> Result<Tensor> {
 /// The table's gradient, summed in f32 before it is rounded. Row `skip` gets none, as PyTorch's `padding_idx`.
 pub fn embedding_backward(dy: &Tensor, lookup: &Lookup, skip: Option<u32>, table_grad: &Target) -> Result<()> {
     const OP: &str = "embedding_backward";
+    let _span = crate::profile::op("embedding_backward");
     check::compute_type(OP, dy)?;
     let (table_rows, width) = check::matrix(OP, "table_grad", &table_grad.tensor)?;
     check::like(OP, "dy", dy, &[lookup.len(), width], dy)?;

@@ -35,6 +35,7 @@ const ROW_ALIGNMENT: usize = 64;
 /// The summed cross-entropy of `logit_scale * x·weightᵀ` against one label a token, with its gradients. One buffer
 /// holds a chunk's logits, and then their gradient.
 pub fn head_loss(x: &Tensor, weight: &Tensor, labels: &[u32], options: &HeadOptions) -> Result<HeadLoss> {
+    let _span = crate::profile::op("cross_entropy");
     let (tokens, width, vocabulary) = check_inputs(x, weight, labels, options)?;
     let device = x.device();
     let input_grad = options.input_grad.then(|| empty((tokens, width), x.dtype(), device)).transpose()?;
@@ -45,7 +46,7 @@ pub fn head_loss(x: &Tensor, weight: &Tensor, labels: &[u32], options: &HeadOpti
 
     let (chunk_tokens, parts) = (options.chunk_tokens.min(tokens), parts(vocabulary));
     let buffer = empty((chunk_tokens, vocabulary.next_multiple_of(ROW_ALIGNMENT)), x.dtype(), device)?;
-    let (labels, losses) = (Tensor::new(labels, device)?, empty(tokens, DType::F32, device)?);
+    let (labels, losses) = (crate::memory::upload(labels, device)?, empty(tokens, DType::F32, device)?);
     for first in (0..tokens).step_by(options.chunk_tokens) {
         let count = chunk_tokens.min(tokens - first);
         let chunk = |tensor: &Tensor| tensor.narrow(0, first, count);

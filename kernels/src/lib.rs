@@ -22,6 +22,7 @@ pub mod host;
 mod matmul;
 mod memory;
 mod pages;
+pub mod profile;
 mod random;
 mod rms_norm;
 mod rope;

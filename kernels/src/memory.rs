@@ -1,11 +1,11 @@
 //! Allocating, filling and storing.
 
-use candle_core::{DType, Device, Result, Shape, Tensor};
+use candle_core::{DType, Device, Result, Shape, Tensor, WithDType};
 use half::bf16;
 use half::vec::HalfBitsVecExt;
 
 use crate::cpu::{self, Element};
-use crate::{check, host, pages};
+use crate::{check, host, pages, profile};
 
 /// Where a weight's gradient goes.
 #[derive(Clone, Debug)]
@@ -33,8 +33,15 @@ pub fn empty(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<T
     }
 }
 
+/// A batch's indices or constants on the device. Up to about a megabyte, CUDA stages the copy and the host goes on.
+pub(crate) fn upload<T: WithDType>(values: &[T], device: &Device) -> Result<Tensor> {
+    let _span = device.is_cuda().then(|| profile::span(profile::Kind::Copy, "upload"));
+    Tensor::new(values, device)
+}
+
 /// Sets every element of a contiguous view, in f32 or bf16.
 pub fn fill(out: &Tensor, value: f32) -> Result<()> {
+    let _span = profile::op("fill");
     check::flat("fill", "out", out, out.elem_count(), out)?;
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(out.device())? {
@@ -50,6 +57,7 @@ pub fn fill(out: &Tensor, value: f32) -> Result<()> {
 /// f32 on the device, so that the host need not wait for it.
 pub fn store(source: &Tensor, scale: Option<&Tensor>, out: &Target) -> Result<()> {
     const OP: &str = "store";
+    let _span = profile::op("store");
     check::flat(OP, "source", source, source.elem_count(), source)?;
     check::flat(OP, "out", &out.tensor, source.elem_count(), source)?;
     if let Some(scale) = scale {

@@ -7,6 +7,7 @@ use crate::{Target, check, cpu, empty, host};
 
 /// `x / sqrt(mean(x²) + eps) * weight` over each row, and the reciprocal roots (f32 `[tokens]`) for the backward pass.
 pub fn rms_norm(x: &Tensor, weight: &Tensor, eps: f32) -> Result<(Tensor, Tensor)> {
+    let _span = crate::profile::op("rms_norm");
     let (tokens, width) = check_inputs("rms_norm", x, weight)?;
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(x.device())? {
@@ -44,6 +45,7 @@ pub fn rms_norm_backward(
     weight_grad: Option<&Target>,
 ) -> Result<Tensor> {
     const OP: &str = "rms_norm_backward";
+    let _span = crate::profile::op("rms_norm_backward");
     let (tokens, width) = check_inputs(OP, x, weight)?;
     check::like(OP, "dy", dy, x.dims(), x)?;
     check::flat(OP, "rstd", rstd, tokens, x)?;

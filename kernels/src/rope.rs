@@ -37,11 +37,13 @@ impl Rotation {
 
 /// Turns a row view `[tokens, heads * head_dim]` in place. Element `i` of a head pairs with `i + head_dim / 2`.
 pub fn rope(x: &Tensor, rotation: &Rotation) -> Result<()> {
+    let _span = crate::profile::op("rope");
     turn("rope", x, rotation, 1.0)
 }
 
 /// The gradient of [`rope`], in place: the opposite turn.
 pub fn rope_backward(dx: &Tensor, rotation: &Rotation) -> Result<()> {
+    let _span = crate::profile::op("rope_backward");
     turn("rope_backward", dx, rotation, -1.0)
 }
 
@@ -98,7 +100,8 @@ mod cuda {
 
     pub fn tabulate(gpu: &Gpu, positions: &[u32], inv_freq: &[f32], table: &Tensor) -> Result<()> {
         let (tokens, pairs) = (positions.len(), inv_freq.len());
-        let (positions, inv_freq) = (Tensor::new(positions, table.device())?, Tensor::new(inv_freq, table.device())?);
+        let (positions, inv_freq) =
+            (crate::memory::upload(positions, table.device())?, crate::memory::upload(inv_freq, table.device())?);
         gpu.launch(
             &KERNELS,
             "rope_table",

@@ -10,6 +10,7 @@ use crate::{check, host};
 /// Adds the squares of a contiguous view (f32 or bf16) to `total`, one f64 on the same device, in a fixed order.
 pub fn add_squares(x: &Tensor, total: &Tensor) -> Result<()> {
     const OP: &str = "add_squares";
+    let _span = crate::profile::op("add_squares");
     check::flat(OP, "x", x, x.elem_count(), x)?;
     check::typed(OP, "total", total, &[DType::F64], x)?;
     if total.elem_count() != 1 {

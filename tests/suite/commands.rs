@@ -67,3 +67,64 @@ fn bench_trains_the_same_on_any_layout() {
         assert!(field(&alone, "host_peak_gib") > 0.0 && field(&alone, "gpu_peak_gib") == 0.0);
     }
 }
+
+fn bench_llama(changes: serde_json::Value, flags: &str) -> Exit {
+    let mut config = read_json(case("llama_tied").join("config.json"));
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    let set = json!({ "config": config, "rows": 1, "seq": 4 }).to_string();
+    let mut command = command();
+    command.args(["bench", "benches/peers/workloads.json", "llama-135m-cpu", "--steps", "1", "--set", &set]);
+    run(command.args(flags.split_whitespace())).success()
+}
+
+/// In the ZeRO paper's terms, with the model's size as the unit: a reduce-scatter or an all-gather of it sends 1.
+#[test]
+fn each_stage_sends_what_its_formula_says() {
+    let (layers, width, vocabulary) = (8.0, 128.0, 512.0);
+    let sizes = json!({
+        "num_hidden_layers": 8, "hidden_size": 128, "intermediate_size": 128, "vocab_size": 512,
+        "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64,
+    });
+    let (layer, root) = (7.0 * width * width + 2.0 * width, vocabulary * width + width);
+    let model = layers * layer + root;
+    for (ranks, micro_batches) in [(2, 1), (4, 1), (4, 3)] {
+        let k = f64::from(micro_batches);
+        // At stage 3 the root unit is gathered once a step, and the window's two layers stay when the pass turns.
+        let saved = (2.0 * k - 1.0) * (root + 2.0 * layer);
+        for (stage, elements) in
+            [2.0 * model, 2.0 * model, (k + 1.0) * model, 3.0 * k * model - saved].into_iter().enumerate()
+        {
+            let flags = format!("--stage {stage} --ranks {ranks} --gradient-accumulation-steps {micro_batches}");
+            let sent = bench_llama(sizes.clone(), &flags).json()["bytes_sent"].as_f64().unwrap();
+            // The rest is padding and the step's totals.
+            assert_close(sent, 4.0 * elements * f64::from(ranks - 1) / f64::from(ranks), 1e-3, &flags);
+        }
+    }
+}
+
+#[test]
+fn a_profile_has_lanes_whose_slices_nest() {
+    let folder = TempDir::new().unwrap();
+    let [benched, trained] = ["bench.json", "train.json"].map(|name| folder.path().join(name));
+    let table = bench_llama(json!({}), &format!("--ranks 2 --profile {}", benched.display())).stdout;
+    let flags = format!("--ranks 2 --max-steps 2 --profile {}", trained.display());
+    let notice = Trained::new(&case("llama_tied"), &case("llama_tied").join("train.jsonl"), &flags).exit.stderr;
+    for (file, summary) in [(benched, table), (trained, notice)] {
+        assert!(["backward", "matmul", "waiting for collectives"].iter().all(|row| summary.contains(row)), "{summary}");
+        let events = read_json(file)["traceEvents"].as_array().unwrap().clone();
+        let lanes: Vec<_> =
+            events.iter().filter(|event| event["ph"] == "M").map(|event| &event["args"]["name"]).collect();
+        assert_eq!(lanes, ["compute", "collectives", "copies"]);
+        for (lane, name) in [(1, "model.layers.1"), (2, "ReduceScatter of the gradients of model.layers.0")] {
+            let slices: Vec<_> = events.iter().filter(|event| event["ph"] == "X" && event["tid"] == lane).collect();
+            assert!(slices.iter().any(|slice| slice["name"] == name), "{name}");
+            let mut open_ends = Vec::new();
+            for slice in slices {
+                let (start, len) = (slice["ts"].as_u64().unwrap(), slice["dur"].as_u64().unwrap());
+                open_ends.retain(|&end| end > start);
+                assert!(open_ends.iter().all(|&end| start + len <= end), "{slice}");
+                open_ends.push(start + len);
+            }
+        }
+    }
+}

@@ -104,7 +104,8 @@ fn plain_candle(rows: &[Vec<u32>]) -> Result<Outcome> {
     let tensors: Tensors = vars.iter().map(|(name, var)| (name.clone(), var.as_tensor().clone())).collect();
     let net = Net::load(VarBuilder::from_tensors(tensors.clone(), DType::F32, &Device::Cpu))?;
     let settings = candle_nn::ParamsAdamW { lr: 1e-2, weight_decay: 0.0, ..Default::default() };
-    let mut optimizer = candle_nn::AdamW::new(vars.into_values().filter(|var| var.elem_count() > 0).collect(), settings)?;
+    let mut optimizer =
+        candle_nn::AdamW::new(vars.into_values().filter(|var| var.elem_count() > 0).collect(), settings)?;
     let (mut steps, mut first_gradients) = (Vec::new(), None);
     for _ in 0..STEPS {
         let (sum, targets) = net.loss_sum(rows, None)?;

@@ -5,14 +5,17 @@ mod nccl;
 #[cfg(feature = "nccl")]
 mod nccl_job;
 mod threads;
+mod traffic;
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
 use candle_core::{Device, Result, Tensor, bail};
+use candle_zero_kernels::profile::{self, Kind};
 #[cfg(feature = "nccl")]
 pub use nccl_job::NcclJob;
+use parking_lot::Mutex;
+use traffic::Traffic;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Operation {
@@ -60,14 +63,13 @@ pub struct Group {
     size: usize,
     device: Device,
     peers: Option<Arc<dyn Collective>>,
-    /// A digest of the collectives issued so far, for transports that do not compare them themselves.
-    history: Arc<AtomicU64>,
+    traffic: Arc<Mutex<Traffic>>,
 }
 
 impl Group {
     /// A run with one rank.
     pub fn single(device: &Device) -> Self {
-        Self { rank: 0, size: 1, device: device.clone(), peers: None, history: Arc::default() }
+        Self { rank: 0, size: 1, device: device.clone(), peers: None, traffic: Arc::default() }
     }
 
     fn connected(rank: usize, size: usize, device: &Device, peers: Arc<dyn Collective>) -> Self {
@@ -124,11 +126,26 @@ impl Group {
         &self.device
     }
 
+    /// The bytes that this rank's collectives have sent, counted as a ring sends them.
+    pub fn bytes_sent(&self) -> u64 {
+        self.traffic.lock().bytes_sent
+    }
+
+    /// For benchmarks of overlap: from now on, this CPU rank's collectives finish one after another, no sooner than a
+    /// link of this speed would carry them. The wait takes no processor time.
+    pub fn slow_down(&self, bytes_per_second: f64) -> Result<()> {
+        if self.peers.is_none() || !self.device.is_cpu() || !bytes_per_second.is_normal() || bytes_per_second < 1.0 {
+            bail!("collectives can be slowed between several CPU ranks, to at least a byte a second");
+        }
+        self.traffic.lock().slow_link = Some((bytes_per_second, Instant::now()));
+        Ok(())
+    }
+
     /// The sums of all ranks' `values`, the same on each. Every rank must call it, with equally many values.
     pub fn sum(&self, values: &[f64]) -> Result<Vec<f64>> {
         let Some(peers) = &self.peers else { return Ok(values.to_vec()) };
         // The digest's top bits, which an f64 holds exactly.
-        let history = (self.history.load(Ordering::Relaxed) >> 24) as f64;
+        let history = (self.traffic.lock().history >> 24) as f64;
         let histories = (0..self.size).map(|rank| if rank == self.rank { history } else { 0.0 });
         let tensor = Tensor::from_iter(histories.chain(values.iter().copied()), &self.device)?;
         self.start(Operation::AllReduce, "the step's totals", &tensor, &tensor)?.wait()?;
@@ -157,10 +174,18 @@ impl Group {
         output: &Tensor,
     ) -> Result<Pending> {
         let Some(peers) = &self.peers else { return Ok(Pending::ready()) };
-        let mut digest = DefaultHasher::new();
-        (self.history.load(Ordering::Relaxed), operation, subject).hash(&mut digest);
-        self.history.store(digest.finish(), Ordering::Relaxed);
-        peers.start(operation, subject, input, output)
+        let bytes = input.elem_count() * input.dtype().size_in_bytes();
+        let slowed_until = self.traffic.lock().add(operation, subject, bytes, self.size);
+        // NCCL times its collectives in their own stream.
+        let span =
+            self.device.is_cpu().then(|| profile::span(Kind::Collective, format_args!("{operation:?} of {subject}")));
+        let pending = peers.start(operation, subject, input, output)?;
+        Ok(Pending(Box::new(move || {
+            let _spans = (profile::span(Kind::Op, "waiting for collectives"), span);
+            pending.wait()?;
+            std::thread::sleep(slowed_until.map_or_else(Default::default, |until| until - Instant::now()));
+            Ok(())
+        })))
     }
 }
 

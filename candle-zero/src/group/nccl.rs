@@ -15,6 +15,7 @@ use candle_core::cuda::cudarc::driver::{CudaEvent, CudaStream};
 use candle_core::cuda::cudarc::nccl::sys::{self, ncclDataType_t, ncclResult_t};
 use candle_core::{CudaDevice, DType, Result, Tensor, bail};
 use candle_zero_kernels::cuda::address;
+use candle_zero_kernels::profile::{self, Kind};
 use parking_lot::Mutex;
 
 use super::{Collective, Operation, Pending, SAME_ORDER};
@@ -151,7 +152,7 @@ impl Collective for Nccl {
         // SAFETY: the communicator is live and locked. Both tensors are contiguous and of type `kind`; the smaller has
         // `count` elements and the larger as many for each rank, or they overlap as NCCL's in-place forms require (see
         // `Operation`). `Buffers` keeps them allocated until the collective has finished.
-        let launched = unsafe {
+        let launch = || unsafe {
             match operation {
                 Operation::AllGather => sys::ncclAllGather(send, receive, count, kind, communicator, stream),
                 Operation::ReduceScatter => {
@@ -160,6 +161,8 @@ impl Collective for Nccl {
                 Operation::AllReduce => sys::ncclAllReduce(send, receive, count, kind, sum, communicator, stream),
             }
         };
+        let launched =
+            profile::in_stream(&self.stream, Kind::Collective, format_args!("{operation:?} of {subject}"), launch);
         checked(launched, &format!("on {subject}"))?;
         let done = Arc::new(self.stream.record_event(None).w()?);
         if state.unfinished.is_empty() {

@@ -64,6 +64,7 @@ pub struct Qkv {
 impl Attention {
     /// Returns the output, `[query tokens, heads * head_dim]`, and the log-sum-exp that [`Self::backward`] needs.
     pub fn forward(&self, qkv: &Qkv) -> Result<(Tensor, Tensor)> {
+        let _span = crate::profile::op("attention");
         self.check(qkv)?;
         #[cfg(feature = "cuda")]
         if let Some(gpu) = crate::cuda::Gpu::of(qkv.q.device())? {
@@ -81,6 +82,7 @@ impl Attention {
         d_output: &Tensor,
         grads: &Qkv,
     ) -> Result<Option<Tensor>> {
+        let _span = crate::profile::op("attention_backward");
         self.check(qkv)?;
         for (name, tensor, like) in [
             ("the output", output, &qkv.q),

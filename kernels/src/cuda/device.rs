@@ -30,10 +30,11 @@ pub fn open(ordinal: usize) -> Result<Device> {
     Ok(device)
 }
 
-/// The most bytes that were ever in use at once in the GPU's memory pool, which holds all tensors and workspaces.
+/// The most that the GPU's memory pool has ever taken from the driver: all tensors and workspaces, and the gaps
+/// between them. `nvidia-smi` shows this plus the CUDA context.
 pub fn peak_bytes(device: &Device) -> Result<u64> {
     let (pool, mut bytes) = (pool(device)?, 0u64);
-    let attribute = CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH;
+    let attribute = CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH;
     // SAFETY: the pool lives as long as the device, and this attribute is a u64.
     unsafe { result::mem_pool::get_attribute(pool, attribute, (&raw mut bytes).cast()) }.w()?;
     Ok(bytes)

@@ -64,6 +64,7 @@ struct Product {
 }
 
 fn multiply(op: &str, a: &Tensor, b: &Tensor, addend: Option<Addend>, out: &Tensor) -> Result<()> {
+    let _span = crate::profile::op("matmul");
     check::compute_type(op, a)?;
     check::typed(op, "b", b, &[a.dtype()], a)?;
     check::typed(op, "out", out, &[a.dtype(), DType::F32], a)?;
