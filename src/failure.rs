@@ -27,6 +27,9 @@ fn message(error: &Error) -> String {
         Error::WithBacktrace { inner, .. } => message(inner),
         Error::Context { inner, context } => format!("{context}: {}", message(inner)),
         Error::WithPath { inner, path } => format!("{}: {}", path.display(), message(inner)),
+        Error::WrappedContext { wrapped, context } => {
+            format!("{context}: {}", wrapped.downcast_ref().map_or_else(|| wrapped.to_string(), message))
+        }
         other => other.to_string(),
     }
 }

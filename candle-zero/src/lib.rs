@@ -18,10 +18,12 @@
 //! ```
 
 mod blueprint;
+mod chain;
 mod config;
 mod dropout;
 mod engine;
 mod export;
+mod finished;
 mod flat;
 mod gradients;
 mod group;

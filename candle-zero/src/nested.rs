@@ -3,7 +3,7 @@
 use candle_core::backprop::GradStore;
 use candle_core::{CpuStorage, CudaStorage, CustomOp1, Layout, Result, Shape, Tensor};
 
-use crate::node::Finished;
+use crate::finished::Finished;
 
 /// A scalar whose backward gives its argument a set gradient. A product and a sum would do too, with more tensors.
 struct Seed {

@@ -1,31 +1,13 @@
-//! Makes a block one node of candle's graph.
-//!
-//! # Note: any number of inputs and outputs
-//!
-//! candle's custom ops have one output and at most three inputs, so a call is a chain of scalar links, one for each
-//! tracked input, and its outputs hang from the last link:
-//!
-//! ```text
-//! anchor -> link -> link -> link -+-> output 0
-//!            ^       ^       ^    +-> output 1
-//!         input 0 input 1 input 2
-//! ```
-//!
-//! Going backwards, candle reaches the last link only after every output. The outputs leave their gradients with the
-//! call, the last link runs the block's backward, and each link hands on its input's gradient. The block itself runs
-//! outside of all ops, whose locks would deadlock a swap of storage.
+//! Runs a block on gathered weights, and makes it one node of candle's graph.
 
 use std::sync::Arc;
 
-use candle_core::{
-    CpuStorage, CudaStorage, CustomOp1, CustomOp2, DType, Error, Layout, Result, Shape, Storage, Tensor, bail,
-};
+use candle_core::{Result, Tensor, bail};
 use candle_zero_kernels::profile::{self, Kind, Span};
-use parking_lot::Mutex;
 
 use crate::runtime::Runtime;
 use crate::units::Hold;
-use crate::{Param, storage};
+use crate::{Param, chain};
 
 /// What the engine wants from one run of a block's forward.
 #[derive(Clone, Debug)]
@@ -83,7 +65,7 @@ pub(crate) fn apply_if<B: Block>(block: B, inputs: &[&Tensor], trains: bool) -> 
         return Ok(outputs);
     }
 
-    let tracked: Vec<usize> = (0..inputs.len()).filter(|&input| needs.input_grads[input]).collect();
+    let tracked: Vec<_> = inputs.iter().copied().enumerate().filter(|(index, _)| needs.input_grads[*index]).collect();
     let awaited = site.await_gradients()?;
     let saved = if recomputes { Err(detached) } else { Ok(saved) };
     let backward = move |output_grads| {
@@ -95,21 +77,7 @@ pub(crate) fn apply_if<B: Block>(block: B, inputs: &[&Tensor], trains: bool) -> 
         site.units.iter().try_for_each(|&unit| site.runtime.units()?.after_backward_of(unit))?;
         Ok(input_grads)
     };
-    let state =
-        CallState { backward: Some(Box::new(backward)), output_grads: vec![None; outputs.len()], input_grads: vec![] };
-    let call = Arc::new(Call { runtime: runtime.clone(), state: Mutex::new(state) });
-
-    let mut link = runtime.anchor.clone();
-    for at in 0..tracked.len().max(1) {
-        let input = tracked.get(at).copied();
-        let op = Link { call: call.clone(), input, is_last: at + 1 >= tracked.len(), token: Finished::scalar(&link)? };
-        link = link.apply_op2(input.map_or(&runtime.anchor, |input| inputs[input]), op)?;
-    }
-    let attach = |(index, output): (usize, Tensor)| match output.dtype().is_float() {
-        true => link.apply_op1(Output { call: call.clone(), index, value: Finished::new(output)? }),
-        false => Ok(output),
-    };
-    outputs.into_iter().enumerate().map(attach).collect()
+    chain::attach(&runtime, &tracked, outputs, Box::new(backward))
 }
 
 /// The units that a block's parameters lie in.
@@ -140,135 +108,5 @@ impl Site {
 
     fn await_gradients(&self) -> Result<Vec<Hold>> {
         self.units.iter().map(|&unit| Ok(self.runtime.units()?.await_gradients(unit))).collect()
-    }
-}
-
-type Grads = Vec<Option<Tensor>>;
-
-struct CallState {
-    backward: Option<Box<dyn FnOnce(Grads) -> Result<Grads> + Send>>,
-    output_grads: Grads,
-    input_grads: Grads,
-}
-
-struct Call {
-    runtime: Arc<Runtime>,
-    state: Mutex<CallState>,
-}
-
-impl Call {
-    fn run_backward(&self) -> Result<()> {
-        if self.runtime.units()?.backward.is_none() {
-            bail!("a loss that depends on sharded weights must go through `Engine::backward`, not `Tensor::backward`");
-        }
-        let mut state = self.state.lock();
-        let Some(backward) = state.backward.take() else {
-            bail!(
-                "a unit's backward was reached twice: add losses up before `Engine::backward`, and pass every tensor \
-                 that needs a gradient to `Unit::run` as an input instead of capturing it"
-            )
-        };
-        let count = state.output_grads.len();
-        state.input_grads = backward(std::mem::replace(&mut state.output_grads, vec![None; count]))?;
-        Ok(())
-    }
-}
-
-/// A result that was computed before its op runs.
-pub(crate) struct Finished {
-    storage: Mutex<Option<Storage>>,
-    shape: Shape,
-}
-
-impl Finished {
-    pub fn new(tensor: Tensor) -> Result<Self> {
-        Ok(Self { shape: tensor.shape().clone(), storage: Mutex::new(Some(storage::take(tensor)?)) })
-    }
-
-    /// An f32 scalar on the device of `beside`, whose value nothing reads.
-    pub fn scalar(beside: &Tensor) -> Result<Self> {
-        Self::new(candle_zero_kernels::empty((), DType::F32, beside.device())?)
-    }
-
-    pub fn cpu(&self) -> Result<(CpuStorage, Shape)> {
-        match self.storage.lock().take() {
-            Some(Storage::Cpu(storage)) => Ok((storage, self.shape.clone())),
-            _ => Err(wrong_device()),
-        }
-    }
-
-    pub fn cuda(&self) -> Result<(CudaStorage, Shape)> {
-        match self.storage.lock().take() {
-            Some(Storage::Cuda(storage)) => Ok((storage, self.shape.clone())),
-            _ => Err(wrong_device()),
-        }
-    }
-}
-
-fn wrong_device() -> Error {
-    Error::Msg("a unit's outputs must be on the engine's device".to_owned())
-}
-
-struct Link {
-    call: Arc<Call>,
-    input: Option<usize>,
-    is_last: bool,
-    token: Finished,
-}
-
-impl CustomOp2 for Link {
-    fn name(&self) -> &'static str {
-        "unit-input"
-    }
-
-    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
-        self.token.cpu()
-    }
-
-    fn cuda_fwd(&self, _: &CudaStorage, _: &Layout, _: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
-        self.token.cuda()
-    }
-
-    fn bwd(
-        &self,
-        before: &Tensor,
-        input: &Tensor,
-        _: &Tensor,
-        grad: &Tensor,
-    ) -> Result<(Option<Tensor>, Option<Tensor>)> {
-        if self.is_last {
-            self.call.run_backward()?;
-        }
-        // candle panics if a tracked tensor that is no variable gets no gradient.
-        let input_grad = self.input.map(|index| {
-            let grad = self.call.state.lock().input_grads.get_mut(index).and_then(Option::take);
-            grad.map_or_else(|| input.zeros_like(), |grad| Ok(grad.detach()))
-        });
-        Ok(((!before.is_variable()).then(|| grad.clone()), input_grad.transpose()?))
-    }
-}
-
-struct Output {
-    call: Arc<Call>,
-    index: usize,
-    value: Finished,
-}
-
-impl CustomOp1 for Output {
-    fn name(&self) -> &'static str {
-        "unit-output"
-    }
-
-    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
-        self.value.cpu()
-    }
-
-    fn cuda_fwd(&self, _: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
-        self.value.cuda()
-    }
-
-    fn bwd(&self, _: &Tensor, _: &Tensor, grad: &Tensor) -> Result<Option<Tensor>> {
-        self.call.state.lock().output_grads[self.index] = Some(grad.detach().contiguous()?);
-        Ok(Some(self.call.runtime.anchor.detach()))
     }
 }

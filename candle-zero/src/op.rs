@@ -2,7 +2,7 @@
 
 use candle_core::{CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, Layout, Result, Shape, Tensor, bail};
 
-use crate::node::Finished;
+use crate::finished::Finished;
 
 type Grads = Vec<Option<Tensor>>;
 

@@ -7,6 +7,7 @@ use candle_core::backprop::GradStore;
 use candle_core::{DType, Error, Result, Tensor, Var};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
+use crate::chain::Outlets;
 use crate::loading::Registry;
 use crate::units::Units;
 use crate::{Group, ZeroConfig};
@@ -18,6 +19,7 @@ pub(crate) struct Runtime {
     /// A scalar that every node depends on: candle skips a node that leads to no variable.
     pub anchor: Tensor,
     pub registry: Mutex<Registry>,
+    pub outlets: Outlets,
     units: Mutex<Option<Units>>,
     tracking: AtomicBool,
 }
@@ -25,8 +27,8 @@ pub(crate) struct Runtime {
 impl Runtime {
     pub fn new(config: ZeroConfig, group: Group) -> Result<Arc<Self>> {
         let anchor = Var::zeros((), DType::F32, group.device())?.into_inner();
-        let (registry, units) = Default::default();
-        Ok(Arc::new(Self { config, group, anchor, registry, units, tracking: AtomicBool::new(true) }))
+        let (registry, outlets, units) = Default::default();
+        Ok(Arc::new(Self { config, group, anchor, registry, outlets, units, tracking: AtomicBool::new(true) }))
     }
 
     pub fn install(&self, units: Units) {

@@ -23,6 +23,7 @@ use candle_core::{Error, Result, Tensor};
 use candle_zero::Block;
 use candle_zero_kernels::Activation;
 
+#[cfg(feature = "stock")]
 pub(crate) use self::t5_config::T5Config;
 use crate::ModelOptions;
 use crate::keys::Keys;

@@ -7,13 +7,13 @@
 
 use std::collections::VecDeque;
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use candle_core::cuda::WrapErr;
-use candle_core::cuda::cudarc::driver::{CudaEvent, CudaStream};
+use candle_core::cuda::cudarc::driver::{CudaContext, CudaEvent, CudaStream};
 use candle_core::cuda::cudarc::nccl::sys::{self, ncclDataType_t, ncclResult_t};
-use candle_core::{CudaDevice, DType, Result, Tensor, bail};
+use candle_core::{CudaDevice, DType, Error, Result, Tensor, bail};
 use candle_zero_kernels::cuda::address;
 use candle_zero_kernels::profile::{self, Kind};
 use parking_lot::Mutex;
@@ -22,6 +22,8 @@ use super::{Collective, Operation, Pending, SAME_ORDER};
 
 /// How long no collective may finish before the run is given up; PyTorch's default.
 const TIMEOUT: Duration = Duration::from_secs(600);
+/// How long a rank that has finished waits for the others to close their connections.
+const FAREWELL: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(200);
 /// Lower is more urgent: a gather must not queue behind the GEMMs that it is meant to overlap.
 const STREAM_PRIORITY: i32 = -1;
@@ -34,7 +36,7 @@ fn checked(result: ncclResult_t, action: &str) -> Result<()> {
     }
     // SAFETY: NCCL returns a static C string for every result code.
     let reason = unsafe { CStr::from_ptr(sys::ncclGetErrorString(result)) }.to_string_lossy();
-    bail!("NCCL failed {action}: {reason}")
+    Err(Error::Msg(format!("NCCL failed {action}: {reason}")))
 }
 
 pub(super) fn unique_id() -> Result<UniqueId> {
@@ -49,6 +51,15 @@ struct Communicator(sys::ncclComm_t);
 
 // SAFETY: NCCL lets any thread use a communicator, one at a time, which the mutex around it ensures.
 unsafe impl Send for Communicator {}
+
+impl Communicator {
+    /// Sends what is still queued, which peers may be waiting for although this rank's kernels have finished.
+    fn close(self) {
+        let handle = std::mem::ManuallyDrop::new(self).0;
+        // SAFETY: the handle came from `ncclCommInitRank`, and is not used again.
+        unsafe { sys::ncclCommDestroy(handle) };
+    }
+}
 
 impl Drop for Communicator {
     fn drop(&mut self) {
@@ -85,7 +96,7 @@ impl State {
 pub(super) struct Nccl {
     compute: Arc<CudaStream>,
     stream: Arc<CudaStream>,
-    state: Mutex<State>,
+    state: Arc<Mutex<State>>,
 }
 
 impl Nccl {
@@ -104,20 +115,39 @@ impl Nccl {
             unfinished: VecDeque::new(),
             last_progress: Instant::now(),
         };
-        let nccl = Arc::new(Self { compute, stream, state: Mutex::new(state) });
-        let watched = Arc::downgrade(&nccl);
-        std::thread::Builder::new().name("NCCL watchdog".to_owned()).spawn(move || watch(watched))?;
-        Ok(nccl)
+        let state = Arc::new(Mutex::new(state));
+        let (watched, context) = (Arc::downgrade(&state), compute.context().clone());
+        std::thread::Builder::new().name("NCCL watchdog".to_owned()).spawn(move || watch(watched, &context))?;
+        Ok(Arc::new(Self { compute, stream, state }))
     }
 }
 
-fn watch(watched: Weak<Nccl>) {
-    while let Some(nccl) = watched.upgrade() {
-        if nccl.stream.context().bind_to_thread().is_ok() {
-            nccl.state.lock().inspect();
-        }
-        drop(nccl);
+fn watch(watched: Weak<Mutex<State>>, context: &CudaContext) {
+    context.record_err(context.bind_to_thread());
+    while watched.upgrade().map(|state| state.lock().inspect()).is_some() {
         std::thread::sleep(POLL);
+    }
+}
+
+impl Drop for Nccl {
+    fn drop(&mut self) {
+        let mut state = self.state.lock();
+        state.inspect();
+        let communicator = std::mem::replace(&mut state.communicator, Err("the group has ended".to_owned()));
+        let is_idle = state.unfinished.is_empty();
+        if let Ok(communicator) = communicator {
+            // Either way NCCL may wait for the host's other ranks, which never come if this one leaves with an error.
+            let (ended, wait) = mpsc::channel();
+            _ = std::thread::Builder::new().spawn(move || {
+                if is_idle {
+                    communicator.close()
+                } else {
+                    drop(communicator)
+                }
+                ended.send(())
+            });
+            _ = wait.recv_timeout(FAREWELL);
+        }
     }
 }
 
@@ -147,7 +177,7 @@ impl Collective for Nccl {
         self.stream.wait(&self.compute.record_event(None).w()?).w()?;
 
         let mut state = self.state.lock();
-        let communicator = state.communicator.as_ref().map_err(|reason| candle_core::Error::Msg(reason.clone()))?.0;
+        let communicator = state.communicator.as_ref().map_err(|reason| Error::Msg(reason.clone()))?.0;
         let stream = self.stream.cu_stream().cast();
         // SAFETY: the communicator is live and locked. Both tensors are contiguous and of type `kind`; the smaller has
         // `count` elements and the larger as many for each rank, or they overlap as NCCL's in-place forms require (see
@@ -177,6 +207,6 @@ impl Collective for Nccl {
     }
 
     fn check(&self) -> Result<()> {
-        self.state.lock().communicator.as_ref().map(drop).map_err(|reason| candle_core::Error::Msg(reason.clone()))
+        self.state.lock().communicator.as_ref().map(drop).map_err(|reason| Error::Msg(reason.clone()))
     }
 }

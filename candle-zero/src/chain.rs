@@ -1,0 +1,214 @@
+//! The custom ops that stand for one call of a block in candle's graph.
+//!
+//! # Note: any number of inputs and outputs
+//!
+//! candle's custom ops have one output and at most three inputs, so a call is a chain of scalar links, one for each
+//! tracked input, and its outputs hang from the last link:
+//!
+//! ```text
+//! anchor -> link -> link -> link -+-> output 0
+//!            ^       ^       ^    +-> output 1
+//!         input 0 input 1 input 2
+//! ```
+//!
+//! Going backwards, candle reaches the last link only after every output. The outputs leave their gradients with the
+//! call, the last link runs the block's backward, and each link hands on its input's gradient. The block itself runs
+//! outside of all ops, whose locks would deadlock a swap of storage.
+//!
+//! # Note: from call to call
+//!
+//! candle zero-fills a tensor and adds to it on every edge. So where an input is another call's output, its link hangs
+//! from that call's last link instead, and leaves the gradient with that call itself. candle then sees only scalars,
+//! and its graph does not keep the activation alive.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+
+use candle_core::{
+    CpuStorage, CudaStorage, CustomOp1, CustomOp2, DType, Layout, Result, Shape, Tensor, TensorId, bail,
+};
+use parking_lot::Mutex;
+
+use crate::finished::Finished;
+use crate::runtime::Runtime;
+
+type Grads = Vec<Option<Tensor>>;
+/// From the outputs' gradients to the inputs'.
+type Backward = Box<dyn FnOnce(Grads) -> Result<Grads> + Send>;
+
+/// Makes `outputs` depend on the `tracked` inputs, each given with its index among all inputs, through `backward`.
+pub(crate) fn attach(
+    runtime: &Arc<Runtime>,
+    tracked: &[(usize, &Tensor)],
+    outputs: Vec<Tensor>,
+    backward: Backward,
+) -> Result<Vec<Tensor>> {
+    let state =
+        CallState { backward: Some(backward), output_grads: vec![None; outputs.len()], input_grads: Vec::new() };
+    let call = Arc::new(Call { runtime: runtime.clone(), state: Mutex::new(state) });
+
+    let mut link = runtime.anchor.clone();
+    for at in 0..tracked.len().max(1) {
+        let (source, tensor) = match tracked.get(at) {
+            Some(&(index, input)) => match runtime.outlets.0.lock().get(&input.id()).cloned() {
+                Some((outlet, its_link)) => (Source::Call(index, outlet), its_link),
+                None => (Source::Candle(index), input.clone()),
+            },
+            None => (Source::Nothing, runtime.anchor.clone()),
+        };
+        let op = Link { call: call.clone(), source, is_last: at + 1 >= tracked.len(), token: Finished::scalar(&link)? };
+        link = link.apply_op2(&tensor, op)?;
+    }
+    let hang = |(index, output): (usize, Tensor)| {
+        if !output.dtype().is_float() {
+            return Ok(output);
+        }
+        let outlet = Outlet { call: call.clone(), index, shape: output.shape().clone(), dtype: output.dtype() };
+        let id = Arc::new(OnceLock::new());
+        let output =
+            link.apply_op1(Output { outlet: outlet.clone(), id: id.clone(), value: Finished::new(output)? })?;
+        runtime.outlets.0.lock().insert(*id.get_or_init(|| output.id()), (outlet, link.clone()));
+        Ok(output)
+    };
+    outputs.into_iter().enumerate().map(hang).collect()
+}
+
+struct CallState {
+    backward: Option<Backward>,
+    output_grads: Grads,
+    input_grads: Grads,
+}
+
+struct Call {
+    runtime: Arc<Runtime>,
+    state: Mutex<CallState>,
+}
+
+impl Call {
+    fn run_backward(&self) -> Result<()> {
+        if self.runtime.units()?.backward.is_none() {
+            bail!("a loss that depends on sharded weights must go through `Engine::backward`, not `Tensor::backward`");
+        }
+        let mut state = self.state.lock();
+        let Some(backward) = state.backward.take() else {
+            bail!(
+                "a unit's backward was reached twice: add losses up before `Engine::backward`, and pass every tensor \
+                 that needs a gradient to `Unit::run` as an input instead of capturing it"
+            )
+        };
+        let count = state.output_grads.len();
+        state.input_grads = backward(std::mem::replace(&mut state.output_grads, vec![None; count]))?;
+        Ok(())
+    }
+
+    fn take_input_grad(&self, index: usize) -> Option<Tensor> {
+        self.state.lock().input_grads.get_mut(index)?.take().map(|grad| grad.detach())
+    }
+}
+
+/// One output of a call.
+#[derive(Clone)]
+struct Outlet {
+    call: Arc<Call>,
+    index: usize,
+    shape: Shape,
+    dtype: DType,
+}
+
+impl Outlet {
+    fn add_gradient(&self, grad: Tensor) -> Result<()> {
+        let sum = &mut self.call.state.lock().output_grads[self.index];
+        *sum = Some(sum.take().map_or_else(|| grad.contiguous(), |sum| sum + &grad)?);
+        Ok(())
+    }
+}
+
+/// The outputs that are still alive, each with its call's last link.
+#[derive(Default)]
+pub(crate) struct Outlets(Mutex<HashMap<TensorId, (Outlet, Tensor)>>);
+
+/// Where an input, given by its index, came from.
+enum Source {
+    Candle(usize),
+    Call(usize, Outlet),
+    /// The call has no tracked input.
+    Nothing,
+}
+
+struct Link {
+    call: Arc<Call>,
+    source: Source,
+    is_last: bool,
+    token: Finished,
+}
+
+impl CustomOp2 for Link {
+    fn name(&self) -> &'static str {
+        "unit-input"
+    }
+
+    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
+        self.token.cpu()
+    }
+
+    fn cuda_fwd(&self, _: &CudaStorage, _: &Layout, _: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
+        self.token.cuda()
+    }
+
+    fn bwd(
+        &self,
+        before: &Tensor,
+        input: &Tensor,
+        _: &Tensor,
+        token: &Tensor,
+    ) -> Result<(Option<Tensor>, Option<Tensor>)> {
+        if self.is_last {
+            self.call.run_backward()?;
+        }
+        // candle panics if a tracked tensor that is no variable gets no gradient.
+        let input_grad = match &self.source {
+            Source::Candle(index) => Some(self.call.take_input_grad(*index).map_or_else(|| input.zeros_like(), Ok)?),
+            Source::Call(index, outlet) => {
+                let zeros = || Tensor::zeros(&outlet.shape, outlet.dtype, token.device());
+                outlet.add_gradient(self.call.take_input_grad(*index).map_or_else(zeros, Ok)?)?;
+                Some(token.clone())
+            }
+            Source::Nothing => None,
+        };
+        Ok(((!before.is_variable()).then(|| token.clone()), input_grad))
+    }
+}
+
+struct Output {
+    outlet: Outlet,
+    /// Of the tensor that this op makes, which owns the op.
+    id: Arc<OnceLock<TensorId>>,
+    value: Finished,
+}
+
+impl CustomOp1 for Output {
+    fn name(&self) -> &'static str {
+        "unit-output"
+    }
+
+    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
+        self.value.cpu()
+    }
+
+    fn cuda_fwd(&self, _: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
+        self.value.cuda()
+    }
+
+    fn bwd(&self, _: &Tensor, _: &Tensor, grad: &Tensor) -> Result<Option<Tensor>> {
+        self.outlet.add_gradient(grad.detach())?;
+        Ok(Some(self.outlet.call.runtime.anchor.detach()))
+    }
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        // The entry is dropped after the lock is let go: it may hold the last reference to other outputs.
+        let entry = self.id.get().map(|id| self.outlet.call.runtime.outlets.0.lock().remove(id));
+        drop(entry);
+    }
+}
