@@ -92,8 +92,8 @@ impl Call {
         let mut state = self.state.lock();
         let Some(backward) = state.backward.take() else {
             bail!(
-                "a unit's backward was reached twice: add losses up before `Engine::backward`, and pass every tensor \
-                 that needs a gradient to `Unit::run` as an input instead of capturing it"
+                "a unit's backward was reached twice: add losses up before `Engine::backward`, clear a KV cache between \
+                 steps, and pass every tensor that needs a gradient to `Unit::run` as an input instead of capturing it"
             )
         };
         let count = state.output_grads.len();

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::VarBuilder;
@@ -189,6 +190,9 @@ impl Engine {
                 .zip(users)
                 .filter(|(p, users)| p.trainable && !p.may_be_unused && **users == 0.0);
             audit(&idle.map(|(param, _)| param.name.as_str()).collect::<Vec<_>>())?;
+            if config.recompute && !runtime.has_recomputed.load(Ordering::Relaxed) && group.rank() == 0 {
+                tracing::warn!("recompute has no effect: the model ran none of its blocks through `Unit::run`");
+            }
         }
         let usable_norm = grad_norm.filter(|norm| norm.is_finite());
         if let Some(norm) = usable_norm {

@@ -155,5 +155,6 @@ pub(crate) fn declare<M>(
     }
     let _scope = Scope(LOADING.replace(Some(runtime.clone())));
     let backend = Box::new(Backend { runtime: runtime.clone(), weights: weights.clone() });
-    build(VarBuilder::from_backend(backend, runtime.config.dtype, runtime.group.device().clone()))
+    let vb = VarBuilder::from_backend(backend, runtime.config.dtype, runtime.group.device().clone());
+    build(vb).map_err(storage::explain)
 }

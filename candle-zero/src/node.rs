@@ -1,6 +1,7 @@
 //! Runs a block on gathered weights, and makes it one node of candle's graph.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use candle_core::{Result, Tensor, bail};
 use candle_zero_kernels::profile::{self, Kind, Span};
@@ -67,6 +68,7 @@ pub(crate) fn apply_if<B: Block>(block: B, inputs: &[&Tensor], trains: bool) -> 
 
     let tracked: Vec<_> = inputs.iter().copied().enumerate().filter(|(index, _)| needs.input_grads[*index]).collect();
     let awaited = site.await_gradients()?;
+    runtime.has_recomputed.fetch_or(recomputes, Ordering::Relaxed);
     let saved = if recomputes { Err(detached) } else { Ok(saved) };
     let backward = move |output_grads| {
         let running = site.enter()?;

@@ -22,13 +22,16 @@ pub(crate) struct Runtime {
     pub outlets: Outlets,
     units: Mutex<Option<Units>>,
     tracking: AtomicBool,
+    /// Whether recompute has applied to any block.
+    pub has_recomputed: AtomicBool,
 }
 
 impl Runtime {
     pub fn new(config: ZeroConfig, group: Group) -> Result<Arc<Self>> {
         let anchor = Var::zeros((), DType::F32, group.device())?.into_inner();
-        let (registry, outlets, units) = Default::default();
-        Ok(Arc::new(Self { config, group, anchor, registry, outlets, units, tracking: AtomicBool::new(true) }))
+        let (registry, outlets, units, has_recomputed) = Default::default();
+        let tracking = AtomicBool::new(true);
+        Ok(Arc::new(Self { config, group, anchor, registry, outlets, units, tracking, has_recomputed }))
     }
 
     pub fn install(&self, units: Units) {
