@@ -7,6 +7,7 @@ use candle_zero::with_backward;
 use candle_zero_kernels::{self as kernels, Attention, Qkv, Segments};
 
 use crate::graph::{any_tracked, fits_kernels, wide};
+pub use crate::varlen_attention::{flash_attn_varlen_cpu, flash_attn_varlen_unfused};
 
 /// Attention that never holds the scores, forward or backward, on `[batch, tokens, heads, width]`. Keys and values
 /// may have fewer heads than the queries.
@@ -111,30 +112,19 @@ pub fn flash_attn<T: WithDType + num_traits::Float>(
     unfused.run(&q.transpose(1, 2)?, &k.transpose(1, 2)?, &v.transpose(1, 2)?)
 }
 
-/// Attention over samples that lie one after another in `[tokens, heads, width]`.
-#[expect(clippy::too_many_arguments, reason = "the signature is candle-nn's")]
-pub fn flash_attn_varlen_cpu(
-    q: &Tensor,
-    k: &Tensor,
-    v: &Tensor,
-    alibi_slopes: Option<&Tensor>,
-    seqlens_q: &Tensor,
-    seqlens_k: &Tensor,
-    max_q: usize,
-    max_k: usize,
-    softmax_scale: f32,
-    causal: bool,
-    window_left: Option<usize>,
-    window_right: Option<usize>,
-) -> Result<Tensor> {
-    let run =
-        if any_tracked(&[q, k, v]) { flash_attn_varlen_unfused } else { candle_nn::attention::flash_attn_varlen_cpu };
-    run(q, k, v, alibi_slopes, seqlens_q, seqlens_k, max_q, max_k, softmax_scale, causal, window_left, window_right)
+/// Attention over samples of different lengths.
+pub mod varlen {
+    pub use crate::varlen_attention::flash_attn_varlen_unfused;
 }
 
-/// The CPU kernels' own module. Its entry point has gradients; the kernels below it are for inference.
+/// The CPU kernels' own module. Its entry points have gradients; the kernels below them are for inference.
 pub mod cpu_flash {
     pub use candle_nn::attention::cpu_flash::*;
 
     pub use super::flash_attn;
+
+    /// The kernel for samples of different lengths.
+    pub mod varlen {
+        pub use crate::varlen_attention::flash_attn_varlen_cpu;
+    }
 }

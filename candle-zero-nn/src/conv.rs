@@ -46,7 +46,7 @@ impl Geometry {
     fn spread(self, y: &Tensor, kernel: &Tensor, dims: &[usize]) -> Result<Tensor> {
         let Self { padding, stride, dilation, .. } = self;
         let whole = self.by_group((y, 1), (kernel, 0), 1, |y, kernel| match y.rank() {
-            3 => y.conv_transpose1d(kernel, 0, 0, stride, dilation, 1),
+            3 => channels_last(y)?.conv_transpose1d(kernel, 0, 0, stride, dilation, 1),
             _ => y.conv_transpose2d(kernel, 0, 0, stride, dilation),
         })?;
         (2..dims.len()).try_fold(whole, |x, axis| {
@@ -85,6 +85,12 @@ impl Geometry {
         let Some(bias) = bias else { return Ok(y) };
         y.broadcast_add(&(2..y.rank()).try_fold(bias.clone(), |bias, _| bias.unsqueeze(D::Minus1))?)
     }
+}
+
+/// The same `[batch, channels, length]` values, laid out with the channels adjacent. In any other layout, candle's
+/// `conv_transpose1d` on the CPU mixes up the samples of a batch.
+fn channels_last(x: &Tensor) -> Result<Tensor> {
+    if x.device().is_cpu() { x.t()?.contiguous()?.t() } else { Ok(x.clone()) }
 }
 
 fn leading_part(tensor: Tensor, dims: &[usize]) -> Result<Tensor> {
@@ -138,6 +144,7 @@ macro_rules! convolution {
         impl Module for Differentiable<candle_nn::$layer> {
             fn forward(&self, x: &Tensor) -> Result<Tensor> {
                 let (kernel, config) = (self.0.weight(), *self.0.config());
+                let x = &if $transposed && x.rank() == 3 { channels_last(x)? } else { x.clone() };
                 if !any_tracked(&[x, kernel]) {
                     return self.0.forward(x);
                 }

@@ -26,6 +26,7 @@ pub mod layer_norm;
 pub mod linear;
 pub mod ops;
 pub mod rotary_emb;
+pub mod varlen_attention;
 
 pub use candle_nn::*;
 

@@ -94,7 +94,8 @@ impl Module for Linear {
         if let Some(product) = &self.sharded {
             return apply_one(product.clone(), &[x]);
         }
-        let weight = self.plain.weight();
+        // On the CPU, candle's product of a transposed batch and one matrix mixes up the samples.
+        let (x, weight) = (&x.contiguous()?, self.plain.weight());
         if weight.track_op() || !x.track_op() {
             return self.plain.forward(x);
         }

@@ -76,6 +76,24 @@ fn norm_backward(
     Ok(vec![Some(dx), scale_grad, bias_grad])
 }
 
+/// The maximum of each square of `size` in `[batch, channels, height, width]`, `stride` apart.
+///
+/// Train with this instead of `Tensor::max_pool2d`, whose gradient is too small by the square's area, and missing
+/// where squares overlap.
+pub fn max_pool2d(xs: &Tensor, size: usize, stride: usize) -> Result<Tensor> {
+    let (_, _, height, width) = xs.dims4()?;
+    if !xs.track_op() || size == 0 || stride == 0 || size > height.min(width) {
+        return xs.max_pool2d_with_stride(size, stride);
+    }
+    [(2, height), (3, width)].into_iter().try_fold(xs.contiguous()?, |xs, (axis, len)| {
+        let shifted = |by: usize| {
+            let places = (0..=len - size).step_by(stride).map(|start| (start + by) as u32);
+            xs.index_select(&Tensor::from_iter(places, xs.device())?, axis)
+        };
+        (1..size).try_fold(shifted(0)?, |best, by| best.maximum(&shifted(by)?))
+    })
+}
+
 /// Scaled dot-product attention on `[batch, heads, tokens, width]`. A `softcapping` of 1 is none.
 pub fn sdpa(
     q: &Tensor,
