@@ -15,6 +15,15 @@ pub fn all() -> Vec<(&'static str, Vec<Edit>)> {
         ("models/gemma2.rs", gemma2()),
         ("models/gemma3.rs", gemma3()),
         ("models/t5.rs", t5()),
+        ("models/mixtral.rs", vec![body("SparseMoeBlock::forward", &mix_experts("true"))]),
+        ("models/qwen2_moe.rs", qwen2_moe()),
+        ("models/resnet.rs", vec![max_pool("resnet", "3, 2"), max_pool("bottleneck_resnet", "3, 2")]),
+        ("models/vgg.rs", vec![max_pool("", "2, 2")]),
+        // Its CPU kernel has no backward, which would leave the queries and keys with none of their gradient.
+        (
+            "models/segment_anything/image_encoder.rs",
+            vec![replace("", "attn.device().is_cpu()", "$0 && !attn.track_op()")],
+        ),
         // A macro that is exported from an `include!` cannot be named by its absolute path.
         ("models/deepseek2.rs", vec![replace("", "serde_default_fn!(usize, moe_layer_freq, 1);", EXPORT_MACRO)]),
         ("models/qwen3_vl/config.rs", vec![replace("", "use crate::serde_default_fn;", IMPORT_MACRO)]),
@@ -132,13 +141,29 @@ fn qwen3() -> Vec<Edit> {
     ])
 }
 
+/// Upstream takes the router's ratings to the host, and so out of the graph.
+fn mix_experts(normalise: &str) -> String {
+    format!("crate::training::mix_experts(xs, &self.gate, &self.experts, self.num_experts_per_tok, {normalise})")
+}
+
+fn qwen2_moe() -> Vec<Edit> {
+    let share = "candle_nn::ops::sigmoid(&self.shared_expert_gate.forward(xs)?)?";
+    let sum =
+        format!("{}? + self.shared_expert.forward(xs)?.broadcast_mul(&{share})?", mix_experts("self.norm_topk_prob"));
+    vec![body("SparseMoeBlock::forward", &sum)]
+}
+
+/// candle's own op has the wrong gradient.
+fn max_pool(item: &str, arguments: &str) -> Edit {
+    let pool = format!(".apply(&|xs: &candle::Tensor| candle_nn::ops::max_pool2d(xs, {arguments}))");
+    replace(item, &format!(".max_pool2d_with_stride({arguments})"), &pool)
+}
+
 fn qwen3_moe() -> Vec<Edit> {
-    let mix =
-        "crate::training::mix_experts(xs, &self.gate, &self.experts, self.num_experts_per_tok, self.norm_topk_prob)";
     join([
         decoder_layers("DecoderLayer::new(i, cfg, rotary.clone(), vb_l.pp(i))", "vb_l.pp(i)"),
         vec![
-            body("Qwen3SparseMoeBlock::forward", mix),
+            body("Qwen3SparseMoeBlock::forward", &mix_experts("self.norm_topk_prob")),
             // The fused experts copy their weights as they load, and have no backward.
             replace("DecoderLayer::new", r#"cfg!(feature = "cuda")"#, "$0 && !candle_zero::Engine::is_loading()"),
         ],
@@ -232,6 +257,7 @@ fn t5() -> Vec<Edit> {
             ),
             replace(attention, "candle_nn::ops::softmax_last_dim(&scores)?", dropped),
             replace(attention, "self.o.forward(&attn_output)?", dropped),
+            replace("masked_fill", "Tensor::new(on_true, on_false.device())?", "$0.to_dtype(on_false.dtype())?"),
             // A mask may differ from sample to sample.
             replace(
                 attention,

@@ -61,5 +61,9 @@ fn module_list(folder: &Path) -> Result<String> {
         )?;
         writeln!(list, "#[path = {file:?}] pub mod {ident};")?;
     }
+    let models = syn::parse_file(&fs::read_to_string(folder.join("models/mod.rs"))?)?.items;
+    let name = |item| if let syn::Item::Mod(module) = item { Some(module.ident.to_string()) } else { None };
+    let names: Vec<String> = models.into_iter().filter_map(name).collect();
+    writeln!(list, "/// The names of the modules in [`models`].\npub const MODEL_MODULES: &[&str] = &{names:?};")?;
     Ok(list)
 }
