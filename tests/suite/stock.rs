@@ -39,6 +39,14 @@ fn every_family_unsharded_as_transformers_5_configures_it() {
     }
 }
 
+#[cfg(feature = "cuda")]
+#[test]
+fn every_family_on_the_gpu() {
+    for (name, _) in CASES {
+        check(name, &format!("--device cuda --dtype f32 {}", stock(layout(3, 1, true, true))));
+    }
+}
+
 #[test]
 fn llama_and_t5_at_every_stage() {
     for (name, stage, ranks) in [("llama", 1, 2), ("llama_tied", 2, 4), ("t5", 2, 2), ("t5_gated", 3, 4)] {
