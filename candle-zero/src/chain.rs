@@ -18,10 +18,12 @@
 //! # Note: from call to call
 //!
 //! candle zero-fills a tensor and adds to it on every edge. So where an input is another call's output, its link hangs
-//! from that call's last link instead, and leaves the gradient with that call itself. candle then sees only scalars,
-//! and its graph does not keep the activation alive.
+//! from that call's last link instead, and the gradient goes to that call directly. candle then sees only scalars, and
+//! its graph does not keep the activation alive. A graph of nothing but calls, as a tuned model's is, does without
+//! candle's backward altogether: on a new machine the driver takes ten seconds to compile the kernels that it needs.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use candle_core::{
@@ -43,21 +45,30 @@ pub(crate) fn attach(
     outputs: Vec<Tensor>,
     backward: Backward,
 ) -> Result<Vec<Tensor>> {
-    let state =
-        CallState { backward: Some(backward), output_grads: vec![None; outputs.len()], input_grads: Vec::new() };
-    let call = Arc::new(Call { runtime: runtime.clone(), state: Mutex::new(state) });
+    let outlet_of = |input: &Tensor| runtime.outlets.live.lock().get(&input.id()).cloned();
+    let producers: Vec<_> = tracked.iter().map(|(_, input)| outlet_of(input)).collect();
+    let from_calls = tracked.iter().zip(&producers).filter_map(|((index, _), from)| Some((*index, from.clone()?.0)));
+    let call = Arc::new(Call {
+        runtime: runtime.clone(),
+        number: runtime.outlets.calls.fetch_add(1, Ordering::Relaxed),
+        is_pure: producers.iter().all(|from| from.as_ref().is_some_and(|(outlet, _)| outlet.call.is_pure)),
+        from_calls: from_calls.collect(),
+        state: Mutex::new(CallState {
+            backward: Some(backward),
+            output_grads: vec![None; outputs.len()],
+            input_grads: Vec::new(),
+        }),
+    });
 
     let mut link = runtime.anchor.clone();
     for at in 0..tracked.len().max(1) {
-        let (source, tensor) = match tracked.get(at) {
-            Some(&(index, input)) => match runtime.outlets.0.lock().get(&input.id()).cloned() {
-                Some((outlet, its_link)) => (Source::Call(index, outlet), its_link),
-                None => (Source::Candle(index), input.clone()),
-            },
-            None => (Source::Nothing, runtime.anchor.clone()),
+        let (input, tensor) = match (tracked.get(at), producers.get(at)) {
+            (_, Some(Some((_, its_link)))) => (None, its_link),
+            (Some(&(index, input)), _) => (Some(index), input),
+            _ => (None, &runtime.anchor),
         };
-        let op = Link { call: call.clone(), source, is_last: at + 1 >= tracked.len(), token: Finished::scalar(&link)? };
-        link = link.apply_op2(&tensor, op)?;
+        let op = Link { call: call.clone(), input, is_last: at + 1 >= tracked.len(), token: Finished::scalar(&link)? };
+        link = link.apply_op2(tensor, op)?;
     }
     let hang = |(index, output): (usize, Tensor)| {
         if !output.dtype().is_float() {
@@ -67,10 +78,28 @@ pub(crate) fn attach(
         let id = Arc::new(OnceLock::new());
         let output =
             link.apply_op1(Output { outlet: outlet.clone(), id: id.clone(), value: Finished::new(output)? })?;
-        runtime.outlets.0.lock().insert(*id.get_or_init(|| output.id()), (outlet, link.clone()));
+        runtime.outlets.live.lock().insert(*id.get_or_init(|| output.id()), (outlet, link.clone()));
         Ok(output)
     };
     outputs.into_iter().enumerate().map(hang).collect()
+}
+
+/// Runs the backward of `loss` from the gradient `seed` if its graph has nothing but calls, and says whether it has.
+pub(crate) fn backward_if_pure(runtime: &Runtime, loss: &Tensor, seed: f32) -> Result<bool> {
+    let outlet = runtime.outlets.live.lock().get(&loss.id()).map(|(outlet, _)| outlet.clone());
+    let Some(outlet) = outlet.filter(|outlet| outlet.call.is_pure && outlet.dtype == DType::F32) else {
+        return Ok(false);
+    };
+    let gradient = candle_zero_kernels::empty(loss.shape(), DType::F32, loss.device())?;
+    candle_zero_kernels::fill(&gradient, seed)?;
+    outlet.add_gradient(gradient)?;
+    // A call comes after all that it reads, so the latest one that is due has all its gradients.
+    let mut due = BTreeMap::from([(outlet.call.number, outlet.call)]);
+    while let Some((_, call)) = due.pop_last() {
+        call.run_backward()?;
+        due.extend(call.from_calls.iter().map(|(_, from)| (from.call.number, from.call.clone())));
+    }
+    Ok(true)
 }
 
 struct CallState {
@@ -81,6 +110,12 @@ struct CallState {
 
 struct Call {
     runtime: Arc<Runtime>,
+    /// In the order of running.
+    number: u64,
+    /// Whether no op of candle's lies between this call and the weights.
+    is_pure: bool,
+    /// The inputs, by index, that are other calls' outputs.
+    from_calls: Vec<(usize, Outlet)>,
     state: Mutex<CallState>,
 }
 
@@ -98,7 +133,11 @@ impl Call {
         };
         let count = state.output_grads.len();
         state.input_grads = backward(std::mem::replace(&mut state.output_grads, vec![None; count]))?;
-        Ok(())
+        drop(state);
+        self.from_calls.iter().try_for_each(|(index, from)| {
+            let zeros = || Tensor::zeros(&from.shape, from.dtype, self.runtime.group.device());
+            from.add_gradient(self.take_input_grad(*index).map_or_else(zeros, Ok)?)
+        })
     }
 
     fn take_input_grad(&self, index: usize) -> Option<Tensor> {
@@ -123,21 +162,18 @@ impl Outlet {
     }
 }
 
-/// The outputs that are still alive, each with its call's last link.
+/// What lets a call find the calls that made its inputs.
 #[derive(Default)]
-pub(crate) struct Outlets(Mutex<HashMap<TensorId, (Outlet, Tensor)>>);
-
-/// Where an input, given by its index, came from.
-enum Source {
-    Candle(usize),
-    Call(usize, Outlet),
-    /// The call has no tracked input.
-    Nothing,
+pub(crate) struct Outlets {
+    /// The outputs that are still alive, each with its call's last link.
+    live: Mutex<HashMap<TensorId, (Outlet, Tensor)>>,
+    calls: AtomicU64,
 }
 
 struct Link {
     call: Arc<Call>,
-    source: Source,
+    /// The index of the input that this link hangs from, if candle made it.
+    input: Option<usize>,
     is_last: bool,
     token: Finished,
 }
@@ -166,16 +202,12 @@ impl CustomOp2 for Link {
             self.call.run_backward()?;
         }
         // candle panics if a tracked tensor that is no variable gets no gradient.
-        let input_grad = match &self.source {
-            Source::Candle(index) => Some(self.call.take_input_grad(*index).map_or_else(|| input.zeros_like(), Ok)?),
-            Source::Call(index, outlet) => {
-                let zeros = || Tensor::zeros(&outlet.shape, outlet.dtype, token.device());
-                outlet.add_gradient(self.call.take_input_grad(*index).map_or_else(zeros, Ok)?)?;
-                Some(token.clone())
-            }
-            Source::Nothing => None,
+        let pass_on = |scalar: &Tensor| (!scalar.is_variable()).then(|| token.clone());
+        let input_grad = match self.input {
+            Some(index) => Some(self.call.take_input_grad(index).map_or_else(|| input.zeros_like(), Ok)?),
+            None => pass_on(input),
         };
-        Ok(((!before.is_variable()).then(|| token.clone()), input_grad))
+        Ok((pass_on(before), input_grad))
     }
 }
 
@@ -208,7 +240,7 @@ impl CustomOp1 for Output {
 impl Drop for Output {
     fn drop(&mut self) {
         // The entry is dropped after the lock is let go: it may hold the last reference to other outputs.
-        let entry = self.id.get().map(|id| self.outlet.call.runtime.outlets.0.lock().remove(id));
+        let entry = self.id.get().map(|id| self.outlet.call.runtime.outlets.live.lock().remove(id));
         drop(entry);
     }
 }

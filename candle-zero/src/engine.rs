@@ -14,7 +14,7 @@ use crate::dropout::Stream;
 use crate::flat::Flat;
 use crate::runtime::Runtime;
 use crate::units::{Backward, Units};
-use crate::{AdamW, Blueprint, Group, Stage, Weights, ZeroConfig, export, loading, names, nested};
+use crate::{AdamW, Blueprint, Group, Stage, Weights, ZeroConfig, chain, export, loading, names, nested};
 
 /// What one optimizer step did. It is the same on all ranks.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -137,11 +137,7 @@ impl Engine {
         };
         self.runtime.units()?.backward = Some(backward);
         // A rank without targets still goes through every unit, since the others need it in the collectives.
-        let grads = match targets {
-            0 => loss_sum.zeros_like().and_then(|zero| nested::backward_from([(loss_sum.clone(), zero)])),
-            _ => loss_sum.backward(),
-        };
-        let collected = grads.and_then(|grads| self.runtime.collect(&grads));
+        let collected = self.propagate(loss_sum, f32::from(targets > 0));
         self.runtime.units()?.backward = None;
         collected?;
         if backward.reduces {
@@ -157,6 +153,14 @@ impl Engine {
             self.tally.loss_sum = Some(sum);
         }
         Ok(())
+    }
+
+    fn propagate(&self, loss: &Tensor, seed: f32) -> Result<()> {
+        if chain::backward_if_pure(&self.runtime, loss, seed)? {
+            return Ok(());
+        }
+        let seed = (loss.zeros_like()? + f64::from(seed))?;
+        self.runtime.collect(&nested::backward_from([(loss.clone(), seed)])?)
     }
 
     /// Divides the gradients by the number of targets, clips them, updates the weights and clears the gradients.
