@@ -96,7 +96,8 @@ fn using_a_released_weight_is_an_error() {
     let build = |vb: VarBuilder<'static>| Unit::new(vb.pp("layers.0"), |vb| vb.get((4, 4), "weight"));
     on_ranks(2, ZeroConfig::stage3(), &invent_weights(build).unwrap(), build, |zero, unit| {
         let ids = Tensor::new(&[1u32], &Device::Cpu)?;
-        let uses: [&dyn Fn(&Tensor) -> Result<Tensor>; 9] = [
+        type Use<'a> = &'a dyn Fn(&Tensor) -> Result<Tensor>;
+        let uses: [Use; 9] = [
             &|weight| rows(0).matmul(weight),
             &|weight| weight.t()?.matmul(weight),
             &|weight| weight.broadcast_add(&rows(0).i(0)?),
@@ -310,7 +311,10 @@ fn assert_greedy(zero: &Engine, model: &Model, prompt: &[u32], answer: &[u32], i
         zero.no_grad(|| model.loss(&Batch::evaluation([Sample { input_ids, labels }])))?.sum.to_scalar::<f32>()
     };
     let chosen = loss_up_to(*last)?;
-    (0..131).try_for_each(|other| Ok(assert!(loss_up_to(other)? >= chosen - 1e-4, "{other} is likelier than {last}")))
+    for other in 0..131 {
+        assert!(loss_up_to(other)? >= chosen - 1e-4, "{other} is likelier than {last}");
+    }
+    Ok(())
 }
 
 #[test]
