@@ -73,7 +73,7 @@ def ballast() -> str:
             if name in versions and dependency["source"] and dependency["target"] != "cfg(any())":
                 features = wanted[section].setdefault((name, versions[name]), set())
                 features.update(dependency["features"], ["default"] if dependency["uses_default_features"] else [])
-    lines = ["[package]", 'name = "ballast"', 'edition = "2024"', 'build = "lib.rs"', "[lib]", 'path = "lib.rs"']
+    lines = ["[package]", 'name = "ballast"', 'edition = "2024"', "[lib]", 'path = "lib.rs"']
     for section, dependencies in wanted.items():
         lines.append(f"[{section}]")
         for (name, version), features in dependencies.items():
@@ -89,6 +89,7 @@ def run(folder: Path, manifest: str, source: str, patch: str = "") -> list[list[
         "Cargo.toml": '[workspace]\nmembers = ["program", "ballast"]\nresolver = "3"\n' + "".join(profiles) + patch,
         "ballast/Cargo.toml": ballast(),
         "ballast/lib.rs": "",
+        "ballast/build.rs": "",
         "program/Cargo.toml": manifest,
         "program/src/main.rs": source,
     }
