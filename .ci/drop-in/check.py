@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import tarfile
 import tempfile
+import textwrap
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -39,14 +40,14 @@ INFERENCE = """\
 """
 
 TRAINING = """\
-    candle_zero::Group::threads(3, |group| {
-        let mut zero = candle_zero::Engine::new(candle_zero::ZeroConfig::stage3(), group)?;
-        let model = zero.load(&candle_zero::Weights::open(&["llama/model.safetensors"])?, |vb| Llama::load(vb, &config))?;
-        for _ in 0..20 {
-            zero.backward_step(&model.loss_sum(&row(&TOKENS[..5])?, &TOKENS.map(Some)[1..])?, 5)?;
-        }
-        zero.no_grad(|| run_llama(&model, &config))
-    }).map(drop)
+candle_zero::Group::threads(3, |group| {
+    let mut zero = candle_zero::Engine::new(candle_zero::ZeroConfig::stage3(), group)?;
+    let model = zero.load(&candle_zero::Weights::open(&["llama/model.safetensors"])?, |vb| Llama::load(vb, &config))?;
+    for _ in 0..20 {
+        zero.backward_step(&model.loss_sum(&row(&TOKENS[..5])?, &TOKENS.map(Some)[1..])?, 5)?;
+    }
+    zero.no_grad(|| run_llama(&model, &config))
+}).map(drop)
 """
 
 
@@ -120,7 +121,7 @@ def check(what: str, folder: Path, location: str, expected: list[list[float]], p
     assert worst < 1e-5, f"{what}: an output is off by {worst}"
 
     with_engine = manifest + f"candle-zero = {{ {location} }}\n"
-    training = plain.replace(INFERENCE, TRAINING).replace(
+    training = plain.replace(INFERENCE, textwrap.indent(TRAINING, "    ")).replace(
         "\nconst ", "use candle_transformers::training::CausalLm;\n\nconst "
     )
     more = changed_lines(manifest, with_engine) + changed_lines(plain, training)
@@ -130,9 +131,7 @@ def check(what: str, folder: Path, location: str, expected: list[list[float]], p
     # The last of the program's tokens is the one that these logits predict.
     before, after = (logits[8] - max(logits[:8] + logits[9:]) for logits in (expected[2], trained[0]))
     assert after > before + 0.1, f"{what}: nothing was learnt"
-    print(
-        f"{what}: outputs within {worst:.1e}; {more} more lines move the right token's lead from {before:.2f} to {after:.2f}"
-    )
+    print(f"{what}: outputs within {worst:.1e}; {more} more lines train the target's lead: {before:.2f}, {after:.2f}")
 
 
 def packaged(folder: Path) -> str:
