@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use candle_core::{Error, Result, bail};
-use candle_zero::{Blueprint, Engine, Group, LrSchedule, Weights, ZeroConfig};
+use candle_zero::{Engine, Group, LrSchedule, Weights, ZeroConfig};
 use candle_zero_kernels::mix;
 use candle_zero_models::{ModelSpec, Sample};
 use candle_zero_train::{Profile, host_peak_bytes, peak_bytes, train_step};
@@ -16,6 +16,8 @@ use crate::console::print_result;
 use crate::failure::Failure;
 use crate::flags::{Compute, DeviceKind, StepFlags, count};
 use crate::launch::Launch;
+
+const MAX_TOKENS: usize = 1 << 28;
 
 #[derive(Args)]
 pub struct Flags {
@@ -31,7 +33,7 @@ pub struct Flags {
     steps: usize,
     /// Steps before those
     #[arg(long, value_name = "N", default_value_t = 2)]
-    warmup: usize,
+    warmup: u16,
     /// On several CPU ranks: time the steps again with collectives slowed to take this share of the step
     #[arg(long, value_name = "SHARE")]
     slow_collectives: Option<f64>,
@@ -57,6 +59,10 @@ struct Workload {
 }
 
 impl Workload {
+    fn tokens_a_row(&self) -> usize {
+        self.seq.get().saturating_add(self.target.map_or(0, NonZeroUsize::get))
+    }
+
     fn read(Flags { workloads, name, set, .. }: &Flags) -> Result<Self> {
         let in_file = |error: &dyn std::fmt::Display| Error::Msg(format!("{}: {error}", workloads.display()));
         let text = std::fs::read_to_string(workloads).map_err(|error| in_file(&error))?;
@@ -84,6 +90,9 @@ struct Bench<'a> {
     launch: Launch,
     config: ZeroConfig,
     spec: ModelSpec,
+    rows_each: usize,
+    /// Of all ranks and micro-batches.
+    rows: usize,
     started: Instant,
 }
 
@@ -97,8 +106,14 @@ impl<'a> Bench<'a> {
         let mut config = flags.step.zero_config(flags.compute.dtype(launch.device), launch.ranks);
         config.recompute |= workload.recompute;
         // The timed steps, perhaps twice, and one that is profiled.
-        let steps = flags.warmup + flags.steps * (1 + usize::from(flags.slow_collectives.is_some())) + 1;
-        config.schedule = LrSchedule::new(flags.step.decay(), flags.step.warmup_steps, steps as u64);
+        let steps = usize::from(flags.warmup) + flags.steps * (1 + usize::from(flags.slow_collectives.is_some())) + 1;
+        config.schedule = LrSchedule::new(flags.step.decay(), flags.step.warmup_steps, steps as u64)?;
+        let rows_each = flags.step.per_device_train_batch_size.unwrap_or(workload.rows.get());
+        let accumulation = flags.step.gradient_accumulation_steps.unwrap_or(workload.accumulate.get());
+        let rows = rows_each.saturating_mul(accumulation).saturating_mul(launch.ranks);
+        if rows.saturating_mul(workload.tokens_a_row()) > MAX_TOKENS {
+            bail!("{}: a step can have at most {MAX_TOKENS} tokens", flags.name);
+        }
         let spec = ModelSpec::new(&workload.config, &flags.compute.model_options(flags.step.dropout))
             .map_err(|error| error.context(format!("the config of {}", flags.name)))?;
         if spec.is_encoder_decoder() != workload.target.is_some() {
@@ -110,8 +125,8 @@ impl<'a> Bench<'a> {
             bail!("--slow-collectives takes a share from 0.01 to 100, and needs several CPU ranks");
         }
         flags.step.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
-        Blueprint::of(&config, &Weights::random(), |vb| spec.build(vb))?;
-        Ok(Self { flags, workload, launch, config, spec, started })
+        spec.blueprint(&config, &Weights::random())?;
+        Ok(Self { flags, workload, launch, config, spec, rows_each, rows, started })
     }
 
     fn random_sample(&self, key: u64) -> Sample {
@@ -124,10 +139,7 @@ impl<'a> Bench<'a> {
     }
 
     fn run(&self, group: Group) -> Result<()> {
-        let Self { flags, workload, .. } = self;
-        let rows_each = flags.step.per_device_train_batch_size.unwrap_or(workload.rows.get());
-        let rows =
-            rows_each * flags.step.gradient_accumulation_steps.unwrap_or(workload.accumulate.get()) * group.size();
+        let Self { flags, rows_each, rows, .. } = *self;
         let mut engine = Engine::new(self.config.clone(), group.clone())?;
         let model = engine.load(&Weights::random(), |vb| self.spec.build(vb))?;
 
@@ -154,7 +166,7 @@ impl<'a> Bench<'a> {
         let slowed_step_s = slowed.transpose()?;
         let (_, profile) = Profile::record(group.device(), step)?;
 
-        let tokens = rows * (workload.seq.get() + workload.target.map_or(0, NonZeroUsize::get));
+        let tokens = rows * self.workload.tokens_a_row();
         let largest_gib = |bytes: Option<u64>| bytes.map(|own| group.max(own as f64 / f64::from(1 << 30))).transpose();
         let peak = gpu_peak(&group)?;
         let result = json!({

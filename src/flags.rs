@@ -53,8 +53,10 @@ enum Optimizer {
 #[derive(Clone, Copy, ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
 enum Scheduler {
-    #[value(alias = "constant_with_warmup")]
     Constant,
+    #[value(name = "constant_with_warmup")]
+    #[serde(rename = "constant_with_warmup")]
+    ConstantWithWarmup,
     Linear,
     Cosine,
 }
@@ -100,7 +102,10 @@ impl Compute {
 
 /// A count that is at least 1.
 pub fn count(text: &str) -> Result<usize, String> {
-    text.parse().ok().filter(|&count| count > 0).ok_or_else(|| "it must be a whole number of at least 1".to_owned())
+    let parsed = text.parse::<std::num::NonZeroU32>();
+    parsed
+        .map(|count| count.get() as usize)
+        .map_err(|_| format!("it must be a whole number of at least 1 and at most {}", u32::MAX))
 }
 
 /// What one training step does.
@@ -117,7 +122,9 @@ pub struct StepFlags {
     #[arg(long, value_name = "UNITS")]
     prefetch: Option<usize>,
     /// Recompute: keep only each block's input, and run it again for its backward
-    #[arg(long)]
+    // Scripts written for transformers give switches a value.
+    #[arg(long, num_args = 0..=1, default_value = "false", default_missing_value = "true", hide_default_value = true)]
+    #[arg(action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new(), value_name = "BOOL", hide_possible_values = true)]
     pub gradient_checkpointing: bool,
     /// Rows in one forward pass of one rank [default: 8, or the workload's]
     #[arg(long, value_name = "ROWS", value_parser = count)]
@@ -158,9 +165,9 @@ pub struct StepFlags {
     /// What the rate does after the warm-up
     #[arg(long, default_value = "linear", ignore_case = true, help_heading = "Optimizer")]
     lr_scheduler_type: Scheduler,
-    /// Steps over which the rate rises from 0
-    #[arg(long, default_value_t = 0, help_heading = "Optimizer")]
-    pub warmup_steps: u64,
+    /// Steps over which the rate rises from 0; below 1, their share of all steps
+    #[arg(long, default_value_t = 0.0, help_heading = "Optimizer")]
+    pub warmup_steps: f64,
 }
 
 impl StepFlags {
@@ -189,7 +196,13 @@ impl StepFlags {
 
     pub fn decay(&self) -> Decay {
         match self.lr_scheduler_type {
-            Scheduler::Constant => Decay::Constant,
+            Scheduler::Constant if self.warmup_steps > 0.0 => {
+                tracing::warn!(
+                    "the rate warms up first, although transformers' constant schedule ignores --warmup-steps"
+                );
+                Decay::Constant
+            }
+            Scheduler::Constant | Scheduler::ConstantWithWarmup => Decay::Constant,
             Scheduler::Linear => Decay::Linear,
             Scheduler::Cosine => Decay::Cosine,
         }

@@ -1,7 +1,7 @@
 //! `candle-zero generate`.
 
 use candle_core::Result;
-use candle_zero::{Blueprint, Engine, Group, Weights, ZeroConfig};
+use candle_zero::{Engine, Group, Weights, ZeroConfig};
 use candle_zero_models::{ModelFolder, ModelSpec};
 use candle_zero_train::Tokenizer;
 use clap::Args;
@@ -49,7 +49,7 @@ impl Request {
         let spec = ModelFolder::open(&flags.model, false)?.spec(&flags.compute.model_options(None))?;
         let folder = ModelFolder::open(&flags.model, true)?;
         let weights = Weights::open(&folder.weight_files()?)?;
-        Blueprint::of(&config, &weights, |vb| spec.build(vb))?;
+        spec.blueprint(&config, &weights)?;
         let tokenizer = Tokenizer::open(&folder)?;
         let prompt = tokenizer.prompt(flags.system.as_deref(), &flags.prompt, !flags.raw)?;
         spec.check_input(&prompt)?;

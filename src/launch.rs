@@ -36,6 +36,10 @@ impl Launch {
         Ok(Self { device, ranks: ranks.unwrap_or(gpus.max(1)) })
     }
 
+    pub fn has_processes(self) -> bool {
+        self.device == DeviceKind::Cuda && self.ranks > 1
+    }
+
     /// Runs `work` on every rank: in threads, or for several GPU ranks in copies of this process.
     pub fn run(self, work: impl Fn(Group) -> Result<()> + Sync) -> Result<()> {
         match self.device {

@@ -111,6 +111,12 @@ impl Flags {
 
 pub fn run(flags: Flags) -> std::result::Result<(), Failure> {
     let launch = Launch::new(flags.compute.device, flags.step.ranks).map_err(Failure::BadInput)?;
+    let mut files = [&flags.data].into_iter().chain(&flags.eval_data);
+    if let Some(stream) = files.find(|file| launch.has_processes() && file.exists() && !file.is_file()) {
+        let message =
+            format!("{} is not a regular file, but each GPU rank must read it: save it first", stream.display());
+        return Err(Failure::BadInput(Error::Msg(message)));
+    }
     let trainer = Trainer::new(flags.config(launch)).map_err(Failure::BadInput)?;
     if flags.dry_run {
         return print_dry_run(&flags, launch, &trainer).map_err(Failure::WhileRunning);

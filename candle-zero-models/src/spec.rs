@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{Result, bail};
 use candle_nn::VarBuilder;
+use candle_zero::{Blueprint, Weights, ZeroConfig};
 use serde_json::Value;
 
 use crate::Model;
@@ -60,6 +61,14 @@ impl ModelSpec {
         if keys.raw("quantization_config").is_some() {
             bail!("key quantization_config is set: quantized weights cannot be trained; use the unquantized model");
         }
+        if !keys.or("is_causal", true)? {
+            return Err(keys.refuse("is_causal", "decoders are trained with a causal mask"));
+        }
+        for key in ["rms_norm_eps", "layer_norm_epsilon"] {
+            if keys.or(key, 0.0)? < 0.0 {
+                return Err(keys.refuse(key, "it must not be negative"));
+            }
+        }
         let family: String = keys.required("model_type")?;
         let tuned = tuned::FAMILIES.contains(&family.as_str());
         let implementation =
@@ -83,6 +92,18 @@ impl ModelSpec {
     /// Builds the model; to be called by [`Engine::load`](candle_zero::Engine::load).
     pub fn build(&self, vb: VarBuilder<'static>) -> Result<Model> {
         Ok(Model { network: self.architecture.build(vb)?, spec: self.clone() })
+    }
+
+    /// Checks the model against its weights without reading them, and works out its size.
+    pub fn blueprint(&self, config: &ZeroConfig, weights: &Weights) -> Result<Blueprint> {
+        let blueprint = Blueprint::of(config, weights, |vb| self.build(vb))?;
+        if blueprint.unread().iter().any(|name| name == "lm_head.weight") {
+            bail!(
+                "config.json ties the head to the embedding, but the weights have an lm_head.weight of their own: set \
+                 tie_word_embeddings to false (and for a T5 whose output is scaled, scale_decoder_outputs to true)"
+            );
+        }
+        Ok(blueprint)
     }
 
     /// The implementation that was picked.

@@ -42,8 +42,8 @@ pub struct TrainConfig {
     pub packing: bool,
     /// What the rate does after the warm-up.
     pub decay: Decay,
-    /// Steps over which the rate rises from 0.
-    pub warmup_steps: u64,
+    /// Steps over which the rate rises from 0; below 1, their share of all steps.
+    pub warmup_steps: f64,
     /// A file to evaluate on after the last step.
     pub eval_data: Option<PathBuf>,
     /// Evaluate every so many steps too.
@@ -75,7 +75,7 @@ impl TrainConfig {
             shuffle: true,
             packing: false,
             decay: Decay::Linear,
-            warmup_steps: 0,
+            warmup_steps: 0.0,
             eval_data: None,
             eval_steps: None,
             eval_on_start: false,

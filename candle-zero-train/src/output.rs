@@ -72,7 +72,7 @@ pub(crate) fn check(folder: &Path) -> Result<()> {
 /// The folder as rank 0 writes it.
 pub(crate) struct Output {
     folder: PathBuf,
-    /// Made with the first line, so that a run that fails before it can simply be started again.
+    /// Made after the first step, so that a run that fails before it can simply be started again.
     metrics: Option<File>,
 }
 
@@ -81,20 +81,21 @@ impl Output {
         Self { folder: folder.to_owned(), metrics: None }
     }
 
-    pub fn record(&mut self, metrics: &Metrics) -> Result<()> {
+    /// Makes the folder and the metrics file, unless that has been done.
+    pub fn open(&mut self) -> Result<&mut File> {
         let path = self.folder.join(METRICS);
+        match &mut self.metrics {
+            Some(file) => Ok(file),
+            none => {
+                let created = std::fs::create_dir_all(&self.folder).and_then(|()| File::create_new(&path));
+                Ok(none.insert(created.map_err(|error| failed(&path, error))?))
+            }
+        }
+    }
+
+    pub fn record(&mut self, metrics: &Metrics) -> Result<()> {
         let line = serde_json::to_string(metrics).map_err(Error::wrap)? + "\n";
-        let mut write = || {
-            let file = match &mut self.metrics {
-                Some(file) => file,
-                none => {
-                    std::fs::create_dir_all(&self.folder)?;
-                    none.insert(File::create_new(&path)?)
-                }
-            };
-            file.write_all(line.as_bytes())
-        };
-        write().map_err(|error| failed(&path, error))
+        self.open()?.write_all(line.as_bytes()).map_err(|error| failed(&self.folder.join(METRICS), error))
     }
 
     /// Makes the folder, which has the weights by now, a Hub folder.

@@ -57,7 +57,7 @@ impl Trainer {
                 (folder, weights)
             }
         };
-        let blueprint = Blueprint::of(&config.zero, &weights, |vb| spec.build(vb))?;
+        let blueprint = spec.blueprint(&config.zero, &weights)?;
         let load = |file| Dataset::load(file, &folder, &config.data_options);
         let (data, eval_data) = (load(&config.data)?, config.eval_data.as_deref().map(load).transpose()?);
 
@@ -65,13 +65,7 @@ impl Trainer {
         let rows = order::rows(lengths, config.data_options.max_length.filter(|_| config.packing));
         let steps_an_epoch = rows.len().div_ceil(config.global_batch());
         let total_steps = config.max_steps.unwrap_or((config.epochs * steps_an_epoch as f64).ceil() as u64);
-        if config.warmup_steps >= total_steps {
-            tracing::warn!(
-                "the rate never reaches its peak: the warm-up has {} steps, the run {total_steps}",
-                config.warmup_steps
-            );
-        }
-        config.zero.schedule = LrSchedule::new(config.decay, config.warmup_steps, total_steps);
+        config.zero.schedule = LrSchedule::new(config.decay, config.warmup_steps, total_steps)?;
         Ok(Self { config, folder, spec, weights, blueprint, data, rows, eval_data, total_steps })
     }
 
@@ -114,24 +108,36 @@ impl Trainer {
         let batches = order::batches(&self.rows, config.global_batch(), config.shuffle.then_some(config.zero.seed));
         let (mut last, mut skipped) = (None, 0);
         for (number, rows) in (1..=self.total_steps).zip(batches) {
-            let (step, metrics) = self.step(&mut engine, &model, number, &rows)?;
-            if let Some(output) = &mut output {
+            let (step, mut metrics) = self.step(&mut engine, &model, number, &rows)?;
+            output.iter_mut().try_for_each(|output| output.open().map(drop))?;
+            if output.is_some() {
                 report_if_skipped(&step);
+            }
+            skipped = if step.updated { 0 } else { skipped + u32::from(step.targets > 0) };
+            let is_last = number == self.total_steps;
+            // One bad gradient at the end leaves good weights; a loss that is not finite does not.
+            let is_broken = step.loss.is_some_and(|loss| !loss.is_finite()) || u64::from(skipped) == number;
+            let has_diverged = skipped == MAX_SKIPPED_STEPS || (is_last && is_broken);
+            if is_last && !has_diverged {
+                // Before the evaluation, whose rows may be longer than any that the memory had to hold so far.
+                let dtype = config.save_dtype.unwrap_or(engine.dtype());
+                engine.save(&config.output_dir, dtype)?;
+                output.iter().try_for_each(|output| output.finish(&self.folder, dtype))?;
+            }
+            let is_due = is_last || config.eval_steps.is_some_and(|every| number.is_multiple_of(every));
+            metrics.eval_loss = self.eval_loss(&engine, &model, is_due)?;
+            if let Some(output) = &mut output {
                 output.record(&metrics)?;
                 on_step(&metrics);
             }
-            skipped = if step.updated { 0 } else { skipped + u32::from(step.targets > 0) };
-            if skipped == MAX_SKIPPED_STEPS {
+            if has_diverged {
                 bail!(
-                    "the gradient was not finite in {skipped} steps in a row: lower the learning rate, or check the weights"
+                    "nothing was saved: the gradient was not finite in the last {skipped} step(s). Lower the learning \
+                     rate, or check the weights"
                 );
             }
             last = Some(metrics);
         }
-
-        let dtype = config.save_dtype.unwrap_or(engine.dtype());
-        engine.save(&config.output_dir, dtype)?;
-        output.map_or(Ok(()), |output| output.finish(&self.folder, dtype))?;
         Ok(Summary { first_eval_loss, last: last.ok_or_else(|| Error::Msg("the run has no steps".to_owned()))? })
     }
 
@@ -150,15 +156,12 @@ impl Trainer {
             }
             _ => train()?,
         };
+        let peak = peak_bytes(&device)?.map(|own| engine.group().max(own as f64)).transpose()?;
         let seconds = started.elapsed().as_secs_f64();
 
         let lengths = rows.iter().cloned().flatten().map(|sample| self.data.lengths(sample));
         let tokens: usize =
             lengths.map(|(inputs, labels)| inputs + if self.spec.is_encoder_decoder() { labels } else { 0 }).sum();
-        let is_due =
-            number == self.total_steps || self.config.eval_steps.is_some_and(|every| number.is_multiple_of(every));
-        let eval_loss = self.eval_loss(engine, model, is_due)?;
-        let peak = peak_bytes(engine.device())?.map(|own| engine.group().max(own as f64)).transpose()?;
         let metrics = Metrics {
             step: number,
             loss: step.loss,
@@ -167,7 +170,7 @@ impl Trainer {
             tokens_per_s: tokens as f64 / seconds,
             peak_bytes: peak.map(|bytes| bytes as u64),
             implementation: self.implementation().name(),
-            eval_loss,
+            eval_loss: None,
         };
         Ok((step, metrics))
     }

@@ -50,7 +50,7 @@ impl StateBytes {
 pub struct Blueprint {
     pub(crate) unit_names: Vec<String>,
     pub(crate) flats: Vec<FlatPlan>,
-    pub(crate) notices: Vec<String>,
+    unread: Vec<String>,
     config: ZeroConfig,
 }
 
@@ -64,10 +64,11 @@ impl Blueprint {
         config.check()?;
         let runtime = Runtime::new(ZeroConfig { dtype: DType::F32, ..config.clone() }, Group::single(&Device::Cpu))?;
         loading::declare(&runtime, weights, build)?;
-        Self::new(&runtime.registry.lock().params, config, weights)
+        let params = &runtime.registry.lock().params;
+        Ok(Self { unread: unread(params, weights)?, ..Self::new(params, config)? })
     }
 
-    pub(crate) fn new(params: &[Declared], config: &ZeroConfig, weights: &Weights) -> Result<Self> {
+    pub(crate) fn new(params: &[Declared], config: &ZeroConfig) -> Result<Self> {
         check_patterns(params, config)?;
         let mut unit_names = vec!["the root unit".to_owned()];
         let mut flats = Vec::<FlatPlan>::new();
@@ -86,7 +87,12 @@ impl Blueprint {
         }
         // The root unit is updated first, so that its gather runs beside the other units' updates.
         flats.sort_by_key(|flat| flat.unit);
-        Ok(Self { unit_names, flats, notices: notices(params, config, weights), config: config.clone() })
+        Ok(Self { unit_names, flats, unread: Vec::new(), config: config.clone() })
+    }
+
+    /// The stored tensors that the model does not read. A tied tensor's second name is not among them.
+    pub fn unread(&self) -> &[String] {
+        &self.unread
     }
 
     /// The number of parameters. Tied ones count once.
@@ -145,11 +151,25 @@ fn check_patterns(params: &[Declared], config: &ZeroConfig) -> Result<()> {
     Ok(())
 }
 
-fn notices(params: &[Declared], config: &ZeroConfig, weights: &Weights) -> Vec<String> {
+/// The stored tensors that the model does not read, other than second names of tied ones.
+fn unread(params: &[Declared], weights: &Weights) -> Result<Vec<String>> {
+    let mut unread = Vec::new();
+    for name in weights.names().filter(|name| params.iter().all(|param| param.name != *name)) {
+        let mut tied =
+            params.iter().filter(|param| param.unit_name().is_none()).map(|p| weights.look_tied(name, &p.name));
+        if tied.find(|tied| !matches!(tied, Ok(false))).transpose()?.is_none() {
+            unread.push(name.to_owned());
+        }
+    }
+    Ok(unread)
+}
+
+/// What a user should know about how the model was loaded.
+pub(crate) fn notices(params: &[Declared], config: &ZeroConfig, weights: &Weights) -> Result<Vec<String>> {
     let mut notices = Vec::new();
-    let unread: Vec<&str> = weights.names().filter(|name| params.iter().all(|param| param.name != *name)).collect();
+    let unread = unread(params, weights)?;
     if config.trains && !unread.is_empty() {
-        let sample = names::sample_of(&unread);
+        let sample = names::sample_of(&unread.iter().map(String::as_str).collect::<Vec<_>>());
         notices.push(format!("the model does not read these stored tensors, and they will not be saved: {sample}"));
     }
     let unclaimed = params.iter().filter(|p| p.home == Home::Unclaimed && names::indexed_prefix(&p.name).is_some());
@@ -161,5 +181,5 @@ fn notices(params: &[Declared], config: &ZeroConfig, weights: &Weights) -> Vec<S
             names::sample_of(&unclaimed)
         ));
     }
-    notices
+    Ok(notices)
 }

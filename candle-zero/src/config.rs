@@ -119,8 +119,9 @@ impl ZeroConfig {
             }
         }
         for (name, value) in [("Adam's epsilon", eps), ("max_grad_norm", self.max_grad_norm.unwrap_or(1.0))] {
-            if !(value.is_finite() && value > 0.0) {
-                bail!("{name} must be a number above 0, not {value}");
+            // The kernels compute in f32, in which a tiny number is 0.
+            if !((value as f32).is_normal() && value > 0.0) {
+                bail!("{name} must be a number above 0 that f32 can hold, not {value:?}");
             }
         }
         if !matches!(self.dtype, DType::F32 | DType::BF16) {

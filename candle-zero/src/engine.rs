@@ -14,7 +14,7 @@ use crate::dropout::Stream;
 use crate::flat::Flat;
 use crate::runtime::Runtime;
 use crate::units::{Backward, Units};
-use crate::{AdamW, Blueprint, Group, Stage, Weights, ZeroConfig, chain, export, loading, names, nested};
+use crate::{AdamW, Blueprint, Group, Stage, Weights, ZeroConfig, blueprint, chain, export, loading, names, nested};
 
 /// What one optimizer step did. It is the same on all ranks.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -74,9 +74,9 @@ impl Engine {
         let model = loading::declare(&self.runtime, weights, build)?;
         let Runtime { config, group, registry, .. } = &*self.runtime;
         let params = &registry.lock().params;
-        let blueprint = Blueprint::new(params, config, weights)?;
+        let blueprint = Blueprint::new(params, config)?;
         if group.rank() == 0 {
-            blueprint.notices.iter().for_each(|notice| tracing::warn!("{notice}"));
+            blueprint::notices(params, config, weights)?.iter().for_each(|notice| tracing::warn!("{notice}"));
         }
         self.runtime.install(Units::load(&blueprint, params, weights, config, group)?);
         self.updates = vec![0; params.len()];

@@ -85,7 +85,11 @@ pub(crate) fn to_folder(runtime: &Runtime, folder: &Path, dtype: DType, part_byt
         runtime,
         |flat| Some(flat.master()),
         |piece, values| match &mut writer {
-            Some(writer) => writer.write(piece, &download(&values, dtype)?),
+            Some(writer) => {
+                let values = download(&values, dtype)?;
+                check_finite(&params[piece.param].name, &values)?;
+                writer.write(piece, &values)
+            }
             None => Ok(()),
         },
     )?;
@@ -93,6 +97,14 @@ pub(crate) fn to_folder(runtime: &Runtime, folder: &Path, dtype: DType, part_byt
     runtime.group.sum(&[])?;
     writer.map_or(Ok(()), |writer| writer.finish(folder, params))?;
     runtime.group.sum(&[]).map(drop)
+}
+
+fn check_finite(name: &str, values: &Tensor) -> Result<()> {
+    let all_finite = |values: &[f32]| values.iter().fold(true, |all, value| all & value.is_finite());
+    if !kernels::host::read(&values.to_dtype(DType::F32)?, all_finite)? {
+        bail!("nothing was saved: {name} has values that are not finite in {}", values.dtype().as_str());
+    }
+    Ok(())
 }
 
 /// A file that has its final name only once it is complete, and is removed if it never is.

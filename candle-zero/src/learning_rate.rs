@@ -1,6 +1,8 @@
-//! Learning-rate schedules, with the values of transformers' `get_scheduler`.
+//! Learning-rate schedules, with the values of transformers' `constant_with_warmup`, `linear` and `cosine`.
 
 use std::f64::consts::PI;
+
+use candle_core::{Result, bail};
 
 /// What the rate does after the warm-up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -24,9 +26,18 @@ pub struct LrSchedule {
 }
 
 impl LrSchedule {
-    /// A schedule for a run of `total_steps` steps, of which the first `warmup_steps` warm up.
-    pub fn new(decay: Decay, warmup_steps: u64, total_steps: u64) -> Self {
-        Self { decay, warmup_steps, total_steps }
+    /// A schedule for a run of `total_steps` steps. `warmup` is a number of steps or, below 1, their share of all.
+    pub fn new(decay: Decay, warmup: f64, total_steps: u64) -> Result<Self> {
+        if !(warmup.is_finite() && warmup >= 0.0) {
+            bail!("warmup_steps must be a number of at least 0, not {warmup}");
+        }
+        let warmup_steps = (warmup * if warmup < 1.0 { total_steps as f64 } else { 1.0 }).ceil() as u64;
+        if warmup_steps >= total_steps {
+            tracing::warn!(
+                "the rate never reaches its peak: the warm-up has {warmup_steps} steps, the run {total_steps}"
+            );
+        }
+        Ok(Self { decay, warmup_steps, total_steps })
     }
 
     /// The share of the peak rate for the step that follows `done` finished ones.
@@ -56,7 +67,9 @@ mod tests {
             (Decay::Cosine, [0.0, 0.5, 1.0, 0.853_553_39, 0.5, 0.146_446_61, 0.0, 0.0]),
         ] {
             for (done, expected) in (0..).zip(expected) {
-                let factor = LrSchedule::new(decay, 2, 6).factor(done);
+                let [factor, by_share] =
+                    [2.0, 0.3].map(|warmup| LrSchedule::new(decay, warmup, 6).unwrap().factor(done));
+                assert_eq!(factor, by_share);
                 assert!((factor - expected).abs() < 1e-8, "{decay:?} after {done} steps: {factor}");
             }
         }

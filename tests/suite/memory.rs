@@ -133,3 +133,23 @@ fn logits_exist_a_chunk_at_a_time() {
     let all_logits = (vocabulary * tokens * 4) as f64;
     assert!(peak < all_logits / 5.0, "{peak} bytes, where all logits take {all_logits}");
 }
+
+#[test]
+fn four_ranks_load_one_copy_of_a_model_in_parts() {
+    for tied in [false, true] {
+        let model = with_weights(&llama(32, 192, 1024));
+        let file = |name: &str| model.path().join(name);
+        let mut config = read_json(file("config.json"));
+        config["tie_word_embeddings"] = json!(tied);
+        fs::write(file("config.json"), config.to_string()).unwrap();
+        let mut weights = read_tensors(file("model.safetensors"));
+        weights.retain(|name, _| !(tied && name == "lm_head.weight"));
+        let bytes = 4.0 * weights.values().map(|tensor| tensor.elem_count()).sum::<usize>() as f64;
+        save_in_parts(weights, model.path());
+
+        // With next to nothing trainable, the peak is that of the weights.
+        let flags = "--ranks 4 --max-steps 1 --freeze layers,embed_tokens --prefetch 0";
+        let copies = (reported_peak(&model, &rows(4, 4), flags) - baseline()) / bytes;
+        assert!((0.95..1.6).contains(&copies), "tied {tied}: {copies} copies");
+    }
+}

@@ -201,3 +201,16 @@ pub fn case_with_config(name: &str, config: &Value) -> TempDir {
         .unwrap();
     folder
 }
+
+/// Replaces the `model.safetensors` of `folder` by two parts and their index.
+pub fn save_in_parts(weights: Tensors, folder: &Path) {
+    fs::remove_file(folder.join("model.safetensors")).unwrap();
+    let mut weight_map = serde_json::Map::new();
+    let (first, second): (Tensors, Tensors) = weights.into_iter().partition(|(name, _)| name.contains("mlp"));
+    for (file, part) in [("part-1.safetensors", first), ("part-2.safetensors", second)] {
+        weight_map.extend(part.keys().map(|name| (name.clone(), file.into())));
+        candle_core::safetensors::save(&part, folder.join(file)).unwrap();
+    }
+    let index = serde_json::json!({ "weight_map": weight_map });
+    fs::write(folder.join("model.safetensors.index.json"), index.to_string()).unwrap();
+}

@@ -305,20 +305,81 @@ fn random_weights_depend_on_the_seed_alone() {
 #[test]
 fn weights_load_from_indexed_parts_and_from_pytorch_files() {
     let model = case_with_config("llama_tied", &read_json(case("llama_tied").join("config.json")));
-    fs::remove_file(model.path().join("model.safetensors")).unwrap();
-    let (mut parts, mut weight_map) = ([Tensors::new(), Tensors::new()], json!({}));
-    for (name, tensor) in start("llama_tied") {
-        let part = usize::from(name.contains("mlp"));
-        weight_map[&name] = json!(format!("part-{part}.safetensors"));
-        parts[part].insert(name, tensor);
-    }
-    for (index, part) in parts.iter().enumerate() {
-        candle_core::safetensors::save(part, model.path().join(format!("part-{index}.safetensors"))).unwrap();
-    }
-    fs::write(model.path().join("model.safetensors.index.json"), json!({ "weight_map": weight_map }).to_string())
-        .unwrap();
+    save_in_parts(start("llama_tied"), model.path());
     check_model("llama_tied", model.path(), &layout(3, 4, false, false));
 
     check_model("llama_tied", Path::new("tests/fixtures/pytorch_single"), &layout(3, 3, false, false));
     check_model("t5", Path::new("tests/fixtures/pytorch_indexed"), &layout(2, 2, false, false));
+}
+
+#[test]
+fn broken_weights_are_not_saved() {
+    for (flags, cause) in [
+        ("--learning-rate 1e30", "gradient was not finite"),
+        ("--learning-rate 1e6 --max-steps 1 --save-dtype f16", "not finite in f16"),
+    ] {
+        let (case, output) = (case("llama"), TempDir::new().unwrap());
+        let exit = run(&mut train_command(
+            &case,
+            &case.join("train.jsonl"),
+            output.path(),
+            &format!("--ranks 2 --max-steps 6 {flags}"),
+        ));
+        assert!(exit.code == Some(1) && exit.stderr.contains(cause), "{}", exit.stderr);
+        assert_eq!(
+            fs::read_dir(output.path()).unwrap().map(|file| file.unwrap().file_name()).collect::<Vec<_>>(),
+            ["metrics.jsonl"]
+        );
+    }
+}
+
+#[test]
+fn layer_types_say_which_layers_have_a_window() {
+    let loss = |key: &str, value: Value| {
+        let mut config = read_json(case("mistral").join("config.json"));
+        config[key] = value;
+        eval_loss(case_with_config("mistral", &config).path(), &case("mistral").join("train.jsonl"), "")
+    };
+    let (full, sliding) = ("full_attention", "sliding_attention");
+    assert_eq!(loss("layer_types", json!([full, full])), loss("sliding_window", Value::Null));
+    assert_eq!(loss("layer_types", json!([sliding, sliding])), loss("sliding_window", json!(5)));
+}
+
+/// Its padding token is its end token, and its template writes the start token that the tokenizer would add.
+#[test]
+fn four_chats_are_learnt_by_heart_and_generation_stops() {
+    let words =
+        ["<unk>", "</s>", "<s>", "user", "assistant", "red", "green", "blue", "cold", "apple", "grass", "sky", "ice"];
+    let mut config = read_json(case("llama").join("config.json"));
+    config["pad_token_id"] = json!(1);
+    let model = case_with_config("llama", &config);
+    let special = |id: usize| json!({ "id": id, "content": words[id], "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false });
+    let (start, text) =
+        (json!({ "SpecialToken": { "id": "<s>", "type_id": 0 } }), json!({ "Sequence": { "id": "A", "type_id": 0 } }));
+    let tokenizer = json!({
+        "added_tokens": [special(1), special(2)],
+        "pre_tokenizer": { "type": "WhitespaceSplit" },
+        "post_processor": {
+            "type": "TemplateProcessing", "single": [start, text], "pair": [start, text],
+            "special_tokens": { "<s>": { "id": "<s>", "ids": [2], "tokens": ["<s>"] } },
+        },
+        "model": { "type": "WordLevel", "unk_token": "<unk>", "vocab": words.into_iter().zip(0..).collect::<Value>() },
+    });
+    let template = "<s>{% for m in messages %} {{ m.role }} {{ m.content }}</s>{% endfor %}{% if add_generation_prompt %} assistant{% endif %}";
+    let settings = json!({ "bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "chat_template": template });
+    fs::write(model.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    fs::write(model.path().join("tokenizer_config.json"), settings.to_string()).unwrap();
+
+    let chats = [("apple", "red"), ("grass", "green green"), ("sky", "blue sky"), ("ice", "cold blue ice")];
+    let rows = chats.map(|(question, answer)| {
+        json!({ "messages": [{ "role": "user", "content": question }, { "role": "assistant", "content": answer }] })
+    });
+    let flags = "--ranks 2 --max-steps 80 --learning-rate 1e-2 --gradient_checkpointing True";
+    let trained = Trained::new(model.path(), &Data::new(&rows).path(), flags);
+    for (question, answer) in chats {
+        let exit = run(command()
+            .args(["generate", "--device", "cpu", "--prompt", question, "--model"])
+            .arg(trained.folder.path()));
+        assert_eq!(exit.success().stdout.trim(), answer);
+    }
 }

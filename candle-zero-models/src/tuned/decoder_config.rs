@@ -41,6 +41,13 @@ impl DecoderConfig {
         }
         let dropout = keys.rate("attention_dropout", 0.0, options.dropout)?;
         let attention_bias = matches!(family, "llama" | "qwen3") && keys.or("attention_bias", false)?;
+        // Old configurations have -1, which PyTorch counts from the end.
+        let padding_id = match keys.optional::<i64>("pad_token_id")? {
+            Some(id) if !(-(vocab_size as i64)..vocab_size as i64).contains(&id) => {
+                return Err(keys.refuse("pad_token_id", "it is past the vocabulary"));
+            }
+            id => id.map(|id| id.rem_euclid(vocab_size as i64) as u32),
+        };
         Ok(Self {
             vocab_size,
             width,
@@ -55,8 +62,7 @@ impl DecoderConfig {
             mlp_bias: family == "llama" && keys.or("mlp_bias", false)?,
             head_norms: family == "qwen3",
             tied: keys.or("tie_word_embeddings", false)?,
-            // Old configurations have -1, which PyTorch counts from the end.
-            padding_id: keys.optional::<i64>("pad_token_id")?.map(|id| id.rem_euclid(vocab_size as i64) as u32),
+            padding_id,
             init_std: keys.or("initializer_range", 0.02)?,
         })
     }
@@ -67,19 +73,15 @@ fn windows(family: &str, keys: Keys) -> Result<Vec<Option<usize>>> {
     let layers = keys.size("num_hidden_layers")?;
     let is_switched_off = keys.0.get("sliding_window").is_some_and(serde_json::Value::is_null);
     let window = || (!is_switched_off).then(|| keys.size_or("sliding_window", DEFAULT_WINDOW)).transpose();
-    match family {
-        "mistral" => Ok(vec![window()?; layers]),
-        "qwen2" | "qwen3" if keys.or("use_sliding_window", false)? => {
-            let first_sliding = keys.or("max_window_layers", 28)?;
-            let slides: Vec<bool> = match keys.optional::<Vec<String>>("layer_types")? {
-                Some(kinds) if kinds.len() != layers => {
-                    return Err(keys.refuse("layer_types", "it needs an entry a layer"));
-                }
-                Some(kinds) => kinds.iter().map(|kind| kind == "sliding_attention").collect(),
-                None => (0..layers).map(|layer| layer >= first_sliding).collect(),
-            };
-            slides.into_iter().map(|slides| Ok(window()?.filter(|_| slides))).collect()
-        }
-        _ => Ok(vec![None; layers]),
-    }
+    let first_sliding = match family {
+        "mistral" => 0,
+        "qwen2" | "qwen3" if keys.or("use_sliding_window", false)? => keys.or("max_window_layers", 28)?,
+        _ => return Ok(vec![None; layers]),
+    };
+    let slides: Vec<bool> = match keys.optional::<Vec<String>>("layer_types")? {
+        Some(kinds) if kinds.len() != layers => return Err(keys.refuse("layer_types", "it needs an entry a layer")),
+        Some(kinds) => kinds.iter().map(|kind| kind == "sliding_attention").collect(),
+        None => (0..layers).map(|layer| layer >= first_sliding).collect(),
+    };
+    slides.into_iter().map(|slides| Ok(window()?.filter(|_| slides))).collect()
 }

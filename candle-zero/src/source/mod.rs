@@ -92,6 +92,20 @@ impl Weights {
         self.stored.as_ref()?.get(name)
     }
 
+    /// Whether two stored tensors begin alike, as a tied tensor that was saved under both its names does.
+    pub(crate) fn look_tied(&self, first: &str, second: &str) -> Result<bool> {
+        const COMPARED: usize = 1 << 16;
+        let Some(shape) = self.shape(first).filter(|&shape| self.shape(second) == Some(shape)) else {
+            return Ok(false);
+        };
+        let beginning = |name| {
+            let values = kernels::empty(shape.elem_count().min(COMPARED), DType::F32, &Device::Cpu)?;
+            self.read(&Wanted { name, shape, init: Init::default(), seed: 0 }, 0, &values)?;
+            values.to_vec1::<f32>()
+        };
+        Ok(self.check(first, shape).is_ok() && beginning(first)? == beginning(second)?)
+    }
+
     /// Fails unless the tensor `name` can be had with this shape.
     pub(crate) fn check(&self, name: &str, shape: &Shape) -> Result<()> {
         let Some(tensors) = &self.stored else { return Ok(()) };
