@@ -61,8 +61,12 @@ fn memory_falls_with_the_stage_for_130m_parameters() {
     }
 }
 
-fn reported_peak(model: &TempDir, data: &Data, flags: &str) -> f64 {
-    Trained::new(model.path(), &data.path(), flags).series("peak_bytes").pop().unwrap()
+/// glibc is told to give freed buffers back, so that these small models' figures are what is held, without its slack.
+pub fn reported_peak(model: &TempDir, data: &Data, flags: &str) -> f64 {
+    let output = TempDir::new().unwrap();
+    let mut train = train_command(model.path(), &data.path(), output.path(), flags);
+    run(train.env("MALLOC_MMAP_THRESHOLD_", "131072")).success();
+    read_lines(output.path().join("metrics.jsonl")).pop().unwrap()["peak_bytes"].as_f64().unwrap()
 }
 
 /// What the command takes with next to no model.
