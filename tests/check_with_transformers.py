@@ -37,9 +37,11 @@ def main() -> None:
     loss_sum, targets = 0.0, 0
     for line in data.read_text().splitlines():
         ids, labels = encode(tokenizer, json.loads(line))
-        count = sum(label != -100 for label in labels)
-        loss_sum += model(input_ids=torch.tensor([ids]), labels=torch.tensor([labels])).loss.item() * count
-        targets += count
+        logits = model(input_ids=torch.tensor([ids]), labels=torch.tensor([labels])).logits[0]
+        logits, labels = (logits, labels) if is_t5 else (logits[:-1], labels[1:])
+        # In f64, since PyTorch's f32 sum over a large vocabulary loses the smallest probabilities.
+        loss_sum += torch.nn.functional.cross_entropy(logits.double(), torch.tensor(labels), reduction="sum").item()
+        targets += sum(label != -100 for label in labels)
     ours = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])["eval_loss"]
     print(f"candle-zero {ours:.7f}, transformers {loss_sum / targets:.7f}")
     sys.exit(abs(ours / (loss_sum / targets) - 1) > TOLERANCE)
