@@ -2,7 +2,7 @@
 
     python benches/compare.py llama-1b t5-3b --binary target/release/candle-zero --json results.json
 
-The peers need PyTorch and transformers, and for LLaMA on a GPU liger-kernel.
+The peers need PyTorch and transformers, for LLaMA on a GPU liger-kernel, and for offload deepspeed.
 """
 
 import argparse
@@ -18,7 +18,12 @@ from typing import Any
 
 PEERS = Path(__file__).with_name("peers")
 WORKLOADS = PEERS / "workloads.json"
-STRONGEST_PEER = {"llama-1b": "fsdp2 --liger", "t5-3b": "fsdp2 --compile", "llama-135m-cpu": "torch"}
+STRONGEST_PEER = {
+    "llama-1b": "fsdp2 --liger",
+    "t5-3b": "fsdp2 --compile",
+    "llama-3b-offload": "deepspeed --liger --reflow",
+    "llama-135m-cpu": "torch",
+}
 
 Result = dict[str, Any]
 

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use candle_core::{Error, Result, bail};
-use candle_zero::{Engine, Group, LrSchedule, Weights, ZeroConfig};
+use candle_zero::{Engine, Group, LrSchedule, Placement, Weights};
 use candle_zero_kernels::mix;
 use candle_zero_models::{ModelSpec, Sample};
-use candle_zero_train::{Profile, host_peak_bytes, peak_bytes, train_step};
+use candle_zero_train::{Limits, Planner, Profile, RowTokens, Settings, host_peak_bytes, peak_bytes, train_step};
 use clap::Args;
 use serde_json::{Map, Value, json};
 
@@ -43,6 +43,15 @@ pub struct Flags {
     step: StepFlags,
 }
 
+/// What a workload keeps in host memory.
+#[derive(Clone, Copy, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Offload {
+    None,
+    Optimizer,
+    All,
+}
+
 #[derive(serde::Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Workload {
@@ -53,7 +62,7 @@ struct Workload {
     target: Option<NonZeroUsize>,
     accumulate: NonZeroUsize,
     recompute: bool,
-    offload: String,
+    offload: Offload,
     device: Option<DeviceKind>,
     config: Value,
 }
@@ -73,14 +82,7 @@ impl Workload {
             return Err(in_file(&format!("no workload is called {name}; there are {}", names.join(", "))));
         };
         fields.extend(serde_json::from_str::<Map<_, _>>(set).map_err(|error| Error::Msg(format!("--set: {error}")))?);
-        let workload: Self =
-            serde_json::from_value(fields.into()).map_err(|error| in_file(&format!("{name}: {error}")))?;
-        if workload.offload != "none" {
-            bail!(
-                "{name} asks for offload, which this version lacks: run it resident with --set '{{\"offload\": \"none\"}}'"
-            );
-        }
-        Ok(workload)
+        serde_json::from_value(fields.into()).map_err(|error| in_file(&format!("{name}: {error}")))
     }
 }
 
@@ -88,9 +90,8 @@ struct Bench<'a> {
     flags: &'a Flags,
     workload: Workload,
     launch: Launch,
-    config: ZeroConfig,
-    spec: ModelSpec,
-    rows_each: usize,
+    settings: Settings,
+    planner: Planner,
     /// Of all ranks and micro-batches.
     rows: usize,
     started: Instant,
@@ -103,7 +104,14 @@ impl<'a> Bench<'a> {
         // A GPU's workload is never moved to the CPU unasked: one step could take hours.
         let launch =
             Launch::new(flags.compute.device.or(workload.device).or(Some(DeviceKind::Cuda)), flags.step.ranks)?;
-        let mut config = flags.step.zero_config(flags.compute.dtype(launch.device), launch.ranks);
+        let offload = match workload.offload {
+            Offload::None => [Placement::Device; 2],
+            Offload::Optimizer => [Placement::Host, Placement::Device],
+            Offload::All => [Placement::Host; 2],
+        };
+        let on_gpu = launch.device == DeviceKind::Cuda;
+        let mut config = flags.step.zero_config(flags.compute.dtype(launch.device), launch.ranks, offload);
+        config.adapt(!on_gpu, launch.ranks)?.iter().for_each(|notice| tracing::warn!("{notice}"));
         config.recompute |= workload.recompute;
         // The timed steps, perhaps twice, and one that is profiled.
         let steps = usize::from(flags.warmup) + flags.steps * (1 + usize::from(flags.slow_collectives.is_some())) + 1;
@@ -125,13 +133,18 @@ impl<'a> Bench<'a> {
             bail!("--slow-collectives takes a share from 0.01 to 100, and needs several CPU ranks");
         }
         flags.step.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
-        spec.blueprint(&config, &Weights::random())?;
-        Ok(Self { flags, workload, launch, config, spec, rows_each, rows, started })
+        let tokens = RowTokens::of([(workload.seq.get(), workload.target.map_or(0, NonZeroUsize::get))]);
+        let limits = Limits::of_machine(&config, on_gpu, launch.ranks, flags.step.host_memory_limit)?;
+        let blueprint = spec.blueprint(&config, &Weights::random())?;
+        let planner = Planner::new(spec, blueprint, on_gpu, launch.ranks, tokens, limits);
+        let settings =
+            planner.resolve(Settings { zero: config, batch_size: rows_each, accumulation }, flags.step.auto)?;
+        Ok(Self { flags, workload, launch, settings, planner, rows, started })
     }
 
     fn random_sample(&self, key: u64) -> Sample {
         let tokens = |key, len: NonZeroUsize| -> Vec<u32> {
-            (0..len.get() as u64).map(|at| (mix(key, at) % self.spec.vocab_size() as u64) as u32).collect()
+            (0..len.get() as u64).map(|at| (mix(key, at) % self.planner.spec().vocab_size() as u64) as u32).collect()
         };
         let input_ids = tokens(key, self.workload.seq);
         let labels = self.workload.target.map_or_else(|| input_ids.clone(), |len| tokens(!key, len));
@@ -139,19 +152,21 @@ impl<'a> Bench<'a> {
     }
 
     fn run(&self, group: Group) -> Result<()> {
-        let Self { flags, rows_each, rows, .. } = *self;
-        let mut engine = Engine::new(self.config.clone(), group.clone())?;
-        let model = engine.load(&Weights::random(), |vb| self.spec.build(vb))?;
+        let (flags, rows_each, rows) = (self.flags, self.settings.batch_size, self.rows);
+        let mut engine = Engine::new(self.settings.zero.clone(), group.clone())?;
+        let model = engine.load(&Weights::random(), |vb| self.planner.spec().build(vb))?;
 
         let (mut next_row, mut first_step_after) = (0, None);
         // Returns the step's seconds and loss.
         let mut step = || {
-            let keys: Vec<u64> = (next_row..next_row + rows).map(|row| mix(self.config.seed, row as u64)).collect();
+            let keys: Vec<u64> =
+                (next_row..next_row + rows).map(|row| mix(self.settings.zero.seed, row as u64)).collect();
             next_row += rows;
             let before = Instant::now();
             let step = train_step(&mut engine, &model, &keys, rows_each, |&key| [(self.random_sample(key), key)])?;
-            // The step returns while the update is still running.
+            // The step returns while the update is still running. The host's part of it falls into the next step.
             group.device().synchronize()?;
+            self.planner.check_peak(&self.settings)?;
             first_step_after.get_or_insert(self.started.elapsed().as_secs_f64());
             Ok((before.elapsed().as_secs_f64(), step.loss))
         };
@@ -171,12 +186,13 @@ impl<'a> Bench<'a> {
         let peak = gpu_peak(&group)?;
         let result = json!({
             "workload": flags.name,
-            "implementation": self.spec.implementation().name(),
+            "implementation": self.planner.spec().implementation().name(),
             "ranks": group.size(),
             "step_s": step_s,
             "tokens_per_s": (tokens as f64 / step_s).round(),
             "loss": loss,
             "gpu_peak_gib": largest_gib(peak)?,
+            "planned_peak_gib": self.planner.estimate(&self.settings).peak_bytes as f64 / f64::from(1 << 30),
             "gpu_growth_gib": largest_gib(peak.zip(warm_peak).map(|(peak, warm)| peak - warm))?,
             "host_peak_gib": largest_gib(host_peak_bytes())?,
             "first_step_after_s": first_step_after,
@@ -210,5 +226,8 @@ fn median_of(count: usize, step: &mut impl FnMut() -> Result<(f64, Option<f64>)>
 
 pub fn run(flags: Flags) -> std::result::Result<(), Failure> {
     let bench = Bench::new(&flags).map_err(Failure::BadInput)?;
-    bench.launch.run(|group| bench.run(group)).map_err(Failure::WhileRunning)
+    bench
+        .launch
+        .run(|group| bench.run(group).map_err(|error| bench.planner.explain(error, &bench.settings)))
+        .map_err(Failure::WhileRunning)
 }

@@ -6,8 +6,10 @@ mod failure;
 mod flags;
 mod generate;
 mod launch;
+mod plan;
 #[cfg(feature = "cuda")]
 mod processes;
+mod run_flags;
 mod train;
 
 use std::process::ExitCode;
@@ -24,6 +26,8 @@ enum Command {
     Generate(generate::Flags),
     /// Time the training step of a workload, with random weights and tokens
     Bench(bench::Flags),
+    /// Print what a run would take of memory and disk, from config.json alone
+    Plan(plan::Flags),
 }
 
 /// Every flag also has the spelling of transformers' `TrainingArguments`.
@@ -41,6 +45,7 @@ fn main() -> ExitCode {
         Command::Train(flags) => train::run(flags),
         Command::Generate(flags) => generate::run(flags),
         Command::Bench(flags) => bench::run(flags),
+        Command::Plan(flags) => plan::run(flags),
     };
     outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
 }

@@ -8,6 +8,7 @@ mod generate;
 #[cfg(feature = "hub")]
 mod hub;
 mod keys;
+mod load;
 mod network;
 mod sample;
 mod spec;
@@ -16,6 +17,7 @@ mod stock;
 mod tuned;
 
 pub use folder::ModelFolder;
+pub use load::{Activations, Load};
 pub use network::{Batch, Loss, Model};
 pub use sample::Sample;
 pub use spec::{Implementation, ModelOptions, ModelSpec};

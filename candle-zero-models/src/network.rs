@@ -3,11 +3,16 @@
 use candle_core::{Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
-use crate::{ModelSpec, Sample};
+use crate::{Activations, Load, ModelSpec, Sample};
 
 /// A family's checked configuration.
 pub(crate) trait Architecture: Send + Sync {
     fn build(&self, vb: VarBuilder<'static>) -> Result<Box<dyn Network>>;
+
+    /// `None` if candle's autograd decides what is kept.
+    fn activations(&self, _load: &Load) -> Option<Activations> {
+        None
+    }
 }
 
 /// A built model.

@@ -7,10 +7,10 @@ use candle_nn::VarBuilder;
 use candle_zero::{Blueprint, Weights, ZeroConfig};
 use serde_json::Value;
 
-use crate::Model;
 use crate::keys::Keys;
 use crate::network::Architecture;
 use crate::tuned;
+use crate::{Activations, Load, Model};
 
 /// Whose code computes the model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,6 +104,11 @@ impl ModelSpec {
             );
         }
         Ok(blueprint)
+    }
+
+    /// The memory of one micro-batch's activations. `None` for a stock model.
+    pub fn activations(&self, load: &Load) -> Option<Activations> {
+        self.architecture.activations(load)
     }
 
     /// The implementation that was picked.

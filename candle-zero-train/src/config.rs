@@ -6,7 +6,7 @@ use candle_core::{DType, Result, bail};
 use candle_zero::{Decay, ZeroConfig};
 use candle_zero_models::ModelOptions;
 
-use crate::DataOptions;
+use crate::{DataOptions, Settings};
 
 /// What to train on what. The defaults are those of transformers' `TrainingArguments`, at stage 3.
 #[derive(Clone, Debug)]
@@ -28,6 +28,12 @@ pub struct TrainConfig {
     pub from_scratch: bool,
     /// The size of the group that [`Trainer::run`](crate::Trainer::run) gets.
     pub ranks: usize,
+    /// Whether the ranks are GPUs.
+    pub on_gpu: bool,
+    /// Replace the stage, recompute, placement and the split of the global batch by the fastest that fit.
+    pub auto: bool,
+    /// The host memory to plan for; by default all that the machine has.
+    pub host_memory_limit: Option<u64>,
     /// Rows in one forward pass of one rank.
     pub batch_size: usize,
     /// Forward passes of each rank in one step.
@@ -68,6 +74,9 @@ impl TrainConfig {
             data_options: DataOptions::default(),
             from_scratch: false,
             ranks: 1,
+            on_gpu: false,
+            auto: false,
+            host_memory_limit: None,
             batch_size: 8,
             accumulation: 1,
             epochs: 3.0,
@@ -87,6 +96,11 @@ impl TrainConfig {
     /// The rows of one step.
     pub fn global_batch(&self) -> usize {
         self.batch_size.saturating_mul(self.accumulation).saturating_mul(self.ranks)
+    }
+
+    /// The part that a [`Planner`](crate::Planner) reads and chooses.
+    pub fn settings(&self) -> Settings {
+        Settings { zero: self.zero.clone(), batch_size: self.batch_size, accumulation: self.accumulation }
     }
 
     pub(crate) fn check(&self) -> Result<()> {

@@ -13,17 +13,21 @@
 
 mod config;
 mod data;
+mod machine;
 mod memory;
 mod order;
 mod output;
+mod plan;
 mod profile;
 mod step;
 mod trainer;
 
 pub use config::TrainConfig;
 pub use data::{DataOptions, Dataset, Tokenizer};
+pub use machine::Limits;
 pub use memory::{host_peak_bytes, peak_bytes};
 pub use output::Metrics;
+pub use plan::{Estimate, Planner, RowTokens, Settings};
 pub use profile::Profile;
 pub use step::{evaluate, train_step};
 pub use trainer::{Summary, Trainer};

@@ -5,8 +5,13 @@ use candle_core::{Device, Result};
 /// This process's peak resident memory. `None` on systems other than Linux.
 pub fn host_peak_bytes() -> Option<u64> {
     // Not `getrusage`, whose figure a process inherits from the one that started it.
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.trim().strip_suffix(" kB")?;
+    kibibyte_field("/proc/self/status", "VmHWM:")
+}
+
+/// In bytes.
+pub(crate) fn kibibyte_field(file: &str, name: &str) -> Option<u64> {
+    let text = std::fs::read_to_string(file).ok()?;
+    let kibibytes = text.lines().find_map(|line| line.strip_prefix(name))?.trim().strip_suffix(" kB")?;
     Some(kibibytes.parse::<u64>().ok()? * 1024)
 }
 

@@ -62,19 +62,19 @@ impl Profile {
         let names = lanes.map(
             |(lane, name)| json!({ "ph": "M", "name": "thread_name", "pid": 1, "tid": lane, "args": { "name": name } }),
         );
-        // Slices of one lane must nest. Thread ranks' collectives overlap, so each is drawn from the last one's end.
-        let mut collectives_end = 0;
+        // Slices of one lane must nest. Collectives and copies may overlap, so each is drawn from the last one's end.
+        let mut lane_ends = [0; 4];
         let slices = self.spans.iter().map(|span| {
             let [mut start, mut end] = [span.seconds.start, span.seconds.end].map(|seconds| (seconds * 1e6) as u64);
             let lane = match span.kind {
-                Kind::Collective => {
-                    (start, end) = (start.max(collectives_end), end.max(collectives_end));
-                    collectives_end = end;
-                    2
-                }
+                Kind::Collective => 2,
                 Kind::Copy => 3,
                 _ => 1,
             };
+            if lane > 1 {
+                (start, end) = (start.max(lane_ends[lane]), end.max(lane_ends[lane]));
+                lane_ends[lane] = end;
+            }
             json!({ "ph": "X", "name": span.name, "pid": 1, "tid": lane, "ts": start, "dur": end - start })
         });
         let trace = json!({ "traceEvents": names.chain(slices).collect::<Vec<Value>>() });

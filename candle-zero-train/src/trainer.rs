@@ -3,13 +3,15 @@
 use std::time::Instant;
 
 use candle_core::{Error, Result, bail};
-use candle_zero::{Blueprint, Engine, Group, LrSchedule, Step, Weights};
+use candle_zero::{Engine, Group, LrSchedule, Step, Weights};
 use candle_zero_kernels::mix;
-use candle_zero_models::{Implementation, Model, ModelFolder, ModelSpec};
+use candle_zero_models::{Implementation, Model, ModelFolder};
 
 use crate::order::{self, Row};
 use crate::output::{self, Output};
-use crate::{Dataset, Metrics, Profile, TrainConfig, evaluate, peak_bytes, train_step};
+use crate::{
+    Dataset, Limits, Metrics, Planner, Profile, RowTokens, Settings, TrainConfig, evaluate, peak_bytes, train_step,
+};
 
 /// Steps in a row with a gradient that is not finite, after which a run is given up.
 const MAX_SKIPPED_STEPS: u32 = 20;
@@ -31,9 +33,8 @@ pub struct Summary {
 pub struct Trainer {
     config: TrainConfig,
     folder: ModelFolder,
-    spec: ModelSpec,
     weights: Weights,
-    blueprint: Blueprint,
+    planner: Planner,
     data: Dataset,
     rows: Vec<Row>,
     eval_data: Option<Dataset>,
@@ -44,6 +45,8 @@ impl Trainer {
     /// Finds all that can be wrong with the input, and tokenises the data. It reads no weights and writes nothing.
     pub fn new(mut config: TrainConfig) -> Result<Self> {
         config.check()?;
+        config.zero.adapt(!config.on_gpu, config.ranks)?.iter().for_each(|notice| tracing::warn!("{notice}"));
+        let limits = Limits::of_machine(&config.zero, config.on_gpu, config.ranks, config.host_memory_limit)?;
         output::check(&config.output_dir)?;
         config.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
         // The configuration first, so that an unknown architecture is refused before its weights are downloaded.
@@ -61,12 +64,17 @@ impl Trainer {
         let load = |file| Dataset::load(file, &folder, &config.data_options);
         let (data, eval_data) = (load(&config.data)?, config.eval_data.as_deref().map(load).transpose()?);
 
-        let lengths = (0..data.len()).map(|sample| data.lengths(sample).0);
+        let lengths = (0..data.len()).map(|sample| data.tokens(sample..sample + 1, false).0);
         let rows = order::rows(lengths, config.data_options.max_length.filter(|_| config.packing));
         let steps_an_epoch = rows.len().div_ceil(config.global_batch());
         let total_steps = config.max_steps.unwrap_or((config.epochs * steps_an_epoch as f64).ceil() as u64);
         config.zero.schedule = LrSchedule::new(config.decay, config.warmup_steps, total_steps)?;
-        Ok(Self { config, folder, spec, weights, blueprint, data, rows, eval_data, total_steps })
+
+        let tokens = RowTokens::of(rows.iter().map(|row| data.tokens(row.clone(), spec.is_encoder_decoder())));
+        let planner = Planner::new(spec, blueprint, config.on_gpu, config.ranks, tokens, limits);
+        Settings { zero: config.zero, batch_size: config.batch_size, accumulation: config.accumulation } =
+            planner.resolve(config.settings(), config.auto)?;
+        Ok(Self { config, folder, weights, planner, data, rows, eval_data, total_steps })
     }
 
     /// The settings.
@@ -75,13 +83,13 @@ impl Trainer {
     }
 
     /// The model's size and memory.
-    pub fn blueprint(&self) -> &Blueprint {
-        &self.blueprint
+    pub fn planner(&self) -> &Planner {
+        &self.planner
     }
 
     /// Whose code computes the model.
     pub fn implementation(&self) -> Implementation {
-        self.spec.implementation()
+        self.planner.spec().implementation()
     }
 
     /// The number of rows in an epoch.
@@ -95,14 +103,22 @@ impl Trainer {
     }
 
     /// Trains and saves. Every rank calls it; rank 0 writes the output and calls `on_step` after each step.
-    pub fn run(&self, group: Group, mut on_step: impl FnMut(&Metrics)) -> Result<Summary> {
+    pub fn run(&self, group: Group, on_step: impl FnMut(&Metrics)) -> Result<Summary> {
+        self.train(group, on_step).map_err(|error| self.planner.explain(error, &self.config.settings()))
+    }
+
+    fn train(&self, group: Group, mut on_step: impl FnMut(&Metrics)) -> Result<Summary> {
         let config = &self.config;
-        if group.size() != config.ranks {
-            bail!("the trainer is set up for {} ranks, but the group has {}", config.ranks, group.size());
+        if (group.size(), group.device().is_cuda()) != (config.ranks, config.on_gpu) {
+            bail!(
+                "the trainer is set up for {} rank(s) with on_gpu = {}, which the group is not",
+                config.ranks,
+                config.on_gpu
+            );
         }
         let mut output = (group.rank() == 0).then(|| Output::new(&config.output_dir));
         let mut engine = Engine::new(config.zero.clone(), group)?;
-        let model = engine.load(&self.weights, |vb| self.spec.build(vb))?;
+        let model = engine.load(&self.weights, |vb| self.planner.spec().build(vb))?;
         let first_eval_loss = self.eval_loss(&engine, &model, config.eval_on_start)?;
 
         let batches = order::batches(&self.rows, config.global_batch(), config.shuffle.then_some(config.zero.seed));
@@ -159,9 +175,9 @@ impl Trainer {
         let peak = peak_bytes(&device)?.map(|own| engine.group().max(own as f64)).transpose()?;
         let seconds = started.elapsed().as_secs_f64();
 
-        let lengths = rows.iter().cloned().flatten().map(|sample| self.data.lengths(sample));
-        let tokens: usize =
-            lengths.map(|(inputs, labels)| inputs + if self.spec.is_encoder_decoder() { labels } else { 0 }).sum();
+        let lengths = rows.iter().map(|row| self.data.tokens(row.clone(), self.planner.spec().is_encoder_decoder()));
+        let tokens: usize = lengths.map(|(inputs, targets)| inputs + targets).sum();
+        self.planner.check_peak(&self.config.settings())?;
         let metrics = Metrics {
             step: number,
             loss: step.loss,

@@ -6,7 +6,7 @@ use candle_nn::VarBuilder;
 use crate::layout::{Layout, Partition};
 use crate::loading::{self, Declared, Home};
 use crate::runtime::Runtime;
-use crate::{Group, Stage, Weights, ZeroConfig, names};
+use crate::{Group, Placement, Stage, Weights, ZeroConfig, names};
 
 /// The unit of tied tensors and of those that are used outside any layer. It stays gathered.
 pub(crate) const ROOT: usize = 0;
@@ -20,28 +20,32 @@ pub(crate) struct FlatPlan {
 }
 
 impl FlatPlan {
+    fn elements(&self) -> usize {
+        self.sizes.iter().map(|(_, len)| len).sum()
+    }
+
     pub fn layout(&self, stage: Stage, rank: usize, ranks: usize) -> Layout {
         let (index, count) = if stage == Stage::Replicated { (0, 1) } else { (rank, ranks) };
         Layout::new(self.sizes.iter().copied(), Partition { index, count })
     }
 }
 
-/// The bytes of one rank's model state at its peak. Activations come on top.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct StateBytes {
-    /// Weights in the compute type: the shard, the root unit and the prefetch window at stage 3, else all.
-    pub weights: usize,
-    /// Gradients in f32: all, or from stage 2 on the shard and the units whose backward or reduction is under way.
-    pub gradients: usize,
-    /// Master weights, unless the weights are f32 themselves, and moments.
-    pub optimizer: usize,
+/// Where a flat buffer's shards are kept.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Places {
+    pub weights: Placement,
+    pub optimizer: Placement,
 }
 
-impl StateBytes {
-    /// The sum of the three kinds.
-    pub fn total(&self) -> usize {
-        self.weights + self.gradients + self.optimizer
+impl Places {
+    /// Where an update leaves the weights. The host's update cannot write the device's own.
+    pub fn shelf(self) -> Placement {
+        if self.weights == Placement::Device { self.optimizer } else { self.weights }
+    }
+
+    /// Whether an offloaded master serves as the weights there.
+    pub fn master_is_weights(self, dtype: DType) -> bool {
+        dtype == DType::F32 && self.shelf() == self.optimizer
     }
 }
 
@@ -51,7 +55,6 @@ pub struct Blueprint {
     pub(crate) unit_names: Vec<String>,
     pub(crate) flats: Vec<FlatPlan>,
     unread: Vec<String>,
-    config: ZeroConfig,
 }
 
 impl Blueprint {
@@ -87,7 +90,7 @@ impl Blueprint {
         }
         // The root unit is updated first, so that its gather runs beside the other units' updates.
         flats.sort_by_key(|flat| flat.unit);
-        Ok(Self { unit_names, flats, unread: Vec::new(), config: config.clone() })
+        Ok(Self { unit_names, flats, unread: Vec::new() })
     }
 
     /// The stored tensors that the model does not read. A tied tensor's second name is not among them.
@@ -97,43 +100,26 @@ impl Blueprint {
 
     /// The number of parameters. Tied ones count once.
     pub fn parameters(&self) -> usize {
-        self.flats.iter().flat_map(|flat| &flat.sizes).map(|(_, len)| len).sum()
+        self.flats.iter().map(FlatPlan::elements).sum()
     }
 
     /// The number of parameters that are not frozen.
     pub fn trainable_parameters(&self) -> usize {
-        self.flats.iter().filter(|flat| flat.trainable).flat_map(|flat| &flat.sizes).map(|(_, len)| len).sum()
+        self.flats.iter().filter(|flat| flat.trainable).map(FlatPlan::elements).sum()
     }
 
-    /// What the model's state takes on each of `ranks` ranks.
-    pub fn state_bytes(&self, ranks: usize) -> StateBytes {
-        let ZeroConfig { stage, dtype, prefetch, .. } = self.config;
-        let shards = |from: Stage| stage >= from && ranks > 1;
-        let (compute, single) = (dtype.size_in_bytes(), size_of::<f32>());
-        let mut bytes = StateBytes::default();
-        // Each unit's whole weights and whole gradients, which exist only for a while if they are sharded.
-        let mut passing = vec![(0, 0); self.unit_names.len()];
-        for flat in &self.flats {
-            let layout = flat.layout(stage, 0, ranks.max(1));
-            let held = |from| if shards(from) { (layout.shard_len, layout.len()) } else { (layout.len(), 0) };
-            let (always, sometimes) = held(Stage::Weights);
-            bytes.weights += always * compute;
-            passing[flat.unit].0 += sometimes * compute;
-            if flat.trainable {
-                let (always, sometimes) = held(Stage::Gradients);
-                bytes.gradients += always * single;
-                passing[flat.unit].1 += sometimes * single;
-                bytes.optimizer += layout.shard_len * single * if dtype == DType::F32 { 2 } else { 3 };
-            }
-        }
-        let root_and_largest = |mut sizes: Vec<usize>, count: usize| {
-            sizes[ROOT + 1..].sort_by(|a, b| b.cmp(a));
-            sizes.into_iter().take(count.saturating_add(1)).sum::<usize>()
+    /// For each flat buffer. The units loaded last are offloaded: the host updates them while the first ones run.
+    pub(crate) fn places(&self, config: &ZeroConfig) -> Vec<Places> {
+        let mut left = self.parameters() as f64 * config.offload_share;
+        let place = |flat: &FlatPlan| {
+            let is_offloaded = left > 0.0;
+            left -= flat.elements() as f64;
+            let optimizer = if flat.trainable { config.offload_optimizer } else { Placement::Device };
+            if is_offloaded { Places { weights: config.offload_weights, optimizer } } else { Places::default() }
         };
-        let (weights, gradients) = passing.into_iter().unzip();
-        bytes.weights += root_and_largest(weights, prefetch.saturating_add(1));
-        bytes.gradients += root_and_largest(gradients, 2);
-        bytes
+        let mut places: Vec<Places> = self.flats.iter().rev().map(place).collect();
+        places.reverse();
+        places
     }
 }
 

@@ -1,5 +1,7 @@
 //! The engine's settings.
 
+use std::path::PathBuf;
+
 use candle_core::{DType, Result, bail};
 
 use crate::LrSchedule;
@@ -20,6 +22,19 @@ pub enum Stage {
 impl Stage {
     /// The stages by number.
     pub const ALL: [Stage; 4] = [Stage::Replicated, Stage::Optimizer, Stage::Gradients, Stage::Weights];
+}
+
+/// Where a rank keeps its shard of something between uses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Placement {
+    /// On the device that computes.
+    #[default]
+    Device,
+    /// In host memory. For a CPU rank that is its device.
+    Host,
+    /// In [`ZeroConfig::disk_folder`]. Linux only.
+    Disk,
 }
 
 /// AdamW's settings, with PyTorch's meaning.
@@ -60,6 +75,16 @@ pub struct ZeroConfig {
     pub prefetch: usize,
     /// Keep only each unit's inputs, and run its forward again for its backward.
     pub recompute: bool,
+    /// The place of master weights, moments and gradient shards. Off the device, the host does the update.
+    pub offload_optimizer: Placement,
+    /// The place of the weights' shards. On several ranks, only stage 3 can offload them.
+    pub offload_weights: Placement,
+    /// The share of the parameters that the two settings above apply to. The units loaded first stay on the device.
+    pub offload_share: f64,
+    /// An existing folder for disk offload. The files in it have no names, and end with the engine.
+    pub disk_folder: Option<PathBuf>,
+    /// On CUDA, allocations that would take this process's pool past so many bytes fail.
+    pub memory_limit: Option<u64>,
     /// Clip the gradients of all ranks and tensors to this joint norm.
     pub max_grad_norm: Option<f64>,
     /// The optimizer.
@@ -85,6 +110,11 @@ impl ZeroConfig {
             dtype: DType::F32,
             prefetch: 1,
             recompute: false,
+            offload_optimizer: Placement::Device,
+            offload_weights: Placement::Device,
+            offload_share: 1.0,
+            disk_folder: None,
+            memory_limit: None,
             max_grad_norm: Some(1.0),
             optimizer: AdamW::default(),
             schedule: LrSchedule::default(),
@@ -106,7 +136,40 @@ impl ZeroConfig {
         Self { trains: false, ..Self::stage3() }
     }
 
+    pub(crate) fn uses_disk(&self) -> bool {
+        [self.offload_optimizer, self.offload_weights].contains(&Placement::Disk)
+    }
+
+    /// Drops, with a notice each, the settings that cannot act on the CPU, and fails if the rest cannot run on `ranks`
+    /// ranks. [`Engine::new`](crate::Engine::new) does this too.
+    pub fn adapt(&mut self, on_cpu: bool, ranks: usize) -> Result<Vec<&'static str>> {
+        self.check()?;
+        let mut notices = Vec::new();
+        if on_cpu && std::mem::replace(&mut self.dtype, DType::F32) != DType::F32 {
+            notices.push("the CPU computes in f32: it has no fast bf16 matrix product");
+        }
+        let places = [&mut self.offload_optimizer, &mut self.offload_weights];
+        if places.into_iter().filter(|place| on_cpu && **place == Placement::Host).map(std::mem::take).count() > 0 {
+            notices.push("offload to host memory has no effect: a CPU rank's state is there already");
+        }
+        if self.offload_weights != Placement::Device {
+            if ranks > 1 && self.stage != Stage::Weights {
+                bail!("weights can be offloaded only at stage 3, where they are sharded");
+            }
+            if self.dtype == DType::F32 && self.offload_optimizer == Placement::Device && self.trains {
+                notices.push("offloading weights frees only the frozen ones: in f32 the optimizer holds the others, so offload it too");
+            }
+        }
+        if self.uses_disk() && self.disk_folder.is_none() {
+            bail!("disk offload needs a folder (--nvme-path)");
+        }
+        Ok(notices)
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
+        if !(0.0..=1.0).contains(&self.offload_share) {
+            bail!("offload_share must be from 0 to 1, not {}", self.offload_share);
+        }
         let AdamW { learning_rate, beta1, beta2, eps, weight_decay } = self.optimizer;
         for (name, value) in [("learning_rate", learning_rate), ("weight_decay", weight_decay)] {
             if !(value.is_finite() && value >= 0.0) {

@@ -11,10 +11,14 @@ use candle_zero_kernels::profile::{self, Kind};
 use candle_zero_kernels::{self as kernels, AdamWStep, Target};
 
 use crate::dropout::Stream;
+use crate::export::Content;
 use crate::flat::Flat;
 use crate::runtime::Runtime;
 use crate::units::{Backward, Units};
-use crate::{AdamW, Blueprint, Group, Stage, Weights, ZeroConfig, blueprint, chain, export, loading, names, nested};
+use crate::{
+    AdamW, Blueprint, Group, Stage, Weights, ZeroConfig, blueprint, chain, export, loading, names, nested,
+    optimizer_file,
+};
 
 /// What one optimizer step did. It is the same on all ranks.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -56,7 +60,12 @@ pub struct Engine {
 impl Engine {
     /// An engine with no model yet. On the CPU, bf16 is replaced by f32, with a notice.
     pub fn new(mut config: ZeroConfig, group: Group) -> Result<Self> {
-        config.check()?;
+        let notices = config.adapt(group.device().is_cpu(), group.size())?;
+        notices.iter().filter(|_| group.rank() == 0).for_each(|notice| tracing::warn!("{notice}"));
+        #[cfg(feature = "cuda")]
+        if let Some(bytes) = config.memory_limit.filter(|_| group.device().is_cuda()) {
+            kernels::cuda::limit_memory(group.device(), bytes)?;
+        }
         Stream::start(config.seed, group.rank());
         if group.device().is_cpu()
             && std::mem::replace(&mut config.dtype, DType::F32) != DType::F32
@@ -133,16 +142,14 @@ impl Engine {
         let nothing_is_summed = is_alone && is_last && self.tally.micro_batches == 0;
         let backward = Backward {
             gradient_dtype: if nothing_is_summed { self.dtype() } else { DType::F32 },
-            reduces: !is_alone && (is_last || self.runtime.config.stage >= Stage::Gradients),
+            defers: is_alone || (!is_last && self.runtime.config.stage < Stage::Gradients),
         };
         self.runtime.units()?.backward = Some(backward);
         // A rank without targets still goes through every unit, since the others need it in the collectives.
         let collected = self.propagate(loss_sum, f32::from(targets > 0));
         self.runtime.units()?.backward = None;
         collected?;
-        if backward.reduces {
-            self.runtime.units()?.reduce_leftovers()?;
-        }
+        self.runtime.units()?.reduce_leftovers(backward)?;
         self.tally.micro_batches += 1;
         if targets > 0 {
             self.tally.targets += targets;
@@ -203,7 +210,7 @@ impl Engine {
             let grad_scale = config.max_grad_norm.map_or(1.0, |limit| (limit / (norm + 1e-6)).min(1.0)) / targets;
             self.updates.iter_mut().zip(users).for_each(|(count, &users)| *count += u64::from(users > 0.0));
             let AdamW { beta1, beta2, eps, weight_decay, .. } = config.optimizer;
-            units.update(|id| {
+            units.update(config.dtype, |id| {
                 let (weight_decay, step) =
                     (if registry.params[id].decays { weight_decay } else { 0.0 }, self.updates[id]);
                 (users[id] > 0.0).then_some(AdamWStep {
@@ -231,21 +238,33 @@ impl Engine {
 
     /// Every tensor, whole, in f32 on the CPU of each rank. For models that fit there; [`save`](Self::save) streams.
     pub fn weights(&self) -> Result<HashMap<String, Tensor>> {
-        export::to_memory(&self.runtime, |flat| Some(flat.master()))
+        export::to_memory(&self.runtime, Content::Weights)
     }
 
     /// Between a backward and the step: the unclipped gradient of the mean loss, in the form of [`weights`](Self::weights).
     pub fn gradients(&self) -> Result<HashMap<String, Tensor>> {
         self.runtime.units()?.complete_gradients()?;
         let targets = self.group().sum(&[self.tally.targets as f64])?[0].max(1.0);
-        let sums = export::to_memory(&self.runtime, |flat| flat.gradients.reduced())?;
+        let sums = export::to_memory(&self.runtime, Content::Gradients)?;
         sums.into_iter().map(|(name, sum)| Ok((name, (sum / targets)?))).collect()
     }
 
     /// Writes the weights into the existing `folder` as `model.safetensors`, or past 5 GB as indexed parts, under the
     /// names that they were loaded by. All ranks call it and rank 0 writes, a few megabytes at a time.
     pub fn save(&self, folder: &Path, dtype: DType) -> Result<()> {
-        export::to_folder(&self.runtime, folder, dtype, export::PART_BYTES)
+        export::to_folder(&self.runtime, Content::Weights, folder, "model", dtype, export::PART_BYTES)
+    }
+
+    /// Between steps: writes the moments and the step count into the existing `folder`, as [`save`](Self::save) writes
+    /// weights. With weights saved in f32, that is all that an engine needs to go on where this one is.
+    pub fn save_optimizer(&self, folder: &Path) -> Result<()> {
+        optimizer_file::save(&self.runtime, folder, self.steps, &self.updates)
+    }
+
+    /// After [`load`](Self::load): takes up what [`save_optimizer`](Self::save_optimizer) wrote, under any layout.
+    pub fn load_optimizer(&mut self, folder: &Path) -> Result<()> {
+        (self.steps, self.updates) = optimizer_file::load(&self.runtime, folder)?;
+        Ok(())
     }
 }
 
@@ -253,8 +272,8 @@ impl Engine {
 fn own_squares(flats: &[Flat], group: &Group) -> Result<f64> {
     let total = Tensor::zeros(1, DType::F64, group.device())?;
     let owned = flats.iter().filter(|flat| flat.layout.partition.index == group.rank());
-    owned.filter_map(|flat| flat.gradients.reduced()).try_for_each(|shard| kernels::add_squares(shard, &total))?;
-    Ok(total.to_vec1::<f64>()?[0])
+    let offloaded: f64 = owned.map(|flat| flat.gradient_squares(&total)).sum::<Result<_>>()?;
+    Ok(offloaded + total.to_vec1::<f64>()?[0])
 }
 
 fn audit(without_gradient: &[&str]) -> Result<()> {

@@ -1,84 +1,252 @@
 //! One flat buffer with all that belongs to it: weights, master copy, gradients and moments.
 
-use candle_core::{DType, Result, Tensor};
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::{DType, Result, Tensor, bail};
 use candle_zero_kernels::{self as kernels, AdamWStep, Target};
 
-use crate::blueprint::FlatPlan;
+use crate::blueprint::{FlatPlan, Places};
+use crate::export::Content;
 use crate::gradients::Gradients;
 use crate::layout::Layout;
 use crate::loading::Declared;
-use crate::optimizer::OptimizerState;
-use crate::residency::Residency;
+use crate::offload::{Offload, OffloadedState, Shelf};
+use crate::optimizer::{self, Moments};
+use crate::residency::{Kept, Residency};
 use crate::source::Wanted;
-use crate::{Group, Stage, Weights, ZeroConfig};
+use crate::{Group, Placement, Stage, Weights, ZeroConfig};
+
+enum Training {
+    Frozen,
+    OnDevice {
+        /// The shard in f32. It is the weights' own shard if the device keeps that, and in f32.
+        master: Tensor,
+        moments: Moments,
+        /// This rank's shard of the sum over ranks and micro-batches so far.
+        gradient: Option<Tensor>,
+    },
+    Offloaded(OffloadedState),
+}
+
+/// What every flat buffer of a rank is loaded with.
+pub(crate) struct Loader<'a> {
+    pub params: &'a [Declared],
+    pub source: &'a Weights,
+    pub config: &'a ZeroConfig,
+    pub group: &'a Group,
+    pub offload: Option<Arc<Offload>>,
+}
 
 pub(crate) struct Flat {
     pub unit: usize,
     pub layout: Layout,
-    pub weights: Residency,
-    /// For each entry, the tensor that the model holds.
-    pub vars: Vec<Option<Tensor>>,
     pub gradients: Gradients,
-    /// The shard in f32, if it is trained in a narrower type.
-    master: Option<Tensor>,
-    /// `None` if frozen.
-    optimizer: Option<OptimizerState>,
+    weights: Residency,
+    /// For each entry, the tensor that the model holds.
+    vars: Vec<Option<Tensor>>,
+    training: Training,
+    /// Where the shard of the weights is written, if it or its optimizer is off the device.
+    shelf: Option<(Arc<Offload>, Arc<Shelf>)>,
+    group: Group,
 }
 
 impl Flat {
     /// Reads this rank's shard, and no more.
-    pub fn load(
-        plan: &FlatPlan,
-        unit_name: &str,
-        params: &[Declared],
-        source: &Weights,
-        config: &ZeroConfig,
-        group: &Group,
-    ) -> Result<Self> {
+    pub fn load(plan: &FlatPlan, places: Places, unit_name: &str, loader: &Loader) -> Result<Self> {
+        let Loader { params, source, config, group, .. } = *loader;
         let layout = plan.layout(config.stage, group.rank(), group.size());
-        let sharded = config.stage == Stage::Weights && group.size() > 1;
-        let mut weights = Residency::new(unit_name, &layout, sharded, config.dtype, group)?;
-        let is_narrow = config.dtype != DType::F32;
-        let values = if is_narrow {
-            Tensor::zeros(layout.shard_len, DType::F32, group.device())?
-        } else {
-            weights.shard().clone()
+        let kept = match places.weights {
+            Placement::Device if config.stage == Stage::Weights && group.size() > 1 => Kept::Shard,
+            Placement::Device => Kept::Whole,
+            _ => Kept::Nothing,
         };
-        for piece in layout.pieces(layout.shard()) {
-            let Declared { name, shape, init, .. } = &params[piece.param];
-            let wanted = Wanted { name, shape, init: *init, seed: config.seed };
-            source.read(&wanted, piece.in_tensor, &values.narrow(0, piece.in_range, piece.len)?)?;
-        }
-        if is_narrow {
-            kernels::store(&values, None, &Target { tensor: weights.shard().clone(), accumulate: false })?;
+        let mut weights = Residency::new(unit_name, &layout, kept, config.dtype, group)?;
+        let zeros = || Tensor::zeros(layout.shard_len, DType::F32, group.device());
+        let values = weights.shard().filter(|shard| shard.dtype() == DType::F32).cloned().map_or_else(zeros, Ok)?;
+        read_shard(source, params, config.seed, &layout, &values)?;
+        if let Some(narrow) = weights.shard().filter(|shard| shard.id() != values.id()) {
+            kernels::store(&values, None, &Target { tensor: narrow.clone(), accumulate: false })?;
         }
         weights.publish(group)?;
+
+        let offload = loader.offload.as_ref().filter(|_| places.shelf() != Placement::Device);
+        let master_is_weights = places.master_is_weights(config.dtype);
+        let training = match offload.filter(|_| places.optimizer != Placement::Device) {
+            _ if !plan.trainable => Training::Frozen,
+            Some(offload) => {
+                Training::Offloaded(OffloadedState::new(offload, places.optimizer, &values, master_is_weights)?)
+            }
+            None => Training::OnDevice { master: values.clone(), moments: [zeros()?, zeros()?], gradient: None },
+        };
+        let shelf = offload.map(|offload| {
+            let (shelf, written) = match &training {
+                Training::Offloaded(state) if master_is_weights => (state.master.clone(), state.updated().clone()),
+                _ => {
+                    let shelf = offload.shelf(places.shelf(), layout.shard_len, config.dtype, true)?;
+                    (shelf.clone(), offload.deposit(&values, &shelf, false)?)
+                }
+            };
+            written.wait("loading")?;
+            if kept == Kept::Nothing {
+                weights.shelve(&shelf, &written);
+            }
+            Result::Ok((offload.clone(), shelf))
+        });
+        let shelf = shelf.transpose()?;
+        let vars = layout.entries.iter().map(|entry| params[entry.param].var.clone()).collect();
         Ok(Self {
             unit: plan.unit,
-            vars: layout.entries.iter().map(|entry| params[entry.param].var.clone()).collect(),
             layout,
-            weights,
             gradients: Gradients::default(),
-            optimizer: plan.trainable.then(|| OptimizerState::new(&values)).transpose()?,
-            master: (is_narrow && plan.trainable).then_some(values),
+            weights,
+            vars,
+            training,
+            shelf,
+            group: group.clone(),
         })
     }
 
     pub fn is_trainable(&self) -> bool {
-        self.optimizer.is_some()
+        !matches!(self.training, Training::Frozen)
     }
 
-    /// This rank's shard at the best precision that is kept.
-    pub fn master(&self) -> &Tensor {
-        self.master.as_ref().unwrap_or(self.weights.shard())
+    /// Whether its gradients must leave the device after each backward.
+    pub fn is_offloaded(&self) -> bool {
+        matches!(self.training, Training::Offloaded(_))
     }
 
-    /// Applies the reduced gradients to the released weights, and sends the result to the other ranks.
-    pub fn update(&mut self, group: &Group, step_of: impl Fn(usize) -> Option<AdamWStep>) -> Result<()> {
-        let master = self.master().clone();
-        let (Some(optimizer), Some(gradient)) = (&mut self.optimizer, self.gradients.reduced()) else { return Ok(()) };
-        let narrow_copy = self.master.is_some().then(|| self.weights.shard());
-        optimizer.update(&self.layout, &master, gradient, narrow_copy, step_of)?;
-        self.weights.publish(group)
+    pub fn request(&mut self) -> Result<()> {
+        self.weights.request(&self.layout, &self.group, self.shelf.as_ref().map(|(offload, _)| &**offload))
     }
+
+    pub fn receive(&mut self) -> Result<()> {
+        self.weights.receive(&self.layout, &self.vars, &self.group)
+    }
+
+    pub fn release(&mut self) -> Result<()> {
+        self.weights.release(&self.layout, &self.group)
+    }
+
+    /// The gathered values of adjacent entries, with no shape and no graph.
+    pub fn weight(&self, entries: Range<usize>) -> Result<Tensor> {
+        let span = self.layout.span(&entries);
+        match (self.weights.whole()?, &self.vars[entries.start]) {
+            (Some(whole), _) => whole.narrow(0, span.start, span.len()),
+            (None, Some(var)) => Ok(var.detach()),
+            (None, None) => bail!("a gathered weight has no memory"),
+        }
+    }
+
+    /// Whether the entry starts where the one before it ends, and blocks read it from the buffer.
+    pub fn follows_directly(&self, entry: usize) -> bool {
+        self.vars[entry].is_none() && self.layout.entries[entry - 1].range.end == self.layout.entries[entry].range.start
+    }
+
+    /// Adds this rank's shard of a reduction to the step's gradient.
+    pub fn add_gradient(&mut self, shard: Tensor) -> Result<()> {
+        match (&mut self.training, &self.shelf) {
+            (Training::OnDevice { gradient: Some(sum), .. }, _) => {
+                kernels::store(&shard, None, &Target { tensor: sum.clone(), accumulate: true })?
+            }
+            (Training::OnDevice { gradient, .. }, _) => *gradient = Some(shard),
+            (Training::Offloaded(state), Some((offload, _))) => state.add_gradient(offload, &shard)?,
+            _ => bail!("frozen weights got a gradient"),
+        }
+        Ok(())
+    }
+
+    pub fn has_gradient(&self) -> bool {
+        match &self.training {
+            Training::Frozen => false,
+            Training::OnDevice { gradient, .. } => gradient.is_some(),
+            Training::Offloaded(state) => state.has_gradient(),
+        }
+    }
+
+    /// The squares of the gradient shard: added to `on_device` if it is there, and returned if it is not.
+    pub fn gradient_squares(&self, on_device: &Tensor) -> Result<f64> {
+        match &self.training {
+            Training::OnDevice { gradient: Some(gradient), .. } => {
+                kernels::add_squares(gradient, on_device).map(|()| 0.0)
+            }
+            Training::Offloaded(state) => state.gradient_squares(),
+            _ => Ok(0.0),
+        }
+    }
+
+    pub fn clear_gradient(&mut self) {
+        self.gradients = Gradients::default();
+        match &mut self.training {
+            Training::Frozen => {}
+            Training::OnDevice { gradient, .. } => *gradient = None,
+            Training::Offloaded(state) => state.clear_gradient(),
+        }
+    }
+
+    /// A range of this rank's shard, at the best precision that is kept, on any device.
+    pub fn read(&self, content: Content, range: Range<usize>) -> Result<Tensor> {
+        let part = |shard: &Tensor| shard.narrow(0, range.start, range.len());
+        match (&self.training, content, self.weights.shard(), &self.shelf) {
+            (Training::OnDevice { master, .. }, Content::Weights, ..) => part(master),
+            (Training::OnDevice { gradient: Some(gradient), .. }, Content::Gradients, ..) => part(gradient),
+            (Training::OnDevice { moments, .. }, Content::Moment(which), ..) => part(&moments[which]),
+            (Training::Offloaded(state), ..) => state.copy_of(content, range),
+            (Training::Frozen, Content::Weights, Some(shard), _) => part(shard),
+            (Training::Frozen, Content::Weights, None, Some((_, shelf))) => shelf.copy_of(range),
+            _ => bail!("there is nothing to read"),
+        }
+    }
+
+    /// Replaces this rank's shard of the moments.
+    pub fn load_moments(&mut self, sources: &[Weights; 2], params: &[Declared]) -> Result<()> {
+        for (which, source) in sources.iter().enumerate() {
+            match (&self.training, &self.shelf) {
+                (Training::OnDevice { moments, .. }, _) => {
+                    read_shard(source, params, 0, &self.layout, &moments[which])?
+                }
+                (Training::Offloaded(state), Some((offload, _))) => {
+                    let values = Tensor::zeros(self.layout.shard_len, DType::F32, self.group.device())?;
+                    read_shard(source, params, 0, &self.layout, &values)?;
+                    offload.deposit(&values, &state.moments[which], false)?.wait("loading")?;
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Applies the gradient to the released weights, and sends the result to where the next gather takes it from.
+    pub fn update(&mut self, dtype: DType, step_of: impl Fn(usize) -> Option<AdamWStep>) -> Result<()> {
+        let (runs, all) = (optimizer::runs(&self.layout, step_of), 0..self.layout.shard_len);
+        match (&mut self.training, &self.shelf) {
+            (Training::OnDevice { master, moments, gradient: Some(gradient) }, shelf) => {
+                let narrow = self.weights.shard().filter(|_| dtype != DType::F32);
+                optimizer::update(&runs, all, master, moments, gradient, narrow)?;
+                match shelf {
+                    Some((offload, shelf)) => self.weights.shelve(shelf, &offload.deposit(master, shelf, false)?),
+                    None => self.weights.publish(&self.group)?,
+                }
+            }
+            (Training::Offloaded(state), Some((offload, shelf))) => {
+                state.update(offload, runs, shelf);
+                self.weights.shelve(shelf, state.updated());
+            }
+            _ => {}
+        }
+        self.clear_gradient();
+        Ok(())
+    }
+}
+
+/// Fills `shard`, in f32, with this rank's parts of the tensors.
+fn read_shard(source: &Weights, params: &[Declared], seed: u64, layout: &Layout, shard: &Tensor) -> Result<()> {
+    layout.pieces(layout.shard()).try_for_each(|piece| {
+        let Declared { name, shape, init, .. } = &params[piece.param];
+        source.read(
+            &Wanted { name, shape, init: *init, seed },
+            piece.in_tensor,
+            &shard.narrow(0, piece.in_range, piece.len)?,
+        )
+    })
 }

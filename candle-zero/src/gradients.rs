@@ -1,4 +1,4 @@
-//! One flat buffer's gradients, from the backward that writes them to the shard that the optimizer reads.
+//! One flat buffer's gradients, from the backward that writes them to their sum over the ranks.
 
 use std::ops::Range;
 
@@ -42,11 +42,16 @@ pub(crate) struct Reduction {
     pending: Pending,
 }
 
+impl Reduction {
+    /// This rank's shard of the sum.
+    pub fn finish(self) -> Result<Tensor> {
+        self.pending.wait().map(|()| self.shard)
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Gradients {
     local: Option<Local>,
-    /// This rank's shard of the sum over ranks and micro-batches so far.
-    reduced: Option<Tensor>,
 }
 
 impl Gradients {
@@ -70,10 +75,6 @@ impl Gradients {
         self.local.is_some()
     }
 
-    pub fn reduced(&self) -> Option<&Tensor> {
-        self.reduced.as_ref()
-    }
-
     /// Starts to sum the ranks' local gradients. A rank that has none contributes zeros.
     pub fn reduce(&mut self, unit: &str, layout: &Layout, stage: Stage, group: &Group) -> Result<Reduction> {
         let local = self.local.take().map_or_else(|| Local::new(layout, DType::F32, group.device()), Ok)?;
@@ -85,14 +86,5 @@ impl Gradients {
         };
         let pending = group.start(operation, &format!("the gradients of {unit}"), &whole, &shard)?;
         Ok(Reduction { shard, pending })
-    }
-
-    pub fn finish(&mut self, Reduction { shard, pending }: Reduction) -> Result<()> {
-        pending.wait()?;
-        match &self.reduced {
-            Some(sum) => kernels::store(&shard, None, &Target { tensor: sum.clone(), accumulate: true })?,
-            None => self.reduced = Some(shard),
-        }
-        Ok(())
     }
 }

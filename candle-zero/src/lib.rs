@@ -25,6 +25,7 @@ mod engine;
 mod export;
 mod finished;
 mod flat;
+mod footprint;
 mod gradients;
 mod group;
 mod layout;
@@ -33,8 +34,10 @@ mod loading;
 mod names;
 mod nested;
 mod node;
+mod offload;
 mod op;
 mod optimizer;
+mod optimizer_file;
 mod param;
 mod residency;
 mod runtime;
@@ -46,11 +49,13 @@ mod unit;
 mod units;
 #[cfg(feature = "cuda")]
 mod window;
+mod writer;
 
-pub use blueprint::{Blueprint, StateBytes};
-pub use config::{AdamW, Stage, ZeroConfig};
+pub use blueprint::Blueprint;
+pub use config::{AdamW, Placement, Stage, ZeroConfig};
 pub use dropout::{next_dropout, with_sample_keys};
 pub use engine::{Engine, Step};
+pub use footprint::{Bytes, StateBytes};
 pub use group::Group;
 #[cfg(feature = "nccl")]
 pub use group::NcclJob;
@@ -61,3 +66,7 @@ pub use param::Param;
 pub use share::MicroBatch;
 pub use source::Weights;
 pub use unit::Unit;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/library.md")]
+struct LibraryGuide;

@@ -1,14 +1,23 @@
 //! Where one flat buffer's weights are now.
 
+use std::sync::Arc;
+
 use candle_core::{DType, Result, Tensor, bail};
 use candle_zero_kernels as kernels;
 
 use crate::group::{Group, Operation, Pending};
 use crate::layout::Layout;
+use crate::offload::{Offload, Shelf, Ticket};
 use crate::storage::Attached;
 
 enum Whereabouts {
     Sharded,
+    /// This rank's shard is on its way from the host or the disk into `own`, a part of `whole` if there is one yet.
+    Fetching {
+        whole: Option<Tensor>,
+        own: Tensor,
+        ticket: Ticket<()>,
+    },
     Arriving {
         whole: Tensor,
         pending: Pending,
@@ -20,58 +29,110 @@ enum Whereabouts {
     },
 }
 
+/// What the device keeps between uses.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Kept {
+    Whole,
+    Shard,
+    Nothing,
+}
+
 pub(crate) struct Residency {
     subject: String,
-    len: usize,
-    /// This rank's part, in the compute type.
-    shard: Tensor,
-    /// The buffer that `shard` is a view of, where weights are not sharded. Gathering it costs nothing.
+    dtype: DType,
+    /// This rank's part, in the compute type, if the device keeps it.
+    shard: Option<Tensor>,
+    /// The buffer that `shard` is a view of, if the device keeps it. Gathering it costs nothing.
     resident: Option<Tensor>,
     /// The other ranks' updates, on their way into `resident`.
     refresh: Option<Pending>,
+    /// A shard off the device that is newer than any on it, with the job that writes it.
+    shelved: Option<(Arc<Shelf>, Ticket<f64>)>,
     now: Whereabouts,
 }
 
 impl Residency {
-    /// Zeroed weights.
-    pub fn new(unit: &str, layout: &Layout, sharded: bool, dtype: DType, group: &Group) -> Result<Self> {
-        let buffer = kernels::empty(if sharded { layout.shard_len } else { layout.len() }, dtype, group.device())?;
-        let shard = buffer.narrow(0, if sharded { 0 } else { layout.shard().start }, layout.shard_len)?;
-        kernels::fill(&shard, 0.0)?;
-        let (subject, resident) = (format!("the weights of {unit}"), (!sharded).then_some(buffer));
-        Ok(Self { subject, len: layout.len(), shard, resident, refresh: None, now: Whereabouts::Sharded })
+    /// The shard, if the device keeps it, is zeroed.
+    pub fn new(unit: &str, layout: &Layout, kept: Kept, dtype: DType, group: &Group) -> Result<Self> {
+        let empty = |len| kernels::empty(len, dtype, group.device());
+        let resident = (kept == Kept::Whole).then(|| empty(layout.len())).transpose()?;
+        let shard = match &resident {
+            Some(whole) => Some(own_part(whole, layout)?),
+            None => (kept == Kept::Shard).then(|| empty(layout.shard_len)).transpose()?,
+        };
+        shard.iter().try_for_each(|shard| kernels::fill(shard, 0.0))?;
+        let subject = format!("the weights of {unit}");
+        Ok(Self { subject, dtype, shard, resident, refresh: None, shelved: None, now: Whereabouts::Sharded })
     }
 
-    pub fn shard(&self) -> &Tensor {
-        &self.shard
+    pub fn shard(&self) -> Option<&Tensor> {
+        self.shard.as_ref()
     }
 
-    /// Sends a changed shard to the ranks that hold a copy of it.
+    /// Sends a shard that was changed on the device to the ranks that hold a copy of it.
     pub fn publish(&mut self, group: &Group) -> Result<()> {
-        if let Some(whole) = self.resident.as_ref().filter(|_| self.shard.elem_count() < self.len) {
-            self.refresh = Some(group.start(Operation::AllGather, &self.subject, &self.shard, whole)?);
+        if let (Some(whole), Some(shard)) = (&self.resident, &self.shard) {
+            self.refresh = Some(self.gather(shard, whole, group)?);
         }
         Ok(())
     }
 
-    /// Starts the gather, unless it has started already.
-    pub fn request(&mut self, group: &Group) -> Result<()> {
-        if let Whereabouts::Sharded = self.now {
-            let (whole, pending) = match &self.resident {
-                Some(whole) => (whole.clone(), self.refresh.take().unwrap_or_else(Pending::ready)),
-                None => {
-                    let whole = kernels::empty(self.len, self.shard.dtype(), group.device())?;
-                    let pending = group.start(Operation::AllGather, &self.subject, &self.shard, &whole)?;
-                    (whole, pending)
-                }
-            };
-            self.now = Whereabouts::Arriving { whole, pending };
+    /// Notes that the newest shard is what `written` leaves on `shelf`.
+    pub fn shelve(&mut self, shelf: &Arc<Shelf>, written: &Ticket<f64>) {
+        self.shelved = Some((shelf.clone(), written.clone()));
+    }
+
+    fn gather(&self, own: &Tensor, whole: &Tensor, group: &Group) -> Result<Pending> {
+        match own.elem_count() < whole.elem_count() {
+            true => group.start(Operation::AllGather, &self.subject, own, whole),
+            false => Ok(Pending::ready()),
+        }
+    }
+
+    /// Starts to bring the weights, unless that has started already. On several ranks, a fetch that an earlier call
+    /// started is waited for, so that its gather can start: a window of two overlaps both.
+    pub fn request(&mut self, layout: &Layout, group: &Group, offload: Option<&Offload>) -> Result<()> {
+        let dtype = self.dtype;
+        let new_whole = || kernels::empty(layout.len(), dtype, group.device());
+        match (&self.now, self.shelved.clone().zip(offload), self.shard.clone()) {
+            (Whereabouts::Fetching { .. }, ..) if layout.partition.count > 1 => {
+                return self.gather_fetched(layout, group);
+            }
+            (Whereabouts::Sharded, Some(((shelf, written), offload)), shard) => {
+                let (whole, own) = match shard {
+                    Some(shard) => {
+                        self.shelved = None;
+                        (self.resident.clone(), shard)
+                    }
+                    None => new_whole().and_then(|whole| Ok((Some(whole.clone()), own_part(&whole, layout)?)))?,
+                };
+                self.now = Whereabouts::Fetching { ticket: offload.fetch(&shelf, &written, &own)?, whole, own };
+            }
+            (Whereabouts::Sharded, None, Some(shard)) => {
+                let whole = self.resident.clone().map_or_else(new_whole, Ok)?;
+                let pending = match self.resident {
+                    Some(_) => self.refresh.take().unwrap_or_else(Pending::ready),
+                    None => self.gather(&shard, &whole, group)?,
+                };
+                self.now = Whereabouts::Arriving { whole, pending };
+            }
+            _ => {}
         }
         Ok(())
     }
 
-    /// Waits for the requested gather and gives memory to `vars`, which has an item for each entry of `layout`.
-    pub fn receive(&mut self, layout: &Layout, vars: &[Option<Tensor>]) -> Result<()> {
+    fn gather_fetched(&mut self, layout: &Layout, group: &Group) -> Result<()> {
+        if let Whereabouts::Fetching { whole, own, ticket } = &self.now {
+            ticket.wait("waiting for an upload")?;
+            let whole = whole.clone().map_or_else(|| kernels::empty(layout.len(), self.dtype, group.device()), Ok)?;
+            self.now = Whereabouts::Arriving { pending: self.gather(own, &whole, group)?, whole };
+        }
+        Ok(())
+    }
+
+    /// Waits for the requested weights and gives memory to `vars`, which has an item for each entry of `layout`.
+    pub fn receive(&mut self, layout: &Layout, vars: &[Option<Tensor>], group: &Group) -> Result<()> {
+        self.gather_fetched(layout, group)?;
         self.now = match std::mem::replace(&mut self.now, Whereabouts::Sharded) {
             Whereabouts::Arriving { whole, pending } => {
                 pending.wait()?;
@@ -95,11 +156,16 @@ impl Residency {
         }
     }
 
-    /// Lets the gathered weights go, with no collective left under way.
-    pub fn release(&mut self) -> Result<()> {
+    /// Lets the gathered weights go, with no copy or collective left under way.
+    pub fn release(&mut self, layout: &Layout, group: &Group) -> Result<()> {
+        self.gather_fetched(layout, group)?;
         if let Whereabouts::Arriving { pending, .. } = std::mem::replace(&mut self.now, Whereabouts::Sharded) {
             pending.wait()?;
         }
         self.refresh.take().map_or(Ok(()), Pending::wait)
     }
+}
+
+fn own_part(whole: &Tensor, layout: &Layout) -> Result<Tensor> {
+    whole.narrow(0, layout.shard().start, layout.shard_len)
 }

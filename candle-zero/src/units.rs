@@ -6,12 +6,13 @@ use std::sync::Arc;
 use candle_core::{DType, Result, Tensor, bail};
 use candle_zero_kernels::{AdamWStep, Target};
 
-use crate::blueprint::{Blueprint, ROOT};
-use crate::flat::Flat;
-use crate::gradients::{Gradients, Reduction};
+use crate::blueprint::{Blueprint, FlatPlan, ROOT};
+use crate::flat::{Flat, Loader};
+use crate::gradients::Reduction;
 use crate::loading::Declared;
+use crate::offload::Offload;
 use crate::schedule::{Direction, Schedule};
-use crate::{Group, Stage, Weights, ZeroConfig};
+use crate::{Group, Placement, Stage, Weights, ZeroConfig};
 
 /// Counts its own clones, so that a hold ends however its holder does: run, dropped, or unwound by an error.
 #[derive(Clone, Default)]
@@ -43,8 +44,14 @@ pub(crate) struct Location {
 #[derive(Clone, Copy)]
 pub(crate) struct Backward {
     pub gradient_dtype: DType,
-    /// Whether units are reduced as they finish. If not, gradients add up locally until the step.
-    pub reduces: bool,
+    /// Whether gradients that stay on the device add up locally, whole, instead of being reduced.
+    pub defers: bool,
+}
+
+impl Backward {
+    fn reduces(self, flat: &Flat) -> bool {
+        !self.defers || flat.is_offloaded()
+    }
 }
 
 pub(crate) struct Units {
@@ -58,6 +65,8 @@ pub(crate) struct Units {
     schedule: Schedule,
     /// The units, other than the root, that are gathered or arriving.
     requested: Vec<usize>,
+    /// The one that was entered last.
+    current: Option<(usize, Direction)>,
     /// One at most, which bounds the whole gradients that exist at a time.
     reduction: Option<(usize, Reduction)>,
     pub backward: Option<Backward>,
@@ -72,8 +81,12 @@ impl Units {
         group: &Group,
     ) -> Result<Self> {
         let Blueprint { unit_names, flats: plans, .. } = blueprint;
-        let load = |plan| Flat::load(plan, &unit_names[plan.unit], params, source, config, group);
-        let flats = plans.iter().map(load).collect::<Result<Vec<Flat>>>()?;
+        let places = blueprint.places(config);
+        let offloads = places.iter().any(|places| places.shelf() != Placement::Device);
+        let offload = offloads.then(|| Offload::new(config, group.device()).map(Arc::new)).transpose()?;
+        let loader = Loader { params, source, config, group, offload };
+        let load = |(plan, places): (&FlatPlan, _)| Flat::load(plan, places, &unit_names[plan.unit], &loader);
+        let flats = plans.iter().zip(places).map(load).collect::<Result<Vec<Flat>>>()?;
         let mut locations = vec![Location::default(); params.len()];
         for (flat, Flat { layout, .. }) in flats.iter().enumerate() {
             for (entry, place) in layout.entries.iter().enumerate() {
@@ -95,10 +108,12 @@ impl Units {
             used: vec![false; params.len()],
             schedule: Schedule::new((ROOT + 1..unit_names.len()).collect(), config.prefetch),
             requested: Vec::new(),
+            current: None,
             reduction: None,
             backward: None,
         };
-        units.make_present(ROOT)?;
+        units.request(ROOT)?;
+        units.receive(ROOT)?;
         Ok(units)
     }
 
@@ -115,23 +130,22 @@ impl Units {
     }
 
     fn request(&mut self, unit: usize) -> Result<()> {
-        let group = self.group.clone();
-        self.flats_of(unit).iter_mut().try_for_each(|flat| flat.weights.request(&group))
+        self.flats_of(unit).iter_mut().try_for_each(Flat::request)
     }
 
-    fn make_present(&mut self, unit: usize) -> Result<()> {
-        self.request(unit)?;
-        self.flats_of(unit).iter_mut().try_for_each(|flat| flat.weights.receive(&flat.layout, &flat.vars))
+    fn receive(&mut self, unit: usize) -> Result<()> {
+        self.flats_of(unit).iter_mut().try_for_each(Flat::receive)
     }
 
     fn release(&mut self, unit: usize) -> Result<()> {
-        self.flats_of(unit).iter_mut().try_for_each(|flat| flat.weights.release())
+        self.flats_of(unit).iter_mut().try_for_each(Flat::release)
     }
 
     /// Makes `unit` present for at least as long as the returned hold lives, and moves the prefetch window to it.
     pub fn enter(&mut self, unit: usize) -> Result<Hold> {
-        if unit != ROOT {
-            let direction = if self.backward.is_some() { Direction::Backward } else { Direction::Forward };
+        let direction = if self.backward.is_some() { Direction::Backward } else { Direction::Forward };
+        // Ranks may run different numbers of a unit's layers, so only the first may start a collective.
+        if unit != ROOT && self.current.replace((unit, direction)) != Some((unit, direction)) {
             let window = self.schedule.window(unit, direction);
             // Released first, so that the new gathers can reuse the memory.
             for other in std::mem::take(&mut self.requested).into_iter().filter(|other| !window.contains(other)) {
@@ -139,7 +153,7 @@ impl Units {
             }
             window.iter().try_for_each(|&wanted| self.request(wanted))?;
             self.requested.extend(window);
-            self.make_present(unit)?;
+            self.receive(unit)?;
         }
         Ok(self.units[unit].running.clone())
     }
@@ -152,22 +166,13 @@ impl Units {
     /// The gathered values of adjacent tensors, with no shape and no graph.
     pub fn weight(&self, params: &Range<usize>) -> Result<Tensor> {
         let Location { flat, entry } = self.locations[params.start];
-        let flat = &self.flats[flat];
-        let span = flat.layout.span(&(entry..entry + params.len()));
-        match (flat.weights.whole()?, &flat.vars[entry]) {
-            (Some(whole), _) => whole.narrow(0, span.start, span.len()),
-            (None, Some(var)) => Ok(var.detach()),
-            (None, None) => bail!("a gathered weight has no memory"),
-        }
+        self.flats[flat].weight(entry..entry + params.len())
     }
 
     /// Whether tensor `next` starts where the one before it ends, in a buffer that blocks read directly.
     pub fn follows_directly(&self, next: usize) -> bool {
         let (before, after) = (self.locations[next - 1], self.locations[next]);
-        let Flat { layout, vars, .. } = &self.flats[after.flat];
-        before.flat == after.flat
-            && vars[after.entry].is_none()
-            && layout.entries[before.entry].range.end == layout.entries[after.entry].range.start
+        before.flat == after.flat && self.flats[after.flat].follows_directly(after.entry)
     }
 
     /// Where the gradient of adjacent trainable tensors goes.
@@ -181,22 +186,22 @@ impl Units {
 
     /// Starts the unit's reduction if the backward has no more to add to it.
     pub fn after_backward_of(&mut self, unit: usize) -> Result<()> {
-        let reduces = self.backward.is_some_and(|backward| backward.reduces);
-        if reduces && unit != ROOT && !self.units[unit].awaited.is_held() {
-            self.units[unit].flats.clone().try_for_each(|flat| self.reduce(flat))?;
+        if unit == ROOT || self.units[unit].awaited.is_held() {
+            return Ok(());
         }
-        Ok(())
+        let backward = self.backward;
+        self.reduce_where(|flat| flat.unit == unit && backward.is_some_and(|backward| backward.reduces(flat)))
     }
 
     /// Reduces what a backward has left: the root unit, and units with a node that the loss does not depend on.
-    pub fn reduce_leftovers(&mut self) -> Result<()> {
-        self.reduce_where(|flat| flat.unit == ROOT || flat.gradients.has_local())
+    pub fn reduce_leftovers(&mut self, backward: Backward) -> Result<()> {
+        self.reduce_where(|flat| backward.reduces(flat) && (flat.unit == ROOT || flat.gradients.has_local()))
     }
 
     /// Leaves each rank with its shard of every gradient.
     pub fn complete_gradients(&mut self) -> Result<()> {
         self.finish_reduction()?;
-        self.reduce_where(|flat| flat.gradients.has_local() || flat.gradients.reduced().is_none())?;
+        self.reduce_where(|flat| flat.gradients.has_local() || !flat.has_gradient())?;
         self.finish_reduction()
     }
 
@@ -211,36 +216,37 @@ impl Units {
             self.finish_reduction()?;
             let Flat { gradients, layout, unit, .. } = &mut self.flats[index];
             self.reduction = Some((index, gradients.reduce(&self.units[*unit].name, layout, self.stage, &self.group)?));
+            if self.group.size() == 1 {
+                self.finish_reduction()?;
+            }
         }
         Ok(())
     }
 
     fn finish_reduction(&mut self) -> Result<()> {
-        self.reduction.take().map_or(Ok(()), |(flat, reduction)| self.flats[flat].gradients.finish(reduction))
+        self.reduction.take().map_or(Ok(()), |(flat, reduction)| self.flats[flat].add_gradient(reduction.finish()?))
     }
 
     /// Releases every unit but the root, which leaves no gather under way.
     pub fn release_blocks(&mut self) -> Result<()> {
-        self.requested.clear();
+        (self.requested, self.current) = (Vec::new(), None);
         (ROOT + 1..self.units.len()).try_for_each(|unit| self.release(unit))
     }
 
     /// Updates the weights. All blocks must have been released on all ranks.
-    pub fn update(&mut self, step_of: impl Fn(usize) -> Option<AdamWStep>) -> Result<()> {
+    pub fn update(&mut self, dtype: DType, step_of: impl Fn(usize) -> Option<AdamWStep>) -> Result<()> {
         self.release(ROOT)?;
         for unit in 0..self.units.len() {
-            let group = self.group.clone();
-            self.flats_of(unit).iter_mut().try_for_each(|flat| flat.update(&group, &step_of))?;
-            self.flats_of(unit).iter_mut().for_each(|flat| flat.gradients = Gradients::default());
+            self.flats_of(unit).iter_mut().try_for_each(|flat| flat.update(dtype, &step_of))?;
             if unit == ROOT {
                 self.request(ROOT)?;
             }
         }
-        self.make_present(ROOT)
+        self.receive(ROOT)
     }
 
     pub fn clear_gradients(&mut self) {
-        self.flats.iter_mut().for_each(|flat| flat.gradients = Gradients::default());
+        self.flats.iter_mut().for_each(Flat::clear_gradient);
         self.used.fill(false);
     }
 }

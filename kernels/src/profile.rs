@@ -24,7 +24,7 @@ pub enum Kind {
     Op,
     /// A collective, from its start to its end.
     Collective,
-    /// A copy between the host and a GPU.
+    /// A copy between the device and the host or the disk, or the host's update.
     Copy,
 }
 
@@ -73,6 +73,8 @@ impl Mark {
 
 struct Recorder {
     device: Device,
+    started: Instant,
+    from_host: Vec<Timed>,
     spans: Vec<(Kind, String, Result<Mark>, Result<Mark>)>,
 }
 
@@ -82,17 +84,36 @@ thread_local! {
 
 /// Runs `work`, waits for the device, and returns the spans that ended meanwhile, outer ones before inner ones.
 pub fn record<T>(device: &Device, work: impl FnOnce() -> Result<T>) -> Result<(T, Vec<Timed>)> {
-    let origin = Mark::now(device)?;
-    RECORDER.set(Some(Recorder { device: device.clone(), spans: Vec::new() }));
+    // With the device idle, its clock and the host's start together.
+    device.synchronize()?;
+    let (origin, started) = (Mark::now(device)?, Instant::now());
+    RECORDER.set(Some(Recorder { device: device.clone(), started, from_host: Vec::new(), spans: Vec::new() }));
     let result = work();
-    let (spans, result) = (RECORDER.take().map_or(Vec::new(), |recorder| recorder.spans), result?);
+    let (spans, from_host) = RECORDER.take().map(|recorder| (recorder.spans, recorder.from_host)).unwrap_or_default();
+    let result = result?;
     let timed = |(kind, name, start, end): (Kind, String, Result<Mark>, Result<Mark>)| {
         Ok(Timed { kind, name, seconds: start?.seconds_since(&origin)?..end?.seconds_since(&origin)? })
     };
     // An outer span ends after its inner ones, so reversed it stays ahead of one that starts at the same time.
     let mut spans = spans.into_iter().rev().map(timed).collect::<Result<Vec<_>>>()?;
+    spans.extend(from_host);
     spans.sort_by(|a, b| a.seconds.start.total_cmp(&b.seconds.start));
     Ok((result, spans))
+}
+
+/// Whether this thread is being recorded.
+pub fn is_recording() -> bool {
+    RECORDER.with_borrow(Option::is_some)
+}
+
+/// Adds work that another thread did, by the host's clock.
+pub fn add_from_host(kind: Kind, name: &str, ran: std::ops::Range<Instant>) {
+    RECORDER.with_borrow_mut(|recorder| {
+        if let Some(Recorder { started, from_host, .. }) = recorder {
+            let [start, end] = [ran.start, ran.end].map(|instant| (instant - *started).as_secs_f64());
+            from_host.push(Timed { kind, name: name.to_owned(), seconds: start..end });
+        }
+    });
 }
 
 /// Ends when it is dropped.
@@ -127,7 +148,7 @@ fn add(kind: Kind, name: String, start: Result<Mark>, end: impl FnOnce(&Device) 
 /// Times what `queue` puts into a stream other than the device's own.
 #[cfg(feature = "cuda")]
 pub fn in_stream<T>(stream: &CudaStream, kind: Kind, name: impl std::fmt::Display, queue: impl FnOnce() -> T) -> T {
-    let start = RECORDER.with_borrow(Option::is_some).then(|| Mark::in_stream(stream));
+    let start = is_recording().then(|| Mark::in_stream(stream));
     let result = queue();
     if let Some(start) = start {
         add(kind, name.to_string(), start, |_| Mark::in_stream(stream));

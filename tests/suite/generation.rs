@@ -1,9 +1,13 @@
 //! Generation with a KV cache, against transformers' greedy answers.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use candle_core::Result;
 use candle_zero::{Engine, Group, Weights, ZeroConfig};
 use candle_zero_models::{ModelFolder, ModelOptions};
+use candle_zero_train::{Dataset, evaluate, train_step};
 
+use crate::heap::{LIVE, alone};
 use crate::support::*;
 
 /// Each rank gets its own prompt and length, so one has to keep running for the other.
@@ -35,4 +39,33 @@ fn sharded_ranks_give_transformers_answers() {
     for name in CASES {
         check(name, |generate| Group::threads(2, generate).map(drop));
     }
+}
+
+#[test]
+fn nothing_is_kept_over_500_steps_with_evaluation_and_generation() {
+    let train = |group: Group| {
+        let folder = ModelFolder::open(case("t5").to_str().unwrap(), true)?;
+        let (spec, data) = (
+            folder.spec(&ModelOptions::default())?,
+            Dataset::load(&case("t5").join("train.jsonl"), &folder, &Default::default())?,
+        );
+        let mut engine = Engine::new(ZeroConfig::stage3(), group.clone())?;
+        let model = engine.load(&Weights::open(&folder.weight_files()?)?, |vb| spec.build(vb))?;
+        let mut live = Vec::with_capacity(10);
+        for step in 1..=500 {
+            train_step(&mut engine, &model, &[0, 1], 1, |&row| [(data.sample(row), 0)])?;
+            model.generate(&engine, &[5, 6, 7], 2, &[])?;
+            if step % 50 == 0 {
+                evaluate(&engine, &model, &data, 8)?;
+                live.push(LIVE.load(Relaxed));
+                group.sum(&[])?;
+            }
+        }
+        Ok(live)
+    };
+    alone(|| {
+        let live = in_time(move || Group::threads(2, train)).unwrap().remove(0);
+        // 100 bytes kept by each step would show.
+        assert!(live[9] < live[1] + 40_000, "{live:?}");
+    });
 }

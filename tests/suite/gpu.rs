@@ -7,6 +7,7 @@ use serde_json::json;
 use crate::reference::{MAIN_CASES, RECIPE, check, layout};
 use crate::support::*;
 use crate::training::Data;
+use crate::{memory, offload};
 
 fn check_f32(name: &str, layout: String) {
     check(name, &format!("--device cuda --dtype f32 {layout}"));
@@ -14,7 +15,7 @@ fn check_f32(name: &str, layout: String) {
 
 /// A test for each case, so that they run side by side: starting NCCL takes seconds.
 macro_rules! reference_tests {
-    ($($name:ident: $stage_on_two:literal, $stage_on_three:literal;)*) => {$(
+    ($($name:ident: $stage_on_two:literal, $stage_on_three:literal, $offloads:expr;)*) => {$(
         mod $name {
             use super::*;
 
@@ -31,6 +32,14 @@ macro_rules! reference_tests {
             }
 
             #[test]
+            fn offloaded() {
+                let disk = offload::disk();
+                for (ranks, optimizer, param) in $offloads {
+                    check_f32(stringify!($name), format!("{} {}", layout(3, ranks, true, false), offload::flags(optimizer, param, &disk)));
+                }
+            }
+
+            #[test]
             fn three_nccl_ranks() {
                 check_f32(stringify!($name), layout(3, 3, true, true));
                 check_f32(stringify!($name), layout($stage_on_three, 3, false, false));
@@ -40,10 +49,37 @@ macro_rules! reference_tests {
 }
 
 reference_tests! {
-    llama: 0, 1;
-    llama_tied: 1, 2;
-    t5: 2, 0;
-    t5_gated: 1, 2;
+    llama: 0, 1, [(1, "cpu", "none"), (1, "nvme", "nvme"), (2, "cpu", "cpu"), (3, "none", "nvme")];
+    llama_tied: 1, 2, [(1, "cpu", "cpu"), (1, "none", "nvme"), (2, "nvme", "none"), (3, "cpu", "nvme")];
+    t5: 2, 0, [(1, "none", "cpu"), (1, "cpu", "nvme"), (2, "nvme", "nvme"), (3, "cpu", "none")];
+    t5_gated: 1, 2, [(1, "nvme", "none"), (1, "nvme", "cpu"), (2, "none", "cpu"), (3, "cpu", "cpu")];
+}
+
+#[test]
+fn the_optimizer_is_offloaded_at_stages_1_and_2() {
+    for stage in [1, 2] {
+        check_f32("t5", format!("{} --offload-optimizer cpu", layout(stage, 2, true, false)));
+    }
+}
+
+#[test]
+fn large_units_are_offloaded_in_chunks() {
+    let (on_gpu, disk) = ("--device cuda --dtype f32 --ranks 1", offload::disk());
+    offload::assert_large_units_match(on_gpu, &format!("{on_gpu} {}", offload::flags("cpu", "nvme", &disk)));
+}
+
+/// A stock model's activations are not planned for, so only the pool can stop it.
+#[test]
+fn the_memory_limit_holds() {
+    let (model, data, output) = (memory::llama(8, 1024, 256), memory::rows(8, 2048), tempfile::TempDir::new().unwrap());
+    let flags = "--device cuda --ranks 1 --from-scratch --max-steps 1 --memory-limit 3GiB";
+    let exit =
+        run(&mut train_command(model.path(), &data.path(), output.path(), &format!("{flags} --implementation stock")));
+    assert!(exit.code == Some(1) && exit.stderr.contains("memory ran out"), "{}", exit.stderr);
+    assert!(
+        Trained::new(model.path(), &data.path(), &format!("{flags} --auto")).series("peak_bytes")[0]
+            <= f64::from(3u32 << 30)
+    );
 }
 
 #[test]
@@ -110,9 +146,13 @@ fn bf16_tracks_f32(name: &str, changes: serde_json::Value) {
     };
     let exact = losses(&format!("--dtype f32 {}", layout(3, 1, false, false)), "0");
     assert!(exact[39] < 0.9 * exact[0], "{name} learns nothing: {exact:?}");
-    for (layout, portable) in
-        [(layout(3, 1, false, false), "0"), (layout(3, 1, true, true), "1"), (layout(3, 2, false, false), "0")]
-    {
+    for (layout, portable) in [
+        (layout(3, 1, false, false), "0"),
+        (layout(3, 1, true, true), "1"),
+        (layout(3, 2, false, false), "0"),
+        (layout(3, 1, false, true) + " --offload-optimizer cpu --offload-param cpu", "0"),
+        (layout(3, 1, true, false) + " --offload-optimizer cpu --offload-share 0.6", "0"),
+    ] {
         let narrow = losses(&format!("--dtype bf16 {layout}"), portable);
         let worst = narrow.iter().zip(&exact).map(|(narrow, exact)| (narrow / exact - 1.0).abs()).fold(0.0, f64::max);
         println!("{name} {layout}: loss {:.3} to {:.3}, bf16 within {worst:.5}", exact[0], exact[39]);

@@ -5,7 +5,9 @@ mod commands;
 mod generation;
 #[cfg(feature = "cuda")]
 mod gpu;
+mod heap;
 mod memory;
+mod offload;
 mod own_model;
 mod reference;
 mod stock;

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use crate::support::*;
 use crate::training::Data;
 
-fn llama(layers: usize, width: usize, vocabulary: usize) -> TempDir {
+pub fn llama(layers: usize, width: usize, vocabulary: usize) -> TempDir {
     let folder = TempDir::new().unwrap();
     let config = json!({
         "model_type": "llama", "num_hidden_layers": layers, "hidden_size": width, "intermediate_size": width * 8 / 3,
@@ -20,7 +20,7 @@ fn llama(layers: usize, width: usize, vocabulary: usize) -> TempDir {
     folder
 }
 
-fn rows(count: usize, len: usize) -> Data {
+pub fn rows(count: usize, len: usize) -> Data {
     Data::new(
         &(0..count)
             .map(|row| json!({ "input_ids": (0..len).map(|at| (row + at * at) % 256).collect::<Vec<_>>() }))
@@ -39,25 +39,25 @@ fn peak(model: &TempDir, data: &Data, flags: &str) -> f64 {
 }
 
 /// Gives a folder of `llama` its weights.
-fn with_weights(model: &TempDir) -> TempDir {
+pub fn with_weights(model: &TempDir) -> TempDir {
     Trained::new(model.path(), &rows(1, 4).path(), "--from-scratch --max-steps 1").folder
 }
 
 #[test]
 #[ignore = "takes 9 GB of memory and GNU time"]
 fn memory_falls_with_the_stage_for_130m_parameters() {
-    for (layers, width) in [(18, 768), (10, 1024)] {
-        let (model, data) = (with_weights(&llama(layers, width, 1024)), rows(8, 16));
-        let flags = |stage| format!("--ranks 4 --stage {stage} --per-device-train-batch-size 1 --max-steps 3");
-        let peaks = [0, 1, 2, 3].map(|stage| peak(&model, &data, &flags(stage)));
-        println!(
-            "{layers} layers of width {width}: {:.0?} MB, {:.3?} of stage 0",
-            peaks.map(|p| p / 1e6),
-            peaks.map(|p| p / peaks[0])
-        );
-        for (stage, limit) in [(1, 0.74), (2, 0.56), (3, 0.35)] {
-            assert!(peaks[stage] <= limit * peaks[0], "stage {stage}: {peaks:?}");
-        }
+    // Few, wide layers are the hard case: the window and the gradients under way are then at their largest.
+    let (layers, width) = (10, 1024);
+    let (model, data) = (with_weights(&llama(layers, width, 1024)), rows(8, 16));
+    let flags = |stage| format!("--ranks 4 --stage {stage} --per-device-train-batch-size 1 --max-steps 3");
+    let peaks = [0, 1, 2, 3].map(|stage| peak(&model, &data, &flags(stage)));
+    println!(
+        "{layers} layers of width {width}: {:.0?} MB, {:.3?} of stage 0",
+        peaks.map(|p| p / 1e6),
+        peaks.map(|p| p / peaks[0])
+    );
+    for (stage, limit) in [(1, 0.74), (2, 0.56), (3, 0.35)] {
+        assert!(peaks[stage] <= limit * peaks[0], "stage {stage}: {peaks:?}");
     }
 }
 

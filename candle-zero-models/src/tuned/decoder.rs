@@ -15,8 +15,8 @@ use super::layer::{Layer, LayerCache, Pass, run_stack};
 use super::norm::Norm;
 use super::projection::{Part, Projection};
 use super::tokens::Tokens;
-use crate::Batch;
 use crate::network::{Architecture, Decoder, Network};
+use crate::{Activations, Batch, Load};
 
 struct Llama {
     config: DecoderConfig,
@@ -28,6 +28,10 @@ struct Llama {
 }
 
 impl Architecture for DecoderConfig {
+    fn activations(&self, load: &Load) -> Option<Activations> {
+        Some(super::activations::of_decoder(self, load))
+    }
+
     fn build(&self, vb: VarBuilder<'static>) -> Result<Box<dyn Network>> {
         let table = |name| load_table(&vb.pp(name), (self.vocab_size, self.width), self.init_std, self.tied);
         // Of two tied names, a safetensors file keeps either one.

@@ -1,6 +1,6 @@
 //! The blocks before and after a stack of layers: embedding, final norm and head.
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 use candle_zero::{Block, Needs, Param};
 use candle_zero_kernels::{self as kernels, Dropout, HeadLoss, HeadOptions, Lookup, Target};
@@ -93,9 +93,10 @@ impl Head {
     }
 }
 
-/// How many logits exist at a time. A GPU needs thousands of rows for its GEMMs to reach full speed.
-fn logits_at_once(device: &Device) -> usize {
-    if device.is_cpu() { 1 << 25 } else { 1 << 29 }
+/// How many tokens' logits exist at a time. A GPU needs thousands of rows for its GEMMs to reach full speed.
+pub(super) fn chunk_tokens(vocab_size: usize, on_cpu: bool) -> usize {
+    let logits: usize = if on_cpu { 1 << 25 } else { 1 << 29 };
+    1 << (logits / vocab_size).max(1).ilog2()
 }
 
 /// Its forward already works out the gradients, while each chunk of logits exists; the backward only scales them.
@@ -126,7 +127,7 @@ impl Block for HeadCall {
         let (hidden, Head { weight, logit_scale }) = (&inputs[0], &self.head);
         let options = HeadOptions {
             logit_scale: *logit_scale,
-            chunk_tokens: 1 << (logits_at_once(hidden.device()) / weight.dims()[0]).max(1).ilog2(),
+            chunk_tokens: chunk_tokens(weight.dims()[0], hidden.device().is_cpu()),
             input_grad: needs.backward && needs.input_grads[0],
             weight_grad: needs.backward && weight.is_trainable(),
         };

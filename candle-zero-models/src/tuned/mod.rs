@@ -3,6 +3,7 @@
 //! Activations are `[tokens, width]`: a batch's samples lie one after another, so there is no padding and no mask.
 //! Each piece has a `forward` that returns what its `backward` needs.
 
+mod activations;
 mod attention;
 mod decoder;
 mod decoder_config;

@@ -16,8 +16,8 @@ use super::projection::{Part, Projection};
 use super::relative_bias::RelativeBias;
 use super::t5_config::T5Config;
 use super::tokens::{Place, Tokens};
-use crate::Batch;
 use crate::network::{Architecture, Decoder, Network};
+use crate::{Activations, Batch, Load};
 
 struct Stack {
     bias: RelativeBias,
@@ -41,6 +41,10 @@ struct Memory {
 }
 
 impl Architecture for T5Config {
+    fn activations(&self, load: &Load) -> Option<Activations> {
+        Some(super::activations::of_t5(self, load))
+    }
+
     fn build(&self, vb: VarBuilder<'static>) -> Result<Box<dyn Network>> {
         let table =
             |name, is_shared| load_table(&vb.pp(name), (self.vocab_size, self.width), self.init_factor, is_shared);

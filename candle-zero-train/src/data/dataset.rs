@@ -133,10 +133,11 @@ impl Dataset {
         }
     }
 
-    /// The numbers of input ids and of labels of one sample.
-    pub(crate) fn lengths(&self, index: usize) -> (usize, usize) {
-        let (start, end) = (self.starts[index], self.starts[index + 1]);
-        (end.0 - start.0, end.1 - start.1)
+    /// The tokens of a run of samples: their inputs and, if `with_targets`, their labels, which only an encoder-decoder
+    /// reads as tokens of their own.
+    pub fn tokens(&self, samples: std::ops::Range<usize>, with_targets: bool) -> (usize, usize) {
+        let (start, end) = (self.starts[samples.start], self.starts[samples.end]);
+        (end.0 - start.0, if with_targets { end.1 - start.1 } else { 0 })
     }
 
     fn new() -> Self {

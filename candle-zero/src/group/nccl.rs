@@ -106,10 +106,8 @@ impl Nccl {
         let stream = compute.context().new_stream_with_priority(STREAM_PRIORITY).w()?;
         let (id, mut handle) = (sys::ncclUniqueId { internal: id.map(|byte| byte as c_char) }, std::ptr::null_mut());
         // SAFETY: `handle` is a valid place for the result, and making the stream bound the context to this thread.
-        checked(
-            unsafe { sys::ncclCommInitRank(&mut handle, size as c_int, id, rank as c_int) },
-            "to connect the ranks",
-        )?;
+        let joined = unsafe { sys::ncclCommInitRank(&mut handle, size as c_int, id, rank as c_int) };
+        checked(joined, "to connect the ranks")?;
         let state = State {
             communicator: Ok(Communicator(handle)),
             unfinished: VecDeque::new(),

@@ -1,7 +1,7 @@
 //! Devices, their memory pools and the addresses of tensors.
 #![allow(unsafe_code)]
 
-use candle_core::cuda::cudarc::driver::sys::{CUmemPool_attribute, CUmemoryPool};
+use candle_core::cuda::cudarc::driver::sys::{self, CUmemPool_attribute, CUmemoryPool};
 use candle_core::cuda::cudarc::driver::{CudaContext, CudaSlice, DevicePtr, result};
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{DType, Device, Result, Shape, Storage, Tensor, bail};
@@ -23,11 +23,43 @@ pub fn open(ordinal: usize) -> Result<Device> {
     let device = Device::new_cuda_with_stream(ordinal)?;
     // SAFETY: nothing is allocated yet, and candle runs everything of a device on its one stream.
     unsafe { device.as_cuda_device()?.disable_event_tracking() };
-    let (pool, mut threshold) = (pool(&device)?, u64::MAX);
+    keep_what_is_freed(&device)?;
+    Ok(device)
+}
+
+fn keep_what_is_freed(device: &Device) -> Result<()> {
+    let (pool, mut threshold) = (pool(device)?, u64::MAX);
     let attribute = CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
     // SAFETY: the pool lives as long as the device, and this attribute is a u64.
-    unsafe { result::mem_pool::set_attribute(pool, attribute, (&raw mut threshold).cast()) }.w()?;
-    Ok(device)
+    unsafe { result::mem_pool::set_attribute(pool, attribute, (&raw mut threshold).cast()) }.w()
+}
+
+/// From now on this process allocates on the GPU from a new pool, which cannot grow past `bytes`. Needs CUDA 12.2.
+pub fn limit_memory(device: &Device, bytes: u64) -> Result<()> {
+    let stream = device.as_cuda_device()?.cuda_stream();
+    let context = stream.context();
+    context.bind_to_thread().w()?;
+    // SAFETY: all of the struct's fields are integers, pointers or enums with a variant for 0, which is its default.
+    let mut properties: sys::CUmemPoolProps = unsafe { std::mem::zeroed() };
+    properties.allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+    // A location's fields have other names in other versions of CUDA, but are always these two integers.
+    let location = [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, context.ordinal() as i32];
+    // SAFETY: as said, and `transmute` checks the size.
+    properties.location = unsafe { std::mem::transmute::<[i32; 2], sys::CUmemLocation>(location) };
+    properties.maxSize = bytes as usize;
+    // SAFETY: the properties are valid, the device is the context's, and the pool is never destroyed.
+    unsafe {
+        result::mem_pool::create(&properties).and_then(|pool| result::device::set_mem_pool(context.cu_device(), pool))
+    }
+    .w()?;
+    keep_what_is_freed(device)
+}
+
+/// The first GPU's memory, if there is a GPU. It makes no context.
+pub fn total_bytes() -> Option<u64> {
+    let device = result::init().and_then(|()| result::device::get(0)).ok()?;
+    // SAFETY: the driver has just given the handle.
+    unsafe { result::device::total_mem(device) }.ok().map(|bytes| bytes as u64)
 }
 
 /// The most that the GPU's memory pool has ever taken from the driver: all tensors and workspaces, and the gaps

@@ -5,7 +5,7 @@
 mod device;
 mod launch;
 
-pub use device::{address, device_count, open, peak_bytes};
+pub use device::{address, device_count, limit_memory, open, peak_bytes, total_bytes};
 pub(crate) use device::{address_or_null, uninitialised};
 pub use launch::with_portable_kernels;
 pub(crate) use launch::{Argument, Gpu, Grid, Module, PACK, kernel, module};

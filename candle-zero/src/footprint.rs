@@ -1,0 +1,98 @@
+//! What a model's state takes, by kind and place, from the layouts and places that the engine itself uses.
+
+use candle_core::DType;
+
+use crate::blueprint::ROOT;
+use crate::offload::{LANES, chunk_len};
+use crate::{Blueprint, Placement, Stage, ZeroConfig};
+
+/// Bytes in each place.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Bytes {
+    /// On the rank's device, which may be the CPU.
+    pub device: u64,
+    /// Offloaded to host memory, or passing through it.
+    pub host: u64,
+    /// Offloaded to disk.
+    pub disk: u64,
+}
+
+impl Bytes {
+    fn add(&mut self, place: Placement, elements: usize, size: usize) {
+        let sum = match place {
+            Placement::Device => &mut self.device,
+            Placement::Host => &mut self.host,
+            Placement::Disk => &mut self.disk,
+        };
+        *sum = sum.saturating_add((elements as u64).saturating_mul(size as u64));
+    }
+}
+
+/// One rank's model state at its largest. Activations come on top.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct StateBytes {
+    /// Weights in the compute type. Where the device does not keep them whole, it has the root unit and the window.
+    pub weights: Bytes,
+    /// Gradients as a backward ends: what is kept, and the units whose backward or reduction is under way.
+    pub gradients: Bytes,
+    /// Master weights, unless the weights are their own, and moments.
+    pub optimizer: Bytes,
+    /// The device's part of `gradients` that exists already as a backward begins, when activations are at their most.
+    #[serde(skip)]
+    pub early_gradients: u64,
+}
+
+impl Blueprint {
+    /// What the state takes on each of `ranks` ranks under `config`, with this many backwards a step. `config` may
+    /// differ from the one that the blueprint was made with in all but what is frozen.
+    pub fn state_bytes(&self, config: &ZeroConfig, ranks: usize, micro_batches: usize) -> StateBytes {
+        let (compute, single) = (config.dtype.size_in_bytes(), DType::F32.size_in_bytes());
+        let gradient = if ranks == 1 && micro_batches == 1 { compute } else { single };
+        let shards = |from: Stage| config.stage >= from && ranks > 1;
+        let mut bytes = StateBytes::default();
+        // Each unit's whole weights and whole gradients, where they are on the device only for a while.
+        let mut passing = vec![(0, 0); self.unit_names.len()];
+        let mut root_gradients = 0;
+        for (flat, places) in self.flats.iter().zip(self.places(config)) {
+            let layout = flat.layout(config.stage, 0, ranks.max(1));
+            let (shard, whole) = (layout.shard_len, layout.len());
+            let is_kept_whole = places.weights == Placement::Device && !shards(Stage::Weights);
+            bytes.weights.add(places.weights, if is_kept_whole { whole } else { shard }, compute);
+            passing[flat.unit].0 += if is_kept_whole { 0 } else { whole };
+            if !flat.trainable {
+                continue;
+            }
+            let is_offloaded = places.optimizer != Placement::Device;
+            let is_kept_whole = !is_offloaded && !shards(Stage::Gradients);
+            let size = if places.optimizer == Placement::Disk { single } else { gradient };
+            bytes.gradients.add(places.optimizer, if is_kept_whole { whole } else { shard }, size);
+            passing[flat.unit].1 += if is_kept_whole { 0 } else { whole };
+            root_gradients += if flat.unit == ROOT && is_kept_whole { whole } else { 0 };
+
+            // In f32 the master is the weights' shard if both are in one place, and also serves a device that keeps it.
+            let has_master = config.dtype != DType::F32 || places.optimizer != places.weights;
+            bytes.optimizer.add(places.optimizer, shard, single * (2 + usize::from(has_master)));
+            if is_offloaded && places.weights == Placement::Device && !places.master_is_weights(config.dtype) {
+                bytes.weights.add(places.optimizer, shard, compute);
+            }
+        }
+        let root_and_largest = |sizes: &[usize], count: usize| {
+            let mut blocks = sizes[ROOT + 1..].to_vec();
+            blocks.sort_by(|a, b| b.cmp(a));
+            sizes[ROOT] + blocks.into_iter().take(count).sum::<usize>()
+        };
+        let (weights, gradients): (Vec<_>, Vec<_>) = passing.into_iter().unzip();
+        bytes.weights.add(Placement::Device, root_and_largest(&weights, config.prefetch.saturating_add(1)), compute);
+        let kept = if micro_batches > 1 { bytes.gradients.device } else { (root_gradients * gradient) as u64 };
+        let under_way = (root_and_largest(&gradients, 2) * gradient) as u64;
+        (bytes.early_gradients, bytes.gradients.device) = (kept + under_way, bytes.gradients.device + under_way);
+        if config.uses_disk() {
+            // Each of the storer's lanes has five arrays and an aligned buffer, and each of the fetcher's has one and one.
+            let largest = self.flats.iter().map(|flat| flat.layout(config.stage, 0, ranks.max(1)).shard_len).max();
+            bytes.optimizer.add(Placement::Host, largest.unwrap_or(0).min(LANES * chunk_len(config)), 8 * single);
+        }
+        bytes
+    }
+}

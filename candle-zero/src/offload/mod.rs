@@ -1,0 +1,157 @@
+//! State that lives in host memory or on disk, and the threads that move and update it.
+//!
+//! # Note: what overlaps
+//!
+//! ```text
+//! rank's thread | backward 2 | backward 1 | backward 0 |norm|      wait | forward 0 | forward 1 | ...
+//! storer                     | deposit 2  | deposit 1  | 0 |  update 0 | update 1  | update 2  |
+//! fetcher                                                              |fetch 0|    |fetch 1|
+//! ```
+//!
+//! Clipping needs the norm of all gradients, so no update starts before the backward has ended. The updates then run in
+//! the order of loading, beside the next forward. A fetch waits for its unit's update, so no weight is ever stale.
+
+#[cfg(target_os = "linux")]
+mod disk;
+#[cfg(feature = "cuda")]
+mod link;
+mod shelf;
+mod state;
+mod worker;
+
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Result, Tensor};
+use candle_zero_kernels::{self as kernels, Target};
+use parking_lot::Mutex;
+pub(crate) use shelf::{LANES, Shelf, chunk_len};
+pub(crate) use state::OffloadedState;
+pub(crate) use worker::Ticket;
+use worker::Worker;
+
+use crate::{Placement, ZeroConfig};
+
+/// One rank's means of offload.
+pub(crate) struct Offload {
+    device: Device,
+    chunk_len: usize,
+    #[cfg(target_os = "linux")]
+    disk: Option<Arc<disk::Disk>>,
+    #[cfg(feature = "cuda")]
+    link: Option<Arc<link::Link>>,
+    /// Takes gradients and runs updates, in the order given.
+    storer: Worker,
+    /// Brings weights to the device. It is a thread of its own, so that it does not queue behind the updates.
+    fetcher: Worker,
+    /// The latest job that holds a buffer of the device.
+    last_deposit: Mutex<Ticket<f64>>,
+}
+
+/// Copies between the device and the host, once the device's work so far is done.
+#[derive(Clone)]
+struct Transfer {
+    #[cfg(feature = "cuda")]
+    on_gpu: Option<link::Turn>,
+}
+
+impl Transfer {
+    /// Blocks until `to` has the values of `from`. One of them is on the CPU, and their types are the same.
+    fn copy(&self, from: &Tensor, to: &Tensor) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if let Some(turn) = &self.on_gpu {
+            return turn.copy(from, to);
+        }
+        kernels::store(from, None, &Target { tensor: to.clone(), accumulate: false })
+    }
+
+    /// Adds `from`, on the device, to `to`, on the CPU.
+    fn add(&self, from: &Tensor, to: &Tensor) -> Result<()> {
+        let add = |values: &Tensor| kernels::store(values, None, &Target { tensor: to.clone(), accumulate: true });
+        #[cfg(feature = "cuda")]
+        if let Some(turn) = &self.on_gpu {
+            return turn.staged(from, add);
+        }
+        add(from)
+    }
+}
+
+impl Offload {
+    pub fn new(config: &ZeroConfig, device: &Device) -> Result<Self> {
+        Ok(Self {
+            device: device.clone(),
+            chunk_len: chunk_len(config),
+            #[cfg(target_os = "linux")]
+            disk: config.disk_folder.as_deref().filter(|_| config.uses_disk()).map(disk::Disk::open).transpose()?,
+            #[cfg(feature = "cuda")]
+            link: device.as_cuda_device().ok().map(|device| link::Link::new(device, chunk_len(config))).transpose()?,
+            storer: Worker::new("offload storer", device)?,
+            fetcher: Worker::new("offload fetcher", device)?,
+            last_deposit: Mutex::new(Ticket::done(0.0)),
+        })
+    }
+
+    /// Zeros. `travels` says that they go to or from the device in every step, which is faster from pinned memory.
+    pub fn shelf(&self, placement: Placement, len: usize, dtype: DType, travels: bool) -> Result<Arc<Shelf>> {
+        #[cfg(target_os = "linux")]
+        if let (Placement::Disk, Some(disk)) = (placement, &self.disk) {
+            return Shelf::on_disk(disk, len, self.chunk_len, dtype).map(Arc::new);
+        }
+        if placement != Placement::Host {
+            candle_core::bail!("disk offload needs Linux");
+        }
+        Shelf::on_host(len, self.chunk_len, dtype, if travels { &self.device } else { &Device::Cpu }).map(Arc::new)
+    }
+
+    fn transfer(&self) -> Result<Transfer> {
+        Ok(Transfer {
+            #[cfg(feature = "cuda")]
+            on_gpu: self.link.as_ref().map(link::Link::turn).transpose()?,
+        })
+    }
+
+    /// Starts to write or add the device's `values` to `shelf`. The ticket gives the sum of the result's squares.
+    ///
+    /// It first waits for the deposit before it, which bounds the device memory that deposits hold.
+    pub fn deposit(&self, values: &Tensor, shelf: &Arc<Shelf>, accumulate: bool) -> Result<Ticket<f64>> {
+        // Sums are worked out in f32.
+        let dtype = if accumulate { DType::F32 } else { shelf.dtype() };
+        let values = if values.dtype() == dtype { values.clone() } else { converted(values, dtype)? };
+        let (transfer, shelf, mut last) = (self.transfer()?, shelf.clone(), self.last_deposit.lock());
+        last.wait("waiting for a download")?;
+        *last = self.storer.run("download", move || {
+            let squares = shelf.for_chunks(|index, range| {
+                let part = values.narrow(0, range.start, range.len())?;
+                let chunk = if accumulate { shelf.read(index)? } else { shelf.blank(index)? };
+                if accumulate {
+                    transfer.add(&part, &chunk)?
+                } else {
+                    transfer.copy(&part, &chunk)?
+                };
+                let squares = Tensor::zeros(1, DType::F64, &Device::Cpu)?;
+                kernels::add_squares(&chunk, &squares)?;
+                shelf.write(index, &chunk)?;
+                Ok(squares.to_vec1::<f64>()?[0])
+            })?;
+            Ok(squares.iter().sum())
+        });
+        Ok(last.clone())
+    }
+
+    /// Starts to fill the device's `values` from `shelf`, as soon as `written` is done.
+    pub fn fetch(&self, shelf: &Arc<Shelf>, written: &Ticket<f64>, values: &Tensor) -> Result<Ticket<()>> {
+        let (transfer, shelf, written, values) = (self.transfer()?, shelf.clone(), written.clone(), values.clone());
+        Ok(self.fetcher.run("upload", move || {
+            written.wait("waiting for an update")?;
+            let upload = |index, range: std::ops::Range<usize>| {
+                transfer.copy(&shelf.read(index)?, &values.narrow(0, range.start, range.len())?)
+            };
+            shelf.for_chunks(upload).map(drop)
+        }))
+    }
+}
+
+fn converted(values: &Tensor, dtype: DType) -> Result<Tensor> {
+    let tensor = kernels::empty(values.shape(), dtype, values.device())?;
+    kernels::store(values, None, &Target { tensor: tensor.clone(), accumulate: false })?;
+    Ok(tensor)
+}

@@ -1,0 +1,162 @@
+//! An array in host memory or on disk, handled a chunk at a time.
+
+use std::ops::Range;
+#[cfg(target_os = "linux")]
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use candle_core::{DType, Device, Error, Result, Tensor};
+use candle_zero_kernels::{self as kernels, Target};
+
+use crate::ZeroConfig;
+
+/// Chunks that one job works on at once. So many reads, writes or copies are under way beside the arithmetic, and so
+/// many chunks of each array on disk are in memory.
+pub(crate) const LANES: usize = 4;
+
+/// Elements. Large enough for a disk's full speed; in host memory, for huge pages.
+pub(crate) fn chunk_len(config: &ZeroConfig) -> usize {
+    if config.uses_disk() { 1 << 20 } else { 1 << 24 }
+}
+
+/// Each chunk has storage of its own, so that lanes never wait for each other's locks.
+struct HostChunk {
+    /// Before the tensor, so that it is dropped while the memory is still there.
+    #[cfg(feature = "cuda")]
+    _pin: Option<super::link::Pin>,
+    tensor: Tensor,
+}
+
+enum Place {
+    Host(Vec<HostChunk>),
+    #[cfg(target_os = "linux")]
+    Disk {
+        disk: Arc<super::disk::Disk>,
+        offset: u64,
+    },
+}
+
+pub(crate) struct Shelf {
+    len: usize,
+    chunk_len: usize,
+    dtype: DType,
+    place: Place,
+}
+
+impl Shelf {
+    /// The memory is pinned if `partner` is a GPU.
+    pub(super) fn on_host(len: usize, chunk_len: usize, dtype: DType, partner: &Device) -> Result<Self> {
+        let mut shelf = Self { len, chunk_len, dtype, place: Place::Host(Vec::new()) };
+        let chunks = shelf.for_chunks(|_, range| match partner {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(gpu) => {
+                let (pin, tensor) = super::link::pinned(range.len(), dtype, gpu.cuda_stream().context())?;
+                Ok(HostChunk { _pin: Some(pin), tensor })
+            }
+            _ => Ok(HostChunk {
+                #[cfg(feature = "cuda")]
+                _pin: None,
+                tensor: kernels::empty(range.len(), dtype, &Device::Cpu)?,
+            }),
+        })?;
+        shelf.place = Place::Host(chunks);
+        Ok(shelf)
+    }
+
+    #[cfg(target_os = "linux")]
+    pub(super) fn on_disk(disk: &Arc<super::disk::Disk>, len: usize, chunk_len: usize, dtype: DType) -> Result<Self> {
+        let offset = disk.reserve(len * dtype.size_in_bytes())?;
+        Ok(Self { len, chunk_len, dtype, place: Place::Disk { disk: disk.clone(), offset } })
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn range(&self, index: usize) -> Range<usize> {
+        index * self.chunk_len..self.len.min((index + 1) * self.chunk_len)
+    }
+
+    /// Calls `work` with each chunk's index and range, on several threads, and returns the results in order.
+    pub(super) fn for_chunks<T: Send>(&self, work: impl Fn(usize, Range<usize>) -> Result<T> + Sync) -> Result<Vec<T>> {
+        let (count, next) = (self.len.div_ceil(self.chunk_len), AtomicUsize::new(0));
+        let lane = || {
+            let indices =
+                std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|&index| index < count);
+            indices.map(|index| Ok((index, work(index, self.range(index))?))).collect::<Result<Vec<_>>>()
+        };
+        let mut results = std::thread::scope(|scope| {
+            let others: Vec<_> =
+                (1..LANES.min(count)).map(|_| std::thread::Builder::new().spawn_scoped(scope, lane)).collect();
+            let mut results = lane()?;
+            for other in others {
+                results.extend(other?.join().map_err(|_| Error::Msg("an offload thread panicked".to_owned()))??);
+            }
+            Result::Ok(results)
+        })?;
+        results.sort_by_key(|(index, _)| *index);
+        Ok(results.into_iter().map(|(_, result)| result).collect())
+    }
+
+    /// A chunk to overwrite and then [`write`](Self::write).
+    pub(super) fn blank(&self, index: usize) -> Result<Tensor> {
+        match &self.place {
+            Place::Host(chunks) => Ok(chunks[index].tensor.clone()),
+            #[cfg(target_os = "linux")]
+            Place::Disk { .. } => kernels::empty(self.range(index).len(), self.dtype, &Device::Cpu),
+        }
+    }
+
+    /// A chunk's values. Changes to them count once they have been given to [`write`](Self::write).
+    pub(super) fn read(&self, index: usize) -> Result<Tensor> {
+        let chunk = self.blank(index)?;
+        #[cfg(target_os = "linux")]
+        if let Place::Disk { disk, offset } = &self.place {
+            with_bytes_mut(&chunk, |bytes| disk.read(offset + self.first_byte(index), bytes))?;
+        }
+        Ok(chunk)
+    }
+
+    pub(super) fn write(&self, index: usize, chunk: &Tensor) -> Result<()> {
+        match &self.place {
+            Place::Host(_) => Ok(()),
+            #[cfg(target_os = "linux")]
+            Place::Disk { disk, offset } => {
+                with_bytes(chunk, |bytes| disk.write(offset + self.first_byte(index), bytes))
+            }
+        }
+    }
+
+    #[cfg(target_os = "linux")]
+    fn first_byte(&self, index: usize) -> u64 {
+        (self.range(index).start * self.dtype.size_in_bytes()) as u64
+    }
+
+    /// A copy of any range, in f32 on the CPU.
+    pub fn copy_of(&self, range: Range<usize>) -> Result<Tensor> {
+        let copy = kernels::empty(range.len(), DType::F32, &Device::Cpu)?;
+        for index in range.start / self.chunk_len..range.end.div_ceil(self.chunk_len) {
+            let own = self.range(index);
+            let (start, end) = (own.start.max(range.start), own.end.min(range.end));
+            let target = Target { tensor: copy.narrow(0, start - range.start, end - start)?, accumulate: false };
+            kernels::store(&self.read(index)?.narrow(0, start - own.start, end - start)?, None, &target)?;
+        }
+        Ok(copy)
+    }
+}
+
+pub(super) fn with_bytes<R>(tensor: &Tensor, work: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
+    match tensor.dtype() {
+        DType::BF16 => kernels::host::read(tensor, |values: &[half::bf16]| work(bytemuck::cast_slice(values)))?,
+        _ => kernels::host::read(tensor, |values: &[f32]| work(bytemuck::cast_slice(values)))?,
+    }
+}
+
+pub(super) fn with_bytes_mut<R>(tensor: &Tensor, work: impl FnOnce(&mut [u8]) -> Result<R>) -> Result<R> {
+    match tensor.dtype() {
+        DType::BF16 => {
+            kernels::host::write(tensor, |values: &mut [half::bf16]| work(bytemuck::cast_slice_mut(values)))?
+        }
+        _ => kernels::host::write(tensor, |values: &mut [f32]| work(bytemuck::cast_slice_mut(values)))?,
+    }
+}

@@ -1,0 +1,161 @@
+//! `candle-zero plan`.
+
+use std::path::PathBuf;
+
+use candle_core::{Error, Result, bail};
+use candle_zero::{Placement, Stage, Weights};
+use candle_zero_models::ModelFolder;
+use candle_zero_train::{Dataset, Estimate, Limits, Planner, RowTokens, Settings, TrainConfig};
+use clap::Args;
+use indicatif::HumanBytes;
+use serde_json::{Value, json};
+
+use crate::console::print_result;
+use crate::failure::Failure;
+use crate::flags::{DeviceKind, count, place_name};
+use crate::launch::Launch;
+use crate::run_flags::RunFlags;
+
+/// Of a row, when neither data nor a length is given.
+const ASSUMED_TOKENS: usize = 2048;
+
+#[derive(Args)]
+pub struct Flags {
+    /// A folder or a Hub id; only config.json is read, and with --data the tokenizer
+    #[arg(long, value_name = "DIR_OR_HUB_ID")]
+    model: String,
+    /// Take the rows' lengths from this file
+    #[arg(long, value_name = "FILE")]
+    data: Option<PathBuf>,
+    /// The tokens of an encoder-decoder's target [default: as many as its input]
+    #[arg(long, value_name = "TOKENS", value_parser = count, conflicts_with = "data")]
+    max_target_length: Option<usize>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Taken so that a `train` command can be planned as it is
+    #[arg(long, hide = true)]
+    output_dir: Option<PathBuf>,
+    #[command(flatten)]
+    run: RunFlags,
+}
+
+pub fn run(flags: Flags) -> std::result::Result<(), Failure> {
+    let plan = Plan::new(&flags).map_err(Failure::BadInput)?;
+    if flags.json { plan.print_json() } else { plan.print_tables() }.map_err(Failure::WhileRunning)
+}
+
+struct Plan {
+    planner: Planner,
+    settings: Settings,
+    launch: Launch,
+    rows: RowTokens,
+}
+
+fn row_tokens(flags: &Flags, config: &TrainConfig, folder: &ModelFolder, has_target: bool) -> Result<RowTokens> {
+    if flags.max_target_length.is_some() && !has_target {
+        bail!("--max-target-length is for an encoder-decoder: this model's answers are part of --max-length");
+    }
+    if let Some(file) = flags.data.as_ref().filter(|_| !config.packing) {
+        let data = Dataset::load(file, folder, &config.data_options)?;
+        return Ok(RowTokens::of((0..data.len()).map(|row| data.tokens(row..row + 1, has_target))));
+    }
+    let input = config.data_options.max_length.unwrap_or(ASSUMED_TOKENS);
+    Ok(RowTokens::of([(input, if has_target { flags.max_target_length.unwrap_or(input) } else { 0 })]))
+}
+
+impl Plan {
+    fn new(flags: &Flags) -> Result<Self> {
+        let (device, ranks) = (flags.run.compute.device, flags.run.step.ranks);
+        // A plan for GPUs can be made where there are none.
+        let as_if_gpus =
+            |_| Launch::new(Some(DeviceKind::Cpu), ranks).map(|cpu| Launch { device: DeviceKind::Cuda, ..cpu });
+        let launch = Launch::new(device, ranks).or_else(as_if_gpus)?;
+        let mut config = flags.run.config(TrainConfig::new(&flags.model, "", ""), launch);
+        let limits = match config.auto {
+            true => Limits::of_machine(&config.zero, config.on_gpu, launch.ranks, config.host_memory_limit)?,
+            false => {
+                // Only a run needs a folder for its disk offload.
+                config.zero.disk_folder.get_or_insert_default();
+                Limits::default()
+            }
+        };
+        config.zero.adapt(!config.on_gpu, launch.ranks)?.iter().for_each(|notice| tracing::warn!("{notice}"));
+        let folder = ModelFolder::open(&flags.model, false)?;
+        let spec = folder.spec(&config.model_options)?;
+        let rows = row_tokens(flags, &config, &folder, spec.is_encoder_decoder())?;
+        let blueprint = spec.blueprint(&config.zero, &Weights::random())?;
+        let planner = Planner::new(spec, blueprint, config.on_gpu, launch.ranks, rows, limits);
+        Ok(Self { settings: planner.resolve(config.settings(), config.auto)?, planner, launch, rows })
+    }
+
+    /// The given batch and recompute under each stage and placement.
+    fn alternatives(&self) -> Vec<(Settings, Estimate)> {
+        use Placement::{Device, Disk, Host};
+        let Self { planner, settings: given, launch, .. } = self;
+        let mut all = Vec::new();
+        for stage in Stage::ALL.into_iter().filter(|&stage| launch.ranks > 1 || stage == Stage::Weights) {
+            for (optimizer, weights) in [(Device, Device), (Host, Device), (Host, Host), (Disk, Device), (Disk, Disk)] {
+                if (launch.device == DeviceKind::Cuda || optimizer != Host)
+                    && (weights == Device || stage == Stage::Weights)
+                {
+                    let mut settings = given.clone();
+                    let zero = &mut settings.zero;
+                    (zero.stage, zero.offload_optimizer, zero.offload_weights, zero.offload_share) =
+                        (stage, optimizer, weights, 1.0);
+                    all.push((settings.clone(), planner.estimate(&settings)));
+                }
+            }
+        }
+        all
+    }
+
+    fn print_json(&self) -> Result<()> {
+        let Self { planner, settings, .. } = self;
+        let describe = |settings: &Settings, estimate: Estimate| {
+            let mut fields = serde_json::to_value(estimate).map_err(Error::wrap)?;
+            fields["stage"] = json!(settings.zero.stage as u8);
+            fields["offload_optimizer"] = json!(place_name(settings.zero.offload_optimizer));
+            fields["offload_param"] = json!(place_name(settings.zero.offload_weights));
+            fields["flags"] = json!(settings.to_string());
+            Result::<Value>::Ok(fields)
+        };
+        let mut plan = describe(settings, planner.estimate(settings))?;
+        plan["parameters"] = json!(planner.blueprint().parameters());
+        plan["alternatives"] = self.alternatives().iter().map(|(s, e)| describe(s, *e)).collect::<Result<_>>()?;
+        print_result(plan)
+    }
+
+    fn print_tables(&self) -> Result<()> {
+        let Self { planner, settings, launch, rows } = self;
+        let (input, target) = rows.longest;
+        let target = if target > 0 { format!(" and {target}") } else { String::new() };
+        print_result(format_args!("{} rank(s), rows of up to {input}{target} tokens, {settings}\n", launch.ranks))?;
+        print_estimate(&planner.estimate(settings))?;
+        print_result(format_args!(
+            "\n{:6}{:10}{:8}{:>12}{:>12}{:>12}",
+            "stage", "optimizer", "param", "peak", "host", "disk"
+        ))?;
+        self.alternatives().iter().try_for_each(|(Settings { zero, .. }, estimate)| {
+            let [peak, host, disk] = [estimate.peak_bytes, estimate.host_bytes, estimate.disk_bytes]
+                .map(|bytes| HumanBytes(bytes).to_string());
+            let (optimizer, weights) = (place_name(zero.offload_optimizer), place_name(zero.offload_weights));
+            print_result(format_args!("{:<6}{optimizer:10}{weights:8}{peak:>12}{host:>12}{disk:>12}", zero.stage as u8))
+        })
+    }
+}
+
+/// One rank's memory by kind and place, and the run's totals.
+pub fn print_estimate(estimate: &Estimate) -> Result<()> {
+    let row = |name: &str, cells: [String; 3]| {
+        print_result(format_args!("{name:24}{:>12}{:>12}{:>12}", cells[0], cells[1], cells[2]))
+    };
+    let human = |bytes: u64| HumanBytes(bytes).to_string();
+    row("each rank", ["device", "host", "disk"].map(str::to_owned))?;
+    let state = estimate.state_bytes;
+    for (kind, bytes) in [("weights", state.weights), ("gradients", state.gradients), ("optimizer", state.optimizer)] {
+        row(kind, [bytes.device, bytes.host, bytes.disk].map(human))?;
+    }
+    row("activations", [estimate.activation_bytes.map_or("unknown".to_owned(), human), String::new(), String::new()])?;
+    row("peak, host, disk in all", [estimate.peak_bytes, estimate.host_bytes, estimate.disk_bytes].map(human))
+}

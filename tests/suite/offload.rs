@@ -1,0 +1,184 @@
+//! State on disk. Host memory is a CPU rank's device, so that placement's tests are in `gpu`.
+#![cfg(target_os = "linux")]
+
+use std::fs;
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::memory::{llama, reported_peak, rows, with_weights};
+use crate::reference::{MAIN_CASES, check, layout};
+use crate::support::*;
+
+/// Beside the build, since the system's folder for temporary files may be in memory.
+pub fn disk() -> TempDir {
+    TempDir::new_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap()
+}
+
+pub fn flags(optimizer: &str, param: &str, disk: &TempDir) -> String {
+    let folder = if [optimizer, param].contains(&"nvme") {
+        format!("--nvme-path {}", disk.path().display())
+    } else {
+        String::new()
+    };
+    format!("--offload-optimizer {optimizer} --offload-param {param} {folder}")
+}
+
+/// The runs share a folder, in which they must neither meet nor leave anything.
+#[test]
+fn every_placement_follows_the_reference() {
+    let disk = disk();
+    std::thread::scope(|scope| {
+        for name in MAIN_CASES {
+            let disk = &disk;
+            scope.spawn(move || {
+                for ranks in 1..=3 {
+                    for (optimizer, param) in [("nvme", "none"), ("none", "nvme"), ("nvme", "nvme")] {
+                        check(
+                            name,
+                            &format!("{} {}", layout(3, ranks, true, ranks == 2), flags(optimizer, param, disk)),
+                        );
+                    }
+                }
+            });
+        }
+    });
+    assert_eq!(fs::read_dir(disk.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn at_every_stage_with_any_share_window_and_implementation() {
+    let disk = disk();
+    for stage in 0..=2 {
+        for accumulate in [false, true] {
+            check("t5_gated", &format!("{} {}", layout(stage, 3, accumulate, false), flags("nvme", "none", &disk)));
+        }
+    }
+    for more in ["--offload-share 0.5", "--prefetch 0", "--prefetch 2", "--implementation stock"] {
+        check("llama", &format!("{} {} {more}", layout(3, 2, true, true), flags("nvme", "nvme", &disk)));
+    }
+    check("qwen3_moe", &format!("{} {}", layout(3, 3, false, false), flags("nvme", "nvme", &disk)));
+}
+
+/// Units of several chunks, with frozen tensors between the trained ones.
+pub fn assert_large_units_match(resident: &str, offloaded: &str) {
+    let (model, data) = (with_weights(&llama(2, 512, 256)), rows(8, 8));
+    let common = "--max-steps 3 --per-device-train-batch-size 2 --gradient-accumulation-steps 2 --freeze k_proj --learning-rate 1e-3";
+    let [resident, offloaded] =
+        [resident, offloaded].map(|flags| Trained::new(model.path(), &data.path(), &format!("{common} {flags}")));
+    offloaded.assert_series(&resident.series("loss"), &resident.series("grad_norm"), "offloaded");
+    assert_weights(
+        &offloaded.weights(),
+        &resident.weights(),
+        &read_tensors(model.path().join("model.safetensors")),
+        "offloaded",
+    );
+}
+
+#[test]
+fn large_units_go_through_in_chunks() {
+    assert_large_units_match("", &flags("nvme", "nvme", &disk()));
+}
+
+#[test]
+#[ignore = "takes 7 GB of memory and of disk"]
+fn on_disk_400m_parameters_take_under_a_quarter() {
+    let (model, data, disk) = (llama(27, 1024, 32_000), rows(2, 8), disk());
+    let peak = |more: &str| {
+        let trained =
+            Trained::new(model.path(), &data.path(), &format!("--from-scratch --max-steps 2 --save-dtype bf16 {more}"));
+        trained.series("peak_bytes")[1]
+    };
+    let (resident, offloaded) = (peak(""), peak(&flags("nvme", "nvme", &disk)));
+    println!("{:.2} GB resident, {:.2} GB on disk", resident / 1e9, offloaded / 1e9);
+    assert!(resident > 16.0 * 400e6 && offloaded < resident / 4.0, "{resident} and {offloaded}");
+}
+
+#[test]
+fn a_disk_that_cannot_take_the_state_is_named() {
+    let (case, disk, output) = (case("llama"), disk(), TempDir::new().unwrap());
+    let train =
+        |model: &std::path::Path, flags: &str| train_command(model, &case.join("train.jsonl"), output.path(), flags);
+    let all = flags("nvme", "nvme", &disk);
+    for (exit, code, words) in [
+        (run(&mut train(&case, "--offload-optimizer nvme")), 2, "--nvme-path"),
+        (run(&mut train(&case, &format!("{all}/absent"))), 2, "cannot offload to"),
+        (run(&mut train(&case, &format!("{all} --ranks 2 --stage 2"))), 2, "only at stage 3"),
+        (
+            run(&mut train(
+                llama(100, 131_072, 256).path(),
+                &format!("{all} --from-scratch --host-memory-limit 100TiB"),
+            )),
+            2,
+            "of disk",
+        ),
+    ] {
+        assert!(exit.code == Some(code) && exit.stderr.contains(words), "{}", exit.stderr);
+    }
+    // A disk that fills after the check: files may not grow past 100 kB.
+    let (train, mut limited) = (train(&case, &format!("{all} --ranks 2")), Command::new("bash"));
+    limited
+        .args(["-c", "trap '' XFSZ; ulimit -f 100; exec \"$@\"", "bash"])
+        .arg(train.get_program())
+        .args(train.get_args());
+    let exit = run(&mut limited);
+    assert!(exit.code == Some(1) && exit.stderr.contains("cannot offload to"), "{}", exit.stderr);
+    assert_eq!([disk.path(), output.path()].map(|folder| fs::read_dir(folder).unwrap().count()), [0, 0]);
+}
+
+#[test]
+fn the_plan_is_within_a_tenth_of_the_peak() {
+    let (model, disk) = (llama(24, 256, 4096), disk());
+    for (tokens, more) in [
+        (4, "--ranks 3 --stage 1".to_owned()),
+        (4, "--ranks 4".to_owned()),
+        (256, "--gradient-accumulation-steps 2".to_owned()),
+        (256, "--ranks 2 --gradient-checkpointing".to_owned()),
+        (256, flags("nvme", "none", &disk)),
+    ] {
+        let flags = format!("--device cpu --per-device-train-batch-size 2 --max-length {tokens} {more}");
+        let plan = run(command().args(["plan", "--json", "--model"]).arg(model.path()).args(flags.split_whitespace()))
+            .success()
+            .json();
+        let measured = reported_peak(&model, &rows(16, tokens), &format!("--from-scratch --max-steps 2 {flags}"));
+        println!("{flags}: planned {}, measured {measured}", plan["peak_bytes"]);
+        assert_close(plan["peak_bytes"].as_f64().unwrap(), measured, 0.1, &flags);
+    }
+}
+
+#[test]
+fn a_run_that_cannot_fit_is_told_what_would_and_auto_takes_that() {
+    let (model, data, disk) = (llama(24, 256, 256), rows(8, 64), disk());
+    let common = format!("--from-scratch --max-steps 2 --memory-limit 220MiB --nvme-path {}", disk.path().display());
+    let refused = run(&mut train_command(model.path(), &data.path(), &disk.path().join("out"), &common));
+    assert!(refused.code == Some(2) && refused.stderr.contains("cannot fit"), "{}", refused.stderr);
+    let advice = refused.stderr.split("It would fit with: ").nth(1).unwrap().trim();
+
+    let chosen = Trained::new(model.path(), &data.path(), &format!("{common} --auto"));
+    assert!(
+        advice.contains("--offload-optimizer nvme") && chosen.exit.stderr.contains(advice),
+        "{}",
+        chosen.exit.stderr
+    );
+    assert!(chosen.series("peak_bytes")[1] <= f64::from(220 << 20));
+    let unlimited = Trained::new(model.path(), &data.path(), "--from-scratch --max-steps 2 --auto");
+    assert!(!unlimited.exit.stderr.contains("--offload"), "{}", unlimited.exit.stderr);
+    chosen.assert_series(&unlimited.series("loss"), &unlimited.series("grad_norm"), "the same global batch");
+}
+
+#[test]
+fn a_plan_for_gpus_needs_none() {
+    let model = TempDir::new().unwrap();
+    fs::write(
+        model.path().join("config.json"),
+        read_json("benches/peers/workloads.json")["llama-1b"]["config"].to_string(),
+    )
+    .unwrap();
+    let flags = ["plan", "--json", "--device", "cuda", "--ranks", "8", "--stage", "1", "--model"];
+    let plan = run(command().args(flags).arg(model.path())).success().json();
+    let per_parameter =
+        |kind: &str| plan["state_bytes"][kind]["device"].as_f64().unwrap() / plan["parameters"].as_f64().unwrap();
+    for (kind, bytes) in [("weights", 2.0), ("gradients", 4.0), ("optimizer", 12.0 / 8.0)] {
+        assert_close(per_parameter(kind), bytes, 1e-4, kind);
+    }
+}
