@@ -70,7 +70,7 @@ pub fn reported_peak(model: &TempDir, data: &Data, flags: &str) -> f64 {
 }
 
 /// What the command takes with next to no model.
-fn baseline() -> f64 {
+pub fn baseline() -> f64 {
     reported_peak(&llama(1, 32, 256), &rows(4, 4), "--from-scratch --max-steps 1 --ranks 4")
 }
 
