@@ -179,6 +179,9 @@ impl Planner {
                     "--auto cannot choose for a stock model, whose activations it does not know: give the settings yourself"
                 );
             }
+            if limits.peak.is_none() {
+                bail!("--auto cannot tell how much memory a rank has: give --memory-limit");
+            }
             let Some(chosen) = self.fastest(&given, limits) else {
                 bail!("no settings fit {limits}{}", self.last_resort(&given))
             };
