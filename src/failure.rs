@@ -22,7 +22,7 @@ impl Failure {
 }
 
 /// The error without the backtraces that candle attaches when `RUST_BACKTRACE` is set.
-fn message(error: &Error) -> String {
+pub fn message(error: &Error) -> String {
     match error {
         Error::WithBacktrace { inner, .. } => message(inner),
         Error::Context { inner, context } => format!("{context}: {}", message(inner)),

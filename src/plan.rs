@@ -77,7 +77,10 @@ impl Plan {
             false => {
                 // Only a run needs a folder for its disk offload.
                 config.zero.disk_folder.get_or_insert_default();
-                Limits::default()
+                // The plan may be for another machine, so only the given limits count.
+                let mut limits = Limits::default();
+                (limits.peak, limits.host) = (config.zero.memory_limit, config.host_memory_limit);
+                limits
             }
         };
         config.zero.adapt(!config.on_gpu, launch.ranks)?.iter().for_each(|notice| tracing::warn!("{notice}"));
@@ -86,7 +89,14 @@ impl Plan {
         let rows = row_tokens(flags, &config, &folder, spec.is_encoder_decoder())?;
         let blueprint = spec.blueprint(&config.zero, &Weights::random())?;
         let planner = Planner::new(spec, blueprint, config.on_gpu, launch.ranks, rows, limits);
-        Ok(Self { settings: planner.resolve(config.settings(), config.auto)?, planner, launch, rows })
+        let settings = match planner.resolve(config.settings(), config.auto) {
+            Err(too_large) if !config.auto => {
+                tracing::warn!("{}", crate::failure::message(&too_large));
+                config.settings()
+            }
+            resolved => resolved?,
+        };
+        Ok(Self { settings, planner, launch, rows })
     }
 
     /// The given batch and recompute under each stage and placement.

@@ -181,6 +181,8 @@ fn a_plan_for_gpus_needs_none() {
     let plan = run(command().args(flags).arg(model.path())).success().json();
     let blind = run(command().args(flags).arg(model.path()).arg("--auto").env("CUDA_VISIBLE_DEVICES", ""));
     assert!(blind.code == Some(2) && blind.stderr.contains("--memory-limit"), "{}", blind.stderr);
+    let limited = run(command().args(flags).arg(model.path()).args(["--memory-limit", "16GiB"])).success();
+    assert!(limited.stderr.contains("cannot fit") && limited.json() == plan, "{}", limited.stderr);
     let per_parameter =
         |kind: &str| plan["state_bytes"][kind]["device"].as_f64().unwrap() / plan["parameters"].as_f64().unwrap();
     for (kind, bytes) in [("weights", 2.0), ("gradients", 4.0), ("optimizer", 12.0 / 8.0)] {
