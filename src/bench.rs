@@ -115,7 +115,8 @@ impl<'a> Bench<'a> {
         config.recompute |= workload.recompute;
         // The timed steps, perhaps twice, and one that is profiled.
         let steps = usize::from(flags.warmup) + flags.steps * (1 + usize::from(flags.slow_collectives.is_some())) + 1;
-        config.schedule = LrSchedule::new(flags.step.decay(), flags.step.warmup_steps, steps as u64)?;
+        config.schedule =
+            LrSchedule::new(flags.step.optimizer.decay(), flags.step.optimizer.warmup_steps, steps as u64)?;
         let rows_each = flags.step.per_device_train_batch_size.unwrap_or(workload.rows.get());
         let accumulation = flags.step.gradient_accumulation_steps.unwrap_or(workload.accumulate.get());
         let rows = rows_each.saturating_mul(accumulation).saturating_mul(launch.ranks);
@@ -134,11 +135,11 @@ impl<'a> Bench<'a> {
         }
         flags.step.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
         let tokens = RowTokens::of([(workload.seq.get(), workload.target.map_or(0, NonZeroUsize::get))]);
-        let limits = Limits::of_machine(&config, on_gpu, launch.ranks, flags.step.host_memory_limit)?;
+        let limits = Limits::of_machine(&config, on_gpu, launch.ranks, flags.step.memory.host_memory_limit)?;
         let blueprint = spec.blueprint(&config, &Weights::random())?;
         let planner = Planner::new(spec, blueprint, on_gpu, launch.ranks, tokens, limits);
         let settings =
-            planner.resolve(Settings { zero: config, batch_size: rows_each, accumulation }, flags.step.auto)?;
+            planner.resolve(Settings { zero: config, batch_size: rows_each, accumulation }, flags.step.memory.auto)?;
         Ok(Self { flags, workload, launch, settings, planner, rows, started })
     }
 

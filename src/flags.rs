@@ -3,10 +3,13 @@
 use std::path::PathBuf;
 
 use candle_core::DType;
-use candle_zero::{Decay, Placement, Stage, ZeroConfig};
+use candle_zero::{Placement, Stage, ZeroConfig};
 use candle_zero_models::{Implementation, ModelOptions};
 use clap::{Args, ValueEnum};
 use serde::Serialize;
+
+use crate::memory_flags::MemoryFlags;
+use crate::optimizer_flags::OptimizerFlags;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -41,67 +44,6 @@ impl From<Type> for DType {
 enum ImplementationName {
     Tuned,
     Stock,
-}
-
-#[derive(Clone, Copy, ValueEnum, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Optimizer {
-    #[value(alias = "adamw_torch", alias = "adamw_torch_fused", alias = "adamw_hf")]
-    Adamw,
-}
-
-#[derive(Clone, Copy, ValueEnum, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Scheduler {
-    Constant,
-    #[value(name = "constant_with_warmup")]
-    #[serde(rename = "constant_with_warmup")]
-    ConstantWithWarmup,
-    Linear,
-    Cosine,
-}
-
-#[derive(Clone, Copy, ValueEnum, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Place {
-    None,
-    Cpu,
-    Nvme,
-}
-
-impl From<Place> for Placement {
-    fn from(place: Place) -> Self {
-        match place {
-            Place::None => Placement::Device,
-            Place::Cpu => Placement::Host,
-            Place::Nvme => Placement::Disk,
-        }
-    }
-}
-
-/// The flags' word for a placement.
-pub fn place_name(place: Placement) -> &'static str {
-    match place {
-        Placement::Device => "none",
-        Placement::Host => "cpu",
-        _ => "nvme",
-    }
-}
-
-/// Bytes, from a number with a unit.
-fn size(text: &str) -> Result<u64, String> {
-    let (number, unit) = text.trim().split_at(text.trim().find(char::is_alphabetic).unwrap_or(0));
-    let units = [
-        ("mib", 2f64.powi(20)),
-        ("gib", 2f64.powi(30)),
-        ("tib", 2f64.powi(40)),
-        ("mb", 1e6),
-        ("gb", 1e9),
-        ("tb", 1e12),
-    ];
-    let bytes = units.iter().find(|(name, _)| unit.eq_ignore_ascii_case(name)).zip(number.trim().parse::<f64>().ok());
-    let bytes = bytes.map(|((_, factor), number)| (number * factor) as u64).filter(|&bytes| bytes > 0);
-    bytes.ok_or_else(|| "it must be a number with the unit MiB, GiB, TiB, MB, GB or TB, such as 24GiB".to_owned())
 }
 
 /// Where and how a model is computed.
@@ -164,11 +106,6 @@ pub struct StepFlags {
     /// Units that are gathered ahead of the running one at stage 3 [default: 1]
     #[arg(long, value_name = "UNITS")]
     prefetch: Option<usize>,
-    /// Recompute: keep only each block's input, and run it again for its backward
-    // Scripts written for transformers give switches a value.
-    #[arg(long, num_args = 0..=1, default_value = "false", default_missing_value = "true", hide_default_value = true)]
-    #[arg(action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new(), value_name = "BOOL", hide_possible_values = true)]
-    pub gradient_checkpointing: bool,
     /// Rows in one forward pass of one rank [default: 8, or the workload's]
     #[arg(long, value_name = "ROWS", value_parser = count)]
     pub per_device_train_batch_size: Option<usize>,
@@ -188,51 +125,12 @@ pub struct StepFlags {
     #[arg(long, value_name = "FILE")]
     pub profile: Option<PathBuf>,
 
-    /// Pick the fastest stage, recompute, offload and micro-batch that fit, with the same global batch
-    #[arg(long, help_heading = "Memory")]
-    pub auto: bool,
-    /// What a GPU rank may allocate, or on the CPU the process may take, such as 24GiB
-    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Memory")]
-    memory_limit: Option<u64>,
-    /// The host memory to plan for [default: the machine's]
-    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Memory")]
-    pub host_memory_limit: Option<u64>,
-    /// Where master weights, moments and gradient shards are kept [default: none]
-    #[arg(long, ignore_case = true, help_heading = "Memory")]
-    offload_optimizer: Option<Place>,
-    /// Where the weights' shards are kept [default: none]
-    #[arg(long, ignore_case = true, help_heading = "Memory")]
-    offload_param: Option<Place>,
-    /// The share of the model that is offloaded; its first layers stay [default: 1]
-    #[arg(long, value_name = "SHARE", help_heading = "Memory")]
-    offload_share: Option<f64>,
-    /// An existing folder for offload to disk; nothing is left in it
-    #[arg(long, value_name = "DIR", help_heading = "Memory")]
-    nvme_path: Option<PathBuf>,
-
-    #[arg(long, default_value = "adamw", ignore_case = true, help_heading = "Optimizer")]
-    optim: Optimizer,
-    /// The peak rate
-    #[arg(long, default_value = "5e-5", help_heading = "Optimizer")]
-    learning_rate: f64,
-    /// Not applied to biases and norms
-    #[arg(long, default_value_t = 0.0, help_heading = "Optimizer")]
-    weight_decay: f64,
-    #[arg(long, default_value_t = 0.9, help_heading = "Optimizer")]
-    adam_beta1: f64,
-    #[arg(long, default_value_t = 0.999, help_heading = "Optimizer")]
-    adam_beta2: f64,
-    #[arg(long, default_value = "1e-8", help_heading = "Optimizer")]
-    adam_epsilon: f64,
-    /// Clip the gradient to this norm; 0 turns clipping off
-    #[arg(long, default_value_t = 1.0, help_heading = "Optimizer")]
-    max_grad_norm: f64,
-    /// What the rate does after the warm-up
-    #[arg(long, default_value = "linear", ignore_case = true, help_heading = "Optimizer")]
-    lr_scheduler_type: Scheduler,
-    /// Steps over which the rate rises from 0; below 1, their share of all steps
-    #[arg(long, default_value_t = 0.0, help_heading = "Optimizer")]
-    pub warmup_steps: f64,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub memory: MemoryFlags,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub optimizer: OptimizerFlags,
 }
 
 impl StepFlags {
@@ -240,27 +138,14 @@ impl StepFlags {
     /// `offload` is the optimizer's and the weights' placement where no flag gives it.
     pub fn zero_config(&self, dtype: DType, ranks: usize, offload: [Placement; 2]) -> ZeroConfig {
         let mut config = ZeroConfig::new(Stage::ALL[usize::from(self.stage.unwrap_or(3))]);
-        config.offload_optimizer = self.offload_optimizer.map_or(offload[0], Into::into);
-        config.offload_weights = self.offload_param.map_or(offload[1], Into::into);
-        config.offload_share = self.offload_share.unwrap_or(config.offload_share);
-        (config.disk_folder, config.memory_limit) = (self.nvme_path.clone(), self.memory_limit);
+        self.memory.apply(&mut config, offload, self.stage.is_some());
+        self.optimizer.apply(&mut config);
         let places = [config.offload_optimizer, config.offload_weights];
-        let places_given =
-            self.offload_optimizer.is_some() || self.offload_param.is_some() || self.offload_share.is_some();
-        if self.auto && (places_given || self.stage.is_some() || self.gradient_checkpointing) {
-            tracing::warn!("--auto replaces the given stage, recompute and offload");
-        }
-        if !self.auto && self.nvme_path.is_some() && !places.contains(&Placement::Disk) {
-            tracing::warn!("--nvme-path has no effect: nothing is offloaded to nvme");
-        }
-        if self.offload_share.is_some() && places == [Placement::Device; 2] {
-            tracing::warn!("--offload-share has no effect: nothing is offloaded");
-        }
         if ranks == 1 && self.stage.is_some_and(|stage| stage > 0) {
             tracing::warn!("--stage has no effect: with one rank there is nothing to shard over (--ranks)");
         }
         if self.prefetch.is_some()
-            && !self.auto
+            && !self.memory.auto
             && places == [Placement::Device; 2]
             && (ranks == 1 || config.stage != Stage::Weights)
         {
@@ -270,29 +155,8 @@ impl StepFlags {
         }
         config.dtype = dtype;
         config.prefetch = self.prefetch.unwrap_or(config.prefetch);
-        config.recompute = self.gradient_checkpointing;
-        config.max_grad_norm = Some(self.max_grad_norm).filter(|&norm| norm != 0.0);
         config.seed = self.seed;
         config.freeze = self.freeze.clone();
-        config.optimizer.learning_rate = self.learning_rate;
-        config.optimizer.weight_decay = self.weight_decay;
-        config.optimizer.beta1 = self.adam_beta1;
-        config.optimizer.beta2 = self.adam_beta2;
-        config.optimizer.eps = self.adam_epsilon;
         config
-    }
-
-    pub fn decay(&self) -> Decay {
-        match self.lr_scheduler_type {
-            Scheduler::Constant if self.warmup_steps > 0.0 => {
-                tracing::warn!(
-                    "the rate warms up first, although transformers' constant schedule ignores --warmup-steps"
-                );
-                Decay::Constant
-            }
-            Scheduler::Constant | Scheduler::ConstantWithWarmup => Decay::Constant,
-            Scheduler::Linear => Decay::Linear,
-            Scheduler::Cosine => Decay::Cosine,
-        }
     }
 }

@@ -2,10 +2,13 @@
 
 mod bench;
 mod console;
+mod data_flags;
 mod failure;
 mod flags;
 mod generate;
 mod launch;
+mod memory_flags;
+mod optimizer_flags;
 mod plan;
 #[cfg(feature = "cuda")]
 mod processes;

@@ -12,8 +12,9 @@ use serde_json::{Value, json};
 
 use crate::console::print_result;
 use crate::failure::Failure;
-use crate::flags::{DeviceKind, count, place_name};
+use crate::flags::{DeviceKind, count};
 use crate::launch::Launch;
+use crate::memory_flags::place_name;
 use crate::run_flags::RunFlags;
 
 /// Of a row, when neither data nor a length is given.

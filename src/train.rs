@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 
 use crate::console::{Progress, print_result};
 use crate::failure::Failure;
-use crate::flags::place_name;
 use crate::launch::Launch;
+use crate::memory_flags::place_name;
 use crate::run_flags::RunFlags;
 
 #[derive(Args, Serialize)]

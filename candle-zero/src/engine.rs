@@ -67,12 +67,6 @@ impl Engine {
             kernels::cuda::limit_memory(group.device(), bytes)?;
         }
         Stream::start(config.seed, group.rank());
-        if group.device().is_cpu()
-            && std::mem::replace(&mut config.dtype, DType::F32) != DType::F32
-            && group.rank() == 0
-        {
-            tracing::warn!("the CPU computes in f32: it has no fast bf16 matrix product");
-        }
         Ok(Self { runtime: Runtime::new(config, group)?, tally: Tally::default(), steps: 0, updates: Vec::new() })
     }
 

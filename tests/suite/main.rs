@@ -10,11 +10,17 @@ mod memory;
 mod offload;
 mod own_model;
 mod reference;
+#[cfg(feature = "stock")]
 mod stock;
+#[cfg(feature = "stock")]
 mod stock_engine;
+#[cfg(feature = "stock")]
 mod stock_memory;
+#[cfg(feature = "stock")]
 mod stock_models;
+#[cfg(feature = "stock")]
 mod stock_ops;
+#[cfg(feature = "stock")]
 mod stock_support;
 mod support;
 mod training;

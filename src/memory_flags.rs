@@ -1,0 +1,105 @@
+//! The flags that trade speed for memory.
+
+use std::path::PathBuf;
+
+use candle_zero::{Placement, ZeroConfig};
+use clap::{Args, ValueEnum};
+use serde::Serialize;
+
+#[derive(Clone, Copy, ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Place {
+    None,
+    Cpu,
+    Nvme,
+}
+
+impl From<Place> for Placement {
+    fn from(place: Place) -> Self {
+        match place {
+            Place::None => Placement::Device,
+            Place::Cpu => Placement::Host,
+            Place::Nvme => Placement::Disk,
+        }
+    }
+}
+
+/// The flags' word for a placement.
+pub fn place_name(place: Placement) -> &'static str {
+    match place {
+        Placement::Device => "none",
+        Placement::Host => "cpu",
+        _ => "nvme",
+    }
+}
+
+/// Bytes, from a number with a unit.
+fn size(text: &str) -> Result<u64, String> {
+    let (number, unit) = text.trim().split_at(text.trim().find(char::is_alphabetic).unwrap_or(0));
+    let units = [
+        ("mib", 2f64.powi(20)),
+        ("gib", 2f64.powi(30)),
+        ("tib", 2f64.powi(40)),
+        ("mb", 1e6),
+        ("gb", 1e9),
+        ("tb", 1e12),
+    ];
+    let bytes = units.iter().find(|(name, _)| unit.eq_ignore_ascii_case(name)).zip(number.trim().parse::<f64>().ok());
+    let bytes = bytes.map(|((_, factor), number)| (number * factor) as u64).filter(|&bytes| bytes > 0);
+    bytes.ok_or_else(|| "it must be a number with the unit MiB, GiB, TiB, MB, GB or TB, such as 24GiB".to_owned())
+}
+
+#[derive(Args, Serialize)]
+#[command(next_help_heading = "Memory")]
+pub struct MemoryFlags {
+    /// Pick the fastest stage, recompute, offload and micro-batch that fit, with the same global batch
+    #[arg(long)]
+    pub auto: bool,
+    /// What a GPU rank may allocate, or on the CPU the process may take, such as 24GiB
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    memory_limit: Option<u64>,
+    /// The host memory to plan for [default: the machine's]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub host_memory_limit: Option<u64>,
+    /// Where master weights, moments and gradient shards are kept [default: none]
+    #[arg(long, ignore_case = true)]
+    offload_optimizer: Option<Place>,
+    /// Where the weights' shards are kept [default: none]
+    #[arg(long, ignore_case = true)]
+    offload_param: Option<Place>,
+    /// The share of the model that is offloaded; its first layers stay [default: 1]
+    #[arg(long, value_name = "SHARE")]
+    offload_share: Option<f64>,
+    /// An existing folder for offload to disk; nothing is left in it
+    #[arg(long, value_name = "DIR")]
+    nvme_path: Option<PathBuf>,
+
+    /// Recompute: keep only each block's input, and run it again for its backward
+    // Scripts written for transformers give switches a value.
+    #[arg(long, num_args = 0..=1, default_value = "false", default_missing_value = "true", hide_default_value = true)]
+    #[arg(action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new(), value_name = "BOOL", hide_possible_values = true)]
+    pub gradient_checkpointing: bool,
+}
+
+impl MemoryFlags {
+    /// `offload` is the optimizer's and the weights' placement where no flag gives it.
+    pub fn apply(&self, config: &mut ZeroConfig, offload: [Placement; 2], stage_given: bool) {
+        config.recompute = self.gradient_checkpointing;
+        config.offload_optimizer = self.offload_optimizer.map_or(offload[0], Into::into);
+        config.offload_weights = self.offload_param.map_or(offload[1], Into::into);
+        config.offload_share = self.offload_share.unwrap_or(config.offload_share);
+        (config.disk_folder, config.memory_limit) = (self.nvme_path.clone(), self.memory_limit);
+        let places = [config.offload_optimizer, config.offload_weights];
+        let places_given =
+            self.offload_optimizer.is_some() || self.offload_param.is_some() || self.offload_share.is_some();
+        if self.auto && (places_given || stage_given || self.gradient_checkpointing) {
+            tracing::warn!("--auto replaces the given stage, recompute and offload");
+        }
+        if !self.auto && self.nvme_path.is_some() && !places.contains(&Placement::Disk) {
+            tracing::warn!("--nvme-path has no effect: nothing is offloaded to nvme");
+        }
+        if self.offload_share.is_some() && places == [Placement::Device; 2] {
+            tracing::warn!("--offload-share has no effect: nothing is offloaded");
+        }
+    }
+}
