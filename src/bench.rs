@@ -149,7 +149,7 @@ impl<'a> Bench<'a> {
         };
         let input_ids = tokens(key, self.workload.seq);
         let labels = self.workload.target.map_or_else(|| input_ids.clone(), |len| tokens(!key, len));
-        Sample { input_ids, labels: labels.into_iter().map(Some).collect() }
+        Sample::new(input_ids, labels.into_iter().map(Some).collect())
     }
 
     fn run(&self, group: Group) -> Result<()> {

@@ -14,6 +14,7 @@ mod sample;
 mod spec;
 #[cfg(feature = "stock")]
 mod stock;
+mod task;
 mod tuned;
 
 pub use folder::ModelFolder;
@@ -21,3 +22,4 @@ pub use load::{Activations, Load};
 pub use network::{Batch, Loss, Model};
 pub use sample::Sample;
 pub use spec::{Implementation, ModelOptions, ModelSpec};
+pub use task::Task;

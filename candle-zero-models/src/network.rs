@@ -13,6 +13,15 @@ pub(crate) trait Architecture: Send + Sync {
     fn activations(&self, _load: &Load) -> Option<Activations> {
         None
     }
+
+    /// The rows of a learned table of positions.
+    fn max_length(&self) -> Option<usize> {
+        None
+    }
+
+    fn token_types(&self) -> usize {
+        1
+    }
 }
 
 /// A built model.
@@ -59,7 +68,7 @@ impl Batch {
 pub struct Loss {
     /// The cross-entropy summed over the targets: an f32 scalar.
     pub sum: Tensor,
-    /// The number of tokens that were predicted and have a label.
+    /// The sum of [`Task::targets`](crate::Task::targets) over the samples.
     pub targets: usize,
 }
 
@@ -75,16 +84,8 @@ impl Model {
         if batch.samples.is_empty() {
             bail!("a batch needs a sample: `Group::micro_batches` gives every rank one");
         }
-        let mut targets = 0;
-        for Sample { input_ids, labels } in &batch.samples {
-            self.spec.check_input(input_ids)?;
-            self.spec.check_range(labels.iter().flatten())?;
-            if labels.is_empty() || (!self.spec.is_encoder_decoder() && labels.len() != input_ids.len()) {
-                bail!("a sample has {} labels for {} input ids", labels.len(), input_ids.len());
-            }
-            // Nothing comes before a decoder-only sample's first token to predict it from.
-            targets += labels.iter().skip(usize::from(!self.spec.is_encoder_decoder())).flatten().count();
-        }
+        batch.samples.iter().try_for_each(|sample| self.spec.check_sample(sample))?;
+        let targets = batch.samples.iter().map(|sample| self.spec.task().targets(sample)).sum();
         Ok(Loss { sum: self.network.loss_sum(batch)?, targets })
     }
 }

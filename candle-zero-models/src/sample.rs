@@ -1,13 +1,25 @@
 //! One training example, as token ids.
 
-/// One unpadded training example.
-#[derive(Clone, Debug, PartialEq)]
+/// One unpadded training example. What it needs follows from the model's [`Task`](crate::Task).
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Sample {
-    /// What a decoder-only model reads, or the source of an encoder-decoder.
+    /// What the model reads; for an encoder-decoder, the source.
     pub input_ids: Vec<u32>,
     /// The tokens to learn; `None` is left out of the loss, as -100 is in transformers.
     ///
     /// For a decoder-only model they are as many as `input_ids` and unshifted: position `i` is predicted from the
-    /// inputs before it. For an encoder-decoder they are the target, of their own length.
+    /// inputs before it. For masked words they are as many too, and position `i` is predicted from all inputs. For an
+    /// encoder-decoder they are the target, of their own length. A classifier has none.
     pub labels: Vec<Option<u32>>,
+    /// For BERT, the sentence that each token belongs to. Empty means that all are of type 0.
+    pub token_types: Vec<u32>,
+    /// The class to learn. In pre-training, 0 if the second sentence follows the first, and 1 if it is a random one.
+    pub class: Option<u32>,
+}
+
+impl Sample {
+    /// A sample with no token types and no class.
+    pub fn new(input_ids: Vec<u32>, labels: Vec<Option<u32>>) -> Self {
+        Self { input_ids, labels, ..Self::default() }
+    }
 }

@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::keys::Keys;
 use crate::network::Architecture;
 use crate::tuned;
-use crate::{Activations, Load, Model};
+use crate::{Activations, Load, Model, Sample, Task};
 
 /// Whose code computes the model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +48,7 @@ pub struct ModelSpec {
     architecture: Arc<dyn Architecture>,
     implementation: Implementation,
     vocab_size: usize,
-    is_encoder_decoder: bool,
+    task: Task,
 }
 
 impl ModelSpec {
@@ -84,9 +84,7 @@ impl ModelSpec {
                 return Err(keys.refuse("model_type", &reason));
             }
         };
-        let is_encoder_decoder = family == "t5";
-        check_task(keys, is_encoder_decoder)?;
-        Ok(Self { architecture, implementation, vocab_size: keys.size("vocab_size")?, is_encoder_decoder })
+        Ok(Self { architecture, implementation, vocab_size: keys.size("vocab_size")?, task: Task::of(config)? })
     }
 
     /// Builds the model; to be called by [`Engine::load`](candle_zero::Engine::load).
@@ -123,7 +121,45 @@ impl ModelSpec {
 
     /// Whether a sample's labels are a target sequence of their own.
     pub fn is_encoder_decoder(&self) -> bool {
-        self.is_encoder_decoder
+        self.task == Task::SequenceToSequence
+    }
+
+    /// What the model learns.
+    pub fn task(&self) -> Task {
+        self.task
+    }
+
+    /// The most tokens that a sample can have, if the model has a table of positions.
+    pub fn max_length(&self) -> Option<usize> {
+        self.architecture.max_length()
+    }
+
+    /// Fails unless the model can learn from this sample.
+    pub fn check_sample(&self, Sample { input_ids, labels, token_types, class }: &Sample) -> Result<()> {
+        self.check_input(input_ids)?;
+        self.check_range(labels.iter().flatten())?;
+        let labels_fit = match self.task {
+            Task::SequenceToSequence => !labels.is_empty(),
+            Task::Classification { .. } => labels.is_empty(),
+            _ => labels.len() == input_ids.len(),
+        };
+        if !labels_fit {
+            bail!("a sample has {} labels for {} input ids", labels.len(), input_ids.len());
+        }
+        if !token_types.is_empty() && token_types.len() != input_ids.len() {
+            bail!("a sample has {} token types for {} input ids", token_types.len(), input_ids.len());
+        }
+        let types = self.architecture.token_types();
+        if let Some(kind) = token_types.iter().find(|&&kind| kind as usize >= types) {
+            bail!("token type {kind} is past the {types} that the model has");
+        }
+        match (*class, self.task.classes()) {
+            (None, Some(classes)) => bail!("a sample needs one of the model's {classes} classes"),
+            (Some(class), classes) if class as usize >= classes.unwrap_or(0) => {
+                bail!("class {class} is past the {} that the model has, which count from 0", classes.unwrap_or(0))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Fails unless the model can read these tokens.
@@ -131,27 +167,16 @@ impl ModelSpec {
         if tokens.is_empty() {
             bail!("the model's input has no tokens");
         }
+        if let Some(limit) = self.max_length().filter(|&limit| tokens.len() > limit) {
+            bail!("the model has {limit} positions, and its input {} tokens", tokens.len());
+        }
         self.check_range(tokens)
     }
 
-    pub(crate) fn check_range<'a>(&self, tokens: impl IntoIterator<Item = &'a u32>) -> Result<()> {
+    fn check_range<'a>(&self, tokens: impl IntoIterator<Item = &'a u32>) -> Result<()> {
         match tokens.into_iter().find(|&&token| token as usize >= self.vocab_size) {
             Some(token) => bail!("token id {token} is past the model's vocabulary of {}", self.vocab_size),
             None => Ok(()),
         }
     }
-}
-
-/// The task follows `architectures`, so a classifier must not be trained as a language model.
-fn check_task(keys: Keys, is_encoder_decoder: bool) -> Result<()> {
-    let heads: &[&str] =
-        if is_encoder_decoder { &["ForConditionalGeneration", "WithLMHeadModel"] } else { &["ForCausalLM"] };
-    let classes: Vec<String> = keys.or("architectures", Vec::new())?;
-    if classes.is_empty() || classes.iter().any(|class| heads.iter().any(|head| class.ends_with(head))) {
-        return Ok(());
-    }
-    Err(keys.refuse(
-        "architectures",
-        &format!("unknown architecture; this family trains as a class that ends in {}", heads[0]),
-    ))
 }

@@ -183,6 +183,7 @@ fn samples(name: &str, count: usize) -> Vec<Sample> {
     let sample = |row: &serde_json::Value| Sample {
         input_ids: serde_json::from_value(row["input_ids"].clone()).unwrap(),
         labels: row["labels"].as_array().unwrap().iter().map(|label| Some(label.as_u64()? as u32)).collect(),
+        ..Sample::default()
     };
     read_lines(case(name).join("train.jsonl")).iter().take(count).map(sample).collect()
 }
@@ -264,7 +265,7 @@ fn ignored_labels_and_accumulation_through_the_library() {
         (read_tensors(case("llama").join("model.safetensors")), |vb| llama::Llama::load(vb, &llama_config()));
     let gradients = on_ranks(2, stage3_with_recompute(), &tensors, build, |zero, model| {
         for batch in zero.group().micro_batches(&samples("llama", 12), 1) {
-            let Sample { input_ids, labels } = &batch.rows()[0];
+            let Sample { input_ids, labels, .. } = &batch.rows()[0];
             let ids = Tensor::new(&input_ids[..input_ids.len() - 1], &Device::Cpu)?.unsqueeze(0)?;
             let loss = nn::linear::cross_entropy_sum(&model.logits(&ids)?, &labels[1..])?;
             zero.backward(&loss, labels[1..].iter().flatten().count())?;
@@ -308,7 +309,7 @@ fn assert_greedy(zero: &Engine, model: &Model, prompt: &[u32], answer: &[u32], i
         let target = before.iter().chain([&token]).copied();
         let input_ids: Vec<u32> = prompt.iter().copied().chain(target.clone().filter(|_| !is_seq2seq)).collect();
         let labels = prompt.iter().filter(|_| !is_seq2seq).map(|_| None).chain(target.map(Some)).collect();
-        zero.no_grad(|| model.loss(&Batch::evaluation([Sample { input_ids, labels }])))?.sum.to_scalar::<f32>()
+        zero.no_grad(|| model.loss(&Batch::evaluation([Sample::new(input_ids, labels)])))?.sum.to_scalar::<f32>()
     };
     let chosen = loss_up_to(*last)?;
     for other in 0..131 {

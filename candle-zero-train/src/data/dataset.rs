@@ -130,6 +130,7 @@ impl Dataset {
         Sample {
             input_ids: self.input_ids[start.0..end.0].to_vec(),
             labels: self.labels[start.1..end.1].iter().map(|&label| (label != NO_LABEL).then_some(label)).collect(),
+            ..Sample::default()
         }
     }
 

@@ -81,7 +81,7 @@ impl Encoder {
             }
             keep(labels.into_iter().zip(learned).map(|(label, learned)| label.filter(|_| learned)), &attended)
         };
-        Ok(Sample { input_ids: keep(input_ids.into_iter(), &attended), labels })
+        Ok(Sample::new(keep(input_ids.into_iter(), &attended), labels))
     }
 
     fn check(&self, sample: &Sample) -> RowResult<()> {

@@ -90,7 +90,7 @@ impl Tokenizer {
                 .to_owned());
         }
         let input_ids = self.ended(text)?;
-        Ok(Sample { labels: input_ids.iter().copied().map(Some).collect(), input_ids })
+        Ok(Sample { labels: input_ids.iter().copied().map(Some).collect(), input_ids, ..Sample::default() })
     }
 
     /// A chat, of which the answers are learned.
@@ -112,7 +112,7 @@ impl Tokenizer {
         let prompt = plain_prompt(system, question);
         if self.encoder_decoder {
             let labels = self.ended(answer)?.into_iter().map(Some).collect();
-            return Ok(Sample { input_ids: self.ended(&prompt)?, labels });
+            return Ok(Sample::new(self.ended(&prompt)?, labels));
         }
         // A space keeps two words apart. It belongs to the answer, so that the prompt is the same when generating.
         let apart = prompt.ends_with(char::is_whitespace) || answer.starts_with(char::is_whitespace);
@@ -138,7 +138,7 @@ impl Tokenizer {
         let second_bos = ids.len() > 1 && added[..2] == [1, 0] && ids[0] == ids[1];
         let kept = usize::from(second_bos)..ids.len() - usize::from(added_eos);
         let sample = label(&encoding, std::slice::from_ref(&(learn_from..text.len())));
-        Ok(Sample { input_ids: sample.input_ids[kept.clone()].to_vec(), labels: sample.labels[kept].to_vec() })
+        Ok(Sample::new(sample.input_ids[kept.clone()].to_vec(), sample.labels[kept].to_vec()))
     }
 
     /// Makes `sample` end in exactly one EOS, which is learned.
@@ -172,7 +172,7 @@ fn label(encoding: &tokenizers::Encoding, spans: &[Range<usize>]) -> Sample {
     let learned = |&(start, end): &(usize, usize)| spans.iter().any(|span| start < span.end && end > span.start);
     let ids = encoding.get_ids();
     let labels = ids.iter().zip(encoding.get_offsets()).map(|(&id, bytes)| learned(bytes).then_some(id)).collect();
-    Sample { input_ids: ids.to_vec(), labels }
+    Sample::new(ids.to_vec(), labels)
 }
 
 /// The text of `bos_token`, `eos_token` and their like. Later files win.

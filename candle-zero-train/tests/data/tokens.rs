@@ -12,7 +12,7 @@ use tracing::{Event, Level, Metadata, Subscriber};
 use crate::model::{Model, assert_refused, max_length, samples};
 
 fn sample(input_ids: &[u32], labels: &[i64]) -> Sample {
-    Sample { input_ids: input_ids.to_vec(), labels: labels.iter().map(|&label| label.try_into().ok()).collect() }
+    Sample::new(input_ids.to_vec(), labels.iter().map(|&label| label.try_into().ok()).collect())
 }
 
 /// Collects the warnings of one thread.
