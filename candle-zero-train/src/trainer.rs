@@ -7,7 +7,7 @@ use candle_zero::{Engine, Group, LrSchedule, Step, Weights};
 use candle_zero_kernels::mix;
 use candle_zero_models::{Implementation, Model, ModelFolder};
 
-use crate::order::{self, Row};
+use crate::order::{self, Row, Rows};
 use crate::output::{self, Output};
 use crate::{
     Dataset, Limits, Metrics, Planner, Profile, RowTokens, Settings, TrainConfig, evaluate, peak_bytes, train_step,
@@ -36,7 +36,7 @@ pub struct Trainer {
     weights: Weights,
     planner: Planner,
     data: Dataset,
-    rows: Vec<Row>,
+    rows: Rows,
     eval_data: Option<Dataset>,
     total_steps: u64,
 }
@@ -70,7 +70,7 @@ impl Trainer {
         let total_steps = config.max_steps.unwrap_or((config.epochs * steps_an_epoch as f64).ceil() as u64);
         config.zero.schedule = LrSchedule::new(config.decay, config.warmup_steps, total_steps)?;
 
-        let tokens = RowTokens::of(rows.iter().map(|row| data.tokens(row.clone(), spec.is_encoder_decoder())));
+        let tokens = RowTokens::of(rows.iter().map(|row| data.tokens(row, spec.is_encoder_decoder())));
         let planner = Planner::new(spec, blueprint, config.on_gpu, config.ranks, tokens, limits);
         Settings { zero: config.zero, batch_size: config.batch_size, accumulation: config.accumulation } =
             planner.resolve(config.settings(), config.auto)?;
@@ -121,9 +121,9 @@ impl Trainer {
         let model = engine.load(&self.weights, |vb| self.planner.spec().build(vb))?;
         let first_eval_loss = self.eval_loss(&engine, &model, config.eval_on_start)?;
 
-        let batches = order::batches(&self.rows, config.global_batch(), config.shuffle.then_some(config.zero.seed));
         let (mut last, mut skipped) = (None, 0);
-        for (number, rows) in (1..=self.total_steps).zip(batches) {
+        for number in 1..=self.total_steps {
+            let rows = self.rows.of_step(number, config.global_batch(), config.shuffle.then_some(config.zero.seed));
             let (step, mut metrics) = self.step(&mut engine, &model, number, &rows)?;
             output.iter_mut().try_for_each(|output| output.open().map(drop))?;
             if output.is_some() {
