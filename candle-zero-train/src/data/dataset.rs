@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::Path;
 
 use candle_core::{Error, Result, bail};
+use candle_zero_kernels::mix;
 use candle_zero_models::{ModelFolder, Sample};
 use rayon::prelude::*;
 
@@ -139,6 +140,12 @@ impl Dataset {
     pub fn tokens(&self, samples: std::ops::Range<usize>, with_targets: bool) -> (usize, usize) {
         let (start, end) = (self.starts[samples.start], self.starts[samples.end]);
         (end.0 - start.0, if with_targets { end.1 - start.1 } else { 0 })
+    }
+
+    /// A digest of the samples and their order. It does not depend on the files' names, times or format.
+    pub fn fingerprint(&self) -> u64 {
+        let starts = self.starts.iter().flat_map(|&(input, label)| [input as u64, label as u64]);
+        starts.chain(self.input_ids.iter().chain(&self.labels).map(|&id| id.into())).fold(0, mix)
     }
 
     fn new() -> Self {
