@@ -9,6 +9,7 @@ use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 
 use crate::runtime::Runtime;
+use crate::source::Origin;
 use crate::{Weights, names, storage};
 
 /// Which unit a tensor joins.
@@ -31,6 +32,9 @@ pub(crate) struct Declared {
     pub decays: bool,
     pub may_be_unused: bool,
     pub home: Home,
+    /// The file that its values came from.
+    #[allow(dead_code)]
+    pub origin: Option<Arc<Origin>>,
     /// What the model holds. Tuned blocks read the flat buffer and hold nothing.
     pub var: Option<Tensor>,
 }
@@ -102,6 +106,7 @@ impl SimpleBackend for Backend {
         registry.by_tensor.insert(var.id(), id);
         registry.params.push(Declared {
             name: name.to_owned(),
+            origin: self.weights.origin_of(name, &shape).cloned(),
             shape,
             init,
             trainable,

@@ -1,6 +1,11 @@
 //! Where the starting weights come from.
 
+// The checkpoints that read these land next.
+#![allow(dead_code)]
+
+mod origin;
 mod pickle;
+mod pieces;
 mod safetensors;
 
 use std::collections::{BTreeMap, HashMap};
@@ -12,20 +17,27 @@ use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use candle_nn::Init;
 use candle_nn::init::NormalOrUniform;
 use candle_zero_kernels::{self as kernels, Distribution, Target};
+pub(crate) use origin::Origin;
+pub(crate) use pieces::Pieces;
 
 /// Elements read at a time, which bounds the host memory that loading takes beyond the shard.
 const CHUNK: usize = 1 << 22;
 
+#[derive(Clone)]
 enum Place {
     Safetensors { offset: u64 },
     Pickle(Arc<PthTensors>),
     Memory(Tensor),
+    Pieces(Arc<Pieces>),
 }
 
+#[derive(Clone)]
 struct Stored {
     shape: Shape,
     dtype: DType,
     file: Arc<PathBuf>,
+    /// Set if opening that file again would give these values under this name.
+    origin: Option<Arc<Origin>>,
     place: Place,
 }
 
@@ -45,8 +57,10 @@ impl Weights {
             let file = Arc::new(file.as_ref().to_owned());
             let is_pickle = file.extension().is_some_and(|end| end == "bin" || end == "pt" || end == "pth");
             let index = if is_pickle { pickle::index(&file) } else { safetensors::index(&file) };
-            for (name, tensor) in index.map_err(|error| error.with_path(&*file))? {
-                if let Some(earlier) = stored.insert(name.clone(), tensor) {
+            let index = index.and_then(|index| Ok((index, Arc::new(Origin::of(&file)?))));
+            let (index, origin) = index.map_err(|error| error.with_path(&*file))?;
+            for (name, tensor) in index {
+                if let Some(earlier) = stored.insert(name.clone(), Stored { origin: Some(origin.clone()), ..tensor }) {
                     bail!("tensor {name} is in both {} and {}", earlier.file.display(), file.display());
                 }
             }
@@ -65,7 +79,7 @@ impl Weights {
         let file = Arc::new(PathBuf::from(origin));
         let stored = tensors.into_iter().map(|(name, tensor)| {
             let (shape, dtype) = (tensor.shape().clone(), tensor.dtype());
-            (name, Stored { shape, dtype, file: file.clone(), place: Place::Memory(tensor.detach()) })
+            (name, Stored { shape, dtype, file: file.clone(), origin: None, place: Place::Memory(tensor.detach()) })
         });
         Self { stored: Some(Arc::new(stored.collect())), origin: origin.to_owned() }
     }
@@ -78,6 +92,32 @@ impl Weights {
     /// The shape of the stored tensor `name`, if there is one.
     pub fn shape(&self, name: &str) -> Option<&Shape> {
         self.stored(name).map(|stored| &stored.shape)
+    }
+
+    /// Tells other weights from these, wherever their files lie. It covers 4 MiB of each file, spread evenly, and is
+    /// `None` if there are no files.
+    pub fn fingerprint(&self) -> Option<u32> {
+        let origins = self.stored.iter().flat_map(|stored| stored.values()).filter_map(|tensor| tensor.origin.as_ref());
+        origins.map(|origin| origin.fingerprint).reduce(|all, next| crc32c::crc32c_append(all, &next.to_le_bytes()))
+    }
+
+    /// The file that has the tensor `name` with this shape.
+    pub(crate) fn origin_of(&self, name: &str, shape: &Shape) -> Option<&Arc<Origin>> {
+        self.stored(name).filter(|stored| stored.shape == *shape)?.origin.as_ref()
+    }
+
+    /// The weights of the checkpoint in `folder`: each tensor from its pieces or, if it has none, from `self`.
+    pub(crate) fn overlaid(
+        &self,
+        tensors: impl Iterator<Item = (String, Shape, Option<Arc<Pieces>>)>,
+        folder: &Path,
+    ) -> Self {
+        let folder = Arc::new(folder.to_owned());
+        let stored = tensors.filter_map(|(name, shape, pieces)| {
+            let saved = pieces.map(|pieces| pieces.into_stored(shape, &folder));
+            saved.or_else(|| self.stored(&name).cloned()).map(|stored| (name, stored))
+        });
+        Self { stored: Some(Arc::new(stored.collect())), origin: folder.display().to_string() }
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
@@ -130,7 +170,7 @@ impl Weights {
     pub(crate) fn read(&self, tensor: &Wanted, first: usize, out: &Tensor) -> Result<()> {
         let Some(stored) = self.stored(tensor.name) else { return draw(tensor, first, out) };
         let whole = match &stored.place {
-            Place::Safetensors { .. } => None,
+            Place::Safetensors { .. } | Place::Pieces(_) => None,
             Place::Pickle(archive) => archive.get(tensor.name).map_err(|error| error.with_path(&*stored.file))?,
             Place::Memory(tensor) => Some(tensor.clone()),
         };
@@ -140,6 +180,7 @@ impl Weights {
             let values = match (&stored.place, &whole) {
                 (Place::Safetensors { offset }, _) => safetensors::read(stored, *offset, first + start, len)
                     .map_err(|error| error.with_path(&*stored.file))?,
+                (Place::Pieces(pieces), _) => pieces.read(first + start..first + start + len)?,
                 (_, Some(whole)) => whole.narrow(0, first + start, len)?.force_contiguous()?.to_device(&Device::Cpu)?,
                 (_, None) => bail!("{}: tensor {} has disappeared", stored.file.display(), tensor.name),
             };

@@ -45,7 +45,7 @@ pub(super) fn index(path: &Arc<PathBuf>) -> Result<Vec<(String, Stored)>> {
         // Masks and counters of other types may lie in the file; a model that asks for one is refused.
         let dtype = DType::try_from(info.dtype).unwrap_or(DType::U8);
         let place = Place::Safetensors { offset: data_start + info.data_offsets.0 as u64 };
-        (name, Stored { shape: info.shape.clone().into(), dtype, file: path.clone(), place })
+        (name, Stored { shape: info.shape.clone().into(), dtype, file: path.clone(), origin: None, place })
     });
     Ok(stored.collect())
 }
