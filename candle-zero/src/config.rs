@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use candle_core::{DType, Result, bail};
 
-use crate::LrSchedule;
+use crate::optimizer::{self, OptimizerConfig};
+use crate::{LossScaling, LrSchedule};
 
 /// What is sharded. Each stage shards what the one before it does, and more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,29 +38,6 @@ pub enum Placement {
     Disk,
 }
 
-/// AdamW's settings, with PyTorch's meaning.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct AdamW {
-    /// The peak rate, which the schedule scales.
-    pub learning_rate: f64,
-    /// Decay of the first moment.
-    pub beta1: f64,
-    /// Decay of the second moment.
-    pub beta2: f64,
-    /// Added to the root of the second moment.
-    pub eps: f64,
-    /// Decoupled weight decay. Biases and norms are exempt, by the rule of transformers' `Trainer`.
-    pub weight_decay: f64,
-}
-
-impl Default for AdamW {
-    /// The defaults of transformers' `Trainer`.
-    fn default() -> Self {
-        Self { learning_rate: 5e-5, beta1: 0.9, beta2: 0.999, eps: 1e-8, weight_decay: 0.0 }
-    }
-}
-
 /// How to train. All ranks must use the same settings.
 ///
 /// A *pattern* names tensors by consecutive parts of their dotted names, with `*` for any one part:
@@ -88,7 +66,9 @@ pub struct ZeroConfig {
     /// Clip the gradients of all ranks and tensors to this joint norm.
     pub max_grad_norm: Option<f64>,
     /// The optimizer.
-    pub optimizer: AdamW,
+    pub optimizer: OptimizerConfig,
+    /// Multiplies the loss before the backward. Only f16 needs it.
+    pub loss_scaling: Option<LossScaling>,
     /// How the rate changes with the step.
     pub schedule: LrSchedule,
     /// Keys the initial values of new tensors.
@@ -116,7 +96,8 @@ impl ZeroConfig {
             disk_folder: None,
             memory_limit: None,
             max_grad_norm: Some(1.0),
-            optimizer: AdamW::default(),
+            optimizer: OptimizerConfig::default(),
+            loss_scaling: None,
             schedule: LrSchedule::default(),
             seed: 42,
             freeze: Vec::new(),
@@ -170,23 +151,9 @@ impl ZeroConfig {
         if !(0.0..=1.0).contains(&self.offload_share) {
             bail!("offload_share must be from 0 to 1, not {}", self.offload_share);
         }
-        let AdamW { learning_rate, beta1, beta2, eps, weight_decay } = self.optimizer;
-        for (name, value) in [("learning_rate", learning_rate), ("weight_decay", weight_decay)] {
-            if !(value.is_finite() && value >= 0.0) {
-                bail!("{name} must be a number of at least 0, not {value}");
-            }
-        }
-        for (name, value) in [("Adam's beta1", beta1), ("Adam's beta2", beta2)] {
-            if !(0.0..1.0).contains(&value) {
-                bail!("{name} must be at least 0 and below 1, not {value}");
-            }
-        }
-        for (name, value) in [("Adam's epsilon", eps), ("max_grad_norm", self.max_grad_norm.unwrap_or(1.0))] {
-            // The kernels compute in f32, in which a tiny number is 0.
-            if !((value as f32).is_normal() && value > 0.0) {
-                bail!("{name} must be a number above 0 that f32 can hold, not {value:?}");
-            }
-        }
+        self.optimizer.check()?;
+        self.max_grad_norm.map_or(Ok(()), |norm| optimizer::check_positive("max_grad_norm", norm))?;
+        self.loss_scaling.as_ref().map_or(Ok(()), LossScaling::check)?;
         if !matches!(self.dtype, DType::F32 | DType::BF16) {
             bail!("training in {} is not supported: use bf16 or f32", self.dtype.as_str());
         }

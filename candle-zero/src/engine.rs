@@ -3,58 +3,36 @@
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use candle_zero_kernels::profile::{self, Kind};
-use candle_zero_kernels::{self as kernels, AdamWStep, Target};
+use candle_zero_kernels::{self as kernels, Target};
 
 use crate::dropout::Stream;
 use crate::export::Content;
-use crate::flat::Flat;
 use crate::runtime::Runtime;
+use crate::step::Progress;
 use crate::units::{Backward, Units};
-use crate::{
-    AdamW, Blueprint, Group, Stage, Weights, ZeroConfig, blueprint, chain, export, loading, names, nested,
-    optimizer_file,
-};
-
-/// What one optimizer step did. It is the same on all ranks.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Step {
-    /// The step's number, from 1.
-    pub number: u64,
-    /// The number of targets of all ranks and micro-batches.
-    pub targets: u64,
-    /// The mean loss over those targets; `None` if there were none.
-    pub loss: Option<f64>,
-    /// The norm of that loss's gradient, before clipping; `None` if there were no targets.
-    pub grad_norm: Option<f64>,
-    /// The scheduled rate.
-    pub learning_rate: f64,
-    /// False if the weights stayed as they were, since there were no targets or the gradient was not finite.
-    pub updated: bool,
-}
+use crate::{Blueprint, Group, Stage, Step, Weights, ZeroConfig, blueprint, chain, export, loading, nested};
 
 /// What this rank's backwards have added since the last step.
 #[derive(Default)]
-struct Tally {
-    micro_batches: usize,
-    targets: usize,
-    loss_sum: Option<Tensor>,
+pub(crate) struct Tally {
+    pub micro_batches: usize,
+    pub targets: usize,
+    pub loss_sum: Option<Tensor>,
 }
 
 /// Trains a model whose state is sharded over the ranks of a [`Group`].
 ///
 /// Every rank makes the same calls in the same order, and runs the same units between them.
 pub struct Engine {
-    runtime: Arc<Runtime>,
-    tally: Tally,
-    steps: u64,
+    pub(crate) runtime: Arc<Runtime>,
+    pub(crate) tally: Tally,
+    pub(crate) progress: Progress,
     /// How often each tensor has been updated, for Adam's bias correction.
-    updates: Vec<u64>,
+    pub(crate) updates: Vec<u64>,
 }
 
 impl Engine {
@@ -67,7 +45,12 @@ impl Engine {
             kernels::cuda::limit_memory(group.device(), bytes)?;
         }
         Stream::start(config.seed, group.rank());
-        Ok(Self { runtime: Runtime::new(config, group)?, tally: Tally::default(), steps: 0, updates: Vec::new() })
+        Ok(Self {
+            runtime: Runtime::new(config, group)?,
+            tally: Tally::default(),
+            progress: Progress::default(),
+            updates: Vec::new(),
+        })
     }
 
     /// Builds the model with `build`, then reads this rank's shard of the tensors that it asked for.
@@ -140,7 +123,7 @@ impl Engine {
         };
         self.runtime.units()?.backward = Some(backward);
         // A rank without targets still goes through every unit, since the others need it in the collectives.
-        let collected = self.propagate(loss_sum, f32::from(targets > 0));
+        let collected = self.propagate(loss_sum, if targets > 0 { self.loss_scale() as f32 } else { 0.0 });
         self.runtime.units()?.backward = None;
         collected?;
         self.runtime.units()?.reduce_leftovers(backward)?;
@@ -164,72 +147,6 @@ impl Engine {
         self.runtime.collect(&nested::backward_from([(loss.clone(), seed)])?)
     }
 
-    /// Divides the gradients by the number of targets, clips them, updates the weights and clears the gradients.
-    ///
-    /// The host waits here for the backward, which is its only wait in a step, but not for the update.
-    pub fn step(&mut self) -> Result<Step> {
-        let _span = profile::span(Kind::Phase, "update");
-        let runtime = self.runtime.clone();
-        let Runtime { config, group, .. } = &*runtime;
-        let (registry, mut units) = (runtime.registry.lock(), runtime.units()?);
-        let tally = std::mem::take(&mut self.tally);
-        if tally.micro_batches == 0 {
-            bail!("`step` needs a `backward` before it");
-        }
-        units.complete_gradients()?;
-        units.release_blocks()?;
-
-        let squares = own_squares(&units.flats, group)?;
-        let loss_sum = tally.loss_sum.map_or(Ok(0.0), |sum| sum.to_vec1::<f32>().map(|sum| sum[0].into()))?;
-        let own =
-            [squares, loss_sum, tally.targets as f64].into_iter().chain(units.used.iter().map(|&used| used.into()));
-        let sums = group.sum(&own.collect::<Vec<f64>>())?;
-        let (squares, loss_sum, targets, users) = (sums[0], sums[1], sums[2], &sums[3..]);
-
-        let grad_norm = (targets > 0.0).then(|| squares.sqrt() / targets);
-        let learning_rate = config.optimizer.learning_rate * config.schedule.factor(self.steps);
-        if self.steps == 0 {
-            let idle = registry
-                .params
-                .iter()
-                .zip(users)
-                .filter(|(p, users)| p.trainable && !p.may_be_unused && **users == 0.0);
-            audit(&idle.map(|(param, _)| param.name.as_str()).collect::<Vec<_>>())?;
-            if config.recompute && !runtime.has_recomputed.load(Ordering::Relaxed) && group.rank() == 0 {
-                tracing::warn!("recompute has no effect: the model ran none of its blocks through `Unit::run`");
-            }
-        }
-        let usable_norm = grad_norm.filter(|norm| norm.is_finite());
-        if let Some(norm) = usable_norm {
-            let grad_scale = config.max_grad_norm.map_or(1.0, |limit| (limit / (norm + 1e-6)).min(1.0)) / targets;
-            self.updates.iter_mut().zip(users).for_each(|(count, &users)| *count += u64::from(users > 0.0));
-            let AdamW { beta1, beta2, eps, weight_decay, .. } = config.optimizer;
-            units.update(config.dtype, |id| {
-                let (weight_decay, step) =
-                    (if registry.params[id].decays { weight_decay } else { 0.0 }, self.updates[id]);
-                (users[id] > 0.0).then_some(AdamWStep {
-                    learning_rate,
-                    beta1,
-                    beta2,
-                    eps,
-                    weight_decay,
-                    step,
-                    grad_scale,
-                })
-            })?;
-        }
-        units.clear_gradients();
-        self.steps += 1;
-        Ok(Step {
-            number: self.steps,
-            targets: targets as u64,
-            loss: (targets > 0.0).then(|| loss_sum / targets),
-            grad_norm,
-            learning_rate,
-            updated: usable_norm.is_some(),
-        })
-    }
-
     /// Every tensor, whole, in f32 on the CPU of each rank. For models that fit there; [`save`](Self::save) streams.
     pub fn weights(&self) -> Result<HashMap<String, Tensor>> {
         export::to_memory(&self.runtime, Content::Weights)
@@ -238,9 +155,9 @@ impl Engine {
     /// Between a backward and the step: the unclipped gradient of the mean loss, in the form of [`weights`](Self::weights).
     pub fn gradients(&self) -> Result<HashMap<String, Tensor>> {
         self.runtime.units()?.complete_gradients()?;
-        let targets = self.group().sum(&[self.tally.targets as f64])?[0].max(1.0);
+        let divisor = self.group().sum(&[self.tally.targets as f64])?[0].max(1.0) * self.loss_scale();
         let sums = export::to_memory(&self.runtime, Content::Gradients)?;
-        sums.into_iter().map(|(name, sum)| Ok((name, (sum / targets)?))).collect()
+        sums.into_iter().map(|(name, sum)| Ok((name, (sum / divisor)?))).collect()
     }
 
     /// Writes the weights into the existing `folder` as `model.safetensors`, or past 5 GB as indexed parts, under the
@@ -248,36 +165,4 @@ impl Engine {
     pub fn save(&self, folder: &Path, dtype: DType) -> Result<()> {
         export::to_folder(&self.runtime, Content::Weights, folder, "model", dtype, export::PART_BYTES)
     }
-
-    /// Between steps: writes the moments and the step count into the existing `folder`, as [`save`](Self::save) writes
-    /// weights. With weights saved in f32, that is all that an engine needs to go on where this one is.
-    pub fn save_optimizer(&self, folder: &Path) -> Result<()> {
-        optimizer_file::save(&self.runtime, folder, self.steps, &self.updates)
-    }
-
-    /// After [`load`](Self::load): takes up what [`save_optimizer`](Self::save_optimizer) wrote, under any layout.
-    pub fn load_optimizer(&mut self, folder: &Path) -> Result<()> {
-        (self.steps, self.updates) = optimizer_file::load(&self.runtime, folder)?;
-        Ok(())
-    }
-}
-
-/// This rank's part of the squared norm of the summed gradients. Each element counts on one rank.
-fn own_squares(flats: &[Flat], group: &Group) -> Result<f64> {
-    let total = Tensor::zeros(1, DType::F64, group.device())?;
-    let owned = flats.iter().filter(|flat| flat.layout.partition.index == group.rank());
-    let offloaded: f64 = owned.map(|flat| flat.gradient_squares(&total)).sum::<Result<_>>()?;
-    Ok(offloaded + total.to_vec1::<f64>()?[0])
-}
-
-fn audit(without_gradient: &[&str]) -> Result<()> {
-    if !without_gradient.is_empty() {
-        bail!(
-            "these trainable tensors got no gradient: {}. An op may have cut the graph, as candle-nn's fused norms, \
-             softmax and rope do (candle-zero-nn's do not). If they are unused on purpose, name them in `freeze` or \
-             `allow_unused`",
-            names::sample_of(without_gradient)
-        );
-    }
-    Ok(())
 }

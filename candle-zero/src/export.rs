@@ -21,8 +21,6 @@ const CHUNK: usize = 1 << 22;
 pub(crate) enum Content {
     Weights,
     Gradients,
-    /// The first (0) or the second (1).
-    Moment(usize),
 }
 
 impl Content {
@@ -30,7 +28,6 @@ impl Content {
         match self {
             Self::Weights => true,
             Self::Gradients => flat.has_gradient(),
-            Self::Moment(_) => flat.is_trainable(),
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::gradients::Gradients;
 use crate::layout::Layout;
 use crate::loading::Declared;
 use crate::offload::{Offload, OffloadedState, Shelf};
-use crate::optimizer::{self, Moments};
+use crate::optimizer::{self, Buffer, Moments, StateArray};
 use crate::residency::{Kept, Residency};
 use crate::source::Wanted;
 use crate::{Group, Placement, Stage, Weights, ZeroConfig};
@@ -190,7 +190,6 @@ impl Flat {
         match (&self.training, content, self.weights.shard(), &self.shelf) {
             (Training::OnDevice { master, .. }, Content::Weights, ..) => part(master),
             (Training::OnDevice { gradient: Some(gradient), .. }, Content::Gradients, ..) => part(gradient),
-            (Training::OnDevice { moments, .. }, Content::Moment(which), ..) => part(&moments[which]),
             (Training::Offloaded(state), ..) => state.copy_of(content, range),
             (Training::Frozen, Content::Weights, Some(shard), _) => part(shard),
             (Training::Frozen, Content::Weights, None, Some((_, shelf))) => shelf.copy_of(range),
@@ -198,22 +197,24 @@ impl Flat {
         }
     }
 
-    /// Replaces this rank's shard of the moments.
-    pub fn load_moments(&mut self, sources: &[Weights; 2], params: &[Declared]) -> Result<()> {
-        for (which, source) in sources.iter().enumerate() {
-            match (&self.training, &self.shelf) {
-                (Training::OnDevice { moments, .. }, _) => {
-                    read_shard(source, params, 0, &self.layout, &moments[which])?
-                }
-                (Training::Offloaded(state), Some((offload, _))) => {
-                    let values = Tensor::zeros(self.layout.shard_len, DType::F32, self.group.device())?;
-                    read_shard(source, params, 0, &self.layout, &values)?;
-                    offload.deposit(&values, &state.moments[which], false)?.wait("loading")?;
-                }
-                _ => {}
+    /// The weights at the best precision that is kept, then the optimizer's state. It waits for an update under way.
+    #[allow(dead_code)]
+    pub fn state_arrays(&self) -> Result<Vec<StateArray>> {
+        let buffers = match (&self.training, self.weights.shard(), &self.shelf) {
+            (Training::OnDevice { master, moments: [first, second], .. }, ..) => {
+                [master, first, second].map(|tensor| Buffer::Device(tensor.clone())).to_vec()
             }
-        }
-        Ok(())
+            (Training::Offloaded(state), ..) => {
+                state.updated().wait("waiting for an update")?;
+                [&state.master, &state.moments[0], &state.moments[1]].map(|s| Buffer::Shelved(s.clone())).to_vec()
+            }
+            (Training::Frozen, Some(shard), _) => vec![Buffer::Device(shard.clone())],
+            (Training::Frozen, None, Some((_, shelf))) => vec![Buffer::Shelved(shelf.clone())],
+            _ => bail!("there is nothing to read"),
+        };
+        let array =
+            |(name, buffer)| StateArray { name, buffer, pieces: self.layout.pieces(self.layout.shard()).collect() };
+        Ok(["weight", "exp_avg", "exp_avg_sq"].into_iter().zip(buffers).map(array).collect())
     }
 
     /// Applies the gradient to the released weights, and sends the result to where the next gather takes it from.

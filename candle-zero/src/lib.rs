@@ -31,19 +31,20 @@ mod group;
 mod layout;
 mod learning_rate;
 mod loading;
+mod loss_scale;
 mod names;
 mod nested;
 mod node;
 mod offload;
 mod op;
-mod optimizer;
-mod optimizer_file;
+pub mod optimizer;
 mod param;
 mod residency;
 mod runtime;
 mod schedule;
 mod share;
 mod source;
+mod step;
 mod storage;
 mod unit;
 mod units;
@@ -52,19 +53,21 @@ mod window;
 mod writer;
 
 pub use blueprint::Blueprint;
-pub use config::{AdamW, Placement, Stage, ZeroConfig};
+pub use config::{Placement, Stage, ZeroConfig};
 pub use dropout::{next_dropout, with_sample_keys};
-pub use engine::{Engine, Step};
+pub use engine::Engine;
 pub use footprint::{Bytes, StateBytes};
 pub use group::Group;
 #[cfg(feature = "nccl")]
 pub use group::NcclJob;
 pub use learning_rate::{Decay, LrSchedule};
+pub use loss_scale::LossScaling;
 pub use node::{Block, Needs, apply};
 pub use op::with_backward;
 pub use param::Param;
 pub use share::MicroBatch;
 pub use source::Weights;
+pub use step::Step;
 pub use unit::Unit;
 
 #[cfg(doctest)]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use candle_core::{DType, Device, Module, Result, Tensor, Var};
 use candle_nn::{Linear, Optimizer, VarBuilder};
-use candle_zero::{Decay, Engine, Group, LrSchedule, Placement, Stage, Step, Unit, Weights, ZeroConfig};
+use candle_zero::{Engine, Group, Stage, Step, Unit, Weights, ZeroConfig};
 
 use crate::support::*;
 
@@ -236,48 +236,6 @@ fn saved_tensors_have_their_names_and_shapes_and_frozen_ones_their_bits() {
 }
 
 /// The offload folder is gone by the time that the run is taken up.
-#[test]
-fn a_saved_optimizer_goes_on_under_another_layout() {
-    let folder = tempfile::TempDir::new().unwrap();
-    let run = |stage, ranks, on_disk: bool, steps: std::ops::Range<u64>| {
-        let (disk, folder, mut config) = (tempfile::TempDir::new().unwrap(), folder.path().to_owned(), config(stage));
-        config.schedule = LrSchedule::new(Decay::Linear, 2.0, 8).unwrap();
-        config.freeze = vec!["up.bias".to_owned()];
-        if on_disk && cfg!(target_os = "linux") {
-            (config.offload_optimizer, config.disk_folder) = (Placement::Disk, Some(disk.path().to_owned()));
-        }
-        let train = move |group| {
-            let (mut zero, is_resumed) = (Engine::new(config.clone(), group)?, steps.start > 0);
-            let weights = if is_resumed {
-                Weights::open(&[folder.join("model.safetensors")])?
-            } else {
-                Weights::from_tensors(start())
-            };
-            let net = zero.load(&weights, Net::load)?;
-            if is_resumed {
-                zero.load_optimizer(&folder)?;
-            }
-            for step in steps.clone() {
-                backwards(&mut zero, &net, &rows(&[3, 9, 4, 1]), 1)?;
-                assert_eq!(zero.step()?.number, step + 1);
-            }
-            if steps.end < 8 {
-                zero.save(&folder, DType::F32)?;
-                zero.save_optimizer(&folder)?;
-            }
-            zero.weights()
-        };
-        on_ranks(ranks, train).unwrap().remove(0)
-    };
-    let unbroken = run(Stage::Weights, 4, true, 0..8);
-    run(Stage::Weights, 4, true, 0..3);
-    let same_layout = run(Stage::Weights, 4, true, 3..8);
-    assert!(unbroken.iter().all(|(name, tensor)| distance(tensor, &same_layout[name]) == 0.0));
-    for (stage, ranks) in [(Stage::Optimizer, 3), (Stage::Replicated, 1)] {
-        assert_weights(&run(stage, ranks, false, 3..8), &unbroken, &start(), "resumed");
-    }
-}
-
 #[test]
 fn a_step_without_targets_or_with_an_infinite_gradient_changes_nothing() {
     let train = |group: Group| {

@@ -74,7 +74,6 @@ impl OffloadedState {
         self.gradient_squares()?;
         match (content, &self.gradient) {
             (Content::Weights, _) => self.master.copy_of(range),
-            (Content::Moment(which), _) => self.moments[which].copy_of(range),
             (Content::Gradients, Some(gradient)) => gradient.copy_of(range),
             (Content::Gradients, None) => bail!("there is no gradient to read"),
         }

@@ -1,11 +1,35 @@
 //! AdamW over one rank's shard of a flat buffer, wherever that lies.
 
+mod config;
+
 use std::ops::Range;
+use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 use candle_zero_kernels::{self as kernels, AdamWStep};
 
-use crate::layout::Layout;
+pub use config::OptimizerConfig;
+pub(crate) use config::check_positive;
+
+use crate::layout::{Layout, Piece};
+use crate::offload::Shelf;
+
+/// A flat array, wherever it lies.
+#[derive(Clone)]
+#[allow(dead_code)]
+pub(crate) enum Buffer {
+    Device(Tensor),
+    Shelved(Arc<Shelf>),
+}
+
+/// Some of a rank's state, as a checkpoint sees it.
+#[allow(dead_code)]
+pub(crate) struct StateArray {
+    pub name: &'static str,
+    pub buffer: Buffer,
+    /// Which elements of which tensor's array of that name lie where in the buffer. Several ranks may hold one piece.
+    pub pieces: Vec<Piece>,
+}
 
 /// The first and the second.
 pub(crate) type Moments = [Tensor; 2];

@@ -1,0 +1,144 @@
+//! The optimizer step: from the summed gradients to new weights.
+
+use std::sync::atomic::Ordering;
+
+use candle_core::{DType, Result, Tensor, bail};
+use candle_zero_kernels::AdamWStep;
+use candle_zero_kernels::profile::{self, Kind};
+
+use crate::flat::Flat;
+use crate::loading::Declared;
+use crate::loss_scale::Scaler;
+use crate::optimizer::OptimizerConfig;
+use crate::runtime::Runtime;
+use crate::{Engine, Group, names};
+
+/// What one optimizer step did. It is the same on all ranks.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Step {
+    /// The step's number, from 1.
+    pub number: u64,
+    /// The number of targets of all ranks and micro-batches.
+    pub targets: u64,
+    /// The mean loss over those targets; `None` if there were none.
+    pub loss: Option<f64>,
+    /// The norm of that loss's gradient, before clipping; `None` if there were no targets.
+    pub grad_norm: Option<f64>,
+    /// The scheduled rate, of the tensors that are in no group with a rate of its own.
+    pub learning_rate: f64,
+    /// What the step's backwards multiplied the loss by, under loss scaling. The fields above are without it.
+    pub loss_scale: Option<f64>,
+    /// False if the weights stayed as they were, since there were no targets or the gradient was not finite.
+    pub updated: bool,
+}
+
+/// How far a run has come. It is the same on all ranks.
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
+pub(crate) struct Progress {
+    pub steps: u64,
+    pub scaler: Scaler,
+}
+
+impl Engine {
+    /// Divides the gradients by the number of targets, clips them, updates the weights and clears the gradients.
+    ///
+    /// If any rank's gradient is not finite, all ranks skip the update. The twentieth such step in a row is an error,
+    /// not counting those after which the loss scale can still fall.
+    ///
+    /// The host waits here for the backward, which is its only wait in a step, but not for the update.
+    pub fn step(&mut self) -> Result<Step> {
+        let _span = profile::span(Kind::Phase, "update");
+        let runtime = self.runtime.clone();
+        let Runtime { config, group, .. } = &*runtime;
+        let (registry, mut units) = (runtime.registry.lock(), runtime.units()?);
+        let tally = std::mem::take(&mut self.tally);
+        if tally.micro_batches == 0 {
+            bail!("`step` needs a `backward` before it");
+        }
+        units.complete_gradients()?;
+        units.release_blocks()?;
+
+        let squares = own_squares(&units.flats, group)?;
+        let loss_sum = tally.loss_sum.map_or(Ok(0.0), |sum| sum.to_vec1::<f32>().map(|sum| sum[0].into()))?;
+        let own =
+            [squares, loss_sum, tally.targets as f64].into_iter().chain(units.used.iter().map(|&used| used.into()));
+        let sums = group.sum(&own.collect::<Vec<f64>>())?;
+        let (squares, loss_sum, targets, users) = (sums[0], sums[1], sums[2], &sums[3..]);
+        if self.progress.steps == 0 {
+            audit(&registry.params, users)?;
+            if config.recompute && !runtime.has_recomputed.load(Ordering::Relaxed) && group.rank() == 0 {
+                tracing::warn!("recompute has no effect: the model ran none of its blocks through `Unit::run`");
+            }
+        }
+
+        let loss_scale = self.loss_scale();
+        let grad_norm = (targets > 0.0).then(|| squares.sqrt() / (targets * loss_scale));
+        let scheduled_steps = self.progress.steps.saturating_sub(self.progress.scaler.overflows);
+        let learning_rate = config.optimizer.learning_rate * config.schedule.factor(scheduled_steps);
+        let usable_norm = grad_norm.filter(|norm| norm.is_finite());
+        if let Some(norm) = usable_norm {
+            let clipping = config.max_grad_norm.map_or(1.0, |limit| (limit / (norm + 1e-6)).min(1.0));
+            let grad_scale = clipping / (targets * loss_scale);
+            self.updates.iter_mut().zip(users).for_each(|(count, &users)| *count += u64::from(users > 0.0));
+            let OptimizerConfig { beta1, beta2, eps, weight_decay, .. } = config.optimizer;
+            units.update(config.dtype, |id| {
+                let (weight_decay, step) =
+                    (if registry.params[id].decays { weight_decay } else { 0.0 }, self.updates[id]);
+                (users[id] > 0.0).then_some(AdamWStep {
+                    learning_rate,
+                    beta1,
+                    beta2,
+                    eps,
+                    weight_decay,
+                    step,
+                    grad_scale,
+                })
+            })?;
+            self.progress.scaler.note_good_step(config.loss_scaling);
+        }
+        units.clear_gradients();
+        self.progress.steps += 1;
+        if grad_norm.is_some() && usable_norm.is_none() {
+            self.progress.scaler.note_overflow(config.loss_scaling)?;
+        }
+        Ok(Step {
+            number: self.progress.steps,
+            targets: targets as u64,
+            loss: (targets > 0.0).then(|| loss_sum / targets),
+            grad_norm,
+            learning_rate,
+            loss_scale: config.loss_scaling.map(|_| loss_scale),
+            updated: usable_norm.is_some(),
+        })
+    }
+
+    /// What the backwards of the present step multiply the loss by.
+    pub(crate) fn loss_scale(&self) -> f64 {
+        self.progress.scaler.scale(self.runtime.config.loss_scaling)
+    }
+}
+
+/// This rank's part of the squared norm of the summed gradients. Each element counts on one rank.
+fn own_squares(flats: &[Flat], group: &Group) -> Result<f64> {
+    let total = Tensor::zeros(1, DType::F64, group.device())?;
+    let owned = flats.iter().filter(|flat| flat.layout.partition.index == group.rank());
+    let offloaded: f64 = owned.map(|flat| flat.gradient_squares(&total)).sum::<Result<_>>()?;
+    Ok(offloaded + total.to_vec1::<f64>()?[0])
+}
+
+/// `users` has, for each tensor, the number of ranks on which it got a gradient.
+fn audit(params: &[Declared], users: &[f64]) -> Result<()> {
+    let idle = params.iter().zip(users).filter(|(p, users)| p.trainable && !p.may_be_unused && **users == 0.0);
+    let idle: Vec<&str> = idle.map(|(param, _)| param.name.as_str()).collect();
+    if !idle.is_empty() {
+        bail!(
+            "these trainable tensors got no gradient: {}. An op may have cut the graph, as candle-nn's fused norms, \
+             softmax and rope do (candle-zero-nn's do not). If they are unused on purpose, name them in `freeze` or \
+             `allow_unused`",
+            names::sample_of(&idle)
+        );
+    }
+    Ok(())
+}
