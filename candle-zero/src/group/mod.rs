@@ -1,5 +1,6 @@
 //! The ranks of a run, and the collectives between them.
 
+mod call;
 #[cfg(feature = "nccl")]
 mod nccl;
 #[cfg(feature = "nccl")]
@@ -10,22 +11,14 @@ mod traffic;
 use std::sync::Arc;
 use std::time::Instant;
 
+pub(crate) use call::Operation;
+use call::{Call, SAME_ORDER, digest};
 use candle_core::{Device, Result, Tensor, bail};
 use candle_zero_kernels::profile::{self, Kind};
 #[cfg(feature = "nccl")]
 pub use nccl_job::NcclJob;
 use parking_lot::Mutex;
 use traffic::Traffic;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Operation {
-    /// `output` gets every rank's `input`, in rank order. `input` may be this rank's part of `output`.
-    AllGather,
-    /// `output` gets this rank's part of the sum of all `input`s. It may be that part of `input`.
-    ReduceScatter,
-    /// `output`, which is `input`, gets the sum of all `input`s.
-    AllReduce,
-}
 
 /// A way for ranks to exchange flat, contiguous tensors.
 ///
@@ -34,9 +27,17 @@ pub(crate) enum Operation {
 /// A rank's peers may still be reading its `input` after its own [`Pending::wait`] has returned. It may drop the
 /// tensor at any time, but overwrites it only after a later collective that every rank enters with nothing pending.
 /// [`Group::sum`] at the start of each update is that collective.
+///
+/// # Note: the order of several groups
+///
+/// Between processes, the collectives of all of a rank's groups run one after another. So any two ranks must start
+/// those that they have in common in the same order, as they do when they run the same program.
 trait Collective: Send + Sync {
-    /// Starts `operation` and returns at once. `subject` says what it is for, and is the same on all ranks.
-    fn start(&self, operation: Operation, subject: &str, input: &Tensor, output: &Tensor) -> Result<Pending>;
+    /// Starts `operation` and returns at once.
+    fn start(&self, call: Call, operation: Operation, input: &Tensor, output: &Tensor) -> Result<Pending>;
+
+    /// The connection between `members`, which are ranks of this one. All ranks call it, with nothing under way.
+    fn split(&self, call: Call, members: &[usize]) -> Result<Arc<dyn Collective>>;
 
     /// Fails if a collective that was waited for did not succeed.
     fn check(&self) -> Result<()>;
@@ -63,13 +64,15 @@ pub struct Group {
     size: usize,
     device: Device,
     peers: Option<Arc<dyn Collective>>,
+    last_call: Arc<Mutex<Call>>,
     traffic: Arc<Mutex<Traffic>>,
 }
 
 impl Group {
     /// A run with one rank.
     pub fn single(device: &Device) -> Self {
-        Self { rank: 0, size: 1, device: device.clone(), peers: None, traffic: Arc::default() }
+        let (last_call, traffic) = Default::default();
+        Self { rank: 0, size: 1, device: device.clone(), peers: None, last_call, traffic }
     }
 
     fn connected(rank: usize, size: usize, device: &Device, peers: Arc<dyn Collective>) -> Self {
@@ -144,28 +147,93 @@ impl Group {
     /// The sums of all ranks' `values`, the same on each. Every rank must call it, with equally many values.
     pub fn sum(&self, values: &[f64]) -> Result<Vec<f64>> {
         let Some(peers) = &self.peers else { return Ok(values.to_vec()) };
+        let (last_call, balance) = (self.last_call.lock().clone(), self.traffic.lock().balance);
         // The digest's top bits, which an f64 holds exactly.
-        let history = (self.traffic.lock().history >> 24) as f64;
-        let histories = (0..self.size).map(|rank| if rank == self.rank { history } else { 0.0 });
-        let tensor = Tensor::from_iter(histories.chain(values.iter().copied()), &self.device)?;
+        let history = (last_call.history >> 24) as f64;
+        let checks = self.in_own_place(history).into_iter().chain([f64::from(balance)]);
+        let tensor = Tensor::from_iter(checks.chain(values.iter().copied()), &self.device)?;
         self.start(Operation::AllReduce, "the step's totals", &tensor, &tensor)?.wait()?;
-        let mut histories = tensor.to_vec1::<f64>()?;
+        let mut checks = tensor.to_vec1::<f64>()?;
         peers.check()?;
-        let sums = histories.split_off(self.size);
-        if let Some(other) = histories.iter().position(|&other| other != history) {
+        let sums = checks.split_off(self.size + 1);
+        if let Some(other) = checks[..self.size].iter().position(|&other| other != history) {
             bail!("ranks {} and {other} issued different collectives: {SAME_ORDER}", self.rank);
+        }
+        let has_all_ranks = last_call.group == Call::default().group;
+        if has_all_ranks && checks[self.size] as u64 as u32 != 0 {
+            bail!("the ranks of a sub-group issued different collectives: {SAME_ORDER}");
         }
         Ok(sums)
     }
 
-    /// The largest of all ranks' `value`s. Every rank must call it.
-    pub fn max(&self, value: f64) -> Result<f64> {
-        let mut values = vec![0.0; self.size];
-        values[self.rank] = value;
-        Ok(self.sum(&values)?.into_iter().fold(f64::NEG_INFINITY, f64::max))
+    /// Values whose [`sum`](Self::sum) is every rank's `value`.
+    fn in_own_place(&self, value: f64) -> Vec<f64> {
+        (0..self.size).map(|rank| if rank == self.rank { value } else { 0.0 }).collect()
     }
 
-    /// With one rank, `output` must be `input`.
+    /// The largest of all ranks' `value`s. Every rank must call it.
+    pub fn max(&self, value: f64) -> Result<f64> {
+        Ok(self.sum(&self.in_own_place(value))?.into_iter().fold(f64::NEG_INFINITY, f64::max))
+    }
+
+    /// The group of the ranks that give the same `color`, in their order here. Every rank must call it.
+    ///
+    /// A failure in either group fails both, and they count their bytes together.
+    #[allow(dead_code)]
+    pub(crate) fn split(&self, color: usize) -> Result<Group> {
+        // The sum also leaves nothing under way.
+        let colors = self.sum(&self.in_own_place(color as f64))?;
+        let members: Vec<usize> = (0..self.size).filter(|&rank| colors[rank] == color as f64).collect();
+        let Some(peers) = self.peers.as_ref().filter(|_| members.len() < self.size) else { return Ok(self.clone()) };
+        let call = self.next_call("the forming of sub-groups".to_owned());
+        let first = Call { group: digest((call.group, call.number, members[0])), ..Call::default() };
+        let rank = members.partition_point(|&member| member < self.rank);
+        let group = Self::connected(rank, members.len(), &self.device, peers.split(call, &members)?);
+        Ok(Self { last_call: Arc::new(Mutex::new(first)), traffic: self.traffic.clone(), ..group })
+    }
+
+    /// Sends consecutive parts of `send`, of `send_counts[r]` elements, to each rank `r`, and returns the parts of
+    /// `receive_counts[r]` elements that the ranks sent to this one, in their order. Every rank must call it, with the
+    /// same `subject`, which names the values in errors and profiles.
+    ///
+    /// `send` is flat and contiguous, and must never be written to again: other ranks may read it later.
+    pub fn all_to_all(
+        &self,
+        subject: &str,
+        send: &Tensor,
+        send_counts: &[usize],
+        receive_counts: &[usize],
+    ) -> Result<Tensor> {
+        if [send_counts.len(), receive_counts.len()] != [self.size; 2]
+            || send_counts[self.rank] != receive_counts[self.rank]
+            || send.dims() != [send_counts.iter().sum::<usize>()]
+            || !send.is_contiguous()
+        {
+            bail!(
+                "rank {} of {} cannot exchange {subject}, {send:?}, in parts of {send_counts:?} for {receive_counts:?}",
+                self.rank,
+                self.size
+            );
+        }
+        if self.peers.is_none() {
+            return Ok(send.clone());
+        }
+        let parts = |counts: &[usize]| -> Vec<_> {
+            counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count)..*end)).collect()
+        };
+        let received = candle_zero_kernels::empty(receive_counts.iter().sum::<usize>(), send.dtype(), &self.device)?;
+        let operation = Operation::AllToAll { send: parts(send_counts), receive: parts(receive_counts) };
+        self.start(operation, subject, send, &received)?.wait()?;
+        Ok(received)
+    }
+
+    fn next_call(&self, label: String) -> Call {
+        let mut last = self.last_call.lock();
+        *last = last.next(label);
+        last.clone()
+    }
+
+    /// `subject` says what the collective is for, and is the same on all ranks. With one rank, `output` must be `input`.
     pub(crate) fn start(
         &self,
         operation: Operation,
@@ -174,12 +242,11 @@ impl Group {
         output: &Tensor,
     ) -> Result<Pending> {
         let Some(peers) = &self.peers else { return Ok(Pending::ready()) };
-        let bytes = input.elem_count() * input.dtype().size_in_bytes();
-        let slowed_until = self.traffic.lock().add(operation, subject, bytes, self.size);
+        let call = self.next_call(operation.label(subject, input.elem_count()));
+        let slowed_until = self.traffic.lock().add(&call, &operation, input, (self.rank, self.size));
         // NCCL times its collectives in their own stream.
-        let span =
-            self.device.is_cpu().then(|| profile::span(Kind::Collective, format_args!("{operation:?} of {subject}")));
-        let pending = peers.start(operation, subject, input, output)?;
+        let span = self.device.is_cpu().then(|| profile::span(Kind::Collective, call.name()));
+        let pending = peers.start(call, operation, input, output)?;
         Ok(Pending(Box::new(move || {
             let _spans = (profile::span(Kind::Op, "waiting for collectives"), span);
             pending.wait()?;
@@ -189,4 +256,5 @@ impl Group {
     }
 }
 
-const SAME_ORDER: &str = "every rank must run the same units in the same order, and equally many micro-batches";
+#[cfg(test)]
+mod tests;

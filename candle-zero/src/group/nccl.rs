@@ -18,7 +18,7 @@ use candle_zero_kernels::cuda::address;
 use candle_zero_kernels::profile::{self, Kind};
 use parking_lot::Mutex;
 
-use super::{Collective, Operation, Pending, SAME_ORDER};
+use super::{Call, Collective, Operation, Pending, SAME_ORDER};
 
 /// How long no collective may finish before the run is given up; PyTorch's default.
 const TIMEOUT: Duration = Duration::from_secs(600);
@@ -69,8 +69,8 @@ impl Drop for Communicator {
 }
 
 struct State {
-    /// The communicator, or why it was given up.
-    communicator: std::result::Result<Communicator, String>,
+    /// The whole run's communicator and those split from it, or why they were given up.
+    communicators: std::result::Result<Vec<Communicator>, String>,
     unfinished: VecDeque<(Arc<CudaEvent>, String)>,
     last_progress: Instant,
 }
@@ -81,22 +81,32 @@ impl State {
         while self.unfinished.pop_front_if(|(done, _)| done.is_complete()).is_some() {
             self.last_progress = Instant::now();
         }
-        let (Ok(communicator), Some((_, subject))) = (&self.communicator, self.unfinished.front()) else { return };
-        let mut status = ncclResult_t::ncclSuccess;
-        // SAFETY: the communicator is live, and `status` is a valid place for the result.
-        unsafe { sys::ncclCommGetAsyncError(communicator.0, &mut status) };
-        if let Err(error) = checked(status, &format!("on {subject}")) {
-            self.communicator = Err(error.to_string());
+        let (Ok(communicators), Some((_, subject))) = (&self.communicators, self.unfinished.front()) else { return };
+        let healthy = communicators.iter().try_for_each(|communicator| {
+            let mut status = ncclResult_t::ncclSuccess;
+            // SAFETY: the communicator is live, and `status` is a valid place for the result.
+            unsafe { sys::ncclCommGetAsyncError(communicator.0, &mut status) };
+            checked(status, &format!("on {subject}"))
+        });
+        if let Err(error) = healthy {
+            self.communicators = Err(error.to_string());
         } else if self.last_progress.elapsed() > TIMEOUT {
-            self.communicator = Err(format!("the other ranks did not come for {subject} in {TIMEOUT:?}: {SAME_ORDER}"));
+            self.communicators =
+                Err(format!("the other ranks did not come for {subject} in {TIMEOUT:?}: {SAME_ORDER}"));
         }
     }
 }
 
-pub(super) struct Nccl {
+/// What all of a rank's groups share.
+struct Shared {
     compute: Arc<CudaStream>,
     stream: Arc<CudaStream>,
     state: Arc<Mutex<State>>,
+}
+
+pub(super) struct Nccl {
+    shared: Arc<Shared>,
+    communicator: usize,
 }
 
 impl Nccl {
@@ -109,14 +119,14 @@ impl Nccl {
         let joined = unsafe { sys::ncclCommInitRank(&mut handle, size as c_int, id, rank as c_int) };
         checked(joined, "to connect the ranks")?;
         let state = State {
-            communicator: Ok(Communicator(handle)),
+            communicators: Ok(vec![Communicator(handle)]),
             unfinished: VecDeque::new(),
             last_progress: Instant::now(),
         };
         let state = Arc::new(Mutex::new(state));
         let (watched, context) = (Arc::downgrade(&state), compute.context().clone());
         std::thread::Builder::new().name("NCCL watchdog".to_owned()).spawn(move || watch(watched, &context))?;
-        Ok(Arc::new(Self { compute, stream, state }))
+        Ok(Arc::new(Self { shared: Arc::new(Shared { compute, stream, state }), communicator: 0 }))
     }
 }
 
@@ -127,20 +137,20 @@ fn watch(watched: Weak<Mutex<State>>, context: &CudaContext) {
     }
 }
 
-impl Drop for Nccl {
+impl Drop for Shared {
     fn drop(&mut self) {
         let mut state = self.state.lock();
         state.inspect();
-        let communicator = std::mem::replace(&mut state.communicator, Err("the group has ended".to_owned()));
+        let communicators = std::mem::replace(&mut state.communicators, Err("the group has ended".to_owned()));
         let is_idle = state.unfinished.is_empty();
-        if let Ok(communicator) = communicator {
+        if let Ok(communicators) = communicators {
             // Either way NCCL may wait for the host's other ranks, which never come if this one leaves with an error.
             let (ended, wait) = mpsc::channel();
             _ = std::thread::Builder::new().spawn(move || {
                 if is_idle {
-                    communicator.close()
+                    communicators.into_iter().rev().for_each(Communicator::close)
                 } else {
-                    drop(communicator)
+                    drop(communicators)
                 }
                 ended.send(())
             });
@@ -163,48 +173,78 @@ impl Drop for Buffers {
 }
 
 impl Collective for Nccl {
-    fn start(&self, operation: Operation, subject: &str, input: &Tensor, output: &Tensor) -> Result<Pending> {
+    fn start(&self, call: Call, operation: Operation, input: &Tensor, output: &Tensor) -> Result<Pending> {
+        let Shared { compute, stream: own_stream, state } = &*self.shared;
         let kind = match input.dtype() {
             DType::BF16 => ncclDataType_t::ncclBfloat16,
+            DType::F16 => ncclDataType_t::ncclFloat16,
             DType::F32 => ncclDataType_t::ncclFloat32,
             DType::F64 => ncclDataType_t::ncclFloat64,
             other => bail!("NCCL ranks cannot exchange {other:?}"),
         };
         let (send, receive) = (address(input)? as *const c_void, address(output)? as *mut c_void);
         let (count, sum) = (input.elem_count().min(output.elem_count()), sys::ncclRedOp_t::ncclSum);
-        self.stream.wait(&self.compute.record_event(None).w()?).w()?;
+        own_stream.wait(&compute.record_event(None).w()?).w()?;
 
-        let mut state = self.state.lock();
-        let communicator = state.communicator.as_ref().map_err(|reason| Error::Msg(reason.clone()))?.0;
-        let stream = self.stream.cu_stream().cast();
+        let mut state = state.lock();
+        let communicator = state.communicators.as_ref().map_err(Error::msg)?[self.communicator].0;
+        let (stream, size) = (own_stream.cu_stream().cast(), input.dtype().size_in_bytes());
         // SAFETY: the communicator is live and locked. Both tensors are contiguous and of type `kind`; the smaller has
         // `count` elements and the larger as many for each rank, or they overlap as NCCL's in-place forms require (see
-        // `Operation`). `Buffers` keeps them allocated until the collective has finished.
+        // `Operation`), or an all-to-all's parts lie within them. `Buffers` keeps them allocated until the collective
+        // has finished.
         let launch = || unsafe {
-            match operation {
+            match &operation {
                 Operation::AllGather => sys::ncclAllGather(send, receive, count, kind, communicator, stream),
                 Operation::ReduceScatter => {
                     sys::ncclReduceScatter(send, receive, count, kind, sum, communicator, stream)
                 }
                 Operation::AllReduce => sys::ncclAllReduce(send, receive, count, kind, sum, communicator, stream),
+                Operation::AllToAll { send: sent, receive: received } => {
+                    let mut results = vec![sys::ncclGroupStart()];
+                    for (peer, (out, back)) in (0..).zip(sent.iter().zip(received)) {
+                        if !out.is_empty() {
+                            let from = send.wrapping_byte_add(out.start * size);
+                            results.push(sys::ncclSend(from, out.len(), kind, peer, communicator, stream));
+                        }
+                        if !back.is_empty() {
+                            let to = receive.wrapping_byte_add(back.start * size);
+                            results.push(sys::ncclRecv(to, back.len(), kind, peer, communicator, stream));
+                        }
+                    }
+                    let ended = sys::ncclGroupEnd();
+                    results.into_iter().find(|result| *result != ncclResult_t::ncclSuccess).unwrap_or(ended)
+                }
             }
         };
-        let launched =
-            profile::in_stream(&self.stream, Kind::Collective, format_args!("{operation:?} of {subject}"), launch);
-        checked(launched, &format!("on {subject}"))?;
-        let done = Arc::new(self.stream.record_event(None).w()?);
+        let launched = profile::in_stream(own_stream, Kind::Collective, call.name(), launch);
+        checked(launched, &format!("on {}", call.label))?;
+        let done = Arc::new(own_stream.record_event(None).w()?);
         if state.unfinished.is_empty() {
             state.last_progress = Instant::now();
         }
-        state.unfinished.push_back((done.clone(), subject.to_owned()));
-        let buffers = Buffers { compute: self.compute.clone(), done, _tensors: [input.clone(), output.clone()] };
+        state.unfinished.push_back((done.clone(), call.label));
+        let buffers = Buffers { compute: compute.clone(), done, _tensors: [input.clone(), output.clone()] };
         Ok(Pending(Box::new(move || {
             drop(buffers);
             Ok(())
         })))
     }
 
+    fn split(&self, _: Call, members: &[usize]) -> Result<Arc<dyn Collective>> {
+        let mut state = self.shared.state.lock();
+        let communicators = state.communicators.as_mut().map_err(Error::msg)?;
+        let (parent, color, mut handle) =
+            (communicators[self.communicator].0, members[0] as c_int, std::ptr::null_mut());
+        // SAFETY: the parent is live, locked and idle, and `handle` is a valid place for the result. Equal keys keep
+        // the ranks' order, and no configuration means the parent's.
+        let split = unsafe { sys::ncclCommSplit(parent, color, 0, &mut handle, std::ptr::null_mut()) };
+        checked(split, "to form a sub-group")?;
+        communicators.push(Communicator(handle));
+        Ok(Arc::new(Self { shared: self.shared.clone(), communicator: communicators.len() - 1 }))
+    }
+
     fn check(&self) -> Result<()> {
-        self.state.lock().communicator.as_ref().map(drop).map_err(|reason| Error::Msg(reason.clone()))
+        self.shared.state.lock().communicators.as_ref().map(drop).map_err(Error::msg)
     }
 }

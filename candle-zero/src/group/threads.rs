@@ -4,15 +4,15 @@
 //! so a rank stalls only if a peer has not reached the collective by the time that its result is needed.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use candle_core::{DType, Device, Error, Result, Tensor, WithDType, bail};
 use candle_zero_kernels::host;
 use parking_lot::{Condvar, Mutex};
 
-use super::{Collective, Group, Operation, Pending, SAME_ORDER};
+use super::{Call, Collective, Group, Operation, Pending, SAME_ORDER};
 
 /// candle walks and drops its graph recursively.
 const STACK_BYTES: usize = 256 << 20;
@@ -20,9 +20,13 @@ const STACK_BYTES: usize = 256 << 20;
 /// tensor's lock while it waits for another's.
 const CHUNK: usize = 1 << 15;
 
+/// A collective's group, and its number there.
+type Key = (u64, u64);
+
 #[derive(Clone)]
 struct Post {
-    label: (Operation, String, usize),
+    label: String,
+    operation: Operation,
     input: Tensor,
 }
 
@@ -31,14 +35,30 @@ struct Round {
     readers_left: usize,
 }
 
+#[derive(Clone, PartialEq)]
+enum Doing {
+    Work,
+    Waiting(Call),
+    Finished,
+}
+
 struct Posts {
-    rounds: HashMap<u64, Round>,
-    finished: Vec<bool>,
+    rounds: HashMap<Key, Round>,
+    /// For each rank of the run.
+    doing: Vec<Doing>,
     failed: bool,
 }
 
+impl Posts {
+    /// Whether `rank` waits for a post that is not there.
+    fn is_stuck(&self, rank: usize) -> bool {
+        let Doing::Waiting(call) = &self.doing[rank] else { return false };
+        self.rounds[&(call.group, call.number)].posts.iter().any(Option::is_none)
+    }
+}
+
+/// Shared by all groups of a run.
 struct Board {
-    size: usize,
     posts: Mutex<Posts>,
     changed: Condvar,
 }
@@ -48,75 +68,89 @@ impl Board {
         change(&mut self.posts.lock());
         self.changed.notify_all();
     }
+}
 
-    /// Every rank's input to round `number`.
-    fn inputs(&self, number: u64, subject: &str) -> Result<Vec<Tensor>> {
-        let mut posts = self.posts.lock();
-        let complete = loop {
-            let round = &posts.rounds[&number];
-            match round.posts.iter().position(Option::is_none) {
-                _ if posts.failed => bail!("another rank failed"),
-                None => break round.posts.iter().flatten().cloned().collect::<Vec<_>>(),
-                Some(late) if posts.finished[late] => {
-                    bail!("rank {late} finished while the others wait for {subject}: {SAME_ORDER}")
-                }
-                Some(_) => self.changed.wait(&mut posts),
-            }
-        };
-        if let Some(other) = complete.iter().position(|post| post.label != complete[0].label) {
-            let [first, second] = [0, other].map(|rank| {
-                let (operation, subject, len) = &complete[rank].label;
-                format!("rank {rank} is at {operation:?} of {subject} ({len} elements)")
-            });
-            bail!("{first}, but {second}: {SAME_ORDER}");
-        }
-        Ok(complete.into_iter().map(|post| post.input).collect())
-    }
+#[derive(Clone)]
+struct ThreadRank {
+    rank: usize,
+    /// The group's ranks, by their numbers in the whole run.
+    members: Arc<[usize]>,
+    board: Arc<Board>,
 }
 
 /// A rank's claim on a round, which leaves the board when the last claim ends.
 struct Ticket {
-    board: Arc<Board>,
-    number: u64,
+    owner: ThreadRank,
+    call: Call,
+}
+
+impl Ticket {
+    /// Every member's post.
+    fn posts(&self) -> Result<Vec<Post>> {
+        let (ThreadRank { rank, members, board }, Call { group, number, label, .. }) = (&self.owner, &self.call);
+        let (mut posts, own) = (board.posts.lock(), members[*rank]);
+        posts.doing[own] = Doing::Waiting(self.call.clone());
+        let complete = loop {
+            let round = &posts.rounds[&(*group, *number)].posts;
+            let late = round.iter().position(Option::is_none).map(|late| members[late]);
+            let can_go_on = |rank| posts.doing[rank] != Doing::Finished && !posts.is_stuck(rank);
+            match late.map(|late| (late, &posts.doing[late])) {
+                _ if posts.failed => break Err("another rank failed".to_owned()),
+                None => break Ok(round.iter().flatten().cloned().collect::<Vec<_>>()),
+                Some((late, Doing::Finished)) => {
+                    break Err(format!("rank {late} finished while the others wait for {label}: {SAME_ORDER}"));
+                }
+                Some((late, Doing::Waiting(other))) if !(0..posts.doing.len()).any(can_go_on) => {
+                    break Err(format!(
+                        "rank {own} is at {label}, but rank {late} is at {}: {SAME_ORDER}",
+                        other.label
+                    ));
+                }
+                Some(_) => board.changed.wait(&mut posts),
+            }
+        };
+        posts.doing[own] = Doing::Work;
+        let complete = complete.map_err(Error::Msg)?;
+        Call::compare(members, &complete.iter().map(|post| post.label.as_str()).collect::<Vec<_>>())?;
+        Ok(complete)
+    }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let mut posts = self.board.posts.lock();
-        let Some(round) = posts.rounds.get_mut(&self.number) else { return };
+        let (mut posts, key) = (self.owner.board.posts.lock(), (self.call.group, self.call.number));
+        let Some(round) = posts.rounds.get_mut(&key) else { return };
         round.readers_left -= 1;
         if round.readers_left == 0 {
-            posts.rounds.remove(&self.number);
+            posts.rounds.remove(&key);
         }
     }
 }
 
-struct ThreadRank {
-    rank: usize,
-    board: Arc<Board>,
-    next_round: AtomicU64,
-}
-
 impl Collective for ThreadRank {
-    fn start(&self, operation: Operation, subject: &str, input: &Tensor, output: &Tensor) -> Result<Pending> {
+    fn start(&self, call: Call, operation: Operation, input: &Tensor, output: &Tensor) -> Result<Pending> {
         // An all-reduce overwrites all of its input while peers may still read it.
         let input = if operation == Operation::AllReduce { input.force_contiguous()? } else { input.clone() };
-        let post = Post { label: (operation, subject.to_owned(), input.elem_count()), input };
-        let (rank, size, number) = (self.rank, self.board.size, self.next_round.fetch_add(1, Ordering::Relaxed));
+        let (rank, size, post) = (self.rank, self.members.len(), Post { label: call.label.clone(), operation, input });
         self.board.change(|posts| {
-            let round = posts.rounds.entry(number).or_insert(Round { posts: vec![None; size], readers_left: size });
-            round.posts[rank] = Some(post);
+            let round = posts.rounds.entry((call.group, call.number));
+            round.or_insert_with(|| Round { posts: vec![None; size], readers_left: size }).posts[rank] = Some(post);
         });
-        let ticket = Ticket { board: self.board.clone(), number };
-        let (subject, output) = (subject.to_owned(), output.clone());
+        let (ticket, output) = (Ticket { owner: self.clone(), call }, output.clone());
         Ok(Pending(Box::new(move || {
-            let inputs = ticket.board.inputs(ticket.number, &subject)?;
+            let posts = ticket.posts()?;
             match output.dtype() {
-                DType::F32 => exchange::<f32>(operation, rank, &inputs, &output),
-                DType::F64 => exchange::<f64>(operation, rank, &inputs, &output),
+                DType::F32 => exchange::<f32>(rank, &posts, &output),
+                DType::F64 => exchange::<f64>(rank, &posts, &output),
                 other => bail!("thread ranks cannot exchange {other:?}"),
             }
         })))
+    }
+
+    fn split(&self, _: Call, members: &[usize]) -> Result<Arc<dyn Collective>> {
+        let rank = members.partition_point(|&member| member < self.rank);
+        let members = members.iter().map(|&member| self.members[member]).collect();
+        Ok(Arc::new(Self { rank, members, board: self.board.clone() }))
     }
 
     fn check(&self) -> Result<()> {
@@ -125,14 +159,28 @@ impl Collective for ThreadRank {
     }
 }
 
-fn exchange<T: WithDType>(operation: Operation, rank: usize, inputs: &[Tensor], output: &Tensor) -> Result<()> {
-    match operation {
-        Operation::AllGather => inputs.iter().enumerate().try_for_each(|(owner, shard)| {
-            let len = shard.elem_count();
-            sum_into::<T>(std::slice::from_ref(shard), 0, &output.narrow(0, owner * len, len)?)
-        }),
-        Operation::ReduceScatter => sum_into::<T>(inputs, rank * output.elem_count(), output),
-        Operation::AllReduce => sum_into::<T>(inputs, 0, output),
+fn exchange<T: WithDType>(rank: usize, posts: &[Post], output: &Tensor) -> Result<()> {
+    let inputs: Vec<Tensor> = posts.iter().map(|post| post.input.clone()).collect();
+    let copy = |from: usize, offset, to: &Range<usize>| {
+        sum_into::<T>(&inputs[from..=from], offset, &output.narrow(0, to.start, to.len())?)
+    };
+    match &posts[rank].operation {
+        Operation::AllGather => {
+            let len = inputs[rank].elem_count();
+            (0..inputs.len()).try_for_each(|owner| copy(owner, 0, &(owner * len..(owner + 1) * len)))
+        }
+        Operation::ReduceScatter => sum_into::<T>(&inputs, rank * output.elem_count(), output),
+        Operation::AllReduce => sum_into::<T>(&inputs, 0, output),
+        Operation::AllToAll { receive, .. } => {
+            posts.iter().zip(receive).enumerate().try_for_each(|(from, (post, to))| match &post.operation {
+                Operation::AllToAll { send, .. } if send[rank].len() == to.len() => copy(from, send[rank].start, to),
+                _ => bail!(
+                    "{}: rank {from} does not send the {} elements that rank {rank} expects",
+                    post.label,
+                    to.len()
+                ),
+            })
+        }
     }
 }
 
@@ -157,19 +205,19 @@ pub(super) fn run<T: Send>(size: usize, work: impl Fn(Group) -> Result<T> + Sync
     if size == 0 {
         bail!("a run needs at least one rank");
     }
-    let posts = Posts { rounds: HashMap::new(), finished: vec![false; size], failed: false };
-    let board = Arc::new(Board { size, posts: Mutex::new(posts), changed: Condvar::new() });
+    let posts = Posts { rounds: HashMap::new(), doing: vec![Doing::Work; size], failed: false };
+    let board = Arc::new(Board { posts: Mutex::new(posts), changed: Condvar::new() });
     let first_cause = Mutex::new(None);
     let fail = |error: Error| {
         first_cause.lock().get_or_insert(error);
         board.change(|posts| posts.failed = true);
     };
     let run_rank = |rank: usize| {
-        let peers = Arc::new(ThreadRank { rank, board: board.clone(), next_round: AtomicU64::new(0) });
+        let peers = Arc::new(ThreadRank { rank, members: (0..size).collect(), board: board.clone() });
         let result = catch_unwind(AssertUnwindSafe(|| work(Group::connected(rank, size, &Device::Cpu, peers))))
             .unwrap_or_else(|_| Err(Error::Msg(format!("rank {rank} panicked"))));
         let value = result.map_err(fail).ok();
-        board.change(|posts| posts.finished[rank] = true);
+        board.change(|posts| posts.doing[rank] = Doing::Finished);
         value
     };
     // Dedicated threads: as tasks of a pool, ranks that wait for each other would deadlock it.
