@@ -2,7 +2,7 @@
 #include "common.cuh"
 
 // In the order of `Activation` in `src/activation.rs`.
-enum Activation : int { SILU, RELU, GELU, GELU_TANH };
+enum Activation : int { SILU, RELU, GELU, GELU_TANH, RELU_SQUARED, SIGMOID, TANH };
 
 // x · sigmoid(inner(x)).
 INLINE void times_sigmoid(float x, float inner, float inner_slope, float& value, float& slope) {
@@ -26,11 +26,17 @@ INLINE void evaluate(Activation activation, const Pack<N>& x, Pack<N>& value, Pa
             value[i] = x[i] * below;
             slope[i] = below + x[i] * NORMAL_PEAK * __expf(-0.5f * x[i] * x[i]);
         }
-    } else {
+    } else if (activation == GELU_TANH) {
         FOR_LANES(i, N) {
             const float square = x[i] * x[i];
             times_sigmoid(x[i], x[i] * (LINEAR + CUBIC * square), LINEAR + 3.f * CUBIC * square, value[i], slope[i]);
         }
+    } else if (activation == RELU_SQUARED) {
+        FOR_LANES(i, N) value[i] = x[i] <= 0.f ? 0.f : x[i] * x[i], slope[i] = x[i] <= 0.f ? 0.f : 2.f * x[i];
+    } else if (activation == SIGMOID) {
+        FOR_LANES(i, N) value[i] = __fdividef(1.f, 1.f + __expf(-x[i])), slope[i] = value[i] * (1.f - value[i]);
+    } else {
+        FOR_LANES(i, N) value[i] = tanhf(x[i]), slope[i] = 1.f - value[i] * value[i];
     }
 }
 

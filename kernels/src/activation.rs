@@ -18,12 +18,21 @@ pub enum Activation {
     Gelu,
     /// GELU with `tanh` in place of `erf`.
     GeluTanh,
+    /// `max(x, 0)²`.
+    ReluSquared,
+    /// `1 / (1 + exp(-x))`.
+    Sigmoid,
+    /// `tanh(x)`.
+    Tanh,
 }
 
 /// Evaluates `$body` with `$function` bound to the activation's own function, so that each gets its own loop.
 macro_rules! with_function {
     ($activation:expr, $function:ident => $body:expr) => {
-        with_function!($activation, $function => $body, Silu silu, Relu relu, Gelu gelu, GeluTanh gelu_tanh)
+        with_function!(
+            $activation, $function => $body,
+            Silu silu, Relu relu, Gelu gelu, GeluTanh gelu_tanh, ReluSquared relu_squared, Sigmoid sigmoid, Tanh tanh
+        )
     };
     ($activation:expr, $function:ident => $body:expr, $($variant:ident $name:ident),*) => {
         match $activation {
@@ -142,6 +151,26 @@ fn relu(x: f32) -> (f32, f32) {
 }
 
 #[inline(always)]
+fn relu_squared(x: f32) -> (f32, f32) {
+    let positive = relu(x).0;
+    (positive * positive, 2.0 * positive)
+}
+
+#[inline(always)]
+fn sigmoid(x: f32) -> (f32, f32) {
+    let small = cpu::exp(-x.abs());
+    let large = 1.0 / (1.0 + small);
+    (if x < 0.0 { small * large } else { large }, small * large * large)
+}
+
+/// Not vectorised: it is taken of one token a sample.
+#[inline(always)]
+fn tanh(x: f32) -> (f32, f32) {
+    let value = x.tanh();
+    (value, 1.0 - value * value)
+}
+
+#[inline(always)]
 fn silu(x: f32) -> (f32, f32) {
     times_sigmoid(x, x, 1.0)
 }
@@ -157,10 +186,8 @@ fn gelu_tanh(x: f32) -> (f32, f32) {
 /// `x · sigmoid(inner(x))`.
 #[inline(always)]
 fn times_sigmoid(x: f32, inner: f32, inner_slope: f32) -> (f32, f32) {
-    let small = cpu::exp(-inner.abs());
-    let large = 1.0 / (1.0 + small);
-    let sigmoid = if inner < 0.0 { small * large } else { large };
-    (x * sigmoid, sigmoid + x * (small * large * large) * inner_slope)
+    let (value, slope) = sigmoid(inner);
+    (x * value, value + x * slope * inner_slope)
 }
 
 /// With Abramowitz and Stegun's formula 7.1.26 for `erfc`, which is within 1.5 · 10⁻⁷.
@@ -181,6 +208,9 @@ pub fn twin(x: &Tensor, activation: Activation, gated: bool) -> Result<Tensor> {
     }
     let odd = match activation {
         Activation::Relu => return x.relu(),
+        Activation::ReluSquared => return x.relu()?.sqr(),
+        Activation::Sigmoid => return (x * 0.5)?.tanh()?.affine(0.5, 0.5),
+        Activation::Tanh => return x.tanh(),
         Activation::Silu => (x * 0.5)?.tanh()?,
         Activation::Gelu => (x * 0.5f64.sqrt())?.erf()?,
         Activation::GeluTanh => ((x + ((x.sqr()? * x)? * 0.044715)?)? * std::f64::consts::FRAC_2_PI.sqrt())?.tanh()?,

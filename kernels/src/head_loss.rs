@@ -35,18 +35,36 @@ const ROW_ALIGNMENT: usize = 64;
 /// The summed cross-entropy of `logit_scale * x·weightᵀ` against one label a token, with its gradients. One buffer
 /// holds a chunk's logits, and then their gradient.
 pub fn head_loss(x: &Tensor, weight: &Tensor, labels: &[u32], options: &HeadOptions) -> Result<HeadLoss> {
+    Ok(head_loss_with_bias(x, weight, None, labels, options)?.0)
+}
+
+/// [`head_loss`] of `logit_scale * (x·weightᵀ + bias)`. If there is a bias and any gradient is asked for, the second
+/// result is the bias's, in f32.
+pub fn head_loss_with_bias(
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    labels: &[u32],
+    options: &HeadOptions,
+) -> Result<(HeadLoss, Option<Tensor>)> {
     let _span = crate::profile::op("cross_entropy");
     let (tokens, width, vocabulary) = check_inputs(x, weight, labels, options)?;
     let device = x.device();
     let input_grad = options.input_grad.then(|| empty((tokens, width), x.dtype(), device)).transpose()?;
     let weight_grad = options.weight_grad.then(|| empty((vocabulary, width), DType::F32, device)).transpose()?;
-    if let (0, Some(weight_grad)) = (tokens, &weight_grad) {
-        crate::fill(weight_grad, 0.0)?;
+    bias.map_or(Ok(()), |bias| check::like("head_loss", "bias", bias, &[vocabulary], x))?;
+    let bias_grad = bias.filter(|_| options.input_grad || options.weight_grad);
+    let bias_grad = bias_grad.map(|_| empty(vocabulary, DType::F32, device)).transpose()?;
+    if tokens == 0 {
+        weight_grad.iter().chain(&bias_grad).try_for_each(|grad| crate::fill(grad, 0.0))?;
     }
 
     let (chunk_tokens, parts) = (options.chunk_tokens.min(tokens), parts(vocabulary));
     let buffer = empty((chunk_tokens, vocabulary.next_multiple_of(ROW_ALIGNMENT)), x.dtype(), device)?;
     let (labels, losses) = (crate::memory::upload(labels, device)?, empty(tokens, DType::F32, device)?);
+    // A column of ones makes the bias and its gradient products.
+    let ones = bias.map(|_| empty((chunk_tokens, 1), x.dtype(), device)).transpose()?;
+    ones.iter().try_for_each(|ones| crate::fill(ones, 1.0))?;
     for first in (0..tokens).step_by(options.chunk_tokens) {
         let count = chunk_tokens.min(tokens - first);
         let chunk = |tensor: &Tensor| tensor.narrow(0, first, count);
@@ -54,6 +72,10 @@ pub fn head_loss(x: &Tensor, weight: &Tensor, labels: &[u32], options: &HeadOpti
         for &(start, len) in &parts {
             let logits = Target { tensor: padded.narrow(1, start, len)?, accumulate: false };
             matmul_into(&x, &weight.narrow(0, start, len)?.t()?, &logits)?;
+            if let Some((bias, ones)) = bias.zip(ones.as_ref()) {
+                let logits = Target { accumulate: true, ..logits };
+                matmul_into(&ones.narrow(0, 0, count)?, &bias.narrow(0, start, len)?.unsqueeze(0)?, &logits)?;
+            }
         }
         cross_entropy(&padded, vocabulary, &chunk(&labels)?, &chunk(&losses)?, options)?;
         for &(start, len) in &parts {
@@ -66,9 +88,13 @@ pub fn head_loss(x: &Tensor, weight: &Tensor, labels: &[u32], options: &HeadOpti
                 let out = Target { tensor: weight_grad.narrow(0, start, len)?, accumulate: first > 0 };
                 matmul_into(&d_logits.t()?, &x, &out)?;
             }
+            if let Some((bias_grad, ones)) = bias_grad.as_ref().zip(ones.as_ref()) {
+                let out = Target { tensor: bias_grad.narrow(0, start, len)?.unsqueeze(0)?, accumulate: first > 0 };
+                matmul_into(&ones.narrow(0, 0, count)?.t()?, &d_logits, &out)?;
+            }
         }
     }
-    Ok(HeadLoss { loss_sum: sum(&losses)?, input_grad, weight_grad })
+    Ok((HeadLoss { loss_sum: sum(&losses)?, input_grad, weight_grad }, bias_grad))
 }
 
 /// The starts and lengths of the parts of the vocabulary that get their own GEMMs. cuBLAS is four times slower unless

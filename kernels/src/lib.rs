@@ -11,6 +11,7 @@
 mod activation;
 mod adamw;
 mod attention;
+mod blend;
 mod check;
 mod cpu;
 #[cfg(feature = "cuda")]
@@ -19,6 +20,7 @@ mod dropout;
 mod embedding;
 mod head_loss;
 pub mod host;
+mod layer_norm;
 mod matmul;
 mod memory;
 mod pages;
@@ -27,28 +29,36 @@ mod random;
 mod rms_norm;
 mod rope;
 mod squares;
+mod sum_rows;
+mod wkv;
 
 pub use activation::{Activation, activate, activate_backward};
 pub use adamw::{AdamWStep, adamw};
 pub use attention::{Attention, Qkv, Segments};
+pub use blend::{blend, blend_backward};
 pub use dropout::{Dropout, dropout};
 pub use embedding::{Lookup, embedding, embedding_backward};
-pub use head_loss::{HeadLoss, HeadOptions, head_loss};
+pub use head_loss::{HeadLoss, HeadOptions, head_loss, head_loss_with_bias};
+pub use layer_norm::{layer_norm, layer_norm_backward};
 pub use matmul::{matmul, matmul_into};
 pub use memory::{Target, empty, fill, store};
 pub use random::{Distribution, fill_random, mix};
 pub use rms_norm::{rms_norm, rms_norm_backward};
 pub use rope::{Rotation, rope, rope_backward};
 pub use squares::add_squares;
+pub use wkv::{Runs, Wkv};
 
 /// The ops in plain candle, which autograd can differentiate, to test the fused ones against.
 #[doc(hidden)]
 pub mod twin {
     pub use crate::activation::twin as activate;
     pub use crate::attention::twin::attention;
+    pub use crate::blend::twin as blend;
     pub use crate::dropout::twin as dropout;
     pub use crate::embedding::twin as embedding;
     pub use crate::head_loss::twin as head_loss;
+    pub use crate::layer_norm::twin as layer_norm;
     pub use crate::rms_norm::twin as rms_norm;
     pub use crate::rope::twin as rope;
+    pub use crate::wkv::twin as wkv;
 }

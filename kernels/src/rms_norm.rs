@@ -3,6 +3,7 @@
 use candle_core::{D, DType, Result, Tensor, bail};
 use rayon::prelude::*;
 
+use crate::sum_rows::sum_rows;
 use crate::{Target, check, cpu, empty, host};
 
 /// `x / sqrt(mean(x²) + eps) * weight` over each row, and the reciprocal roots (f32 `[tokens]`) for the backward pass.
@@ -46,30 +47,18 @@ pub fn rms_norm_backward(
 ) -> Result<Tensor> {
     const OP: &str = "rms_norm_backward";
     let _span = crate::profile::op("rms_norm_backward");
-    let (tokens, width) = check_inputs(OP, x, weight)?;
-    check::like(OP, "dy", dy, x.dims(), x)?;
-    check::flat(OP, "rstd", rstd, tokens, x)?;
-    check::typed(OP, "rstd", rstd, &[DType::F32], x)?;
-    if let Some(residual_grad) = residual_grad {
-        check::like(OP, "residual_grad", residual_grad, x.dims(), x)?;
-    }
-    if let Some(target) = weight_grad {
-        check::gradient(OP, "weight_grad", &target.tensor, &[width], x)?;
-    }
-    let dx = empty(x.shape(), x.dtype(), x.device())?;
-    let operands = Backward { dy, x, weight, rstd, residual_grad, dx: &dx, tokens, width };
+    let operands = Backward::checked(OP, dy, x, weight, (rstd, 1), residual_grad, &[weight_grad])?;
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(x.device())? {
-        return cuda::backward(&gpu, &operands, weight_grad).map(|()| dx);
+        return cuda::backward(&gpu, &operands, weight_grad).map(|()| operands.dx);
     }
-    let sums = backward_on_cpu(&operands)?;
-    if let Some(target) = weight_grad {
-        crate::store(&cpu::tensor(sums, width)?, None, target)?;
-    }
-    Ok(dx)
+    let partials = backward_on_cpu(&operands)?;
+    weight_grad.map_or(Ok(()), |target| sum_rows(&partials, target))?;
+    Ok(operands.dx)
 }
 
-fn check_inputs(op: &str, x: &Tensor, weight: &Tensor) -> Result<(usize, usize)> {
+/// The rows and columns of `x`, which `weight` is one row for.
+pub(crate) fn check_inputs(op: &str, x: &Tensor, weight: &Tensor) -> Result<(usize, usize)> {
     check::compute_type(op, x)?;
     let (tokens, width) = check::matrix(op, "x", x)?;
     if width == 0 {
@@ -79,25 +68,52 @@ fn check_inputs(op: &str, x: &Tensor, weight: &Tensor) -> Result<(usize, usize)>
     Ok((tokens, width))
 }
 
-struct Backward<'a> {
-    dy: &'a Tensor,
-    x: &'a Tensor,
-    weight: &'a Tensor,
-    rstd: &'a Tensor,
-    residual_grad: Option<&'a Tensor>,
-    dx: &'a Tensor,
-    tokens: usize,
-    width: usize,
+/// The operands of a norm's backward pass.
+pub(crate) struct Backward<'a> {
+    pub dy: &'a Tensor,
+    pub x: &'a Tensor,
+    pub weight: &'a Tensor,
+    /// What the forward pass has kept of each row.
+    pub saved: &'a Tensor,
+    pub residual_grad: Option<&'a Tensor>,
+    pub dx: Tensor,
+    pub tokens: usize,
+    pub width: usize,
 }
 
-/// Writes `dx` and returns the weight's gradient.
-fn backward_on_cpu(&Backward { dy, x, weight, rstd, residual_grad, dx, tokens, width }: &Backward) -> Result<Vec<f32>> {
+impl<'a> Backward<'a> {
+    pub fn checked(
+        op: &str,
+        dy: &'a Tensor,
+        x: &'a Tensor,
+        weight: &'a Tensor,
+        (saved, saved_a_row): (&'a Tensor, usize),
+        residual_grad: Option<&'a Tensor>,
+        targets: &[Option<&Target>],
+    ) -> Result<Self> {
+        let (tokens, width) = check_inputs(op, x, weight)?;
+        check::like(op, "dy", dy, x.dims(), x)?;
+        check::flat(op, "what the forward pass saved", saved, tokens * saved_a_row, x)?;
+        check::typed(op, "what the forward pass saved", saved, &[DType::F32], x)?;
+        if let Some(residual_grad) = residual_grad {
+            check::like(op, "residual_grad", residual_grad, x.dims(), x)?;
+        }
+        for target in targets.iter().flatten() {
+            check::gradient(op, "a vector's gradient", &target.tensor, &[width], x)?;
+        }
+        Ok(Self { dy, x, weight, saved, residual_grad, dx: empty(x.shape(), x.dtype(), x.device())?, tokens, width })
+    }
+}
+
+/// Writes `dx` and returns partial sums of the weight's gradient.
+fn backward_on_cpu(operands: &Backward) -> Result<Tensor> {
+    let &Backward { dy, x, weight, saved: rstd, residual_grad, ref dx, tokens, width } = operands;
     let (dy, x) = (&*host::span::<f32>(dy)?, &*host::span::<f32>(x)?);
     let (weight, rstd) = (&*host::span::<f32>(weight)?, &*host::span::<f32>(rstd)?);
     let residual = residual_grad.map(host::span::<f32>).transpose()?;
     let residual = residual.as_deref();
     let rows = cpu::task_rows(width);
-    let mut partials = vec![0.0; tokens.div_ceil(rows).max(1) * width];
+    let mut partials = vec![0.0; tokens.div_ceil(rows) * width];
     host::write(dx, |dx: &mut [f32]| {
         dx.par_chunks_mut(rows * width).zip(partials.par_chunks_mut(width)).enumerate().for_each(
             |(task, (dx, sums))| {
@@ -114,12 +130,7 @@ fn backward_on_cpu(&Backward { dy, x, weight, rstd, residual_grad, dx, tokens, w
             },
         )
     })?;
-    let (sums, others) = partials.split_at_mut(width);
-    for other in others.chunks(width) {
-        sums.iter_mut().zip(other).for_each(|(sum, other)| *sum += other);
-    }
-    partials.truncate(width);
-    Ok(partials)
+    cpu::tensor(partials, (tokens.div_ceil(rows), width))
 }
 
 #[inline(always)]
@@ -195,7 +206,7 @@ mod cuda {
     }
 
     pub fn backward(gpu: &Gpu, operands: &Backward, weight_grad: Option<&Target>) -> Result<()> {
-        let &Backward { dy, x, weight, rstd, residual_grad, dx, tokens, width } = operands;
+        let &Backward { dy, x, weight, saved: rstd, residual_grad, ref dx, tokens, width } = operands;
         let at = [address(dy)?, address(x)?, address(weight)?, address_or_null(residual_grad)?, address(dx)?];
         let tiling = Tiling::new(width, &at);
         // As many blocks as run at once, each with equally many rows and one partial sum of the weight's gradient.
@@ -210,12 +221,6 @@ mod cuda {
             tiling.grid(blocks),
             &[&at[0], &at[1], &at[2], &rstd, &at[3], &at[4], &sums, &tokens, &width, &tiling.packed],
         )?;
-        let Some(target) = weight_grad else { return Ok(()) };
-        gpu.launch(
-            &KERNELS,
-            &kernel("sum_rows", [&target.tensor]),
-            Grid::new(width.div_ceil(32), MAX_THREADS),
-            &[&sums, &address(&target.tensor)?, &target.accumulate, &blocks, &width],
-        )
+        partials.zip(weight_grad).map_or(Ok(()), |(partials, target)| sum_rows(&partials, target))
     }
 }

@@ -3,13 +3,15 @@ use candle_zero_kernels::{Activation, activate, activate_backward, twin};
 
 use crate::support::*;
 
+/// Those that go from 0 to `x`.
 const ACTIVATIONS: [Activation; 4] = [Activation::Silu, Activation::Relu, Activation::Gelu, Activation::GeluTanh];
 
 #[test]
 fn matches_its_twin() -> Result<()> {
     for backend in backends()? {
         for (tokens, width, offset) in [(1, 1, 0), (7, 57, 3), (5, 64, 1), (70, 520, 8)] {
-            for (activation, gated) in ACTIVATIONS.into_iter().flat_map(|one| [(one, false), (one, true)]) {
+            let all = ACTIVATIONS.into_iter().chain([Activation::ReluSquared, Activation::Sigmoid, Activation::Tanh]);
+            for (activation, gated) in all.flat_map(|one| [(one, false), (one, true)]) {
                 let what = format!("{backend:?}, {activation:?}, gated {gated}, {tokens} x {width}");
                 let spread = if width == 1 { 1.0 } else { 6.0 };
                 let x = backend.place_at(&(random((tokens, width << usize::from(gated)), 1)? * spread)?, offset)?;

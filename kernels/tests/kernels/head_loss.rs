@@ -1,5 +1,5 @@
 use candle_core::{DType, Device, Result, Tensor, Var};
-use candle_zero_kernels::{HeadOptions, head_loss, mix, twin};
+use candle_zero_kernels::{HeadOptions, head_loss, head_loss_with_bias, mix, twin};
 
 use crate::support::*;
 
@@ -37,6 +37,28 @@ fn any_chunks_match_the_plain_loss() -> Result<()> {
                 for (got, input) in [got.input_grad, got.weight_grad].into_iter().zip(&inputs) {
                     assert_close(&what, &got.unwrap(), grads.get(input).unwrap(), tolerance)?;
                 }
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_bias_acts_as_one_more_column() -> Result<()> {
+    for backend in backends()? {
+        let tolerance = if backend.dtype == DType::BF16 { 1e-2 } else { 1e-5 };
+        for (tokens, vocabulary) in [(13, 101), (5, 2)] {
+            let (x, weight) = (backend.random((tokens, 16), 1)?, backend.random((vocabulary, 16), 2)?);
+            let (bias, labels) = (backend.place_at(&random(vocabulary, 3)?, 1)?, labels(tokens, vocabulary));
+            let inputs = [tracked(&x)?, tracked(&weight)?, tracked(&bias)?];
+            let wide_x = Tensor::cat(&[&*inputs[0], &Tensor::ones((tokens, 1), DType::F32, &Device::Cpu)?], 1)?;
+            let wide_weight = Tensor::cat(&[&*inputs[1], &inputs[2].unsqueeze(1)?], 1)?;
+            let loss = twin::head_loss(&wide_x, &wide_weight, &labels, 0.7)?;
+            let (grads, what) = (loss.backward()?, format!("{backend:?}, {tokens} x {vocabulary}"));
+            let (got, bias_grad) = head_loss_with_bias(&x, &weight, Some(&bias), &labels, &options(0.7, 4))?;
+            assert_close(&what, &got.loss_sum, &loss, tolerance)?;
+            for (got, input) in [got.input_grad, got.weight_grad, bias_grad].into_iter().zip(&inputs) {
+                assert_close(&what, &got.unwrap(), grads.get(input).unwrap(), tolerance)?;
             }
         }
     }

@@ -3,12 +3,15 @@
 mod activation;
 mod adamw;
 mod attention;
+mod blend;
 mod dropout;
 mod embedding;
 mod head_loss;
+mod layer_norm;
 mod matmul;
 mod memory;
 mod random;
 mod rms_norm;
 mod rope;
 mod support;
+mod wkv;
