@@ -1,8 +1,10 @@
 //! The `candle-zero` command.
 
 mod bench;
+mod config_file;
 mod console;
 mod data_flags;
+mod doctor;
 mod failure;
 mod flags;
 mod generate;
@@ -19,6 +21,8 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 
+use failure::Failure;
+
 /// Fine-tunes LLaMA and T5 with weights, gradients and optimizer state sharded over ranks.
 #[derive(Parser)]
 #[command(name = "candle-zero", version, args_override_self = true)]
@@ -31,6 +35,10 @@ enum Command {
     Bench(bench::Flags),
     /// Print what a run would take of memory and disk, from config.json alone
     Plan(plan::Flags),
+    /// Print the features of this build, the GPUs and libraries that it finds, and what is missing
+    Doctor,
+    /// Print a script that completes commands and flags in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Every flag also has the spelling of transformers' `TrainingArguments`.
@@ -40,15 +48,29 @@ fn with_underscores(flag: clap::Arg) -> clap::Arg {
     flag.aliases(spellings)
 }
 
-fn main() -> ExitCode {
-    let matches = Command::command().mut_subcommands(|command| command.mut_args(with_underscores)).get_matches();
-    let command = Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    console::start();
-    let outcome = match command {
+fn print_completions(shell: clap_complete::Shell, mut program: clap::Command) -> candle_core::Result<()> {
+    // Not straight to standard output, where a closed pipe would be a panic.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut program, env!("CARGO_BIN_NAME"), &mut script);
+    console::print_result(String::from_utf8_lossy(&script).trim_end())
+}
+
+fn run() -> Result<(), Failure> {
+    let program =
+        Command::command().mut_subcommands(|command| config_file::with_flag(command).mut_args(with_underscores));
+    let arguments = config_file::expand(&program, std::env::args_os().collect()).map_err(Failure::BadInput)?;
+    let matches = program.clone().get_matches_from(arguments);
+    match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Command::Train(flags) => train::run(flags),
         Command::Generate(flags) => generate::run(flags),
         Command::Bench(flags) => bench::run(flags),
         Command::Plan(flags) => plan::run(flags),
-    };
-    outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+        Command::Doctor => doctor::run().map_err(Failure::WhileRunning),
+        Command::Completions { shell } => print_completions(shell, program).map_err(Failure::WhileRunning),
+    }
+}
+
+fn main() -> ExitCode {
+    console::start();
+    run().map_or_else(Failure::report, |()| ExitCode::SUCCESS)
 }

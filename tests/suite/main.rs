@@ -2,11 +2,14 @@
 
 mod bad_input;
 mod commands;
+mod config_file;
+mod deepspeed;
 mod generation;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod heap;
 mod memory;
+mod monitor;
 mod offload;
 mod own_model;
 mod reference;

@@ -1,0 +1,94 @@
+//! `report.html`: one page with no script, made from `metrics.jsonl`.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+
+use candle_core::{Error, Result};
+use minijinja::value::Serde;
+use minijinja::{Environment, context};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::chart::{Chart, Series, short};
+use crate::Trainer;
+use crate::output::failed;
+
+/// The ending also makes minijinja escape every value.
+const NAME: &str = "report.html";
+
+#[derive(Deserialize)]
+struct Line {
+    step: u64,
+    loss: Option<f64>,
+    eval_loss: Option<f64>,
+    grad_norm: Option<f64>,
+    learning_rate: Option<f64>,
+    tokens_per_s: Option<f64>,
+    peak_bytes: Option<u64>,
+}
+
+/// All steps so far, also those before a resume.
+fn read(path: &Path) -> std::io::Result<Vec<Line>> {
+    BufReader::new(File::open(path)?).lines().map(|line| Ok(serde_json::from_str(&line?)?)).collect()
+}
+
+pub(super) fn write(trainer: &Trainer, settings: &Map<String, Value>) -> Result<()> {
+    let folder = &trainer.config().output_dir;
+    let (path, partial) = (folder.join(NAME), folder.join(".report.partial"));
+    let lines = read(&folder.join("metrics.jsonl")).map_err(|error| failed(&path, error))?;
+    let page = render(trainer, settings, &lines).map_err(Error::wrap)?;
+    std::fs::write(&partial, page).and_then(|()| std::fs::rename(&partial, &path)).map_err(|error| failed(&path, error))
+}
+
+fn render(
+    trainer: &Trainer,
+    settings: &Map<String, Value>,
+    lines: &[Line],
+) -> std::result::Result<String, minijinja::Error> {
+    let series = |field: fn(&Line) -> Option<f64>| -> Series {
+        lines.iter().filter_map(|line| Some((line.step as f64, field(line)?))).collect()
+    };
+    let (loss, eval_loss) = (series(|line| line.loss), series(|line| line.eval_loss));
+    let throughput = series(|line| line.tokens_per_s);
+    let steps = lines.last().map_or(0, |line| line.step);
+    let chart = |series: &[&Series], from_zero| Chart::new(series, steps as f64, from_zero);
+    let charts = [
+        ("Loss", chart(&[&loss, &eval_loss], false)),
+        ("Learning rate", chart(&[&series(|line| line.learning_rate)], true)),
+        ("Tokens a second", chart(&[&throughput], true)),
+        ("Gradient norm, before clipping", chart(&[&series(|line| line.grad_norm)], true)),
+    ];
+    let mut speeds: Vec<f64> = throughput.iter().map(|point| point.1.round()).collect();
+    speeds.sort_by(f64::total_cmp);
+    let figures = [
+        ("first loss", loss.first().map(|point| short(point.1))),
+        ("last loss", loss.last().map(|point| short(point.1))),
+        ("last evaluation loss", eval_loss.last().map(|point| short(point.1))),
+        ("tokens a second, median", speeds.get(speeds.len() / 2).copied().map(short)),
+        ("peak memory", lines.iter().filter_map(|line| line.peak_bytes).max().map(size)),
+    ];
+    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let settings: Vec<_> =
+        settings.iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name, text(value))).collect();
+
+    let mut environment = Environment::new();
+    environment.add_filter("size", size);
+    let variables = context! {
+        model => trainer.config().model.as_str(),
+        version => env!("CARGO_PKG_VERSION"),
+        steps,
+        total_steps => trainer.total_steps(),
+        figures => Serde(&figures),
+        charts => Serde(&charts),
+        memory => Serde(&trainer.planner().estimate(&trainer.config().settings())),
+        settings => Serde(&settings),
+    };
+    environment.render_named_str(NAME, include_str!("report.html"), variables)
+}
+
+fn size(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog2() / 10).min(4);
+    let number = bytes as f64 / 1024f64.powi(power as i32);
+    format!("{number:.*} {}", usize::from(power > 0), ["B", "KiB", "MiB", "GiB", "TiB"][power as usize])
+}

@@ -1,0 +1,95 @@
+//! `candle-zero doctor`: what this build has, what it finds on the machine, and what is missing.
+
+use std::path::PathBuf;
+
+use candle_core::Result;
+use candle_zero::ZeroConfig;
+use candle_zero_train::Limits;
+use indicatif::HumanBytes;
+
+use crate::console::print_result;
+
+pub fn run() -> Result<()> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let memory = Limits::of_machine(&ZeroConfig::stage3(), false, 1, None)?.host;
+    let mut lines = vec![
+        (
+            "candle-zero",
+            format!("{} on {} {}", env!("CARGO_PKG_VERSION"), std::env::consts::OS, std::env::consts::ARCH),
+        ),
+        ("CPU", format!("{cores} cores{}", vector_instructions())),
+        ("memory", memory.map_or("unknown".to_owned(), |bytes| format!("{}, with swap", HumanBytes(bytes)))),
+        ("disk offload", (if cfg!(target_os = "linux") { "yes" } else { "no: it needs Linux" }).to_owned()),
+        ("stock models", feature(cfg!(feature = "stock"), "stock", None)),
+        ("CUDA", feature(cfg!(feature = "cuda"), "cuda", Some(("nvcc", "the CUDA toolkit and NCCL")))),
+        ("NVIDIA driver", driver().unwrap_or("none found".to_owned())),
+    ];
+    #[cfg(feature = "cuda")]
+    lines.extend(gpus());
+    lines.push((
+        "MPI",
+        feature(cfg!(feature = "mpi"), "mpi", Some(("mpicc", "Open MPI's or MPICH's development files"))),
+    ));
+    let launchers: Vec<_> = ["torchrun", "mpirun", "srun"].into_iter().filter(|name| on_path(name).is_some()).collect();
+    lines.push(("launchers", if launchers.is_empty() { "none on PATH".to_owned() } else { launchers.join(", ") }));
+    // Names only: a token is a secret, and an endpoint may hold one.
+    let variables = ["HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT", "HF_TOKEN", "HF_HUB_OFFLINE"];
+    let set: Vec<_> = variables.into_iter().filter(|name| std::env::var_os(name).is_some()).collect();
+    lines.push(("Hub variables", if set.is_empty() { "none set".to_owned() } else { set.join(", ") }));
+    lines.iter().try_for_each(|(name, finding)| print_result(format_args!("{name:15}{finding}")))
+}
+
+/// `needs` is a program that the feature's build calls, and what to install to get it.
+fn feature(is_built: bool, name: &str, needs: Option<(&str, &str)>) -> String {
+    if is_built {
+        return "in this build".to_owned();
+    }
+    let tools = needs.map(|(program, package)| match on_path(program) {
+        Some(path) => format!(" (found {})", path.display()),
+        None => format!(" (first install {package}: there is no {program} on PATH)"),
+    });
+    format!("not in this build: `cargo build --release --features {name}`{}", tools.unwrap_or_default())
+}
+
+fn on_path(program: &str) -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join(program)).find(|path| path.is_file())
+}
+
+fn vector_instructions() -> &'static str {
+    #[cfg(target_arch = "x86_64")]
+    match (is_x86_feature_detected!("avx512f"), is_x86_feature_detected!("avx2")) {
+        (true, _) => ", AVX-512",
+        (false, true) => ", AVX2",
+        (false, false) => ", without AVX2: CPU ranks will be slow",
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    ""
+}
+
+fn driver() -> Option<String> {
+    let text = std::fs::read_to_string("/proc/driver/nvidia/version").ok()?;
+    let is_version = |word: &&str| word.contains('.') && word.starts_with(|first: char| first.is_ascii_digit());
+    text.split_whitespace().find(is_version).map(str::to_owned)
+}
+
+#[cfg(feature = "cuda")]
+fn gpus() -> Vec<(&'static str, String)> {
+    use candle_core::cuda::cudarc::driver::{CudaContext, DriverError};
+    use candle_core::cuda::cudarc::nccl::result::get_nccl_version;
+
+    let describe = |ordinal| -> std::result::Result<String, DriverError> {
+        let gpu = CudaContext::new(ordinal)?;
+        let ((major, minor), memory) = (gpu.compute_capability()?, HumanBytes(gpu.total_mem()? as u64));
+        let verdict = if major < 8 { ": too old, the kernels need 8.0" } else { "" };
+        Ok(format!("{ordinal}: {}, {memory}, compute capability {major}.{minor}{verdict}", gpu.name()?))
+    };
+    let line =
+        |ordinal| ("GPU", describe(ordinal).unwrap_or_else(|error| format!("{ordinal}: cannot be opened: {error}")));
+    let mut lines: Vec<_> = (0..candle_zero_kernels::cuda::device_count()).map(line).collect();
+    if lines.is_empty() {
+        lines.push(("GPU", "none is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES".to_owned()));
+    }
+    let version = get_nccl_version().map(|code| format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100));
+    lines.push(("NCCL", version.unwrap_or_else(|error| format!("does not answer: {error:?}"))));
+    lines
+}

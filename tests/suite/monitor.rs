@@ -1,0 +1,1 @@
+//! TensorBoard's events and the report.
