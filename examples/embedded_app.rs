@@ -86,7 +86,7 @@ fn train(data: &[Point], on_step: impl Fn(&Step) -> ControlFlow<()> + Sync) -> R
         let mut zero = Engine::new(config.clone(), group.clone())?;
         let model = zero.load(&Weights::random(), Classifier::new)?;
         loop {
-            for batch in group.micro_batches(data, 64) {
+            for batch in zero.micro_batches(data, 64) {
                 let labels: Vec<_> = batch.rows().iter().map(|point| Some(point.is_inside.into())).collect();
                 let loss_sum = model.head.cross_entropy_sum(&model.features(batch.rows(), zero.device())?, &labels)?;
                 zero.backward(&loss_sum, batch.count(labels.len()))?;

@@ -55,7 +55,7 @@ fn train(group: Group) -> Result<()> {
 
     for _ in 0..200 {
         // ZeRO: this rank's part of the batch
-        for batch in group.micro_batches(&points, 34) {
+        for batch in zero.micro_batches(&points, 34) {
             let x = Tensor::new(batch.rows(), &Device::Cpu)?.unsqueeze(1)?;
             let loss = (net.forward(&x)? - (&x * 3.0)?.sin()?)?.sqr()?.sum_all()?; // ZeRO: a sum, not a mean
             zero.backward(&loss, batch.count(batch.rows().len()))?; // ZeRO: was loss.backward()

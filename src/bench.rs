@@ -111,15 +111,16 @@ impl<'a> Bench<'a> {
         };
         let on_gpu = launch.device == DeviceKind::Cuda;
         let mut config = flags.step.zero_config(flags.compute.dtype(launch.device), launch.ranks, offload);
-        config.adapt(!on_gpu, launch.ranks)?.iter().for_each(|notice| tracing::warn!("{notice}"));
         config.recompute |= workload.recompute;
+        config.adapt(!on_gpu, launch.ranks)?.iter().for_each(|notice| tracing::warn!("{notice}"));
         // The timed steps, perhaps twice, and one that is profiled.
         let steps = usize::from(flags.warmup) + flags.steps * (1 + usize::from(flags.slow_collectives.is_some())) + 1;
         config.schedule =
             LrSchedule::new(flags.step.optimizer.decay(), flags.step.optimizer.warmup_steps, steps as u64)?;
         let rows_each = flags.step.per_device_train_batch_size.unwrap_or(workload.rows.get());
         let accumulation = flags.step.gradient_accumulation_steps.unwrap_or(workload.accumulate.get());
-        let rows = rows_each.saturating_mul(accumulation).saturating_mul(launch.ranks);
+        let accumulation = flags.step.memory.accumulation(accumulation, launch.ranks);
+        let rows = rows_each.saturating_mul(accumulation).saturating_mul(launch.ranks / config.sequence_parallel);
         if rows.saturating_mul(workload.tokens_a_row()) > MAX_TOKENS {
             bail!("{}: a step can have at most {MAX_TOKENS} tokens", flags.name);
         }

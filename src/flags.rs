@@ -138,7 +138,7 @@ impl StepFlags {
     /// `offload` is the optimizer's and the weights' placement where no flag gives it.
     pub fn zero_config(&self, dtype: DType, ranks: usize, offload: [Placement; 2]) -> ZeroConfig {
         let mut config = ZeroConfig::new(Stage::ALL[usize::from(self.stage.unwrap_or(3))]);
-        self.memory.apply(&mut config, offload, self.stage.is_some());
+        self.memory.apply(&mut config, offload, ranks, self.stage.is_some());
         self.optimizer.apply(&mut config);
         let places = [config.offload_optimizer, config.offload_weights];
         if ranks == 1 && self.stage.is_some_and(|stage| stage > 0) {

@@ -6,6 +6,8 @@ use candle_zero::{Placement, ZeroConfig};
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 
+use crate::flags::count;
+
 #[derive(Clone, Copy, ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
 enum Place {
@@ -79,12 +81,45 @@ pub struct MemoryFlags {
     #[arg(long, num_args = 0..=1, default_value = "false", default_missing_value = "true", hide_default_value = true)]
     #[arg(action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new(), value_name = "BOOL", hide_possible_values = true)]
     pub gradient_checkpointing: bool,
+    /// Recompute only the first N layers
+    #[arg(long, value_name = "N", value_parser = count)]
+    recompute_layers: Option<usize>,
+    /// Recompute, but keep attention's output, so that attention runs once
+    #[arg(long)]
+    keep_attention: bool,
+    /// Recompute, and keep the layers' inputs there until their backward [default: none, or cpu without a value]
+    #[arg(long, ignore_case = true, num_args = 0..=1, default_missing_value = "cpu")]
+    offload_activations: Option<Place>,
+    /// Run the feed-forward network and the loss on N tokens at a time
+    #[arg(long, value_name = "N", value_parser = count)]
+    tile_tokens: Option<usize>,
+    /// All ranks share each micro-batch's tokens, and take their micro-batches in turn: the global batch stays
+    #[arg(long)]
+    partition_activations: bool,
+    /// Groups of N ranks share each micro-batch's tokens, and count as one rank in the global batch
+    #[arg(long, value_name = "N", value_parser = count)]
+    sequence_parallel_size: Option<usize>,
 }
 
 impl MemoryFlags {
+    /// The micro-batches of a step, from those that each rank would run on its own.
+    pub fn accumulation(&self, own: usize, ranks: usize) -> usize {
+        if self.partition_activations { own.saturating_mul(self.sharers(ranks).min(ranks)) } else { own }
+    }
+
+    fn sharers(&self, ranks: usize) -> usize {
+        // On one rank the engine is to say why the setting has no effect.
+        self.sequence_parallel_size.unwrap_or(if self.partition_activations { ranks.max(2) } else { 1 })
+    }
+
     /// `offload` is the optimizer's and the weights' placement where no flag gives it.
-    pub fn apply(&self, config: &mut ZeroConfig, offload: [Placement; 2], stage_given: bool) {
+    pub fn apply(&self, config: &mut ZeroConfig, offload: [Placement; 2], ranks: usize, stage_given: bool) {
+        let plain = config.clone();
+        (config.recompute_layers, config.keep_attention) = (self.recompute_layers, self.keep_attention);
+        config.offload_activations = self.offload_activations.map_or(Placement::Device, Into::into);
+        (config.tile_tokens, config.sequence_parallel) = (self.tile_tokens, self.sharers(ranks));
         config.recompute = self.gradient_checkpointing;
+        let saves_activations = *config != plain;
         config.offload_optimizer = self.offload_optimizer.map_or(offload[0], Into::into);
         config.offload_weights = self.offload_param.map_or(offload[1], Into::into);
         config.offload_share = self.offload_share.unwrap_or(config.offload_share);
@@ -92,10 +127,14 @@ impl MemoryFlags {
         let places = [config.offload_optimizer, config.offload_weights];
         let places_given =
             self.offload_optimizer.is_some() || self.offload_param.is_some() || self.offload_share.is_some();
-        if self.auto && (places_given || stage_given || self.gradient_checkpointing) {
-            tracing::warn!("--auto replaces the given stage, recompute and offload");
+        if self.auto && (places_given || stage_given || saves_activations) {
+            tracing::warn!("--auto replaces the given stage, offload and settings for activations");
         }
-        if !self.auto && self.nvme_path.is_some() && !places.contains(&Placement::Disk) {
+        if !self.auto
+            && self.nvme_path.is_some()
+            && !places.contains(&Placement::Disk)
+            && config.offload_activations != Placement::Disk
+        {
             tracing::warn!("--nvme-path has no effect: nothing is offloaded to nvme");
         }
         if self.offload_share.is_some() && places == [Placement::Device; 2] {

@@ -55,7 +55,8 @@ impl RunFlags {
         config.auto = self.step.memory.auto;
         config.host_memory_limit = self.step.memory.host_memory_limit;
         config.batch_size = self.step.per_device_train_batch_size.unwrap_or(config.batch_size);
-        config.accumulation = self.step.gradient_accumulation_steps.unwrap_or(config.accumulation);
+        let accumulation = self.step.gradient_accumulation_steps.unwrap_or(config.accumulation);
+        config.accumulation = self.step.memory.accumulation(accumulation, launch.ranks);
         config.epochs = self.num_train_epochs.unwrap_or(config.epochs);
         config.max_steps = self.max_steps.map(|steps| steps as u64);
         config.decay = self.step.optimizer.decay();

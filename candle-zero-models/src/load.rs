@@ -1,27 +1,27 @@
-//! A micro-batch's size, and the memory that its activations take.
+//! A micro-batch's size, and what its activations cost.
 
-use candle_core::DType;
+use candle_zero::ZeroConfig;
 
-/// One rank's micro-batch.
+/// One micro-batch, and how it runs.
 #[derive(Clone, Copy, Debug)]
-pub struct Load {
-    /// Of all its rows.
+pub struct Load<'a> {
+    /// Its rows.
+    pub rows: u64,
+    /// Of all its rows, before ranks share them.
     pub input_tokens: u64,
     /// Of an encoder-decoder's targets.
     pub target_tokens: u64,
-    /// The compute type.
-    pub dtype: DType,
-    /// Whether blocks are recomputed.
-    pub recompute: bool,
+    /// The compute type, and the settings for activations.
+    pub zero: &'a ZeroConfig,
     /// Whether it runs on a GPU.
     pub on_gpu: bool,
 }
 
-/// Bytes. The peak is `kept` plus the larger of `head` and `layer`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// One rank's bytes. The peak is `kept` plus the larger of `head` and `layer`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Activations {
-    /// What the forward has saved when it ends.
+    /// What the forward has saved on the device when it ends.
     pub kept: u64,
     /// What the loss takes beyond that.
     pub head: u64,
@@ -29,4 +29,10 @@ pub struct Activations {
     pub layer: u64,
     /// All that is left in the backward of the layer that comes last.
     pub last_layer: u64,
+    /// What the forward has saved off the device.
+    pub offloaded: u64,
+    /// The number of layers that can be recomputed.
+    pub layers: usize,
+    /// The price of the saving: the arithmetic operations that the backward does again.
+    pub redone_operations: f64,
 }

@@ -82,7 +82,7 @@ impl Model {
     /// Runs the batch forward.
     pub fn loss(&self, batch: &Batch) -> Result<Loss> {
         if batch.samples.is_empty() {
-            bail!("a batch needs a sample: `Group::micro_batches` gives every rank one");
+            bail!("a batch needs a sample: `Engine::micro_batches` gives every rank one");
         }
         batch.samples.iter().try_for_each(|sample| self.spec.check_sample(sample))?;
         let targets = batch.samples.iter().map(|sample| self.spec.task().targets(sample)).sum();

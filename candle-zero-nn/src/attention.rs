@@ -22,8 +22,19 @@ pub fn fused(q: &Tensor, k: &Tensor, v: &Tensor, scale: f32, causal: bool, windo
     let ((batch, queries, heads, head_dim), (_, keys, kv_heads, _)) = (q.dims4()?, k.dims4()?);
     let segments = |length| Segments::new(&vec![length; batch], q.device());
     let (queries, keys) = (segments(queries)?, segments(keys)?);
-    let attention =
-        Attention { heads, kv_heads, head_dim, scale, queries, keys, causal, window, bias: None, dropout: None };
+    let attention = Attention {
+        heads,
+        first_head: 0,
+        kv_heads,
+        head_dim,
+        scale,
+        queries,
+        keys,
+        causal,
+        window,
+        bias: None,
+        dropout: None,
+    };
     let packed = |part: &Tensor| part.dims4().and_then(|(b, t, h, d)| part.detach().reshape((b * t, h * d)));
     let (qkv, shapes) =
         (Qkv { q: packed(q)?, k: packed(k)?, v: packed(v)? }, [q, k, v].map(|part| part.shape().clone()));

@@ -95,7 +95,9 @@ impl TrainConfig {
 
     /// The rows of one step.
     pub fn global_batch(&self) -> usize {
-        self.batch_size.saturating_mul(self.accumulation).saturating_mul(self.ranks)
+        self.batch_size
+            .saturating_mul(self.accumulation)
+            .saturating_mul(self.ranks / self.zero.sequence_parallel.clamp(1, self.ranks.max(1)))
     }
 
     /// The part that a [`Planner`](crate::Planner) reads and chooses.

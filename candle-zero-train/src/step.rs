@@ -18,7 +18,7 @@ pub fn train_step<Row: Clone, Samples: IntoIterator<Item = (Sample, u64)>>(
     rows_each: usize,
     samples_of: impl Fn(&Row) -> Samples,
 ) -> Result<Step> {
-    let mut micro_batches = engine.group().micro_batches(rows, rows_each).into_iter().peekable();
+    let mut micro_batches = engine.micro_batches(rows, rows_each).into_iter().peekable();
     while let Some(micro_batch) = micro_batches.next() {
         let forward = profile::span(Kind::Phase, "forward");
         let loss = model.loss(&Batch::training(micro_batch.rows().iter().flat_map(&samples_of)))?;
@@ -36,12 +36,12 @@ pub fn train_step<Row: Clone, Samples: IntoIterator<Item = (Sample, u64)>>(
 pub fn evaluate(engine: &Engine, model: &Model, dataset: &Dataset, rows_each: usize) -> Result<f64> {
     let rows: Vec<usize> = (0..dataset.len()).collect();
     let (mut loss_sum, mut targets) = (0.0, 0);
-    for micro_batch in engine.group().micro_batches(&rows, rows_each) {
+    for micro_batch in engine.micro_batches(&rows, rows_each) {
         let batch = Batch::evaluation(micro_batch.rows().iter().map(|&row| dataset.sample(row)));
         let loss = engine.no_grad(|| model.loss(&batch))?;
         if !micro_batch.is_filler() {
             loss_sum += f64::from(loss.sum.to_scalar::<f32>()?);
-            targets += loss.targets;
+            targets += if micro_batch.is_repeat() { 0 } else { loss.targets };
         }
     }
     let sums = engine.group().sum(&[loss_sum, targets as f64])?;

@@ -53,6 +53,16 @@ pub struct ZeroConfig {
     pub prefetch: usize,
     /// Keep only each unit's inputs, and run its forward again for its backward.
     pub recompute: bool,
+    /// Recompute only so many blocks, the first that a forward runs. This and the next two settings turn `recompute` on.
+    pub recompute_layers: Option<usize>,
+    /// Also keep the output of a tuned block's attention, so that its second run skips that.
+    pub keep_attention: bool,
+    /// The place of what recomputed blocks keep, between their forward and their backward.
+    pub offload_activations: Placement,
+    /// Tuned blocks run their feed-forward network and their loss on so many tokens at a time.
+    pub tile_tokens: Option<usize>,
+    /// So many consecutive ranks run the same micro-batch of a tuned model, each on a part of its tokens.
+    pub sequence_parallel: usize,
     /// The place of master weights, moments and gradient shards. Off the device, the host does the update.
     pub offload_optimizer: Placement,
     /// The place of the weights' shards. On several ranks, only stage 3 can offload them.
@@ -90,6 +100,11 @@ impl ZeroConfig {
             dtype: DType::F32,
             prefetch: 1,
             recompute: false,
+            recompute_layers: None,
+            keep_attention: false,
+            offload_activations: Placement::Device,
+            tile_tokens: None,
+            sequence_parallel: 1,
             offload_optimizer: Placement::Device,
             offload_weights: Placement::Device,
             offload_share: 1.0,
@@ -118,7 +133,12 @@ impl ZeroConfig {
     }
 
     pub(crate) fn uses_disk(&self) -> bool {
-        [self.offload_optimizer, self.offload_weights].contains(&Placement::Disk)
+        [self.offload_optimizer, self.offload_weights, self.offload_activations].contains(&Placement::Disk)
+    }
+
+    /// Gradients are summed in f32. Where nothing is, over ranks, micro-batches or tiles, they stay in the compute type.
+    pub(crate) fn gradient_dtype(&self, ranks: usize, is_only_micro_batch: bool) -> DType {
+        if ranks == 1 && is_only_micro_batch && self.tile_tokens.is_none() { self.dtype } else { DType::F32 }
     }
 
     /// Drops, with a notice each, the settings that cannot act on the CPU, and fails if the rest cannot run on `ranks`
@@ -133,6 +153,7 @@ impl ZeroConfig {
         if places.into_iter().filter(|place| on_cpu && **place == Placement::Host).map(std::mem::take).count() > 0 {
             notices.push("offload to host memory has no effect: a CPU rank's state is there already");
         }
+        self.adapt_activations(on_cpu, ranks, &mut notices)?;
         if self.offload_weights != Placement::Device {
             if ranks > 1 && self.stage != Stage::Weights {
                 bail!("weights can be offloaded only at stage 3, where they are sharded");
@@ -147,7 +168,38 @@ impl ZeroConfig {
         Ok(notices)
     }
 
+    fn adapt_activations(&mut self, on_cpu: bool, ranks: usize, notices: &mut Vec<&'static str>) -> Result<()> {
+        if on_cpu && self.offload_activations == Placement::Host {
+            self.offload_activations = Placement::Device;
+            notices
+                .push("offloading activations to host memory has no effect on the CPU: offload them to nvme instead");
+        }
+        if self.offload_activations != Placement::Device && !self.recompute {
+            notices.push("offloading activations turns recompute on: the blocks' inputs are what is offloaded");
+        }
+        self.recompute |=
+            self.recompute_layers.is_some() || self.keep_attention || self.offload_activations != Placement::Device;
+        if ranks == 1 && std::mem::replace(&mut self.sequence_parallel, 1) > 1 {
+            notices.push(
+                "activations are not partitioned: one rank has none to share them with. Use more ranks, or recompute, \
+                 tiles and activation offload",
+            );
+        }
+        if !ranks.is_multiple_of(self.sequence_parallel) {
+            bail!("the sequence-parallel size, {}, must divide the number of ranks, {ranks}", self.sequence_parallel);
+        }
+        Ok(())
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
+        let counts = [
+            ("recompute_layers", self.recompute_layers),
+            ("tile_tokens", self.tile_tokens),
+            ("sequence_parallel", Some(self.sequence_parallel)),
+        ];
+        if let Some((name, _)) = counts.iter().find(|(_, count)| *count == Some(0)) {
+            bail!("{name} must be at least 1");
+        }
         if !(0.0..=1.0).contains(&self.offload_share) {
             bail!("offload_share must be from 0 to 1, not {}", self.offload_share);
         }

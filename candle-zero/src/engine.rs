@@ -96,6 +96,8 @@ impl Engine {
 
     /// Adds the gradient of one micro-batch. `loss_sum` is the *sum* of the loss over its `targets` targets: the step
     /// divides by the targets of all ranks and micro-batches. With no targets, the loss is ignored.
+    ///
+    /// Ranks that share a micro-batch each give their part of its loss, and all of its targets.
     pub fn backward(&mut self, loss_sum: &Tensor, targets: usize) -> Result<()> {
         self.run_backward(loss_sum, targets, false)
     }
@@ -116,9 +118,9 @@ impl Engine {
         }
         let _span = profile::span(Kind::Phase, "backward");
         let is_alone = self.group().size() == 1;
-        let nothing_is_summed = is_alone && is_last && self.tally.micro_batches == 0;
+        let is_only = is_last && self.tally.micro_batches == 0;
         let backward = Backward {
-            gradient_dtype: if nothing_is_summed { self.dtype() } else { DType::F32 },
+            gradient_dtype: self.runtime.config.gradient_dtype(self.group().size(), is_only),
             defers: is_alone || (!is_last && self.runtime.config.stage < Stage::Gradients),
         };
         self.runtime.units()?.backward = Some(backward);
@@ -127,9 +129,12 @@ impl Engine {
         self.runtime.units()?.backward = None;
         collected?;
         self.runtime.units()?.reduce_leftovers(backward)?;
+        if self.progress.steps == 0 && self.tally.micro_batches == 0 && self.group().rank() == 0 {
+            self.runtime.recompute.idle_setting(&self.runtime.config).inspect(|notice| tracing::warn!("{notice}"));
+        }
         self.tally.micro_batches += 1;
         if targets > 0 {
-            self.tally.targets += targets;
+            self.tally.targets += if self.runtime.cuts.sharers.rank() == 0 { targets } else { 0 };
             let accumulate = self.tally.loss_sum.is_some();
             let sum = self.tally.loss_sum.take().map_or_else(|| kernels::empty(1, DType::F32, self.device()), Ok)?;
             let loss = loss_sum.detach().flatten_all()?.to_dtype(DType::F32)?;

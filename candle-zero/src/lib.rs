@@ -20,6 +20,7 @@
 mod blueprint;
 mod chain;
 mod config;
+mod cuts;
 mod dropout;
 mod engine;
 mod export;
@@ -39,6 +40,7 @@ mod offload;
 mod op;
 pub mod optimizer;
 mod param;
+mod recompute;
 mod residency;
 mod runtime;
 mod schedule;
@@ -54,6 +56,7 @@ mod writer;
 
 pub use blueprint::Blueprint;
 pub use config::{Placement, Stage, ZeroConfig};
+pub use cuts::{sequence_group, tile_tokens};
 pub use dropout::{next_dropout, with_sample_keys};
 pub use engine::Engine;
 pub use footprint::{Bytes, StateBytes};

@@ -161,5 +161,6 @@ pub(crate) fn declare<M>(
     let _scope = Scope(LOADING.replace(Some(runtime.clone())));
     let backend = Box::new(Backend { runtime: runtime.clone(), weights: weights.clone() });
     let vb = VarBuilder::from_backend(backend, runtime.config.dtype, runtime.group.device().clone());
-    build(vb).map_err(storage::explain)
+    let model = build(vb).map_err(storage::explain)?;
+    runtime.cuts.check_honoured(&runtime.config).map(|()| model)
 }

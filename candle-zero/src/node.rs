@@ -1,7 +1,6 @@
 //! Runs a block on gathered weights, and makes it one node of candle's graph.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use candle_core::{Result, Tensor, bail};
 use candle_zero_kernels::profile::{self, Kind, Span};
@@ -20,6 +19,8 @@ pub struct Needs {
     pub backward: bool,
     /// Which inputs need a gradient.
     pub input_grads: Vec<bool>,
+    /// What [`Block::attention_of`] gave after the first run, if this is the second and it was asked.
+    pub kept: Vec<Tensor>,
 }
 
 /// A computation on sharded weights that brings its own backward. Run it with [`apply`].
@@ -33,6 +34,11 @@ pub trait Block: Send + Sync + 'static {
     /// Whether recompute applies. It saves nothing for a block that keeps only its inputs.
     fn recomputes(&self) -> bool {
         true
+    }
+
+    /// Under [`keep_attention`](crate::ZeroConfig::keep_attention): the tensors that spare a second run its attention.
+    fn attention_of(&self, _saved: Self::Saved) -> Vec<Tensor> {
+        Vec::new()
     }
 
     /// The outputs, each with storage of its own that nothing else holds, since the engine takes it over.
@@ -55,8 +61,8 @@ pub(crate) fn apply_if<B: Block>(block: B, inputs: &[&Tensor], trains: bool) -> 
     let runtime = site.runtime.clone();
     let input_grads: Vec<bool> = inputs.iter().map(|input| input.track_op() && input.dtype().is_float()).collect();
     let joins_graph = runtime.is_tracking() && (trains || input_grads.contains(&true));
-    let recomputes = runtime.config.recompute && block.recomputes();
-    let needs = Needs { outputs: true, backward: joins_graph && !recomputes, input_grads };
+    let recomputes = block.recomputes() && runtime.recompute.wants_more();
+    let needs = Needs { outputs: true, backward: joins_graph && !recomputes, input_grads, kept: Vec::new() };
     let detached: Vec<Tensor> = inputs.iter().map(|input| input.detach()).collect();
 
     let running = site.enter()?;
@@ -68,12 +74,17 @@ pub(crate) fn apply_if<B: Block>(block: B, inputs: &[&Tensor], trains: bool) -> 
 
     let tracked: Vec<_> = inputs.iter().copied().enumerate().filter(|(index, _)| needs.input_grads[*index]).collect();
     let awaited = site.await_gradients()?;
-    runtime.has_recomputed.fetch_or(recomputes, Ordering::Relaxed);
-    let saved = if recomputes { Err(detached) } else { Ok(saved) };
+    let saved = match (recomputes, runtime.config.keep_attention) {
+        (false, _) => Ok(saved),
+        (true, true) => Err(runtime.recompute.keep(inputs, block.attention_of(saved))?),
+        (true, false) => Err(runtime.recompute.keep(inputs, Vec::new())?),
+    };
     let backward = move |output_grads| {
         let running = site.enter()?;
-        let again = Needs { outputs: false, backward: true, ..needs };
-        let saved = saved.or_else(|inputs| block.forward(&inputs, &again).map(|(_, saved)| saved))?;
+        let saved = saved.or_else(|kept| {
+            let (inputs, kept) = kept.take()?;
+            block.forward(&inputs, &Needs { outputs: false, backward: true, kept, ..needs }).map(|(_, saved)| saved)
+        })?;
         let input_grads = block.backward(saved, output_grads)?;
         drop((running, awaited));
         site.units.iter().try_for_each(|&unit| site.runtime.units()?.after_backward_of(unit))?;

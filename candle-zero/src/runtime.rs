@@ -8,7 +8,9 @@ use candle_core::{DType, Error, Result, Tensor, Var};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use crate::chain::Outlets;
+use crate::cuts::Cuts;
 use crate::loading::Registry;
+use crate::recompute::Recompute;
 use crate::units::Units;
 use crate::{Group, ZeroConfig};
 
@@ -22,16 +24,29 @@ pub(crate) struct Runtime {
     pub outlets: Outlets,
     units: Mutex<Option<Units>>,
     tracking: AtomicBool,
-    /// Whether recompute has applied to any block.
+    pub recompute: Recompute,
     pub has_recomputed: AtomicBool,
+    pub cuts: Cuts,
 }
 
 impl Runtime {
     pub fn new(config: ZeroConfig, group: Group) -> Result<Arc<Self>> {
         let anchor = Var::zeros((), DType::F32, group.device())?.into_inner();
-        let (registry, outlets, units, has_recomputed) = Default::default();
+        let (registry, outlets, units) = Default::default();
+        let (recompute, cuts) = (Recompute::new(&config, group.device()), Cuts::new(&config, &group)?);
         let tracking = AtomicBool::new(true);
-        Ok(Arc::new(Self { config, group, anchor, registry, outlets, units, tracking, has_recomputed }))
+        Ok(Arc::new(Self {
+            config,
+            group,
+            anchor,
+            registry,
+            outlets,
+            units,
+            tracking,
+            recompute,
+            has_recomputed: true.into(),
+            cuts,
+        }))
     }
 
     pub fn install(&self, units: Units) {

@@ -1,12 +1,13 @@
 //! Gives each rank its rows of a global batch.
 
-use crate::Group;
+use crate::Engine;
 
 /// One rank's rows for one forward and backward.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MicroBatch<T> {
     rows: Vec<T>,
     filler: bool,
+    repeat: bool,
 }
 
 impl<T> MicroBatch<T> {
@@ -20,6 +21,11 @@ impl<T> MicroBatch<T> {
         self.filler
     }
 
+    /// Whether a lower rank has the same rows, and computes another part of their loss.
+    pub fn is_repeat(&self) -> bool {
+        self.repeat
+    }
+
     /// What to pass to [`Engine::backward`](crate::Engine::backward) when the rows have `targets` targets:
     /// that number, or 0 for a filler, which makes the engine ignore its loss.
     pub fn count(&self, targets: usize) -> usize {
@@ -27,20 +33,23 @@ impl<T> MicroBatch<T> {
     }
 }
 
-impl Group {
+impl Engine {
     /// This rank's micro-batches, of at most `rows_each` rows, for one step over `rows`.
     ///
-    /// All ranks pass the same `rows` and get equally many micro-batches. Each row counts on exactly one rank, however
-    /// unevenly they divide; a rank that is left without a row gets a filler.
+    /// All ranks pass the same `rows` and get equally many micro-batches. Each row counts exactly once, however
+    /// unevenly they divide; a rank that is left without a row gets a filler. The ranks of a
+    /// [`sequence_group`](crate::sequence_group) get the same rows.
     pub fn micro_batches<T: Clone>(&self, rows: &[T], rows_each: usize) -> Vec<MicroBatch<T>> {
-        share(rows, rows_each, self.rank(), self.size())
+        let (group, sharers) = (self.group(), &self.runtime.cuts.sharers);
+        let own = share(rows, rows_each, group.rank() / sharers.size(), group.size() / sharers.size());
+        own.into_iter().map(|batch| MicroBatch { repeat: sharers.rank() > 0, ..batch }).collect()
     }
 }
 
 fn share<T: Clone>(rows: &[T], rows_each: usize, rank: usize, ranks: usize) -> Vec<MicroBatch<T>> {
     let own_part = |round: &[T]| match &round[round.len() * rank / ranks..round.len() * (rank + 1) / ranks] {
-        [] => MicroBatch { rows: round[..1].to_vec(), filler: true },
-        own => MicroBatch { rows: own.to_vec(), filler: false },
+        [] => MicroBatch { rows: round[..1].to_vec(), filler: true, repeat: false },
+        own => MicroBatch { rows: own.to_vec(), filler: false, repeat: false },
     };
     rows.chunks(rows_each.max(1).saturating_mul(ranks)).map(own_part).collect()
 }

@@ -45,6 +45,7 @@ fn attention(criterion: &mut Criterion) {
     let (queries, keys) = (segments.clone(), segments);
     let op = Attention {
         heads: 9,
+        first_head: 0,
         kv_heads: 3,
         head_dim: 64,
         scale: 0.125,

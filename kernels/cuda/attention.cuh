@@ -71,6 +71,7 @@ struct Problem {
     int min_distance, max_distance;
     uint32_t place, threshold;
     float scale, keep_scale;
+    int first_head;
 
     INLINE int group() const { return heads / kv_heads; }
     INLINE int bias_entry(int head, int distance) const {
@@ -80,6 +81,11 @@ struct Problem {
 
 // The column of the dropout mask. `src/attention/mod.rs` has the same rule.
 INLINE uint32_t mask_column(int head, int key) { return (uint32_t(head) << 22) + key; }
+
+// A token's seed, moved along its row of the mask to the first head, so that the loops count heads from 0.
+INLINE uint32_t mask_seed(const Problem& p, int token) {
+    return dropout_row_seed(p.token_keys[token], p.place) + mask_column(p.first_head, 0) / 2 * DROPOUT_GOLDEN;
+}
 
 // The statistics are what key_grad needs to know of each query and head. Each sample is padded to whole tiles, and each
 // 8 queries have 8 log-sum-exps, 8 deltas (the output times its gradient) and 8 dropout seeds: one aligned copy fetches

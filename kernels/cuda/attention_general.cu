@@ -115,7 +115,7 @@ INLINE float exponent(const Problem& p, const Work& w, int head, int query, int 
 
 INLINE float dropout_factor(const Problem& p, const Work& w, int head, int query, int key) {
     if (!p.token_keys || query >= w.query_length) return 1.f;
-    const uint32_t seed = dropout_row_seed(p.token_keys[w.query_start + query], p.place);
+    const uint32_t seed = mask_seed(p, w.query_start + query);
     return dropout_keeps(seed, mask_column(head, key), p.threshold) ? p.keep_scale : 0.f;
 }
 

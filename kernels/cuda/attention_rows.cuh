@@ -5,7 +5,7 @@
 template <Extras EXTRAS>
 INLINE uint32_t row_seed(const Problem& p, const Work& w, int query) {
     if (EXTRAS != ALL || !p.token_keys || query >= w.query_length) return 0;
-    return dropout_row_seed(p.token_keys[w.query_start + query], p.place);
+    return mask_seed(p, w.query_start + query);
 }
 
 // The forward pass of the 16 queries from `row`: a softmax that takes the keys a block at a time.

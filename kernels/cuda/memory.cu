@@ -22,6 +22,23 @@ INLINE void store_scaled(const S* source, const float* scale, T* out, bool accum
     });
 }
 
+template <typename T>
+INLINE void store_rows(const T* source, T* out, bool accumulate, size_t rows, size_t width, size_t source_stride,
+                       size_t out_stride) {
+    const bool packed = aligned(source, out) && source_stride % PACK == 0 && out_stride % PACK == 0;
+    for_matrix(rows, width, packed, [&](auto lanes, size_t row, size_t column) {
+        constexpr int N = decltype(lanes)::N;
+        store_or_add(out + row * out_stride + column, load<N>(source + row * source_stride + column), accumulate);
+    });
+}
+
+#define STORE_ROWS(T)                                                                                                \
+    KERNEL store_rows_##T(const T* source, T* out, bool accumulate, size_t rows, size_t width, size_t source_stride, \
+                          size_t out_stride) {                                                                       \
+        store_rows(source, out, accumulate, rows, width, source_stride, out_stride);                                 \
+    }
+FOR_EACH_TYPE(STORE_ROWS)
+
 #define FILL(T) \
     KERNEL fill_##T(T* out, float value, size_t count) { fill(out, value, count); }
 FOR_EACH_TYPE(FILL)

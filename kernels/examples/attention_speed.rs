@@ -63,6 +63,7 @@ impl Workload {
         let token_keys = Tensor::arange(0, tokens as u32, device)?;
         let attention = Attention {
             heads,
+            first_head: 0,
             kv_heads,
             head_dim,
             scale: (head_dim as f32).powf(-0.5),

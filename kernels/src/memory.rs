@@ -101,6 +101,36 @@ fn store_on_cpu<S: Element, O: Element>(source: &Tensor, scale: f32, target: &Ta
     })
 }
 
+impl Target {
+    /// `self (+)= source`, between row views of one shape and compute type.
+    pub fn store_rows(&self, source: &Tensor) -> Result<()> {
+        const OP: &str = "store_rows";
+        let _span = profile::op(OP);
+        check::compute_type(OP, source)?;
+        check::shape(OP, "out", &self.tensor, source.dims())?;
+        check::typed(OP, "out", &self.tensor, &[source.dtype()], source)?;
+        check::apart(OP, "out", &self.tensor, [source])?;
+        let (from, to) = (check::rows(OP, "source", source)?, check::rows(OP, "out", &self.tensor)?);
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = crate::cuda::Gpu::of(source.device())? {
+            return cuda::store_rows(&gpu, source, self, from, to.stride);
+        }
+        let (source, accumulate) = (&*host::span::<f32>(source)?, self.accumulate);
+        host::write_span(&self.tensor, |out| {
+            cpu::for_rows(
+                out,
+                to.stride,
+                #[inline(always)]
+                move |row, out: &mut [f32]| {
+                    for (out, source) in out.iter_mut().zip(&source[row * from.stride..][..from.width]) {
+                        *out = if accumulate { *out + source } else { *source };
+                    }
+                },
+            )
+        })
+    }
+}
+
 #[cfg(feature = "cuda")]
 mod cuda {
     use super::*;
@@ -111,6 +141,16 @@ mod cuda {
     pub fn fill(gpu: &Gpu, out: &Tensor, value: f32) -> Result<()> {
         let count = out.elem_count();
         gpu.launch(&KERNELS, &kernel("fill", [out]), Grid::of_packs(count), &[&address(out)?, &value, &count])
+    }
+
+    pub fn store_rows(gpu: &Gpu, source: &Tensor, out: &Target, from: check::Rows, out_stride: usize) -> Result<()> {
+        let check::Rows { count, width, stride } = from;
+        gpu.launch(
+            &KERNELS,
+            &kernel("store_rows", [source]),
+            Grid::of_packs(count * width),
+            &[&address(source)?, &address(&out.tensor)?, &out.accumulate, &count, &width, &stride, &out_stride],
+        )
     }
 
     pub fn store(gpu: &Gpu, source: &Tensor, scale: Option<&Tensor>, out: &Target) -> Result<()> {

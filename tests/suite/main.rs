@@ -1,5 +1,6 @@
 //! End-to-end tests: the command, and the libraries as users call them. One binary, to keep the build short.
 
+mod activations;
 mod bad_input;
 mod commands;
 mod config_file;

@@ -126,6 +126,11 @@ fn a_disk_that_cannot_take_the_state_is_named() {
     assert_eq!([disk.path(), output.path()].map(|folder| fs::read_dir(folder).unwrap().count()), [0, 0]);
 }
 
+pub fn planned_peak(model: &TempDir, flags: &str) -> f64 {
+    let plan = run(command().args(["plan", "--json", "--model"]).arg(model.path()).args(flags.split_whitespace()));
+    plan.success().json()["peak_bytes"].as_f64().unwrap()
+}
+
 #[test]
 fn the_plan_is_within_a_tenth_of_the_peak() {
     let (model, disk) = (llama(24, 256, 4096), disk());
@@ -137,12 +142,10 @@ fn the_plan_is_within_a_tenth_of_the_peak() {
         (256, flags("nvme", "none", &disk)),
     ] {
         let flags = format!("--device cpu --per-device-train-batch-size 2 --max-length {tokens} {more}");
-        let plan = run(command().args(["plan", "--json", "--model"]).arg(model.path()).args(flags.split_whitespace()))
-            .success()
-            .json();
+        let planned = planned_peak(&model, &flags);
         let measured = reported_peak(&model, &rows(16, tokens), &format!("--from-scratch --max-steps 2 {flags}"));
-        println!("{flags}: planned {}, measured {measured}", plan["peak_bytes"]);
-        assert_close(plan["peak_bytes"].as_f64().unwrap(), measured, 0.1, &flags);
+        println!("{flags}: planned {planned}, measured {measured}");
+        assert_close(planned, measured, 0.1, &flags);
     }
 }
 

@@ -131,7 +131,7 @@ fn loaded(config: &ZeroConfig, group: Group) -> Result<(Engine, Net)> {
 }
 
 fn backwards(zero: &mut Engine, net: &Net, rows: &[Vec<u32>], rows_each: usize) -> Result<()> {
-    for micro_batch in zero.group().micro_batches(rows, rows_each) {
+    for micro_batch in zero.micro_batches(rows, rows_each) {
         let (loss_sum, targets) = net.loss_sum(micro_batch.rows(), None)?;
         zero.backward(&loss_sum, micro_batch.count(targets))?;
     }

@@ -191,7 +191,7 @@ fn samples(name: &str, count: usize) -> Vec<Sample> {
 /// Adds this rank's share of the samples to the gradient, `rows_each` at a time.
 fn backward(zero: &mut Engine, model: &Model, samples: &[Sample], rows_each: usize) -> Result<()> {
     let keyed: Vec<(Sample, u64)> = samples.iter().cloned().zip(0..).collect();
-    for batch in zero.group().micro_batches(&keyed, rows_each) {
+    for batch in zero.micro_batches(&keyed, rows_each) {
         let loss = model.loss(&Batch::training(batch.rows().to_vec()))?;
         zero.backward(&loss.sum, batch.count(loss.targets))?;
     }
@@ -264,7 +264,7 @@ fn ignored_labels_and_accumulation_through_the_library() {
     let (tensors, build) =
         (read_tensors(case("llama").join("model.safetensors")), |vb| llama::Llama::load(vb, &llama_config()));
     let gradients = on_ranks(2, stage3_with_recompute(), &tensors, build, |zero, model| {
-        for batch in zero.group().micro_batches(&samples("llama", 12), 1) {
+        for batch in zero.micro_batches(&samples("llama", 12), 1) {
             let Sample { input_ids, labels, .. } = &batch.rows()[0];
             let ids = Tensor::new(&input_ids[..input_ids.len() - 1], &Device::Cpu)?.unsqueeze(0)?;
             let loss = nn::linear::cross_entropy_sum(&model.logits(&ids)?, &labels[1..])?;

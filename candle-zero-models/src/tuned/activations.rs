@@ -1,71 +1,113 @@
 //! How much the tuned blocks allocate in a micro-batch. It mirrors what their forwards save.
 
+use candle_zero::Placement;
+
 use super::attention::Heads;
 use super::decoder_config::DecoderConfig;
 use super::ends::chunk_tokens;
 use super::t5_config::T5Config;
 use crate::{Activations, Load};
 
-/// One stack of layers, in elements.
-struct Stack {
+/// One stack of layers on one rank. Sizes are in elements, and all but `layers` are for one layer.
+pub(super) struct Stack {
     layers: u64,
-    /// A layer's input.
+    /// The tokens that this rank holds.
+    tokens: u64,
     input: u64,
-    /// All that a layer's forward saves, its input included.
+    /// What spares a second run the attention.
+    attention_output: u64,
+    /// All that the forward saves, its input included.
     saved: u64,
-    /// The gradients that a layer's backward holds at once.
+    /// What the backward holds beyond that.
     working: u64,
+    /// Operations of a second run: in attention proper, in its projections, and in the feed-forward network.
+    operations: [f64; 3],
+    is_tiled: bool,
+}
+
+/// The part of `tokens` that one rank holds.
+fn held(tokens: u64, load: &Load) -> u64 {
+    tokens.div_ceil(load.zero.sequence_parallel as u64)
 }
 
 impl Stack {
-    fn new(layers: usize, tokens: u64, width: usize, heads: Heads, mlp_width: usize, gated: bool) -> Self {
-        let (width, query, mlp) = (width as u64, heads.query_width() as u64, mlp_width as u64);
+    /// `mlp` is the feed-forward network's width, and whether it is gated.
+    pub fn new(layers: usize, tokens: u64, width: usize, heads: Heads, mlp: (usize, bool), load: &Load) -> Self {
+        let (width, query, (mlp, gated)) = (width as u64, heads.query_width() as u64, (mlp.0 as u64, mlp.1));
         let (qkv, up) = (query + 2 * heads.key_width() as u64, mlp * (1 + u64::from(gated)));
+        let (row, tokens) = (tokens / load.rows.max(1), held(tokens, load));
+        let tile = load.zero.tile_tokens.map(|tile| tile as u64).filter(|&tile| tile < tokens);
+        let (mlp_saved, mlp_working) = match tile {
+            None => (tokens * (2 * width + up), tokens * (2 * width + mlp + up)),
+            Some(tile) => (tokens * width, tokens * 2 * width + tile * (3 * width + mlp + 2 * up)),
+        };
+        // Ranks that share hold attention's output by tokens and by heads, and its gradients too.
+        let copies = if load.zero.sequence_parallel > 1 { 2 } else { 1 };
+        let attention_working = tokens * (width + copies * (qkv + query));
         Self {
             layers: layers as u64,
+            tokens,
             input: tokens * width,
-            // Two norms' inputs and outputs, the projections, and the attention's output.
-            saved: tokens * (4 * width + qkv + query + up),
-            working: tokens * ((mlp + up).max(qkv + query) + 2 * width),
+            attention_output: tokens * query,
+            saved: tokens * (2 * width + qkv + copies * query) + mlp_saved,
+            working: mlp_working.max(attention_working.saturating_sub(mlp_saved)),
+            // A causal mask leaves half of attention's two products.
+            operations: [row * query, width * (qkv + query), width * up].map(|of| 2.0 * of as f64 * tokens as f64),
+            is_tiled: tile.is_some(),
         }
     }
 }
 
-fn total(stacks: &[Stack], vocab_size: usize, width: usize, predicted: u64, load: &Load) -> Activations {
-    let size = load.dtype.size_in_bytes() as u64;
-    let kept = |stack: &Stack| stack.layers * if load.recompute { stack.input } else { stack.saved } + 2 * stack.input;
-    let logits = predicted.min(chunk_tokens(vocab_size, !load.on_gpu) as u64) * vocab_size as u64;
-    let (table, rows) = (vocab_size as u64 * width as u64, predicted * width as u64);
-    Activations {
-        kept: size * stacks.iter().map(kept).sum::<u64>(),
-        // The head's own gradient is summed over the chunks in f32.
-        head: size * (logits + 2 * rows) + 4 * table,
-        layer: size
-            * stacks
-                .iter()
-                .map(|stack| stack.working + if load.recompute { stack.saved } else { 0 })
-                .max()
-                .unwrap_or(0),
-        last_layer: size * stacks.first().map_or(0, |stack| stack.working + stack.saved),
+/// Of `stacks` that run in this order, with a head on the last one's tokens.
+pub(super) fn total(stacks: &[Stack], vocab_size: usize, width: usize, load: &Load) -> Activations {
+    let (zero, size) = (load.zero, load.zero.dtype.size_in_bytes() as u64);
+    let mut to_recompute = if zero.recompute { zero.recompute_layers.map_or(u64::MAX, |n| n as u64) } else { 0 };
+    let mut all = Activations::default();
+    for stack in stacks {
+        let recomputed = stack.layers.min(to_recompute);
+        to_recompute -= recomputed;
+        let (whole, restart) =
+            (stack.layers - recomputed, stack.input + u64::from(zero.keep_attention) * stack.attention_output);
+        // The running layer's and the next one's are on the device.
+        let offloads = zero.offload_activations != Placement::Device;
+        let on_device = if offloads { recomputed.min(2) } else { recomputed };
+        all.offloaded += size * u64::from(offloads) * recomputed * restart;
+        all.kept += size * (on_device * restart + whole * stack.saved + 2 * stack.input);
+        all.layer = all.layer.max(size * (stack.working + if whole == 0 { stack.saved } else { 0 }));
+        all.layers += stack.layers as usize;
+        let [attention, projections, mlp] = stack.operations;
+        all.redone_operations += recomputed as f64 * (f64::from(!zero.keep_attention) * attention + projections + mlp)
+            + whole as f64 * f64::from(stack.is_tiled) * mlp;
     }
+    let predicted = stacks.last().map_or(0, |stack| stack.tokens);
+    let logits = predicted.min(chunk_tokens(vocab_size, !load.on_gpu, zero.tile_tokens) as u64) * vocab_size as u64;
+    let (table, rows) = (vocab_size as u64 * width as u64, predicted * width as u64);
+    // The head's own gradient is summed over the chunks in f32.
+    all.head = size * (logits + 2 * rows) + 4 * table;
+    all.last_layer = size * stacks.first().map_or(0, |stack| stack.working + stack.saved);
+    all
 }
 
 pub(super) fn of_decoder(config: &DecoderConfig, load: &Load) -> Activations {
     let DecoderConfig { width, heads, mlp_width, vocab_size, .. } = *config;
-    let mut stack = Stack::new(config.windows.len(), load.input_tokens, width, heads, mlp_width, true);
+    let mut stack = Stack::new(config.windows.len(), load.input_tokens, width, heads, (mlp_width, true), load);
     if config.head_norms {
-        stack.saved += load.input_tokens * (heads.query_width() + heads.key_width()) as u64;
+        stack.saved += stack.tokens * (heads.query_width() + heads.key_width()) as u64;
     }
-    total(&[stack], vocab_size, width, load.input_tokens, load)
+    total(&[stack], vocab_size, width, load)
 }
 
 pub(super) fn of_t5(config: &T5Config, load: &Load) -> Activations {
     let T5Config { width, heads, mlp_width, vocab_size, gated, .. } = *config;
-    let encoder = Stack::new(config.encoder_layers, load.input_tokens, width, heads, mlp_width, gated);
-    let mut decoder = Stack::new(config.decoder_layers, load.target_tokens, width, heads, mlp_width, gated);
+    let stack = |layers, tokens| Stack::new(layers, tokens, width, heads, (mlp_width, gated), load);
+    let mut encoder = stack(config.encoder_layers, load.input_tokens);
+    let mut decoder = stack(config.decoder_layers, load.target_tokens);
+    encoder.operations[0] *= 2.0;
     // Cross-attention has keys and values for each of the source's tokens.
-    let memory = load.input_tokens * 2 * heads.key_width() as u64;
-    decoder.saved += memory + load.target_tokens * 2 * (width + heads.query_width()) as u64;
+    let memory = encoder.tokens * 2 * heads.key_width() as u64;
+    decoder.saved += memory + decoder.tokens * 2 * (width + heads.query_width()) as u64;
     decoder.working += memory;
-    total(&[encoder, decoder], vocab_size, width, load.target_tokens, load)
+    decoder.attention_output *= 2;
+    decoder.operations[1] += 2.0 * memory as f64 * width as f64;
+    total(&[encoder, decoder], vocab_size, width, load)
 }

@@ -4,11 +4,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::{Result, Tensor};
 use candle_zero::Param;
-use candle_zero_kernels::{self as kernels, Attention, Qkv, Rotation, Segments};
+use candle_zero_kernels::{self as kernels, Attention, Qkv, Rotation};
 
+use super::attended::{Attended, Kept};
 use super::norm::{Norm, NormSaved, Normed};
 use super::projection::Projection;
-use super::tokens::{Noise, Place, dropped};
+use super::tokens::{Noise, Place, Tokens, dropped};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Heads {
@@ -37,10 +38,20 @@ impl Heads {
         Ok(Qkv { q: q.narrow(1, 0, self.query_width())?, k, v })
     }
 
-    fn attend(&self, queries: &Segments, keys: &Segments, dropout: Option<kernels::Dropout>) -> Attention {
-        let Self { query: heads, key_value: kv_heads, dim: head_dim, scale, .. } = *self;
-        let (queries, keys) = (queries.clone(), keys.clone());
-        Attention { heads, kv_heads, head_dim, scale, queries, keys, causal: false, window: None, bias: None, dropout }
+    fn attend(&self, span: &Span, dropout: Option<kernels::Dropout>) -> Attention {
+        Attention {
+            heads: self.query,
+            first_head: 0,
+            kv_heads: self.key_value,
+            head_dim: self.dim,
+            scale: self.scale,
+            queries: span.queries.segments.clone(),
+            keys: span.keys.segments.clone(),
+            causal: false,
+            window: None,
+            bias: None,
+            dropout,
+        }
     }
 }
 
@@ -59,30 +70,10 @@ impl KvCache {
 /// What one run of a layer's attention is over.
 #[derive(Clone)]
 pub(super) struct Span {
-    pub queries: Segments,
-    pub keys: Segments,
+    pub queries: Tokens,
+    pub keys: Tokens,
     pub rotation: Option<Rotation>,
     pub cache: Option<KvCache>,
-}
-
-/// What both kinds of attention keep.
-struct Attended {
-    attention: Attention,
-    qkv: Qkv,
-    output: Tensor,
-    lse: Tensor,
-}
-
-impl Attended {
-    fn new(attention: Attention, qkv: Qkv) -> Result<Self> {
-        let (output, lse) = attention.forward(&qkv)?;
-        Ok(Self { attention, qkv, output, lse })
-    }
-
-    /// Through the output projection and the attention, into `grads`. Returns the bias's gradient.
-    fn backward(self, out: &Projection, d_out: &Tensor, grads: &Qkv) -> Result<Option<Tensor>> {
-        self.attention.backward(&self.qkv, &self.output, &self.lse, &out.backward(&self.output, d_out)?, grads)
-    }
 }
 
 pub(super) struct SelfAttention {
@@ -99,7 +90,7 @@ pub(super) struct SelfAttention {
 pub(super) struct SelfAttentionSaved {
     normed: Normed,
     head_norms: Vec<NormSaved>,
-    attended: Attended,
+    pub attended: Attended,
 }
 
 impl SelfAttention {
@@ -125,9 +116,10 @@ impl SelfAttention {
         bias: Option<&Tensor>,
         span: &Span,
         noise: &Noise,
+        kept: &mut Kept,
     ) -> Result<(Tensor, SelfAttentionSaved)> {
         let normed = self.norm.forward(x)?;
-        let qkv = self.qkv.forward(&normed.y)?;
+        let qkv = self.qkv.forward(&normed.y, noise)?;
         let mut head_norms = Vec::new();
         for (which, norm) in self.head_norms.iter().enumerate() {
             self.change_heads(&qkv, which, |heads| {
@@ -146,11 +138,17 @@ impl SelfAttention {
             })?,
             None => qkv.clone(),
         };
-        let plain =
-            self.heads.attend(&span.queries, &span.keys, noise.at(Place::SelfProbabilities, self.heads.dropout));
+        let plain = self.heads.attend(span, noise.at(Place::SelfProbabilities, self.heads.dropout));
         let attention = Attention { causal: self.causal, window: self.window, bias: bias.cloned(), ..plain };
-        let attended = Attended::new(attention, self.heads.views(&qkv, &kv)?)?;
-        let y = self.out.forward_onto(&attended.output, x, &noise.at(Place::SelfOutput, self.heads.output_dropout))?;
+        let views = self.heads.views(&qkv, &kv)?;
+        drop((qkv, kv));
+        let attended = Attended::new(attention, views, span, kept)?;
+        let y = self.out.forward_onto(
+            &attended.output,
+            x,
+            &noise.at(Place::SelfOutput, self.heads.output_dropout),
+            noise,
+        )?;
         Ok((y, SelfAttentionSaved { normed, head_norms, attended }))
     }
 
@@ -165,14 +163,15 @@ impl SelfAttention {
         let d_out = dropped(dy.clone(), &noise.at(Place::SelfOutput, self.heads.output_dropout))?;
         let width = self.heads.query_width() + 2 * self.heads.key_width();
         let d_qkv = kernels::empty((dy.dim(0)?, width), dy.dtype(), dy.device())?;
-        let d_bias = saved.attended.backward(&self.out, &d_out, &self.heads.views(&d_qkv, &d_qkv)?)?;
+        let d_attended = self.out.backward(&saved.attended.output, &d_out, noise)?;
+        let d_bias = saved.attended.backward(d_attended, &self.heads.views(&d_qkv, &d_qkv)?)?;
         if let Some(rotation) = &span.rotation {
             kernels::rope_backward(&self.queries_and_keys(&d_qkv)?, rotation)?;
         }
         for (which, (norm, saved)) in self.head_norms.iter().zip(saved.head_norms).enumerate() {
             self.change_heads(&d_qkv, which, |d_heads| norm.backward(saved, d_heads, None))?;
         }
-        let d_normed = self.qkv.backward(&saved.normed.y, &d_qkv)?;
+        let d_normed = self.qkv.backward(&saved.normed.y, &d_qkv, noise)?;
         Ok((self.norm.backward(saved.normed.saved, &d_normed, Some(dy))?, d_bias))
     }
 }
@@ -188,7 +187,7 @@ pub(super) struct CrossAttention {
 pub(super) struct CrossAttentionSaved {
     normed: Normed,
     memory: Tensor,
-    attended: Attended,
+    pub attended: Attended,
 }
 
 impl CrossAttention {
@@ -202,27 +201,40 @@ impl CrossAttention {
         memory: &Tensor,
         span: &Span,
         noise: &Noise,
+        kept: &mut Kept,
     ) -> Result<(Tensor, CrossAttentionSaved)> {
         let normed = self.norm.forward(x)?;
         let kv = match &span.cache {
-            Some(cache) => cache.update(|known| known.map_or_else(|| self.kv.forward(memory), Ok))?,
-            None => self.kv.forward(memory)?,
+            Some(cache) => cache.update(|known| known.map_or_else(|| self.kv.forward(memory, &span.keys.noise), Ok))?,
+            None => self.kv.forward(memory, &span.keys.noise)?,
         };
-        let attention =
-            self.heads.attend(&span.queries, &span.keys, noise.at(Place::CrossProbabilities, self.heads.dropout));
-        let attended = Attended::new(attention, self.heads.views(&self.q.forward(&normed.y)?, &kv)?)?;
-        let y = self.out.forward_onto(&attended.output, x, &noise.at(Place::CrossOutput, self.heads.output_dropout))?;
+        let attention = self.heads.attend(span, noise.at(Place::CrossProbabilities, self.heads.dropout));
+        let attended =
+            Attended::new(attention, self.heads.views(&self.q.forward(&normed.y, noise)?, &kv)?, span, kept)?;
+        let y = self.out.forward_onto(
+            &attended.output,
+            x,
+            &noise.at(Place::CrossOutput, self.heads.output_dropout),
+            noise,
+        )?;
         Ok((y, CrossAttentionSaved { normed, memory: memory.clone(), attended }))
     }
 
     /// The gradients of the input and of the memory.
-    pub fn backward(&self, saved: CrossAttentionSaved, dy: &Tensor, noise: &Noise) -> Result<(Tensor, Tensor)> {
+    pub fn backward(
+        &self,
+        saved: CrossAttentionSaved,
+        dy: &Tensor,
+        span: &Span,
+        noise: &Noise,
+    ) -> Result<(Tensor, Tensor)> {
         let CrossAttentionSaved { normed, memory, attended } = saved;
         let d_out = dropped(dy.clone(), &noise.at(Place::CrossOutput, self.heads.output_dropout))?;
         let d_q = kernels::empty((dy.dim(0)?, self.heads.query_width()), dy.dtype(), dy.device())?;
         let d_kv = kernels::empty((memory.dim(0)?, 2 * self.heads.key_width()), dy.dtype(), dy.device())?;
-        attended.backward(&self.out, &d_out, &self.heads.views(&d_q, &d_kv)?)?;
-        let dx = self.norm.backward(normed.saved, &self.q.backward(&normed.y, &d_q)?, Some(dy))?;
-        Ok((dx, self.kv.backward(&memory, &d_kv)?))
+        let d_attended = self.out.backward(&attended.output, &d_out, noise)?;
+        attended.backward(d_attended, &self.heads.views(&d_q, &d_kv)?)?;
+        let dx = self.norm.backward(normed.saved, &self.q.backward(&normed.y, &d_q, noise)?, Some(dy))?;
+        Ok((dx, self.kv.backward(&memory, &d_kv, &span.keys.noise)?))
     }
 }

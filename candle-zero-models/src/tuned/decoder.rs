@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
 use candle_zero::Param;
-use candle_zero_kernels::{Rotation, Segments};
+use candle_zero_kernels::Rotation;
 
 use super::attention::{SelfAttention, Span};
 use super::decoder_config::DecoderConfig;
@@ -14,7 +14,7 @@ use super::feed_forward::FeedForward;
 use super::layer::{Layer, LayerCache, Pass, run_stack};
 use super::norm::Norm;
 use super::projection::{Part, Projection};
-use super::tokens::Tokens;
+use super::tokens::{Cuts, Tokens};
 use crate::network::{Architecture, Decoder, Network};
 use crate::{Activations, Batch, Load};
 
@@ -24,7 +24,7 @@ struct Llama {
     layers: Vec<Arc<Layer>>,
     norm: Norm,
     head: Head,
-    device: Device,
+    cuts: Cuts,
 }
 
 impl Architecture for DecoderConfig {
@@ -42,7 +42,7 @@ impl Architecture for DecoderConfig {
         let layers = self.windows.iter().enumerate().map(layer).collect::<Result<_>>()?;
         let norm = Norm::load(&vb.pp("model.norm"), self.width, self.eps)?;
         let head = Head { weight: if self.tied { embedding.clone() } else { table("lm_head")? }, logit_scale: 1.0 };
-        Ok(Box::new(Llama { config: self.clone(), embedding, layers, norm, head, device: vb.device().clone() }))
+        Ok(Box::new(Llama { config: self.clone(), embedding, layers, norm, head, cuts: Cuts::honoured()? }))
     }
 }
 
@@ -85,26 +85,18 @@ impl DecoderConfig {
 }
 
 impl Llama {
-    /// The normed last hidden states of `rows`, each of which follows `past` cached tokens.
-    fn hidden(
-        &self,
-        rows: &[&[u32]],
-        dropout_keys: Option<&[u64]>,
-        past: usize,
-        caches: &[LayerCache],
-    ) -> Result<Tensor> {
-        let tokens = Tokens::new(rows, dropout_keys, 0, &self.device)?;
-        let positions: Vec<u32> = rows.iter().flat_map(|row| past as u32..(past + row.len()) as u32).collect();
-        let key_counts: Vec<usize> = rows.iter().map(|row| past + row.len()).collect();
+    /// The normed last hidden states of `tokens`, whose `rows` each follow `past` cached tokens.
+    fn hidden(&self, rows: &[&[u32]], tokens: &Tokens, past: usize, caches: &[LayerCache]) -> Result<Tensor> {
+        let positions = tokens.share.select(rows.iter().flat_map(|row| past as u32..(past + row.len()) as u32));
         let span = Span {
-            queries: tokens.segments,
-            keys: Segments::new(&key_counts, &self.device)?,
-            rotation: Some(Rotation::new(&positions, &self.config.inverse_frequencies, &self.device)?),
+            queries: tokens.clone(),
+            keys: tokens.with_past(past)?,
+            rotation: Some(Rotation::new(&positions, &self.config.inverse_frequencies, self.cuts.device())?),
             cache: None,
         };
-        let embed =
-            Embed { table: self.embedding.clone(), ids: tokens.ids, padding_id: self.config.padding_id, dropout: None };
-        let pass = Pass { span, cross_span: None, noise: &tokens.noise, caches, side_inputs: &[] };
+        let (ids, padding_id) = (tokens.ids.clone(), self.config.padding_id);
+        let embed = Embed { table: self.embedding.clone(), ids, padding_id, dropout: None };
+        let pass = Pass { span, cross_span: None, caches, side_inputs: &[] };
         let x = run_stack(&self.layers, super::run(embed, &[])?, &pass)?;
         super::run(FinalNorm { norm: self.norm.clone(), dropout: None }, &[&x])
     }
@@ -113,9 +105,9 @@ impl Llama {
 impl Network for Llama {
     fn loss_sum(&self, batch: &Batch) -> Result<Tensor> {
         let rows: Vec<&[u32]> = batch.samples.iter().map(|sample| &sample.input_ids[..]).collect();
-        let dropout_keys = batch.dropout_keys.as_deref().filter(|_| self.config.heads.dropout > 0.0);
+        let tokens = Tokens::new(&rows, batch.dropout_keys.as_deref(), 0, &self.cuts)?;
         let next_tokens = batch.samples.iter().flat_map(|sample| sample.labels[1..].iter().copied().chain([None]));
-        self.head.loss_sum(&self.hidden(&rows, dropout_keys, 0, &[])?, next_tokens)
+        self.head.loss_sum(&self.hidden(&rows, &tokens, 0, &[])?, &tokens, next_tokens)
     }
 
     fn decoder(&self) -> Result<Box<dyn Decoder + '_>> {
@@ -135,7 +127,8 @@ struct Continuation<'a> {
 
 impl Decoder for Continuation<'_> {
     fn next_logits(&mut self, tokens: &[u32]) -> Result<Tensor> {
-        let hidden = self.model.hidden(&[tokens], None, self.past, &self.caches)?;
+        let new = Tokens::new(&[tokens], None, 0, &self.model.cuts.unshared())?;
+        let hidden = self.model.hidden(&[tokens], &new, self.past, &self.caches)?;
         self.past += tokens.len();
         self.model.head.last_logits(&hidden)
     }

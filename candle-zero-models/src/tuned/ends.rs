@@ -6,7 +6,7 @@ use candle_zero::{Block, Needs, Param};
 use candle_zero_kernels::{self as kernels, Dropout, HeadLoss, HeadOptions, Lookup, Target};
 
 use super::norm::{Norm, NormSaved, Normed};
-use super::tokens::dropped;
+use super::tokens::{Tokens, dropped};
 
 /// A `[vocabulary, width]` matrix. Unless something else uses it too, it is a unit of its own.
 pub(super) fn load_table(vb: &VarBuilder, shape: (usize, usize), stdev: f64, is_shared: bool) -> Result<Param> {
@@ -79,10 +79,19 @@ pub(super) struct Head {
 }
 
 impl Head {
-    /// The summed cross-entropy of `hidden`'s rows against `labels`, one a row. Rows without a label cost nothing.
-    pub fn loss_sum(&self, hidden: &Tensor, labels: impl Iterator<Item = Option<u32>>) -> Result<Tensor> {
-        let (rows, labels): (Vec<u32>, _) = (0..).zip(labels).filter_map(|(row, label)| Some((row, label?))).unzip();
-        super::run(HeadCall { head: self.clone(), rows: Lookup::new(&rows, hidden.device())?, labels }, &[hidden])
+    /// The summed cross-entropy of `hidden`, this rank's part of `tokens`, with a label for each of the batch's tokens. Rows
+    /// without a label cost nothing.
+    pub fn loss_sum(
+        &self,
+        hidden: &Tensor,
+        tokens: &Tokens,
+        labels: impl Iterator<Item = Option<u32>>,
+    ) -> Result<Tensor> {
+        let labelled = (0..).zip(tokens.share.select(labels)).filter_map(|(row, label)| Some((row, label?)));
+        let (rows, labels): (Vec<u32>, _) = labelled.unzip();
+        let chunk = chunk_tokens(self.weight.dims()[0], hidden.device().is_cpu(), tokens.tile);
+        let call = HeadCall { head: self.clone(), rows: Lookup::new(&rows, hidden.device())?, labels, chunk };
+        super::run(call, &[hidden])
     }
 
     /// The logits of the last row, outside training.
@@ -94,9 +103,9 @@ impl Head {
 }
 
 /// How many tokens' logits exist at a time. A GPU needs thousands of rows for its GEMMs to reach full speed.
-pub(super) fn chunk_tokens(vocab_size: usize, on_cpu: bool) -> usize {
+pub(super) fn chunk_tokens(vocab_size: usize, on_cpu: bool, tile: Option<usize>) -> usize {
     let logits: usize = if on_cpu { 1 << 25 } else { 1 << 29 };
-    1 << (logits / vocab_size).max(1).ilog2()
+    tile.unwrap_or(usize::MAX).min(1 << (logits / vocab_size).max(1).ilog2())
 }
 
 /// Its forward already works out the gradients, while each chunk of logits exists; the backward only scales them.
@@ -104,6 +113,7 @@ struct HeadCall {
     head: Head,
     rows: Lookup,
     labels: Vec<u32>,
+    chunk: usize,
 }
 
 struct HeadSaved {
@@ -127,7 +137,7 @@ impl Block for HeadCall {
         let (hidden, Head { weight, logit_scale }) = (&inputs[0], &self.head);
         let options = HeadOptions {
             logit_scale: *logit_scale,
-            chunk_tokens: chunk_tokens(weight.dims()[0], hidden.device().is_cpu()),
+            chunk_tokens: self.chunk,
             input_grad: needs.backward && needs.input_grads[0],
             weight_grad: needs.backward && weight.is_trainable(),
         };

@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 use candle_zero::Param;
-use candle_zero_kernels::{self as kernels, Activation};
+use candle_zero_kernels::{self as kernels, Activation, Target};
 
 use super::norm::{Norm, Normed};
 use super::projection::Projection;
@@ -19,9 +19,18 @@ pub(super) struct FeedForward {
 }
 
 /// The activation's result is not kept: its backward makes it again at the cost of one write.
-pub(super) struct FeedForwardSaved {
+pub(super) struct Begun {
     normed: Normed,
     up: Tensor,
+}
+
+pub(super) enum FeedForwardSaved {
+    Whole(Begun),
+    /// The backward begins each tile again, so the wide activations never exist for more tokens than that.
+    Tiled {
+        x: Tensor,
+        tile: usize,
+    },
 }
 
 impl FeedForward {
@@ -29,31 +38,70 @@ impl FeedForward {
         [&self.norm.weight].into_iter().chain(self.up.params()).chain(self.down.params())
     }
 
-    /// All that the backward needs. A recompute stops here, a third of this piece's work short.
-    pub fn begin(&self, x: &Tensor) -> Result<FeedForwardSaved> {
-        let normed = self.norm.forward(x)?;
-        Ok(FeedForwardSaved { up: self.up.forward(&normed.y)?, normed })
-    }
-
-    pub fn finish(&self, x: &Tensor, saved: &FeedForwardSaved, noise: &Noise) -> Result<Tensor> {
-        let hidden = kernels::activate(&saved.up, self.activation, self.gated)?;
-        let hidden = dropped(hidden, &noise.at(Place::Activation, self.dropout))?;
-        self.down.forward_onto(&hidden, x, &noise.at(Place::FeedForwardOutput, self.dropout))
-    }
-
-    pub fn backward(
+    /// The output if `needs_output`. A recompute does without it, and without a third of this piece's work.
+    pub fn forward(
         &self,
-        FeedForwardSaved { normed, up }: FeedForwardSaved,
-        dy: &Tensor,
+        x: &Tensor,
+        tile: Option<usize>,
         noise: &Noise,
-    ) -> Result<Tensor> {
+        needs_output: bool,
+    ) -> Result<(Option<Tensor>, FeedForwardSaved)> {
+        let tokens = x.dim(0)?;
+        let Some(tile) = tile.filter(|&tile| tile < tokens) else {
+            let begun = self.begin(x, noise)?;
+            let y = needs_output.then(|| self.finish(x, &begun, noise));
+            return Ok((y.transpose()?, FeedForwardSaved::Whole(begun)));
+        };
+        let y =
+            needs_output.then(|| by_tiles(x, tile, noise, |x, _, noise| self.finish(x, &self.begin(x, noise)?, noise)));
+        Ok((y.transpose()?, FeedForwardSaved::Tiled { x: x.clone(), tile }))
+    }
+
+    pub fn backward(&self, saved: FeedForwardSaved, dy: &Tensor, noise: &Noise) -> Result<Tensor> {
+        match saved {
+            FeedForwardSaved::Whole(begun) => self.backward_of(begun, dy, noise),
+            FeedForwardSaved::Tiled { x, tile } => by_tiles(&x, tile, noise, |x, first, noise| {
+                self.backward_of(self.begin(x, noise)?, &dy.narrow(0, first, x.dim(0)?)?, noise)
+            }),
+        }
+    }
+
+    /// All that the backward needs.
+    fn begin(&self, x: &Tensor, noise: &Noise) -> Result<Begun> {
+        let normed = self.norm.forward(x)?;
+        Ok(Begun { up: self.up.forward(&normed.y, noise)?, normed })
+    }
+
+    fn finish(&self, x: &Tensor, begun: &Begun, noise: &Noise) -> Result<Tensor> {
+        let hidden = kernels::activate(&begun.up, self.activation, self.gated)?;
+        let hidden = dropped(hidden, &noise.at(Place::Activation, self.dropout))?;
+        self.down.forward_onto(&hidden, x, &noise.at(Place::FeedForwardOutput, self.dropout), noise)
+    }
+
+    fn backward_of(&self, Begun { normed, up }: Begun, dy: &Tensor, noise: &Noise) -> Result<Tensor> {
         let inner_dropout = noise.at(Place::Activation, self.dropout);
         let d_down = dropped(dy.clone(), &noise.at(Place::FeedForwardOutput, self.dropout))?;
-        let d_hidden = dropped(self.down.input_gradient(&d_down)?, &inner_dropout)?;
+        let d_hidden = dropped(self.down.input_gradient(&d_down, noise)?, &inner_dropout)?;
         let d_up = kernels::activate_backward(&up, &d_hidden, self.activation, self.gated)?;
         drop(up);
         // `activate_backward` has replaced the gradient by the activation's result.
-        self.down.weight_gradients(&dropped(d_hidden, &inner_dropout)?, &d_down)?;
-        self.norm.backward(normed.saved, &self.up.backward(&normed.y, &d_up)?, Some(dy))
+        self.down.weight_gradients(&dropped(d_hidden, &inner_dropout)?, &d_down, noise)?;
+        self.norm.backward(normed.saved, &self.up.backward(&normed.y, &d_up, noise)?, Some(dy))
     }
+}
+
+/// Joins the results of `work`, which gets each tile of `x` with its first row and its noise.
+fn by_tiles(
+    x: &Tensor,
+    tile: usize,
+    noise: &Noise,
+    work: impl Fn(&Tensor, usize, &Noise) -> Result<Tensor>,
+) -> Result<Tensor> {
+    let (tokens, joined) = (x.dim(0)?, kernels::empty(x.shape(), x.dtype(), x.device())?);
+    for rows in (0..tokens).step_by(tile).map(|first| first..tokens.min(first + tile)) {
+        let part = |all: &Tensor| all.narrow(0, rows.start, rows.len());
+        let result = work(&part(x)?, rows.start, &noise.rows(&rows)?)?;
+        kernels::store(&result, None, &Target { tensor: part(&joined)?, accumulate: false })?;
+    }
+    Ok(joined)
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor};
 use candle_zero::{Block, Needs, Param};
 
+use super::attended::Attended;
 use super::attention::{CrossAttention, CrossAttentionSaved, KvCache, SelfAttention, SelfAttentionSaved, Span};
 use super::feed_forward::{FeedForward, FeedForwardSaved};
 use super::tokens::Noise;
@@ -22,7 +23,6 @@ pub(super) type LayerCache = [KvCache; 2];
 pub(super) struct Pass<'a> {
     pub span: Span,
     pub cross_span: Option<Span>,
-    pub noise: &'a Noise,
     /// One for each layer while generating, else empty.
     pub caches: &'a [LayerCache],
     /// Empty, the position bias, or that and the encoder's output. They are inputs of every layer's node, so that each
@@ -40,7 +40,7 @@ pub(super) fn run_stack(layers: &[Arc<Layer>], mut x: Tensor, pass: &Pass) -> Re
             layer: layer.clone(),
             span: cached(&pass.span, 0),
             cross_span: pass.cross_span.as_ref().map(|span| cached(span, 1)),
-            noise: pass.noise.of_layer(index),
+            noise: pass.span.queries.noise.of_layer(index),
         };
         x = super::run(call, &[&[&x], pass.side_inputs].concat())?;
     }
@@ -68,16 +68,21 @@ impl Block for LayerCall {
 
     fn forward(&self, inputs: &[Tensor], needs: &Needs) -> Result<(Vec<Tensor>, Self::Saved)> {
         let Layer { attention, cross_attention, feed_forward } = &*self.layer;
-        let (x, attended) = attention.forward(&inputs[0], inputs.get(1), &self.span, &self.noise)?;
+        let kept = &mut needs.kept.iter();
+        let (x, attended) = attention.forward(&inputs[0], inputs.get(1), &self.span, &self.noise, kept)?;
         let (x, crossed) = match (cross_attention, inputs.get(2), &self.cross_span) {
             (Some(cross), Some(memory), Some(span)) => {
-                cross.forward(&x, memory, span, &self.noise).map(|(x, s)| (x, Some(s)))?
+                cross.forward(&x, memory, span, &self.noise, kept).map(|(x, s)| (x, Some(s)))?
             }
             _ => (x, None),
         };
-        let fed = feed_forward.begin(&x)?;
-        let outputs = if needs.outputs { vec![feed_forward.finish(&x, &fed, &self.noise)?] } else { Vec::new() };
-        Ok((outputs, (attended, crossed, fed)))
+        let (y, fed) = feed_forward.forward(&x, self.span.queries.tile, &self.noise, needs.outputs)?;
+        Ok((y.into_iter().collect(), (attended, crossed, fed)))
+    }
+
+    fn attention_of(&self, (attended, crossed, _): Self::Saved) -> Vec<Tensor> {
+        let all = [attended.attended].into_iter().chain(crossed.map(|crossed| crossed.attended));
+        all.flat_map(Attended::into_kept).collect()
     }
 
     fn backward(
@@ -87,11 +92,11 @@ impl Block for LayerCall {
     ) -> Result<Vec<Option<Tensor>>> {
         let Layer { attention, cross_attention, feed_forward } = &*self.layer;
         let dx = feed_forward.backward(fed, &super::only(output_grads)?, &self.noise)?;
-        let (dx, d_memory) = match cross_attention.as_ref().zip(crossed) {
-            Some((cross, saved)) => {
-                cross.backward(saved, &dx, &self.noise).map(|(dx, d_memory)| (dx, Some(d_memory)))?
+        let (dx, d_memory) = match (cross_attention, crossed, &self.cross_span) {
+            (Some(cross), Some(saved), Some(span)) => {
+                cross.backward(saved, &dx, span, &self.noise).map(|(dx, d_memory)| (dx, Some(d_memory)))?
             }
-            None => (dx, None),
+            _ => (dx, None),
         };
         let (dx, d_bias) = attention.backward(attended, &dx, &self.span, &self.noise)?;
         Ok(vec![Some(dx), d_bias, d_memory])

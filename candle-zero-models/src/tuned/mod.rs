@@ -4,10 +4,12 @@
 //! Each piece has a `forward` that returns what its `backward` needs.
 
 mod activations;
+mod attended;
 mod attention;
 mod decoder;
 mod decoder_config;
 mod ends;
+mod exchange;
 mod feed_forward;
 mod layer;
 mod norm;

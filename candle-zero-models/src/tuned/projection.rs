@@ -5,6 +5,8 @@ use candle_nn::{Init, VarBuilder};
 use candle_zero::Param;
 use candle_zero_kernels::{self as kernels, Dropout, Target};
 
+use super::tokens::Noise;
+
 /// One linear layer of a projection.
 pub(super) struct Part<'a> {
     pub name: &'a str,
@@ -34,7 +36,7 @@ impl Projection {
         self.weights.iter().chain(&self.biases)
     }
 
-    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+    pub fn forward(&self, x: &Tensor, _noise: &Noise) -> Result<Tensor> {
         let outputs = self.weights.iter().map(|weight| weight.dims()[0]).sum::<usize>();
         let y = kernels::empty((x.dim(0)?, outputs), x.dtype(), x.device())?;
         for (weight, tensor) in with_columns(Param::stacked(&self.weights)?, &y)? {
@@ -44,11 +46,17 @@ impl Projection {
     }
 
     /// `residual + dropout(forward(x))`, which without dropout is one GEMM.
-    pub fn forward_onto(&self, x: &Tensor, residual: &Tensor, dropout: &Option<Dropout>) -> Result<Tensor> {
+    pub fn forward_onto(
+        &self,
+        x: &Tensor,
+        residual: &Tensor,
+        dropout: &Option<Dropout>,
+        noise: &Noise,
+    ) -> Result<Tensor> {
         match (dropout, &self.weights[..]) {
             (None, [weight]) => self.add_biases(kernels::matmul(x, &weight.weight()?.t()?, Some(residual))?),
-            (None, _) => self.forward(x)? + residual,
-            (Some(dropout), _) => kernels::dropout(&self.forward(x)?, dropout, Some(residual)),
+            (None, _) => self.forward(x, noise)? + residual,
+            (Some(dropout), _) => kernels::dropout(&self.forward(x, noise)?, dropout, Some(residual)),
         }
     }
 
@@ -63,7 +71,7 @@ impl Projection {
         Ok(y)
     }
 
-    pub fn input_gradient(&self, dy: &Tensor) -> Result<Tensor> {
+    pub fn input_gradient(&self, dy: &Tensor, _noise: &Noise) -> Result<Tensor> {
         let dx = kernels::empty((dy.dim(0)?, self.weights[0].dims()[1]), dy.dtype(), dy.device())?;
         for (index, (weight, dy)) in with_columns(Param::stacked(&self.weights)?, dy)?.into_iter().enumerate() {
             kernels::matmul_into(&dy, &weight.weight()?, &Target { tensor: dx.clone(), accumulate: index > 0 })?;
@@ -72,7 +80,7 @@ impl Projection {
     }
 
     /// Writes the gradients of the weights and biases that are not frozen.
-    pub fn weight_gradients(&self, x: &Tensor, dy: &Tensor) -> Result<()> {
+    pub fn weight_gradients(&self, x: &Tensor, dy: &Tensor, _noise: &Noise) -> Result<()> {
         for (weight, dy) in with_columns(Param::stacked(&self.weights)?, dy)? {
             weight.gradient()?.map_or(Ok(()), |target| kernels::matmul_into(&dy.t()?, x, &target))?;
         }
@@ -88,9 +96,9 @@ impl Projection {
         Ok(())
     }
 
-    pub fn backward(&self, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
-        self.weight_gradients(x, dy)?;
-        self.input_gradient(dy)
+    pub fn backward(&self, x: &Tensor, dy: &Tensor, noise: &Noise) -> Result<Tensor> {
+        self.weight_gradients(x, dy, noise)?;
+        self.input_gradient(dy, noise)
     }
 }
 

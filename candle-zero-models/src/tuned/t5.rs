@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 use candle_zero::Param;
-use candle_zero_kernels::Segments;
 
 use super::attention::{CrossAttention, SelfAttention, Span};
 use super::ends::{Embed, FinalNorm, Head, load_table};
@@ -15,7 +14,7 @@ use super::norm::Norm;
 use super::projection::{Part, Projection};
 use super::relative_bias::RelativeBias;
 use super::t5_config::T5Config;
-use super::tokens::{Place, Tokens};
+use super::tokens::{Cuts, Place, Tokens};
 use crate::network::{Architecture, Decoder, Network};
 use crate::{Activations, Batch, Load};
 
@@ -31,13 +30,13 @@ struct T5 {
     encoder: Stack,
     decoder: Stack,
     head: Head,
-    device: Device,
+    cuts: Cuts,
 }
 
-/// The encoder's output, with its samples' lengths.
+/// The encoder's output, with what it was made from.
 struct Memory {
     hidden: Tensor,
-    segments: Segments,
+    tokens: Tokens,
 }
 
 impl Architecture for T5Config {
@@ -59,7 +58,7 @@ impl Architecture for T5Config {
             weight: if has_own_head { table("lm_head", false)? } else { embedding.clone() },
             logit_scale: if self.scales_output { (self.width as f32).sqrt().recip() } else { 1.0 },
         };
-        Ok(Box::new(T5 { config: self.clone(), embedding, encoder, decoder, head, device: vb.device().clone() }))
+        Ok(Box::new(T5 { config: self.clone(), embedding, encoder, decoder, head, cuts: Cuts::honoured()? }))
     }
 }
 
@@ -138,56 +137,49 @@ impl T5Config {
 }
 
 impl T5 {
+    /// `tokens` follow `past` cached ones.
     fn run(
         &self,
         stack: &Stack,
-        tokens: Tokens,
-        keys: Segments,
+        tokens: &Tokens,
+        past: usize,
         memory: Option<&Memory>,
         caches: &[LayerCache],
     ) -> Result<Tensor> {
-        let Tokens { ids, segments, noise } = tokens;
-        let dropout = |place| noise.at(place, self.config.dropout);
-        let span = |keys| Span { queries: segments.clone(), keys, rotation: None, cache: None };
-        let x = super::run(
-            Embed { table: self.embedding.clone(), ids, padding_id: None, dropout: dropout(Place::Embedding) },
-            &[],
-        )?;
+        let dropout = |place| tokens.noise.at(place, self.config.dropout);
+        let span = |keys| Span { queries: tokens.clone(), keys, rotation: None, cache: None };
+        let (table, ids) = (self.embedding.clone(), tokens.ids.clone());
+        let x = super::run(Embed { table, ids, padding_id: None, dropout: dropout(Place::Embedding) }, &[])?;
         let bias = super::run(stack.bias.clone(), &[])?;
         let side_inputs: Vec<&Tensor> = [&bias].into_iter().chain(memory.map(|memory| &memory.hidden)).collect();
-        let cross_span = memory.map(|memory| span(memory.segments.clone()));
-        let x = run_stack(
-            &stack.layers,
-            x,
-            &Pass { span: span(keys), cross_span, noise: &noise, caches, side_inputs: &side_inputs },
-        )?;
+        let cross_span = memory.map(|memory| span(memory.tokens.clone()));
+        let pass = Pass { span: span(tokens.with_past(past)?), cross_span, caches, side_inputs: &side_inputs };
+        let x = run_stack(&stack.layers, x, &pass)?;
         super::run(FinalNorm { norm: stack.norm.clone(), dropout: dropout(Place::FinalNorm) }, &[&x])
     }
 
-    fn encode(&self, rows: &[&[u32]], dropout_keys: Option<&[u64]>) -> Result<Memory> {
-        let tokens = Tokens::new(rows, dropout_keys, 0, &self.device)?;
-        let segments = tokens.segments.clone();
-        Ok(Memory { hidden: self.run(&self.encoder, tokens, segments.clone(), None, &[])?, segments })
+    fn encode(&self, rows: &[&[u32]], dropout_keys: Option<&[u64]>, cuts: &Cuts) -> Result<Memory> {
+        let tokens = Tokens::new(rows, dropout_keys, 0, cuts)?;
+        Ok(Memory { hidden: self.run(&self.encoder, &tokens, 0, None, &[])?, tokens })
     }
 }
 
 impl Network for T5 {
     fn loss_sum(&self, batch: &Batch) -> Result<Tensor> {
-        let T5Config { start_id, pad_id, dropout, .. } = self.config;
-        let dropout_keys = batch.dropout_keys.as_deref().filter(|_| dropout > 0.0);
+        let (T5Config { start_id, pad_id, .. }, dropout_keys) = (&self.config, batch.dropout_keys.as_deref());
         let sources: Vec<&[u32]> = batch.samples.iter().map(|sample| &sample.input_ids[..]).collect();
         let shifted_right = |labels: &[Option<u32>]| -> Vec<u32> {
-            [start_id]
+            [*start_id]
                 .into_iter()
-                .chain(labels.iter().map(|label| label.unwrap_or(pad_id)))
+                .chain(labels.iter().map(|label| label.unwrap_or(*pad_id)))
                 .take(labels.len())
                 .collect()
         };
         let targets: Vec<Vec<u32>> = batch.samples.iter().map(|sample| shifted_right(&sample.labels)).collect();
-        let tokens = Tokens::new(&targets, dropout_keys, 1, &self.device)?;
-        let (keys, memory) = (tokens.segments.clone(), self.encode(&sources, dropout_keys)?);
-        let hidden = self.run(&self.decoder, tokens, keys, Some(&memory), &[])?;
-        self.head.loss_sum(&hidden, batch.samples.iter().flat_map(|sample| sample.labels.iter().copied()))
+        let tokens = Tokens::new(&targets, dropout_keys, 1, &self.cuts)?;
+        let memory = self.encode(&sources, dropout_keys, &self.cuts)?;
+        let hidden = self.run(&self.decoder, &tokens, 0, Some(&memory), &[])?;
+        self.head.loss_sum(&hidden, &tokens, batch.samples.iter().flat_map(|sample| sample.labels.iter().copied()))
     }
 
     fn decoder(&self) -> Result<Box<dyn Decoder + '_>> {
@@ -205,14 +197,16 @@ struct Answer<'a> {
 
 impl Decoder for Answer<'_> {
     fn next_logits(&mut self, tokens: &[u32]) -> Result<Tensor> {
-        let model = self.model;
+        let (model, cuts) = (self.model, self.model.cuts.unshared());
         let (memory, input) = match &mut self.memory {
             Some(memory) => (&*memory, tokens),
-            none => (&*none.insert(model.encode(&[tokens], None)?), std::slice::from_ref(&model.config.start_id)),
+            none => {
+                (&*none.insert(model.encode(&[tokens], None, &cuts)?), std::slice::from_ref(&model.config.start_id))
+            }
         };
+        let tokens = Tokens::new(&[input], None, 1, &cuts)?;
+        let hidden = model.run(&model.decoder, &tokens, self.len, Some(memory), &self.caches)?;
         self.len += input.len();
-        let (tokens, keys) =
-            (Tokens::new(&[input], None, 1, &model.device)?, Segments::new(&[self.len], &model.device)?);
-        model.head.last_logits(&model.run(&model.decoder, tokens, keys, Some(memory), &self.caches)?)
+        model.head.last_logits(&hidden)
     }
 }

@@ -1,31 +1,102 @@
-//! A batch's sequences, laid end to end on the device.
+//! A batch's sequences, laid end to end on the device, and the part of them that this rank holds.
+
+use std::ops::Range;
 
 use candle_core::{Device, Result, Tensor};
+use candle_zero::Group;
 use candle_zero_kernels::{self as kernels, Dropout, Lookup, Segments};
+
+/// How a model cuts a batch's tokens up, to hold fewer at a time.
+#[derive(Clone)]
+pub(super) struct Cuts {
+    tile: Option<usize>,
+    /// The ranks that run the same batch, each on a part of its tokens.
+    sharers: Group,
+}
+
+impl Cuts {
+    /// What the loading engine asks for, with the promise to honour it.
+    pub fn honoured() -> Result<Self> {
+        Ok(Self { tile: candle_zero::tile_tokens()?, sharers: candle_zero::sequence_group()? })
+    }
+
+    /// For generation, where each rank has tokens of its own.
+    pub fn unshared(&self) -> Self {
+        Self { tile: self.tile, sharers: Group::single(self.device()) }
+    }
+
+    pub fn device(&self) -> &Device {
+        self.sharers.device()
+    }
+}
+
+/// Which rank holds which of a batch's tokens: each a run of them, in rank order.
+///
+/// A rank that is left without a token holds one stand-in, which no token sees and which has no label.
+#[derive(Clone)]
+pub(super) struct Share {
+    pub sharers: Group,
+    pub total: usize,
+}
+
+impl Share {
+    pub fn of(&self, rank: usize) -> Range<usize> {
+        let ranks = self.sharers.size();
+        self.total * rank / ranks..self.total * (rank + 1) / ranks
+    }
+
+    pub fn own(&self) -> Range<usize> {
+        self.of(self.sharers.rank())
+    }
+
+    /// From an item for each of the batch's tokens, one for each row of this rank's activations.
+    pub fn select<T: Default>(&self, all: impl IntoIterator<Item = T>) -> Vec<T> {
+        let own = self.own();
+        let stand_in = own.is_empty().then(T::default);
+        all.into_iter().take(own.end).skip(own.start).chain(stand_in).collect()
+    }
+}
 
 #[derive(Clone)]
 pub(super) struct Tokens {
+    /// This rank's.
     pub ids: Lookup,
+    /// Of the whole batch.
     pub segments: Segments,
+    pub share: Share,
     pub noise: Noise,
+    /// The most tokens that the feed-forward network and the loss take at once.
+    pub tile: Option<usize>,
 }
 
 impl Tokens {
     /// `stack` keeps an encoder's dropout apart from its decoder's.
-    pub fn new(rows: &[impl AsRef<[u32]>], dropout_keys: Option<&[u64]>, stack: u64, device: &Device) -> Result<Self> {
-        let lengths: Vec<usize> = rows.iter().map(|row| row.as_ref().len()).collect();
-        let ids: Vec<u32> = rows.iter().flat_map(|row| row.as_ref()).copied().collect();
-        let token_keys = dropout_keys.map(|keys| {
+    pub fn new(rows: &[impl AsRef<[u32]>], dropout_keys: Option<&[u64]>, stack: u64, cuts: &Cuts) -> Result<Self> {
+        let (lengths, device) = (rows.iter().map(|row| row.as_ref().len()).collect::<Vec<_>>(), cuts.device());
+        let share = Share { sharers: cuts.sharers.clone(), total: lengths.iter().sum() };
+        let keys = dropout_keys.map(|keys| {
             let of_row = |(&key, &len): (&u64, &usize)| {
                 (0..len as u64).map(move |position| kernels::mix(kernels::mix(key, stack), position) as u32)
             };
-            Tensor::from_iter(keys.iter().zip(&lengths).flat_map(of_row), device)
+            let all = Tensor::from_iter(keys.iter().zip(&lengths).flat_map(of_row), device)?;
+            // A stand-in borrows the next token's key.
+            Result::Ok(Keys { held: all.narrow(0, share.own().start, share.own().len().max(1))?, all })
         });
         Ok(Self {
-            ids: Lookup::new(&ids, device)?,
+            ids: Lookup::new(&share.select(rows.iter().flat_map(|row| row.as_ref()).copied()), device)?,
             segments: Segments::new(&lengths, device)?,
-            noise: Noise { token_keys: token_keys.transpose()?, first_place: 0 },
+            noise: Noise { keys: keys.transpose()?, first_place: 0 },
+            share,
+            tile: cuts.tile,
         })
+    }
+
+    /// As keys while one answer is generated: these tokens, and the `past` ones in the cache.
+    pub fn with_past(&self, past: usize) -> Result<Self> {
+        if past == 0 {
+            return Ok(self.clone());
+        }
+        Ok(Self { segments: Segments::new(&[past + self.share.total], self.share.sharers.device())?, ..self.clone() })
     }
 }
 
@@ -42,20 +113,35 @@ pub(super) enum Place {
     FeedForwardOutput,
 }
 
+#[derive(Clone)]
+struct Keys {
+    /// One for each row of the activations.
+    held: Tensor,
+    all: Tensor,
+}
+
 /// The source of dropout masks, which has none outside training.
 #[derive(Clone)]
 pub(super) struct Noise {
-    token_keys: Option<Tensor>,
+    keys: Option<Keys>,
     first_place: u32,
 }
 
 impl Noise {
     pub fn of_layer(&self, layer: usize) -> Self {
-        Self { token_keys: self.token_keys.clone(), first_place: layer as u32 * (Place::FeedForwardOutput as u32 + 1) }
+        Self { keys: self.keys.clone(), first_place: layer as u32 * (Place::FeedForwardOutput as u32 + 1) }
+    }
+
+    /// For a tile of the activations.
+    pub fn rows(&self, rows: &Range<usize>) -> Result<Self> {
+        let narrow = |keys: Keys| keys.held.narrow(0, rows.start, rows.len()).map(|held| Keys { held, ..keys });
+        Ok(Self { keys: self.keys.clone().map(narrow).transpose()?, ..*self })
     }
 
     pub fn at(&self, place: Place, rate: f32) -> Option<Dropout> {
-        let token_keys = self.token_keys.clone().filter(|_| rate > 0.0)?;
+        let Keys { held, all } = self.keys.clone().filter(|_| rate > 0.0)?;
+        // Attention is over the whole batch, whichever rank holds it.
+        let token_keys = if matches!(place, Place::SelfProbabilities | Place::CrossProbabilities) { all } else { held };
         Some(Dropout { rate, token_keys, place: self.first_place + place as u32 })
     }
 }

@@ -16,6 +16,7 @@ mod disk;
 #[cfg(feature = "cuda")]
 mod link;
 mod shelf;
+mod stash;
 mod state;
 mod worker;
 
@@ -25,6 +26,7 @@ use candle_core::{DType, Device, Result, Tensor};
 use candle_zero_kernels::{self as kernels, Target};
 use parking_lot::Mutex;
 pub(crate) use shelf::{LANES, Shelf, chunk_len};
+pub(crate) use stash::{Stash, Stashed};
 pub(crate) use state::OffloadedState;
 pub(crate) use worker::Ticket;
 use worker::Worker;

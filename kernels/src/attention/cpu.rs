@@ -260,8 +260,9 @@ impl Head<'_> {
     fn drop_out(&self, query: usize, first_key: usize, row: &mut [f32]) {
         let Some(dropout) = &self.attention.dropout else { return };
         let (seed, threshold, scale) = (self.seeds[query], dropout.threshold(), dropout.scale());
+        let head = self.attention.first_head + self.index;
         for (offset, value) in row.iter_mut().enumerate() {
-            *value *= if keeps(seed, mask_column(self.index, first_key + offset), threshold) { scale } else { 0.0 };
+            *value *= if keeps(seed, mask_column(head, first_key + offset), threshold) { scale } else { 0.0 };
         }
     }
 }

@@ -178,6 +178,7 @@ struct Problem {
     threshold: u32,
     scale: f32,
     keep_scale: f32,
+    first_head: i32,
 }
 
 impl Argument for Problem {}
@@ -206,6 +207,7 @@ impl Problem {
             threshold: dropout.map_or(0, |dropout| dropout.threshold()),
             scale: attention.scale,
             keep_scale: dropout.map_or(1.0, |dropout| dropout.scale()),
+            first_head: attention.first_head as i32,
             ..Self::default()
         })
     }

@@ -30,6 +30,8 @@ const OP: &str = "attention";
 pub struct Attention {
     /// The number of query heads.
     pub heads: usize,
+    /// Where these query heads start among all of a layer's. It keys their dropout, and nothing else.
+    pub first_head: usize,
     /// The number of key and value heads. Each serves `heads / kv_heads` adjacent query heads.
     pub kv_heads: usize,
     /// The width of one head.

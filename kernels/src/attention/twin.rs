@@ -51,7 +51,8 @@ pub fn attention(attention: &Attention, qkv: &Qkv) -> Result<Tensor> {
             let token_keys = dropout.token_keys.narrow(0, queries.start, rows)?.to_vec1::<u32>()?;
             for head in 0..heads {
                 for seed in token_keys.iter().map(|&key| row_seed(key, dropout.place)) {
-                    let kept = (0..columns).map(|key| keeps(seed, mask_column(head, key), dropout.threshold()));
+                    let kept = (0..columns)
+                        .map(|key| keeps(seed, mask_column(attention.first_head + head, key), dropout.threshold()));
                     factors.extend(kept.map(|kept| f32::from(kept) * dropout.scale()));
                 }
             }

@@ -55,6 +55,7 @@ impl Case {
         let token_keys = Tensor::from_iter((0..queries.tokens() as u32).map(|token| token * 7 + 1), device)?;
         Ok(Attention {
             heads: self.heads,
+            first_head: 5,
             kv_heads: self.kv_heads,
             head_dim: self.head_dim,
             // Scores of about 2, so that the softmax is far from uniform.

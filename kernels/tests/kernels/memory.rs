@@ -54,6 +54,26 @@ fn store_scales_converts_and_adds() -> Result<()> {
 }
 
 #[test]
+fn store_rows_changes_only_its_columns() -> Result<()> {
+    for backend in backends()? {
+        for (rows, first, width, accumulate) in
+            [(33, 8, 16, false), (33, 16, 8, true), (5, 3, 7, true), (0, 1, 2, false)]
+        {
+            let (source, out) = (backend.random((33, 40), 1)?, backend.random((33, 24), 2)?);
+            let part = |all: &Tensor| all.narrow(0, 0, rows)?.narrow(1, first, width);
+            let (added, mut expected) = (on_host(&source)?.to_vec2::<f32>()?, on_host(&out)?.to_vec2::<f32>()?);
+            for (row, column) in (0..rows).flat_map(|row| (first..first + width).map(move |column| (row, column))) {
+                expected[row][column] = f32::from(accumulate) * expected[row][column] + added[row][column];
+            }
+            Target { tensor: part(&out)?, accumulate }.store_rows(&part(&source)?)?;
+            let expected = on_host(&backend.place(&Tensor::new(expected, &Device::Cpu)?)?)?;
+            assert_close(&format!("{rows} x {width} on {backend:?}"), &out, &expected, 0.0)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn store_rounds_ties_to_even_and_keeps_what_is_not_finite() -> Result<()> {
     for [bf16, f32] in storages()? {
         let source = [257.0, 259.0, f32::MAX, f32::NEG_INFINITY, f32::from_bits(0x7fff_ffff)];

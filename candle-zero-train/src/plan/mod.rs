@@ -1,17 +1,17 @@
 //! What a run will take, and which settings are the fastest that fit.
 
+mod search;
+
 use std::fmt;
 
 use candle_core::{Error, Result, bail};
-use candle_zero::{Blueprint, Placement, Stage, StateBytes, ZeroConfig};
-use candle_zero_models::{Load, ModelSpec};
+use candle_zero::{Blueprint, Placement, StateBytes, ZeroConfig};
+use candle_zero_models::{Activations, Load, ModelSpec};
 
 use crate::machine::{Limits, gib};
 
 /// How far an estimate may be from the truth. A choice leaves this much room, and a refusal needs this much excess.
 const MARGIN: f64 = 0.05;
-/// The steps in which `fastest` tries the offloaded share.
-const SHARES: u32 = 20;
 /// What a CPU rank takes beside its tensors: code that has not run yet, stacks, the GEMM's packing buffers.
 const CPU_RANK_BYTES: u64 = 8 << 20;
 /// cuBLAS's workspace, and the pool's rounding.
@@ -42,7 +42,22 @@ impl fmt::Display for Settings {
         if zero.recompute {
             write!(out, " --gradient-checkpointing")?;
         }
-        for (flag, place) in [("optimizer", zero.offload_optimizer), ("param", zero.offload_weights)] {
+        if zero.keep_attention {
+            write!(out, " --keep-attention")?;
+        }
+        let sharers = Some(zero.sequence_parallel).filter(|&size| size > 1);
+        for (flag, count) in [
+            ("recompute-layers", zero.recompute_layers),
+            ("tile-tokens", zero.tile_tokens),
+            ("sequence-parallel-size", sharers),
+        ] {
+            count.map_or(Ok(()), |count| write!(out, " --{flag} {count}"))?;
+        }
+        for (flag, place) in [
+            ("activations", zero.offload_activations),
+            ("optimizer", zero.offload_optimizer),
+            ("param", zero.offload_weights),
+        ] {
             if place != Placement::Device {
                 write!(out, " --offload-{flag} {}", if place == Placement::Host { "cpu" } else { "nvme" })?;
             }
@@ -131,23 +146,18 @@ impl Planner {
     }
 
     /// When all of a micro-batch's rows but one have `others` tokens.
-    fn estimate_with(
-        &self,
-        Settings { zero, batch_size, accumulation }: &Settings,
-        others: (usize, usize),
-    ) -> Estimate {
+    fn activations(&self, Settings { zero, batch_size, .. }: &Settings, others: (usize, usize)) -> Option<Activations> {
+        let rows = *batch_size as u64;
         let tokens = |longest: usize, others: usize| {
-            (longest as u64).saturating_add((others as u64).saturating_mul(*batch_size as u64 - 1)).min(1 << 32)
+            (longest as u64).saturating_add((others as u64).saturating_mul(rows - 1)).min(1 << 32)
         };
         let (input_tokens, target_tokens) =
             (tokens(self.rows.longest.0, others.0), tokens(self.rows.longest.1, others.1));
-        let known = self.spec.activations(&Load {
-            input_tokens,
-            target_tokens,
-            dtype: zero.dtype,
-            recompute: zero.recompute,
-            on_gpu: self.on_gpu,
-        });
+        self.spec.activations(&Load { rows, input_tokens, target_tokens, zero, on_gpu: self.on_gpu })
+    }
+
+    fn estimate_with(&self, settings: &Settings, others: (usize, usize)) -> Estimate {
+        let (Settings { zero, accumulation, .. }, known) = (settings, self.activations(settings, others));
         let (activations, state) =
             (known.unwrap_or_default(), self.blueprint.state_bytes(zero, self.ranks, *accumulation));
 
@@ -156,7 +166,8 @@ impl Planner {
         let passing = (state.early_gradients + most).max(state.gradients.device + activations.last_layer);
         let device = state.weights.device + state.optimizer.device + passing;
         let (kinds, ranks) = ([state.weights, state.gradients, state.optimizer], self.ranks as u64);
-        let host = kinds.iter().map(|kind| kind.host).sum::<u64>();
+        let offloaded_to = |place| if zero.offload_activations == place { activations.offloaded } else { 0 };
+        let host = kinds.iter().map(|kind| kind.host).sum::<u64>() + offloaded_to(Placement::Host);
         let host_bytes = match self.on_gpu {
             true => ranks * (host + GPU_HOST_BASE_BYTES),
             false => self.process_bytes + ranks * (device + host + CPU_RANK_BYTES),
@@ -164,7 +175,7 @@ impl Planner {
         Estimate {
             peak_bytes: if self.on_gpu { device + GPU_BASE_BYTES } else { host_bytes },
             host_bytes,
-            disk_bytes: ranks * kinds.iter().map(|kind| kind.disk).sum::<u64>(),
+            disk_bytes: ranks * (kinds.iter().map(|kind| kind.disk).sum::<u64>() + offloaded_to(Placement::Disk)),
             activation_bytes: known.map(|_| most),
             state_bytes: state,
         }
@@ -239,69 +250,5 @@ impl Planner {
             Some(_) => ": lower --max-length, or use more ranks",
             None => ": allow offload to disk with --nvme-path, lower --max-length, or use more ranks",
         }
-    }
-
-    /// Among all that keep the global batch.
-    fn fastest(&self, given: &Settings, limits: &Limits) -> Option<Settings> {
-        let rows = given.batch_size.saturating_mul(given.accumulation);
-        let stages = if self.ranks == 1 { &[Stage::Weights][..] } else { &Stage::ALL };
-        let away = [(Placement::Host, self.on_gpu), (Placement::Disk, given.zero.disk_folder.is_some())];
-        let away: Vec<Placement> = away.into_iter().filter_map(|(place, usable)| usable.then_some(place)).collect();
-        let mut placements = vec![(Placement::Device, Placement::Device, 1.0)];
-        for &optimizer in &away {
-            for &weights in [Placement::Device].iter().chain(&away) {
-                placements.extend((1..=SHARES).map(|share| (optimizer, weights, f64::from(share) / f64::from(SHARES))));
-            }
-        }
-        let mut candidates = Vec::new();
-        for batch_size in (1..=rows.min(1 << 16)).filter(|size| rows.is_multiple_of(*size)) {
-            for (&stage, recompute) in stages.iter().flat_map(|stage| [(stage, false), (stage, true)]) {
-                for &(offload_optimizer, offload_weights, offload_share) in &placements {
-                    let mut zero = given.zero.clone();
-                    (zero.stage, zero.recompute, zero.offload_share) = (stage, recompute, offload_share);
-                    (zero.offload_optimizer, zero.offload_weights) = (offload_optimizer, offload_weights);
-                    if stage == Stage::Weights || offload_weights == Placement::Device {
-                        candidates.push(Settings { zero, batch_size, accumulation: rows / batch_size });
-                    }
-                }
-            }
-        }
-        candidates.sort_by(|a, b| self.seconds(a).total_cmp(&self.seconds(b)));
-        candidates.into_iter().find(|settings| limits.excess(&self.estimate(settings), 1.0 + MARGIN).is_none())
-    }
-
-    /// A step's time, roughly, from the rates of an H100's host or of a few cores. Only the order of the results counts.
-    fn seconds(&self, Settings { zero, batch_size, accumulation }: &Settings) -> f64 {
-        const PEER_LINK: f64 = 100e9;
-        // Operations a second, the tokens at which a micro-batch reaches half of that, and bytes a second.
-        let (rate, half_speed_tokens, memory) = if self.on_gpu { (600e12, 512.0, 3e12) } else { (100e9, 32.0, 20e9) };
-        let (all, trained) = (self.blueprint.parameters() as f64, self.blueprint.trainable_parameters() as f64);
-        let (passes, ranks, size) = (*accumulation as f64, self.ranks as f64, zero.dtype.size_in_bytes() as f64);
-        let tokens = *batch_size as f64 * (self.rows.mean.0 + self.rows.mean.1) as f64;
-        let compute = (if zero.recompute { 7.6 } else { 6.0 }) * all * (tokens + half_speed_tokens) / rate
-            + 8.0 * trained / memory;
-        let sent = match zero.stage {
-            Stage::Replicated | Stage::Optimizer if zero.offload_optimizer == Placement::Device => {
-                4.0 * trained + size * all
-            }
-            Stage::Weights => passes * (4.0 * trained + 2.0 * size * all),
-            _ => passes * 4.0 * trained + size * all,
-        };
-        // Bytes a second to the device, and of the update's reads and writes.
-        let speeds = |place| match place {
-            Placement::Device => (f64::INFINITY, f64::INFINITY),
-            Placement::Host => (27e9, 110e9),
-            _ => (2e9, 2e9),
-        };
-        let (optimizer, weights, share) =
-            (speeds(zero.offload_optimizer), speeds(zero.offload_weights), zero.offload_share);
-        let gradient_size = if passes * ranks == 1.0 { size } else { 4.0 };
-        let copies = share * (gradient_size * trained / optimizer.0 + 2.0 * size * all / weights.0) / ranks;
-        let copies_of_state = if zero.stage == Stage::Replicated { ranks } else { 1.0 };
-        // Most of what overlaps is hidden; the rest makes less traffic win among equals.
-        let overlapped = compute.max(copies) + 0.1 * copies;
-        passes * overlapped
-            + 0.3 * sent * (ranks - 1.0) / ranks / PEER_LINK
-            + 28.0 * trained * copies_of_state * (share / optimizer.1 + 1.0 / (memory * ranks))
     }
 }

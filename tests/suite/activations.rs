@@ -1,0 +1,195 @@
+//! The settings for activations: each lowers the peak, and none changes the result.
+#![cfg(target_os = "linux")]
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::memory::{baseline, llama, reported_peak, rows};
+use crate::offload::disk;
+use crate::reference::{RECIPE, check, layout};
+use crate::support::*;
+use crate::training::Data;
+
+/// Each setting on its own, and then all together. `place` is where activations are offloaded to.
+fn settings(place: &str) -> [String; 6] {
+    let each = [
+        "--recompute-layers 1",
+        "--keep-attention",
+        &format!("--offload-activations {place}"),
+        "--tile-tokens 7",
+        "--partition-activations",
+    ];
+    std::array::from_fn(|index| each.get(index).map_or(each[1..].join(" "), |&one| one.to_owned()))
+}
+
+fn on_disk(disk: &TempDir) -> String {
+    format!("nvme --nvme-path {}", disk.path().display())
+}
+
+#[test]
+fn each_setting_follows_the_reference_on_1_to_4_ranks() {
+    let disk = disk();
+    for name in ["llama", "t5_gated"] {
+        for (index, setting) in settings(&on_disk(&disk)).iter().enumerate() {
+            for ranks in 1..=4 {
+                check(name, &format!("{} {setting}", layout(((index + ranks) % 4) as u8, ranks, false, false)));
+            }
+        }
+    }
+    assert_eq!(std::fs::read_dir(disk.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn groups_of_ranks_share_beside_each_other() {
+    let in_pairs =
+        "--ranks 4 --sequence-parallel-size 2 --per-device-train-batch-size 3 --gradient-accumulation-steps 2";
+    for (name, stage) in [("llama_tied", 1), ("t5", 3), ("qwen3", 3), ("mistral", 2)] {
+        check(name, &format!("{in_pairs} --stage {stage}"));
+    }
+    // More ranks than heads.
+    for name in ["llama", "t5_gated"] {
+        check(name, &format!("{} --partition-activations --keep-attention", layout(3, 6, false, false)));
+    }
+}
+
+#[track_caller]
+fn assert_same_run(model: &std::path::Path, data: &std::path::Path, common: &str, layouts: &[&str]) {
+    let common = format!("{RECIPE} {common} --eval-data {}", data.display());
+    let expected = Trained::new(model, data, &format!("{common} --per-device-train-batch-size 12"));
+    for layout in layouts {
+        let trained = Trained::new(model, data, &format!("{common} {layout}"));
+        trained.assert_series(&expected.series("loss"), &expected.series("grad_norm"), layout);
+        let eval_loss = |run: &Trained| *run.series("eval_loss").last().unwrap();
+        assert_close(eval_loss(&trained), eval_loss(&expected), 1e-5, layout);
+    }
+}
+
+#[test]
+fn dropout_and_packing_do_not_depend_on_the_partition() {
+    let layouts =
+        [3, 4].map(|ranks| format!("{} --partition-activations --tile-tokens 5", layout(3, ranks, false, ranks == 3)));
+    for name in ["llama", "t5_gated"] {
+        for common in ["--dropout 0.3", "--dropout 0.1 --packing --max-length 64"] {
+            assert_same_run(&case(name), &case(name).join("train.jsonl"), common, &[&layouts[0], &layouts[1]]);
+        }
+    }
+}
+
+/// The last step's two rows also leave one pair of ranks with a filler.
+#[test]
+fn ranks_may_outnumber_the_tokens() {
+    for (name, row) in
+        [("llama", json!({ "input_ids": [5, 6] })), ("t5_gated", json!({ "input_ids": [5, 6], "labels": [7] }))]
+    {
+        let layouts = [
+            "--ranks 4 --per-device-train-batch-size 1 --gradient-accumulation-steps 3 --partition-activations",
+            "--ranks 6 --per-device-train-batch-size 1 --gradient-accumulation-steps 6 --sequence-parallel-size 3",
+        ];
+        assert_same_run(&case(name), &Data::new(&vec![row; 13]).path(), "--dropout 0.2", &layouts);
+    }
+}
+
+#[test]
+fn a_setting_that_cannot_act_says_why() {
+    let (model, output) = (case("llama"), TempDir::new().unwrap());
+    let dry_run = |flags: &str| {
+        run(&mut train_command(&model, &model.join("train.jsonl"), output.path(), &format!("{flags} --dry-run --json")))
+    };
+    for (flags, code, words) in [
+        ("--partition-activations", 0, "one rank has none to share"),
+        ("--sequence-parallel-size 2", 0, "one rank has none to share"),
+        ("--offload-activations", 0, "no effect on the CPU"),
+        ("--ranks 3 --sequence-parallel-size 2", 2, "must divide the number of ranks"),
+        #[cfg(feature = "stock")]
+        ("--ranks 2 --partition-activations --implementation stock", 2, "--offload-activations work for any model"),
+        #[cfg(feature = "stock")]
+        ("--tile-tokens 4 --implementation stock", 2, "cannot run in tiles"),
+    ] {
+        let exit = dry_run(flags);
+        assert!(exit.code == Some(code) && exit.stderr.contains(words), "{flags}: {}", exit.stderr);
+    }
+    for (flags, global_batch) in [
+        ("--partition-activations", 8),
+        ("--ranks 4 --partition-activations", 32),
+        ("--ranks 4 --sequence-parallel-size 2", 16),
+    ] {
+        assert_eq!(dry_run(flags).success().json()["global_batch"], global_batch, "{flags}");
+    }
+}
+
+#[cfg(feature = "stock")]
+#[test]
+fn stock_models_offload_and_recompute_some_layers() {
+    let disk = disk();
+    for name in ["llama", "t5_gated"] {
+        let stock = format!("{} --implementation stock", layout(3, 2, false, false));
+        check(name, &format!("{stock} --offload-activations {}", on_disk(&disk)));
+        check(name, &format!("{stock} --recompute-layers 1"));
+    }
+    let flags = "--implementation stock --keep-attention --max-steps 1";
+    let kept = Trained::new(&case("llama"), &case("llama").join("train.jsonl"), flags);
+    assert!(kept.exit.stderr.contains("keeping attention has no effect"), "{}", kept.exit.stderr);
+}
+
+/// The rows are short, since attention's time grows with their square and the memory does not.
+#[test]
+fn each_setting_lowers_the_peak_as_planned() {
+    let (model, data, disk, baseline) = (llama(8, 64, 256), rows(128, 128), disk(), baseline());
+    let offload = format!("--offload-activations {}", on_disk(&disk));
+    let mut before = f64::INFINITY;
+    for setting in [
+        "",
+        "--partition-activations",
+        "--gradient-checkpointing",
+        "--gradient-checkpointing --tile-tokens 256",
+        &format!("--tile-tokens 256 {offload}"),
+    ] {
+        let flags = format!("--device cpu --ranks 2 --per-device-train-batch-size 64 --max-length 128 {setting}");
+        let measured = reported_peak(&model, &data, &format!("--from-scratch --max-steps 1 {flags}"));
+        let planned = crate::offload::planned_peak(&model, &flags);
+        println!("{setting}: {measured} bytes, planned {planned}");
+        assert!(measured - baseline < 0.9 * (before - baseline), "{setting}: {measured} bytes after {before}");
+        assert_close(planned, measured, 0.1, setting);
+        before = measured;
+    }
+}
+
+#[test]
+#[ignore = "takes two minutes"]
+fn partitioning_over_4_ranks_saves_its_share_at_2048_tokens() {
+    let (model, data) = (llama(16, 256, 256), rows(8, 2048));
+    for (recompute, limit) in [("", 0.45), ("--gradient-checkpointing", 0.85)] {
+        let flags = format!("--from-scratch --ranks 4 --per-device-train-batch-size 1 --max-steps 2 {recompute}");
+        let [whole, partitioned] = ["", "--partition-activations"]
+            .map(|setting| Trained::new(model.path(), &data.path(), &format!("{flags} {setting}")));
+        partitioned.assert_series(&whole.series("loss"), &whole.series("grad_norm"), recompute);
+        let [whole, partitioned] = [whole, partitioned].map(|run| run.series("peak_bytes")[1]);
+        println!("{recompute}: {:.0} MB, partitioned {:.0} MB", whole / 1e6, partitioned / 1e6);
+        assert!(partitioned <= limit * whole);
+    }
+}
+
+#[cfg(feature = "cuda")]
+mod gpu {
+    use super::*;
+
+    const IN_F32: &str = "--device cuda --dtype f32";
+
+    #[test]
+    fn each_setting_follows_the_reference() {
+        let settings = settings("cpu");
+        for name in ["llama", "t5_gated"] {
+            check(name, &format!("{IN_F32} {} {}", layout(3, 1, false, false), settings[5]));
+            for setting in &settings {
+                check(name, &format!("{IN_F32} {} {setting}", layout(3, 2, false, false)));
+            }
+        }
+    }
+
+    #[test]
+    fn dropout_does_not_depend_on_the_partition() {
+        let partitioned = format!("{} --partition-activations", layout(3, 2, false, false));
+        let common = format!("{IN_F32} --ranks 1 --dropout 0.3");
+        assert_same_run(&case("t5_gated"), &case("t5_gated").join("train.jsonl"), &common, &[&partitioned]);
+    }
+}
