@@ -1,15 +1,15 @@
 //! The flags of the optimizer and its schedule.
 
+mod algorithm;
+mod loss_scale;
+
+use algorithm::AlgorithmFlags;
+use candle_core::DType;
+use candle_zero::optimizer::ParamGroup;
 use candle_zero::{Decay, ZeroConfig};
 use clap::{Args, ValueEnum};
+use loss_scale::LossScaleFlags;
 use serde::Serialize;
-
-#[derive(Clone, Copy, ValueEnum, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Optimizer {
-    #[value(alias = "adamw_torch", alias = "adamw_torch_fused", alias = "adamw_hf")]
-    Adamw,
-}
 
 #[derive(Clone, Copy, ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -25,20 +25,18 @@ enum Scheduler {
 #[derive(Args, Serialize)]
 #[command(next_help_heading = "Optimizer")]
 pub struct OptimizerFlags {
-    #[arg(long, default_value = "adamw", ignore_case = true)]
-    optim: Optimizer,
+    #[command(flatten)]
+    #[serde(flatten)]
+    algorithm: AlgorithmFlags,
     /// The peak rate
     #[arg(long, default_value = "5e-5")]
     learning_rate: f64,
     /// Not applied to biases and norms
     #[arg(long, default_value_t = 0.0)]
     weight_decay: f64,
-    #[arg(long, default_value_t = 0.9)]
-    adam_beta1: f64,
-    #[arg(long, default_value_t = 0.999)]
-    adam_beta2: f64,
-    #[arg(long, default_value = "1e-8")]
-    adam_epsilon: f64,
+    /// A rate or decay for the tensors that a pattern names; repeat it for more, of which the later wins
+    #[arg(long, value_name = "PATTERN:lr=X,weight_decay=Y", value_parser = param_group)]
+    param_group: Vec<ParamGroup>,
     /// Clip the gradient to this norm; 0 turns clipping off
     #[arg(long, default_value_t = 1.0)]
     max_grad_norm: f64,
@@ -48,6 +46,25 @@ pub struct OptimizerFlags {
     /// Steps over which the rate rises from 0; below 1, their share of all steps
     #[arg(long, default_value_t = 0.0)]
     pub warmup_steps: f64,
+    #[command(flatten)]
+    #[serde(flatten)]
+    loss_scale: LossScaleFlags,
+}
+
+fn param_group(text: &str) -> Result<ParamGroup, String> {
+    const FORM: &str = "write a pattern, a colon, and lr, weight_decay or both: lm_head:lr=1e-4,weight_decay=0";
+    let (pattern, settings) = text.split_once(':').ok_or(FORM)?;
+    let mut group = ParamGroup::new(pattern.trim());
+    for setting in settings.split(',') {
+        let (key, value) = setting.split_once('=').ok_or(FORM)?;
+        let field = match &*key.trim().replace('-', "_") {
+            "lr" | "learning_rate" => &mut group.learning_rate,
+            "weight_decay" => &mut group.weight_decay,
+            other => return Err(format!("a group has no setting {other}: {FORM}")),
+        };
+        *field = Some(value.trim().parse().map_err(|_| format!("{} must be a number", key.trim()))?);
+    }
+    Ok(group)
 }
 
 impl OptimizerFlags {
@@ -55,9 +72,9 @@ impl OptimizerFlags {
         config.max_grad_norm = Some(self.max_grad_norm).filter(|&norm| norm != 0.0);
         config.optimizer.learning_rate = self.learning_rate;
         config.optimizer.weight_decay = self.weight_decay;
-        config.optimizer.beta1 = self.adam_beta1;
-        config.optimizer.beta2 = self.adam_beta2;
-        config.optimizer.eps = self.adam_epsilon;
+        config.optimizer.algorithm = self.algorithm.algorithm();
+        config.optimizer.groups = self.param_group.clone();
+        config.loss_scaling = self.loss_scale.scaling(config.dtype == DType::F16);
     }
 
     pub fn decay(&self) -> Decay {

@@ -1,10 +1,13 @@
 //! How a model's tensors form units, and what they will cost, worked out before any memory is taken.
 
+use std::sync::Arc;
+
 use candle_core::{DType, Device, Result, bail};
 use candle_nn::VarBuilder;
 
 use crate::layout::{Layout, Partition};
 use crate::loading::{self, Declared, Home};
+use crate::optimizer::{StatePlan, TensorInfo};
 use crate::runtime::Runtime;
 use crate::{Group, Placement, Stage, Weights, ZeroConfig, names};
 
@@ -17,6 +20,8 @@ pub(crate) struct FlatPlan {
     pub unit: usize,
     pub trainable: bool,
     sizes: Vec<(usize, usize)>,
+    /// Empty if they are frozen.
+    pub state: Arc<StatePlan>,
 }
 
 impl FlatPlan {
@@ -26,7 +31,7 @@ impl FlatPlan {
 
     pub fn layout(&self, stage: Stage, rank: usize, ranks: usize) -> Layout {
         let (index, count) = if stage == Stage::Replicated { (0, 1) } else { (rank, ranks) };
-        Layout::new(self.sizes.iter().copied(), Partition { index, count })
+        Layout::new(self.sizes.iter().copied(), Partition { index, count }, self.state.alignment())
     }
 }
 
@@ -85,8 +90,16 @@ impl Blueprint {
             let size = (id, param.shape.elem_count());
             match flats.iter_mut().find(|flat| (flat.unit, flat.trainable) == (unit, param.trainable)) {
                 Some(flat) => flat.sizes.push(size),
-                None => flats.push(FlatPlan { unit, trainable: param.trainable, sizes: vec![size] }),
+                None => {
+                    flats.push(FlatPlan { unit, trainable: param.trainable, sizes: vec![size], state: Arc::default() })
+                }
             }
+        }
+        let info = |param: &Declared| TensorInfo { name: param.name.clone(), shape: param.shape.clone() };
+        config.optimizer.check_for(&params.iter().filter(|param| param.trainable).map(info).collect::<Vec<_>>())?;
+        for flat in flats.iter_mut().filter(|flat| flat.trainable) {
+            let tensors = flat.sizes.iter().map(|&(id, _)| info(&params[id]));
+            flat.state = Arc::new(StatePlan::new(&*config.optimizer.algorithm, tensors)?);
         }
         // The root unit is updated first, so that its gather runs beside the other units' updates.
         flats.sort_by_key(|flat| flat.unit);

@@ -1,10 +1,10 @@
-//! One flat buffer with all that belongs to it: weights, master copy, gradients and moments.
+//! One flat buffer with all that belongs to it: weights, master copy, gradients and optimizer state.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::{DType, Result, Tensor, bail};
-use candle_zero_kernels::{self as kernels, AdamWStep, Target};
+use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_zero_kernels::{self as kernels, Target};
 
 use crate::blueprint::{FlatPlan, Places};
 use crate::export::Content;
@@ -12,7 +12,7 @@ use crate::gradients::Gradients;
 use crate::layout::Layout;
 use crate::loading::Declared;
 use crate::offload::{Offload, OffloadedState, Shelf};
-use crate::optimizer::{self, Buffer, Moments, StateArray};
+use crate::optimizer::{Buffer, ShardState, StateArray, Update, Window, Work};
 use crate::residency::{Kept, Residency};
 use crate::source::Wanted;
 use crate::{Group, Placement, Stage, Weights, ZeroConfig};
@@ -22,7 +22,8 @@ enum Training {
     OnDevice {
         /// The shard in f32. It is the weights' own shard if the device keeps that, and in f32.
         master: Tensor,
-        moments: Moments,
+        /// The optimizer's common slots.
+        common: Vec<Tensor>,
         /// This rank's shard of the sum over ranks and micro-batches so far.
         gradient: Option<Tensor>,
     },
@@ -46,6 +47,8 @@ pub(crate) struct Flat {
     /// For each entry, the tensor that the model holds.
     vars: Vec<Option<Tensor>>,
     training: Training,
+    /// The optimizer and its other slots, unless frozen.
+    state: Option<Arc<ShardState>>,
     /// Where the shard of the weights is written, if it or its optimizer is off the device.
     shelf: Option<(Arc<Offload>, Arc<Shelf>)>,
     group: Group,
@@ -71,14 +74,20 @@ impl Flat {
         weights.publish(group)?;
 
         let offload = loader.offload.as_ref().filter(|_| places.shelf() != Placement::Device);
-        let master_is_weights = places.master_is_weights(config.dtype);
+        let (master_is_weights, slots) = (places.master_is_weights(config.dtype), &plan.state.common);
         let training = match offload.filter(|_| places.optimizer != Placement::Device) {
             _ if !plan.trainable => Training::Frozen,
             Some(offload) => {
-                Training::Offloaded(OffloadedState::new(offload, places.optimizer, &values, master_is_weights)?)
+                Training::Offloaded(OffloadedState::new(offload, places.optimizer, &values, master_is_weights, slots)?)
             }
-            None => Training::OnDevice { master: values.clone(), moments: [zeros()?, zeros()?], gradient: None },
+            None => {
+                let common = slots.iter().map(|slot| slot.zeros(layout.shard_len, group.device()));
+                Training::OnDevice { master: values.clone(), common: common.collect::<Result<_>>()?, gradient: None }
+            }
         };
+        let updater = if places.optimizer == Placement::Device { group.device() } else { &Device::Cpu };
+        let state = || ShardState::new(&config.optimizer.algorithm, &plan.state, &layout, group.device(), updater);
+        let state = plan.trainable.then(state).transpose()?.map(Arc::new);
         let shelf = offload.map(|offload| {
             let (shelf, written) = match &training {
                 Training::Offloaded(state) if master_is_weights => (state.master.clone(), state.updated().clone()),
@@ -102,6 +111,7 @@ impl Flat {
             weights,
             vars,
             training,
+            state,
             shelf,
             group: group.clone(),
         })
@@ -200,37 +210,46 @@ impl Flat {
     /// The weights at the best precision that is kept, then the optimizer's state. It waits for an update under way.
     #[allow(dead_code)]
     pub fn state_arrays(&self) -> Result<Vec<StateArray>> {
-        let buffers = match (&self.training, self.weights.shard(), &self.shelf) {
-            (Training::OnDevice { master, moments: [first, second], .. }, ..) => {
-                [master, first, second].map(|tensor| Buffer::Device(tensor.clone())).to_vec()
+        let (weights, common) = match (&self.training, self.weights.shard(), &self.shelf) {
+            (Training::OnDevice { master, common, .. }, ..) => {
+                (Buffer::Device(master.clone()), common.iter().cloned().map(Buffer::Device).collect())
             }
             (Training::Offloaded(state), ..) => {
                 state.updated().wait("waiting for an update")?;
-                [&state.master, &state.moments[0], &state.moments[1]].map(|s| Buffer::Shelved(s.clone())).to_vec()
+                (Buffer::Shelved(state.master.clone()), state.common.iter().cloned().map(Buffer::Shelved).collect())
             }
-            (Training::Frozen, Some(shard), _) => vec![Buffer::Device(shard.clone())],
-            (Training::Frozen, None, Some((_, shelf))) => vec![Buffer::Shelved(shelf.clone())],
+            (Training::Frozen, Some(shard), _) => (Buffer::Device(shard.clone()), Vec::new()),
+            (Training::Frozen, None, Some((_, shelf))) => (Buffer::Shelved(shelf.clone()), Vec::new()),
             _ => bail!("there is nothing to read"),
         };
-        let array =
-            |(name, buffer)| StateArray { name, buffer, pieces: self.layout.pieces(self.layout.shard()).collect() };
-        Ok(["weight", "exp_avg", "exp_avg_sq"].into_iter().zip(buffers).map(array).collect())
+        let pieces = self.layout.pieces(self.layout.shard()).collect();
+        let mut arrays = vec![StateArray { name: "weight", buffer: weights, pieces }];
+        arrays.extend(self.state.as_ref().map_or_else(Vec::new, |state| state.arrays(common)));
+        Ok(arrays)
     }
 
     /// Applies the gradient to the released weights, and sends the result to where the next gather takes it from.
-    pub fn update(&mut self, dtype: DType, step_of: impl Fn(usize) -> Option<AdamWStep>) -> Result<()> {
-        let (runs, all) = (optimizer::runs(&self.layout, step_of), 0..self.layout.shard_len);
+    pub fn update(&mut self, dtype: DType, update_of: impl Fn(usize) -> Option<Update>) -> Result<()> {
+        let Some(state) = &self.state else { return Ok(()) };
+        let mut work = Work::new(state, &self.layout, update_of);
         match (&mut self.training, &self.shelf) {
-            (Training::OnDevice { master, moments, gradient: Some(gradient) }, shelf) => {
-                let narrow = self.weights.shard().filter(|_| dtype != DType::F32);
-                optimizer::update(&runs, all, master, moments, gradient, narrow)?;
+            (Training::OnDevice { master, common, gradient: Some(gradient) }, shelf) => {
+                let window = Window {
+                    range: 0..self.layout.shard_len,
+                    master: master.clone(),
+                    gradient: gradient.clone(),
+                    common: common.clone(),
+                    copy: self.weights.shard().filter(|_| dtype != DType::F32).cloned(),
+                };
+                work.measure(&self.group, || std::iter::once(Ok(window.clone())))?;
+                work.apply(&window)?;
                 match shelf {
                     Some((offload, shelf)) => self.weights.shelve(shelf, &offload.deposit(master, shelf, false)?),
                     None => self.weights.publish(&self.group)?,
                 }
             }
             (Training::Offloaded(state), Some((offload, shelf))) => {
-                state.update(offload, runs, shelf);
+                state.update(offload, work, shelf, &self.group)?;
                 self.weights.shelve(shelf, state.updated());
             }
             _ => {}

@@ -36,8 +36,9 @@ pub struct StateBytes {
     /// Weights in the compute type. Where the device does not keep them whole, it has the root unit and the window.
     pub weights: Bytes,
     /// Gradients as a backward ends: what is kept, and the units whose backward or reduction is under way.
+    /// The optimizer's sums and temporaries count in place of the latter if they are more.
     pub gradients: Bytes,
-    /// Master weights, unless the weights are their own, and moments.
+    /// Master weights, unless the weights are their own, and the optimizer's slots.
     pub optimizer: Bytes,
     /// The device's part of `gradients` that exists already as a backward begins, when activations are at their most.
     #[serde(skip)]
@@ -46,7 +47,7 @@ pub struct StateBytes {
 
 impl Blueprint {
     /// What the state takes on each of `ranks` ranks under `config`, with this many backwards a step. `config` may
-    /// differ from the one that the blueprint was made with in all but what is frozen.
+    /// differ from the one that the blueprint was made with in all but what is frozen and the optimizer.
     pub fn state_bytes(&self, config: &ZeroConfig, ranks: usize, micro_batches: usize) -> StateBytes {
         let (compute, single) = (config.dtype.size_in_bytes(), DType::F32.size_in_bytes());
         let gradient = if ranks == 1 && micro_batches == 1 { compute } else { single };
@@ -54,7 +55,7 @@ impl Blueprint {
         let mut bytes = StateBytes::default();
         // Each unit's whole weights and whole gradients, where they are on the device only for a while.
         let mut passing = vec![(0, 0); self.unit_names.len()];
-        let mut root_gradients = 0;
+        let (mut root_gradients, mut update_bytes, mut host_update_bytes) = (0, 0, 0);
         for (flat, places) in self.flats.iter().zip(self.places(config)) {
             let layout = flat.layout(config.stage, 0, ranks.max(1));
             let (shard, whole) = (layout.shard_len, layout.len());
@@ -73,7 +74,13 @@ impl Blueprint {
 
             // In f32 the master is the weights' shard if both are in one place, and also serves a device that keeps it.
             let has_master = config.dtype != DType::F32 || places.optimizer != places.weights;
-            bytes.optimizer.add(places.optimizer, shard, single * (2 + usize::from(has_master)));
+            bytes.optimizer.add(places.optimizer, shard, single * usize::from(has_master));
+            bytes.optimizer.add(places.optimizer, flat.state.common.iter().map(|slot| slot.bytes(shard)).sum(), 1);
+            let extras = flat.state.extras(&layout);
+            bytes.optimizer.add(if is_offloaded { Placement::Host } else { Placement::Device }, extras.own_bytes, 1);
+            bytes.optimizer.add(Placement::Device, extras.whole_bytes, 1);
+            update_bytes = update_bytes.max(extras.passing_bytes as u64);
+            host_update_bytes = host_update_bytes.max(if is_offloaded { extras.passing_bytes } else { 0 });
             if is_offloaded && places.weights == Placement::Device && !places.master_is_weights(config.dtype) {
                 bytes.weights.add(places.optimizer, shard, compute);
             }
@@ -87,9 +94,11 @@ impl Blueprint {
         bytes.weights.add(Placement::Device, root_and_largest(&weights, config.prefetch.saturating_add(1)), compute);
         let kept = if micro_batches > 1 { bytes.gradients.device } else { (root_gradients * gradient) as u64 };
         let under_way = (root_and_largest(&gradients, 2) * gradient) as u64;
-        (bytes.early_gradients, bytes.gradients.device) = (kept + under_way, bytes.gradients.device + under_way);
+        bytes.early_gradients = kept + under_way;
+        bytes.gradients.device += under_way.max(update_bytes);
+        bytes.gradients.add(Placement::Host, host_update_bytes, 1);
         if config.uses_disk() {
-            // Each of the storer's lanes has five arrays and an aligned buffer, and each of the fetcher's has one and one.
+            // Each of the storer's lanes has AdamW's five arrays and an aligned buffer, and each of the fetcher's has one and one.
             let largest = self.flats.iter().map(|flat| flat.layout(config.stage, 0, ranks.max(1)).shard_len).max();
             bytes.optimizer.add(Placement::Host, largest.unwrap_or(0).min(LANES * chunk_len(config)), 8 * single);
         }

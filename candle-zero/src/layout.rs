@@ -45,16 +45,17 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    /// Lays out `(param, element count)` in the given order.
-    pub fn new(sizes: impl IntoIterator<Item = (usize, usize)>, partition: Partition) -> Self {
+    /// Lays out `(param, element count)` in the given order. No shard begins inside a `block` of a tensor's elements,
+    /// counted from its start. That is a power of two.
+    pub fn new(sizes: impl IntoIterator<Item = (usize, usize)>, partition: Partition, block: usize) -> Self {
         let mut end = 0usize;
         let place = |(param, len)| {
-            let start = end.next_multiple_of(ALIGNMENT);
+            let start = end.next_multiple_of(ALIGNMENT.max(block));
             end = start + len;
             Entry { param, range: start..end }
         };
         let entries = sizes.into_iter().map(place).collect();
-        let shard_len = end.max(1).div_ceil(partition.count).next_multiple_of(SHARD_ALIGNMENT);
+        let shard_len = end.max(1).div_ceil(partition.count).next_multiple_of(SHARD_ALIGNMENT.max(block));
         Self { entries, partition, shard_len }
     }
 
@@ -93,13 +94,13 @@ mod tests {
     #[test]
     fn shards_cover_every_element_once() {
         let sizes = [0, 1, 57, 300, 0, 8];
-        for count in 1..=7 {
+        for (count, block) in (1..=7).flat_map(|count| [(count, 1), (count, 256)]) {
             let mut next = vec![0; sizes.len()];
             for index in 0..count {
-                let layout = Layout::new(sizes.into_iter().enumerate(), Partition { index, count });
+                let layout = Layout::new(sizes.into_iter().enumerate(), Partition { index, count }, block);
                 assert!(layout.entries.iter().all(|entry| entry.range.start % ALIGNMENT == 0));
                 for piece in layout.pieces(layout.shard()) {
-                    assert_eq!(piece.in_tensor, next[piece.param]);
+                    assert_eq!((piece.in_tensor, piece.in_tensor % block), (next[piece.param], 0));
                     assert!(piece.in_range + piece.len <= layout.shard_len);
                     next[piece.param] += piece.len;
                 }

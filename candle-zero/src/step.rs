@@ -3,13 +3,12 @@
 use std::sync::atomic::Ordering;
 
 use candle_core::{DType, Result, Tensor, bail};
-use candle_zero_kernels::AdamWStep;
 use candle_zero_kernels::profile::{self, Kind};
 
 use crate::flat::Flat;
 use crate::loading::Declared;
 use crate::loss_scale::Scaler;
-use crate::optimizer::OptimizerConfig;
+use crate::optimizer::Update;
 use crate::runtime::Runtime;
 use crate::{Engine, Group, names};
 
@@ -47,7 +46,8 @@ impl Engine {
     /// If any rank's gradient is not finite, all ranks skip the update. The twentieth such step in a row is an error,
     /// not counting those after which the loss scale can still fall.
     ///
-    /// The host waits here for the backward, which is its only wait in a step, but not for the update.
+    /// The host waits here for the backward, which is its only wait in a step, but not for the update, unless the
+    /// optimizer needs sums over whole tensors.
     pub fn step(&mut self) -> Result<Step> {
         let _span = profile::span(Kind::Phase, "update");
         let runtime = self.runtime.clone();
@@ -76,24 +76,25 @@ impl Engine {
         let loss_scale = self.loss_scale();
         let grad_norm = (targets > 0.0).then(|| squares.sqrt() / (targets * loss_scale));
         let scheduled_steps = self.progress.steps.saturating_sub(self.progress.scaler.overflows);
-        let learning_rate = config.optimizer.learning_rate * config.schedule.factor(scheduled_steps);
+        let factor = config.schedule.factor(scheduled_steps);
+        let learning_rate = config.optimizer.learning_rate * factor;
         let usable_norm = grad_norm.filter(|norm| norm.is_finite());
         if let Some(norm) = usable_norm {
             let clipping = config.max_grad_norm.map_or(1.0, |limit| (limit / (norm + 1e-6)).min(1.0));
             let grad_scale = clipping / (targets * loss_scale);
             self.updates.iter_mut().zip(users).for_each(|(count, &users)| *count += u64::from(users > 0.0));
-            let OptimizerConfig { beta1, beta2, eps, weight_decay, .. } = config.optimizer;
             units.update(config.dtype, |id| {
-                let (weight_decay, step) =
-                    (if registry.params[id].decays { weight_decay } else { 0.0 }, self.updates[id]);
-                (users[id] > 0.0).then_some(AdamWStep {
-                    learning_rate,
-                    beta1,
-                    beta2,
-                    eps,
-                    weight_decay,
-                    step,
+                let (Declared { name, decays, .. }, optimizer) = (&registry.params[id], &config.optimizer);
+                let own_rate = optimizer.grouped(name, |group| group.learning_rate);
+                let own_decay = optimizer.grouped(name, |group| group.weight_decay);
+                (users[id] > 0.0).then_some(Update {
+                    number: self.updates[id],
+                    learning_rate: own_rate.map_or(learning_rate, |rate| rate * factor),
+                    weight_decay: own_decay.unwrap_or(if *decays { optimizer.weight_decay } else { 0.0 }),
+                    momentum: None,
+                    ungrouped_factor: own_rate.is_none().then_some(factor),
                     grad_scale,
+                    compute_dtype: config.dtype,
                 })
             })?;
             self.progress.scaler.note_good_step(config.loss_scaling);

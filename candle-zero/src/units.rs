@@ -4,13 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor, bail};
-use candle_zero_kernels::{AdamWStep, Target};
+use candle_zero_kernels::Target;
 
 use crate::blueprint::{Blueprint, FlatPlan, ROOT};
 use crate::flat::{Flat, Loader};
 use crate::gradients::Reduction;
 use crate::loading::Declared;
 use crate::offload::Offload;
+use crate::optimizer::Update;
 use crate::schedule::{Direction, Schedule};
 use crate::{Group, Placement, Stage, Weights, ZeroConfig};
 
@@ -234,10 +235,10 @@ impl Units {
     }
 
     /// Updates the weights. All blocks must have been released on all ranks.
-    pub fn update(&mut self, dtype: DType, step_of: impl Fn(usize) -> Option<AdamWStep>) -> Result<()> {
+    pub fn update(&mut self, dtype: DType, update_of: impl Fn(usize) -> Option<Update>) -> Result<()> {
         self.release(ROOT)?;
         for unit in 0..self.units.len() {
-            self.flats_of(unit).iter_mut().try_for_each(|flat| flat.update(dtype, &step_of))?;
+            self.flats_of(unit).iter_mut().try_for_each(|flat| flat.update(dtype, &update_of))?;
             if unit == ROOT {
                 self.request(ROOT)?;
             }

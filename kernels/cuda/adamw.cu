@@ -30,3 +30,55 @@ INLINE void adamw(float* master, float* first, float* second, const G* grad, W* 
         adamw(master, first, second, grad, weights, factors, count);                                               \
     }
 FOR_EACH_TYPE_PAIR(ADAMW)
+
+// As in `src/adamw_8bit.rs`.
+constexpr int BLOCK = 256;
+struct Levels {
+    float values[256], starts[256];
+};
+
+// Stores the moment of each of a block's threads that has an element, and their scale.
+INLINE void encode(float moment, bool inside, const Levels& levels, uint8_t* code, float* scale, float* scratch) {
+    const float largest = block_reduce(fabsf(moment), 0.f, scratch, [](float a, float b) { return fmaxf(a, b); });
+    const float share = moment / fmaxf(largest, 0x1p-126f);
+    int found = 0;
+    FOR_LANES(step, 8) found |= share >= levels.starts[found | 128 >> step] ? 128 >> step : 0;
+    if (inside) *code = static_cast<uint8_t>(found);
+    if (threadIdx.x == 0) *scale = largest;
+}
+
+// A block of BLOCK threads takes a block of elements at a time.
+template <typename G>
+INLINE void adamw_8bit(float* master, uint8_t* first, float* first_scales, uint8_t* second, float* second_scales,
+                       const G* grad, const Levels* table, Factors f, size_t count) {
+    __shared__ Levels levels[2];
+    // The barrier of each reduction frees the other's scratch.
+    __shared__ float scratch[2][32];
+    FOR_LANES(i, 2) {
+        levels[i].values[threadIdx.x] = table[i].values[threadIdx.x];
+        levels[i].starts[threadIdx.x] = table[i].starts[threadIdx.x];
+    }
+    __syncthreads();
+    for (size_t block = blockIdx.x; block * BLOCK < count; block += gridDim.x) {
+        const size_t index = block * BLOCK + threadIdx.x;
+        const bool inside = index < count;
+        float m = 0, v = 0;
+        if (inside) {
+            const float g = load<1>(grad + index)[0] * f.grad_scale;
+            m = levels[0].values[first[index]] * first_scales[block];
+            v = levels[1].values[second[index]] * second_scales[block];
+            m += f.first_share * (g - m);
+            v = f.beta2 * v + f.second_share * g * g;
+            master[index] = master[index] * f.decay - f.step_size * m / (sqrtf(v) * f.root_correction + f.eps);
+        }
+        encode(m, inside, levels[0], first + index, first_scales + block, scratch[0]);
+        encode(v, inside, levels[1], second + index, second_scales + block, scratch[1]);
+    }
+}
+
+#define ADAMW_8BIT(G)                                                                                                \
+    KERNEL adamw_8bit_##G(float* master, uint8_t* first, float* first_scales, uint8_t* second, float* second_scales, \
+                          const G* grad, const Levels* table, Factors factors, size_t count) {                       \
+        adamw_8bit(master, first, first_scales, second, second_scales, grad, table, factors, count);                 \
+    }
+FOR_EACH_TYPE(ADAMW_8BIT)

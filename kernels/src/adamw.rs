@@ -29,7 +29,7 @@ pub struct AdamWStep {
 /// What the update multiplies by, worked out in f64. `cuda/adamw.cu` has the same struct.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Factors {
+pub(crate) struct Factors {
     grad_scale: f32,
     decay: f32,
     first_share: f32,
@@ -41,7 +41,7 @@ struct Factors {
 }
 
 impl Factors {
-    fn new(step: &AdamWStep) -> Result<Self> {
+    pub fn new(step: &AdamWStep) -> Result<Self> {
         if step.step == 0 || !(0.0..1.0).contains(&step.beta1) || !(0.0..1.0).contains(&step.beta2) {
             bail!("adamw: steps count from 1, and the betas must be at least 0 and less than 1, but got {step:?}")
         }
@@ -121,7 +121,7 @@ fn update_on_cpu<G: Element, W: Element>(
     })???
 }
 
-fn update_task<G: Element, W: Element>(
+pub(crate) fn update_task<G: Element, W: Element>(
     (master, first, second): (&mut [f32], &mut [f32], &mut [f32]),
     grad: &[G],
     weights: &mut [W],
@@ -146,11 +146,11 @@ fn update_task<G: Element, W: Element>(
 }
 
 #[cfg(feature = "cuda")]
-mod cuda {
+pub(crate) mod cuda {
     use super::*;
     use crate::cuda::{Argument, Gpu, Grid, Module, address, address_or_null, kernel, module};
 
-    static KERNELS: Module = module!("adamw");
+    pub static KERNELS: Module = module!("adamw");
 
     impl Argument for Factors {}
 

@@ -10,12 +10,14 @@
 
 mod activation;
 mod adamw;
+mod adamw_8bit;
 mod attention;
 mod blend;
 mod check;
 mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+mod descent;
 mod dropout;
 mod embedding;
 mod head_loss;
@@ -34,8 +36,10 @@ mod wkv;
 
 pub use activation::{Activation, activate, activate_backward};
 pub use adamw::{AdamWStep, adamw};
+pub use adamw_8bit::{BLOCK, Quantized, adamw_8bit};
 pub use attention::{Attention, Qkv, Segments};
 pub use blend::{blend, blend_backward};
+pub use descent::{Descent, descend};
 pub use dropout::{Dropout, dropout};
 pub use embedding::{Lookup, embedding, embedding_backward};
 pub use head_loss::{HeadLoss, HeadOptions, head_loss, head_loss_with_bias};

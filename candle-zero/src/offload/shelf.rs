@@ -1,7 +1,6 @@
 //! An array in host memory or on disk, handled a chunk at a time.
 
 use std::ops::Range;
-#[cfg(target_os = "linux")]
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -69,12 +68,27 @@ impl Shelf {
         Ok(Self { len, chunk_len, dtype, place: Place::Disk { disk: disk.clone(), offset } })
     }
 
+    /// Zeros in the same place that do not travel, one for each `grain` of these elements, in chunks that match.
+    pub(super) fn beside(&self, grain: usize, dtype: DType) -> Result<Arc<Self>> {
+        let (len, chunk_len) = (self.len.div_ceil(grain), self.chunk_len / grain);
+        Ok(Arc::new(match &self.place {
+            Place::Host(_) => Self::on_host(len, chunk_len, dtype, &Device::Cpu)?,
+            #[cfg(target_os = "linux")]
+            Place::Disk { disk, .. } => Self::on_disk(disk, len, chunk_len, dtype)?,
+        }))
+    }
+
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
     fn range(&self, index: usize) -> Range<usize> {
         index * self.chunk_len..self.len.min((index + 1) * self.chunk_len)
+    }
+
+    /// Each chunk's index and range.
+    pub(super) fn chunks(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+        (0..self.len.div_ceil(self.chunk_len)).map(|index| (index, self.range(index)))
     }
 
     /// Calls `work` with each chunk's index and range, on several threads, and returns the results in order.
@@ -145,7 +159,7 @@ impl Shelf {
     }
 }
 
-pub(super) fn with_bytes<R>(tensor: &Tensor, work: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
+pub(crate) fn with_bytes<R>(tensor: &Tensor, work: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
     match tensor.dtype() {
         DType::BF16 => kernels::host::read(tensor, |values: &[half::bf16]| work(bytemuck::cast_slice(values)))?,
         DType::U8 => kernels::host::read(tensor, work)?,

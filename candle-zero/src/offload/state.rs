@@ -6,15 +6,16 @@ use std::sync::Arc;
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::{Offload, Shelf, Ticket};
-use crate::Placement;
 use crate::export::Content;
-use crate::optimizer::{self, Runs};
+use crate::optimizer::{Slot, Window, Work};
+use crate::{Group, Placement};
 
 pub(crate) struct OffloadedState {
     placement: Placement,
     len: usize,
     pub master: Arc<Shelf>,
-    pub moments: [Arc<Shelf>; 2],
+    /// The optimizer's common slots.
+    pub common: Vec<Arc<Shelf>>,
     /// In host memory it is made by the first gradient, whose type it takes.
     gradient: Option<Arc<Shelf>>,
     /// This step's latest gradient, which gives the squares of their sum.
@@ -24,7 +25,13 @@ pub(crate) struct OffloadedState {
 
 impl OffloadedState {
     /// `values` are the master weights, on the device. `master_travels` if they are the weights too.
-    pub fn new(offload: &Offload, placement: Placement, values: &Tensor, master_travels: bool) -> Result<Self> {
+    pub fn new(
+        offload: &Offload,
+        placement: Placement,
+        values: &Tensor,
+        master_travels: bool,
+        slots: &[Slot],
+    ) -> Result<Self> {
         let len = values.elem_count();
         let shelf = |travels| offload.shelf(placement, len, DType::F32, travels);
         let master = shelf(master_travels)?;
@@ -32,8 +39,8 @@ impl OffloadedState {
             placement,
             len,
             updated: offload.deposit(values, &master, false)?,
+            common: slots.iter().map(|slot| master.beside(slot.extent.grain(), slot.dtype)).collect::<Result<_>>()?,
             master,
-            moments: [shelf(false)?, shelf(false)?],
             gradient: (placement == Placement::Disk).then(|| shelf(true)).transpose()?,
             deposited: None,
         })
@@ -80,22 +87,51 @@ impl OffloadedState {
     }
 
     /// Starts the update. `weights` gets the result too, unless it is the master itself.
-    pub fn update(&mut self, offload: &Offload, runs: Runs, weights: &Arc<Shelf>) {
-        let Some(gradient) = self.gradient.clone() else { return };
-        let (master, [first, second]) = (self.master.clone(), self.moments.clone());
-        let weights = Some(weights.clone()).filter(|weights| !Arc::ptr_eq(weights, &master));
+    pub fn update(&mut self, offload: &Offload, mut work: Work, weights: &Arc<Shelf>, group: &Group) -> Result<()> {
+        let Some(gradient) = self.gradient.clone() else { return Ok(()) };
+        let shelves = Shelves { master: self.master.clone(), gradient, common: self.common.clone(), copy: None };
+        // The norm has waited for the gradient's deposit, and so for every earlier job.
+        work.measure(group, || shelves.master.chunks().map(|(index, range)| shelves.read(index, range)))?;
+        let has_totals = work.rounds() > 0;
+        let shelves =
+            Shelves { copy: Some(weights.clone()).filter(|copy| !Arc::ptr_eq(copy, &self.master)), ..shelves };
         self.updated = offload.storer.run("host update", move || {
-            master.for_chunks(|index, range| {
-                let (values, moments) = (master.read(index)?, [first.read(index)?, second.read(index)?]);
-                let narrow = weights.as_ref().map(|weights| weights.read(index)).transpose()?;
-                optimizer::update(&runs, range, &values, &moments, &gradient.read(index)?, narrow.as_ref())?;
-                let changed = [(&master, &values), (&first, &moments[0]), (&second, &moments[1])];
-                changed
-                    .into_iter()
-                    .chain(weights.as_ref().zip(narrow.as_ref()))
-                    .try_for_each(|(shelf, chunk)| shelf.write(index, chunk))
+            shelves.master.for_chunks(|index, range| {
+                let window = shelves.read(index, range)?;
+                work.apply(&window)?;
+                shelves.write(index, &window)
             })?;
             Ok(0.0)
         });
+        if has_totals {
+            // They may be as large as the tensors, so those of many units must not pile up.
+            self.updated.wait("waiting for an update")?;
+        }
+        Ok(())
+    }
+}
+
+/// What a [`Window`] is a chunk of.
+struct Shelves {
+    master: Arc<Shelf>,
+    gradient: Arc<Shelf>,
+    common: Vec<Arc<Shelf>>,
+    copy: Option<Arc<Shelf>>,
+}
+
+impl Shelves {
+    fn read(&self, index: usize, range: Range<usize>) -> Result<Window> {
+        Ok(Window {
+            range,
+            master: self.master.read(index)?,
+            gradient: self.gradient.read(index)?,
+            common: self.common.iter().map(|shelf| shelf.read(index)).collect::<Result<_>>()?,
+            copy: self.copy.as_ref().map(|shelf| shelf.read(index)).transpose()?,
+        })
+    }
+
+    fn write(&self, index: usize, window: &Window) -> Result<()> {
+        let changed = self.common.iter().zip(&window.common).chain(self.copy.iter().zip(&window.copy));
+        changed.chain([(&self.master, &window.master)]).try_for_each(|(shelf, chunk)| shelf.write(index, chunk))
     }
 }

@@ -1,0 +1,77 @@
+//! The flags of loss scaling, under DeepSpeed's names.
+
+use candle_zero::LossScaling;
+use clap::Args;
+use serde::Serialize;
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Mode {
+    None,
+    Dynamic,
+    #[serde(untagged)]
+    Fixed(f64),
+}
+
+fn mode(text: &str) -> Result<Mode, &'static str> {
+    match (&*text.to_lowercase(), text.parse()) {
+        ("none", _) => Ok(Mode::None),
+        ("dynamic", _) | (_, Ok(0.0)) => Ok(Mode::Dynamic),
+        (_, Ok(scale)) => Ok(Mode::Fixed(scale)),
+        _ => Err("it must be dynamic, none or a number"),
+    }
+}
+
+#[derive(Args, Serialize)]
+#[command(next_help_heading = "Loss scaling")]
+pub struct LossScaleFlags {
+    /// Multiply the loss before the backward, by a scale that adapts or a fixed one [default: dynamic in f16, else none]
+    #[arg(long, value_name = "dynamic|none|SCALE", value_parser = mode)]
+    loss_scale: Option<Mode>,
+    /// A dynamic scale starts at 2 to this power [default: 16]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(0..=64))]
+    initial_scale_power: Option<u8>,
+    /// It doubles after this many good steps in a row [default: 1000]
+    #[arg(long, value_name = "STEPS")]
+    loss_scale_window: Option<u32>,
+    /// It halves from this overflow on, counted since it last doubled [default: 2]
+    #[arg(long, value_name = "N")]
+    hysteresis: Option<u32>,
+    /// Count only overflows in a row
+    #[arg(long)]
+    consecutive_hysteresis: bool,
+    /// It falls no lower [default: 1]
+    #[arg(long, value_name = "SCALE")]
+    min_loss_scale: Option<f64>,
+}
+
+impl LossScaleFlags {
+    pub fn scaling(&self, is_f16: bool) -> Option<LossScaling> {
+        let fixed = match self.loss_scale.unwrap_or(if is_f16 { Mode::Dynamic } else { Mode::None }) {
+            Mode::Dynamic => return Some(self.dynamic()),
+            Mode::Fixed(scale) => Some(LossScaling::fixed(scale)),
+            Mode::None => None,
+        };
+        let given = [
+            ("--initial-scale-power", self.initial_scale_power.is_some()),
+            ("--loss-scale-window", self.loss_scale_window.is_some()),
+            ("--hysteresis", self.hysteresis.is_some()),
+            ("--consecutive-hysteresis", self.consecutive_hysteresis),
+            ("--min-loss-scale", self.min_loss_scale.is_some()),
+        ];
+        for (flag, _) in given.into_iter().filter(|(_, is_given)| *is_given) {
+            tracing::warn!("{flag} has no effect without --loss-scale dynamic");
+        }
+        fixed
+    }
+
+    fn dynamic(&self) -> LossScaling {
+        let mut scaling = LossScaling::default();
+        scaling.initial = self.initial_scale_power.map_or(scaling.initial, |power| 2f64.powi(power.into()));
+        scaling.window = self.loss_scale_window.unwrap_or(scaling.window);
+        scaling.hysteresis = self.hysteresis.unwrap_or(scaling.hysteresis);
+        scaling.consecutive_hysteresis = self.consecutive_hysteresis;
+        scaling.minimum = self.min_loss_scale.unwrap_or(scaling.minimum);
+        scaling
+    }
+}
