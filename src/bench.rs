@@ -1,8 +1,8 @@
 //! `candle-zero bench`.
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
-use std::time::Instant;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use candle_core::{Error, Result, bail};
 use candle_zero::{Engine, Group, LrSchedule, Placement, Weights};
@@ -37,6 +37,9 @@ pub struct Flags {
     /// On several CPU ranks: time the steps again with collectives slowed to take this share of the step
     #[arg(long, value_name = "SHARE")]
     slow_collectives: Option<f64>,
+    /// After the steps, time a checkpoint, which is left in this new folder
+    #[arg(long, value_name = "DIR")]
+    save_to: Option<PathBuf>,
     #[command(flatten)]
     compute: Compute,
     #[command(flatten)]
@@ -92,6 +95,7 @@ struct Bench<'a> {
     launch: Launch,
     settings: Settings,
     planner: Planner,
+    limits: Limits,
     /// Of all ranks and micro-batches.
     rows: usize,
     started: Instant,
@@ -134,6 +138,9 @@ impl<'a> Bench<'a> {
         }) {
             bail!("--slow-collectives takes a share from 0.01 to 100, and needs several CPU ranks");
         }
+        if let Some(taken) = flags.save_to.as_ref().filter(|folder| folder.exists()) {
+            bail!("--save-to needs a new folder, but {} exists already", taken.display());
+        }
         flags.step.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
         let tokens = RowTokens::of([(workload.seq.get(), workload.target.map_or(0, NonZeroUsize::get))]);
         let limits = Limits::of_machine(&config, on_gpu, launch.ranks, flags.step.memory.host_memory_limit)?;
@@ -141,7 +148,7 @@ impl<'a> Bench<'a> {
         let planner = Planner::new(spec, blueprint, on_gpu, launch.ranks, tokens, limits);
         let settings =
             planner.resolve(Settings { zero: config, batch_size: rows_each, accumulation }, flags.step.memory.auto)?;
-        Ok(Self { flags, workload, launch, settings, planner, rows, started })
+        Ok(Self { flags, workload, launch, settings, planner, limits, rows, started })
     }
 
     fn random_sample(&self, key: u64) -> Sample {
@@ -151,6 +158,30 @@ impl<'a> Bench<'a> {
         let input_ids = tokens(key, self.workload.seq);
         let labels = self.workload.target.map_or_else(|| input_ids.clone(), |len| tokens(!key, len));
         Sample::new(input_ids, labels.into_iter().map(Some).collect())
+    }
+
+    /// Training would wait for the two calls, and go on between them.
+    fn time_save(&self, engine: &Engine, folder: &Path) -> Result<Value> {
+        let group = engine.group();
+        let room =
+            self.limits.host_room(&self.planner.estimate(&self.settings), group.device().is_cuda(), group.size());
+        let (peak_before, started) = (host_peak_bytes(), Instant::now());
+        let saving = engine.save_checkpoint(folder, "", room)?;
+        let (is_snapshot, copied) = (saving.is_snapshot(), started.elapsed());
+        while !saving.is_written()? {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        let written = started.elapsed();
+        saving.finish()?;
+        let total = started.elapsed();
+        let growth =
+            host_peak_bytes().zip(peak_before).map(|(after, before)| (after - before) as f64 / f64::from(1 << 30));
+        Ok(json!({
+            "snapshot": is_snapshot,
+            "pause_s": (copied + total - written).as_secs_f64(),
+            "total_s": total.as_secs_f64(),
+            "host_growth_gib": growth.map(|own| group.max(own)).transpose()?,
+        }))
     }
 
     fn run(&self, group: Group) -> Result<()> {
@@ -186,7 +217,7 @@ impl<'a> Bench<'a> {
         let tokens = rows * self.workload.tokens_a_row();
         let largest_gib = |bytes: Option<u64>| bytes.map(|own| group.max(own as f64 / f64::from(1 << 30))).transpose();
         let peak = gpu_peak(&group)?;
-        let result = json!({
+        let mut result = json!({
             "workload": flags.name,
             "implementation": self.planner.spec().implementation().name(),
             "ranks": group.size(),
@@ -204,6 +235,9 @@ impl<'a> Bench<'a> {
             "bytes_sent": bytes_sent,
             "slowed_step_s": slowed_step_s,
         });
+        if let Some(folder) = &flags.save_to {
+            result["save"] = self.time_save(&engine, folder)?;
+        }
         if group.rank() > 0 {
             return Ok(());
         }

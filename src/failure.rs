@@ -8,6 +8,8 @@ pub enum Failure {
     /// Found before any work started.
     BadInput(Error),
     WhileRunning(Error),
+    /// By a signal, in good order.
+    Stopped,
 }
 
 impl Failure {
@@ -15,6 +17,7 @@ impl Failure {
         let (code, error) = match self {
             Self::BadInput(error) => (2, error),
             Self::WhileRunning(error) => (1, error),
+            Self::Stopped => return ExitCode::from(crate::signals::stopped_code()),
         };
         crate::console::report_error(&message(&error));
         ExitCode::from(code)

@@ -5,6 +5,7 @@ mod config_file;
 mod console;
 mod data_flags;
 mod doctor;
+mod export;
 mod failure;
 mod flags;
 mod generate;
@@ -15,6 +16,8 @@ mod plan;
 #[cfg(feature = "cuda")]
 mod processes;
 mod run_flags;
+mod save_flags;
+mod signals;
 mod train;
 
 use std::process::ExitCode;
@@ -29,6 +32,8 @@ use failure::Failure;
 enum Command {
     /// Fine-tune a model on a JSON Lines file, and write it as a Hub folder
     Train(train::Flags),
+    /// Write a checkpoint as a Hub folder
+    Export(export::Flags),
     /// Print a model's answer to a prompt
     Generate(generate::Flags),
     /// Time the training step of a workload, with random weights and tokens
@@ -62,6 +67,7 @@ fn run() -> Result<(), Failure> {
     let matches = program.clone().get_matches_from(arguments);
     match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Command::Train(flags) => train::run(flags),
+        Command::Export(flags) => export::run(flags),
         Command::Generate(flags) => generate::run(flags),
         Command::Bench(flags) => bench::run(flags),
         Command::Plan(flags) => plan::run(flags),

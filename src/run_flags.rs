@@ -7,6 +7,7 @@ use serde::Serialize;
 use crate::data_flags::DataFlags;
 use crate::flags::{Compute, DeviceKind, StepFlags, Type, count};
 use crate::launch::Launch;
+use crate::save_flags::SaveFlags;
 
 #[derive(Args, Serialize)]
 pub struct RunFlags {
@@ -39,6 +40,9 @@ pub struct RunFlags {
     #[command(flatten)]
     #[serde(flatten)]
     pub step: StepFlags,
+    #[command(flatten)]
+    #[serde(flatten)]
+    save: SaveFlags,
 }
 
 impl RunFlags {
@@ -49,6 +53,7 @@ impl RunFlags {
         config.zero = self.step.zero_config(self.compute.dtype(launch.device), launch.ranks, Default::default());
         config.model_options = self.compute.model_options(self.step.dropout);
         self.data.apply(&mut config);
+        self.save.apply(&mut config);
         config.from_scratch = self.from_scratch;
         config.ranks = launch.ranks;
         config.on_gpu = launch.device == DeviceKind::Cuda;

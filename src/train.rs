@@ -1,6 +1,7 @@
 //! `candle-zero train`.
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use candle_core::{Error, Result};
 use candle_zero_train::{Summary, TrainConfig, Trainer};
@@ -14,6 +15,7 @@ use crate::failure::Failure;
 use crate::launch::Launch;
 use crate::memory_flags::place_name;
 use crate::run_flags::RunFlags;
+use crate::signals;
 
 #[derive(Args, Serialize)]
 pub struct Flags {
@@ -52,13 +54,19 @@ pub fn run(flags: Flags) -> std::result::Result<(), Failure> {
     if flags.dry_run {
         return print_dry_run(&flags, launch, &trainer).map_err(Failure::WhileRunning);
     }
+    signals::catch(trainer.stop_flag()).map_err(|error| Failure::WhileRunning(error.into()))?;
     announce(launch, &trainer);
+    let is_finished = AtomicBool::new(false);
     let train = |group: candle_zero::Group| {
         let mut progress = (group.rank() == 0).then(|| Progress::new(trainer.total_steps()));
         let summary = trainer.run(group, |metrics| progress.iter_mut().for_each(|progress| progress.show(metrics)))?;
-        progress.map(drop).map_or(Ok(()), |()| print_summary(&summary, trainer.config()))
+        is_finished.store(summary.is_finished, Ordering::Relaxed);
+        progress.map(drop).map_or(Ok(()), |()| print_summary(&summary, &trainer))
     };
-    launch.run(train).map_err(Failure::WhileRunning)
+    launch.run(train).map_err(Failure::WhileRunning)?;
+    // A started rank that failed would have the others killed. The command that started it gives the exit code.
+    let has_stopped = signals::received().is_some() && !is_finished.into_inner() && !signals::is_started_rank();
+    if has_stopped { Err(Failure::Stopped) } else { Ok(()) }
 }
 
 fn announce(launch: Launch, trainer: &Trainer) {
@@ -78,12 +86,19 @@ fn announce(launch: Launch, trainer: &Trainer) {
     );
 }
 
-fn print_summary(Summary { first_eval_loss, last, .. }: &Summary, config: &TrainConfig) -> Result<()> {
-    if let Some(loss) = last.eval_loss {
+fn print_summary(Summary { first_eval_loss, last, is_finished, .. }: &Summary, trainer: &Trainer) -> Result<()> {
+    let (folder, steps) = (trainer.config().output_dir.display(), trainer.total_steps());
+    if let (Some(last), false) = (last, is_finished) {
+        return print_result(format_args!(
+            "stopped after step {} of {steps}: go on in {folder} with --resume",
+            last.step
+        ));
+    }
+    if let Some(loss) = last.as_ref().and_then(|last| last.eval_loss) {
         let before = first_eval_loss.map(|first| format!(" (before training: {first:.6})")).unwrap_or_default();
         print_result(format_args!("eval loss {loss:.6}{before}"))?;
     }
-    print_result(format_args!("saved the model to {} after {} steps", config.output_dir.display(), last.step))
+    print_result(format_args!("saved the model to {folder} after {steps} steps"))
 }
 
 fn print_dry_run(flags: &Flags, launch: Launch, trainer: &Trainer) -> Result<()> {

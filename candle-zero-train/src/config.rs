@@ -56,6 +56,12 @@ pub struct TrainConfig {
     pub eval_steps: Option<u64>,
     /// Evaluate before the first step too.
     pub eval_on_start: bool,
+    /// Write `checkpoint-STEP` into the output folder every so many steps, and after the last.
+    pub save_steps: Option<u64>,
+    /// Keep only the newest so many checkpoints.
+    pub save_total_limit: Option<usize>,
+    /// Go on from the newest complete checkpoint in the output folder, or start afresh if there is none.
+    pub resume: bool,
     /// The type of the saved weights; by default the one that was trained in.
     pub save_dtype: Option<DType>,
     /// Write a trace of rank 0's third step, or of its last if there are fewer, to this file.
@@ -88,6 +94,9 @@ impl TrainConfig {
             eval_data: None,
             eval_steps: None,
             eval_on_start: false,
+            save_steps: None,
+            save_total_limit: None,
+            resume: false,
             save_dtype: None,
             profile: None,
         }
@@ -112,6 +121,8 @@ impl TrainConfig {
             ("accumulation", self.accumulation as u64),
             ("max_steps", self.max_steps.unwrap_or(1)),
             ("eval_steps", self.eval_steps.unwrap_or(1)),
+            ("save_steps", self.save_steps.unwrap_or(1)),
+            ("save_total_limit", self.save_total_limit.unwrap_or(1) as u64),
         ];
         if let Some((name, _)) = counts.iter().find(|(_, count)| *count == 0) {
             bail!("{name} must be at least 1");
@@ -127,6 +138,11 @@ impl TrainConfig {
         }
         if !matches!(self.save_dtype, None | Some(DType::F32 | DType::BF16 | DType::F16)) {
             bail!("weights are saved as f32, bf16 or f16");
+        }
+        if self.save_total_limit.is_some() && self.save_steps.is_none() {
+            tracing::warn!(
+                "without --save-steps, --save-total-limit counts only the checkpoints that a signal asks for"
+            );
         }
         if self.eval_data.is_none() && (self.eval_steps.is_some() || self.eval_on_start) {
             tracing::warn!("nothing will be evaluated: there is no evaluation data (--eval-data)");

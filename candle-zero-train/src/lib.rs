@@ -11,8 +11,10 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
+mod checkpoints;
 mod config;
 mod data;
+mod export;
 mod machine;
 mod memory;
 mod monitor;
@@ -20,16 +22,20 @@ mod order;
 mod output;
 mod plan;
 mod profile;
+mod recipe;
+mod run;
 mod step;
 mod trainer;
 
 pub use config::TrainConfig;
 pub use data::{DataOptions, Dataset, Tokenizer};
+pub use export::Export;
 pub use machine::Limits;
 pub use memory::{host_peak_bytes, peak_bytes};
 pub use monitor::Monitor;
 pub use output::Metrics;
 pub use plan::{Estimate, Planner, RowTokens, Settings};
 pub use profile::Profile;
+pub use run::Summary;
 pub use step::{evaluate, train_step};
-pub use trainer::{Summary, Trainer};
+pub use trainer::Trainer;

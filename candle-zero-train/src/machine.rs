@@ -39,6 +39,21 @@ impl Limits {
         Ok(Self { peak: config.memory_limit.into_iter().chain(device).min(), host, disk: disk.transpose()?.flatten() })
     }
 
+    /// The host memory that each of a host's `ranks` ranks may take for a checkpoint's copy, after the first step.
+    pub fn host_room(&self, estimate: &Estimate, on_gpu: bool, ranks: usize) -> u64 {
+        // The estimate lacks a stock model's activations. On the CPU this process has all ranks.
+        let (limit, taken) = match on_gpu {
+            true => (self.host, estimate.host_bytes),
+            false => (
+                self.host.into_iter().chain(self.peak).min(),
+                estimate.host_bytes.max(crate::host_peak_bytes().unwrap_or(0)),
+            ),
+        };
+        let free = crate::memory::kibibyte_field("/proc/meminfo", "MemAvailable:");
+        let room = limit.map(|limit| limit.saturating_sub(taken)).into_iter().chain(free).min().unwrap_or(0);
+        room / 5 * 4 / ranks as u64
+    }
+
     /// Says which figure, times `factor`, is over its bound, if one is.
     pub(crate) fn excess(&self, estimate: &Estimate, factor: f64) -> Option<String> {
         let figures = [

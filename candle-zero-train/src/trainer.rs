@@ -1,44 +1,35 @@
-//! The training loop.
+//! A fine-tune that has been checked, and its step.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
-use candle_core::{Error, Result, bail};
+use candle_core::{Result, bail};
 use candle_zero::{Engine, Group, LrSchedule, Step, Weights};
 use candle_zero_kernels::mix;
 use candle_zero_models::{Implementation, Model, ModelFolder};
 
 use crate::order::{self, Row, Rows};
-use crate::output::{self, Output};
+use crate::recipe::Recipe;
+use crate::run::Run;
 use crate::{
-    Dataset, Limits, Metrics, Planner, Profile, RowTokens, Settings, TrainConfig, evaluate, peak_bytes, train_step,
+    Dataset, Limits, Metrics, Planner, Profile, RowTokens, Settings, Summary, TrainConfig, checkpoints, output,
+    peak_bytes, train_step,
 };
-
-/// Steps in a row with a gradient that is not finite, after which a run is given up.
-const MAX_SKIPPED_STEPS: u32 = 20;
-
-/// The first two steps load kernels and fill the memory pool.
-const PROFILED_STEP: u64 = 3;
-
-/// How a run ended.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Summary {
-    /// The loss on the evaluation data before the first step, if that was asked for.
-    pub first_eval_loss: Option<f64>,
-    /// The last step.
-    pub last: Metrics,
-}
 
 /// A fine-tune whose model, data and output folder have been checked.
 pub struct Trainer {
     config: TrainConfig,
-    folder: ModelFolder,
-    weights: Weights,
+    pub(crate) folder: ModelFolder,
+    pub(crate) weights: Weights,
     planner: Planner,
     data: Dataset,
     rows: Rows,
-    eval_data: Option<Dataset>,
+    pub(crate) eval_data: Option<Dataset>,
     total_steps: u64,
+    pub(crate) recipe: Recipe,
+    limits: Limits,
+    stop: Arc<AtomicBool>,
 }
 
 impl Trainer {
@@ -47,7 +38,7 @@ impl Trainer {
         config.check()?;
         config.zero.adapt(!config.on_gpu, config.ranks)?.iter().for_each(|notice| tracing::warn!("{notice}"));
         let limits = Limits::of_machine(&config.zero, config.on_gpu, config.ranks, config.host_memory_limit)?;
-        output::check(&config.output_dir)?;
+        output::check(&config.output_dir, config.resume)?;
         config.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
         // The configuration first, so that an unknown architecture is refused before its weights are downloaded.
         let folder = ModelFolder::open(&config.model, false)?;
@@ -74,7 +65,23 @@ impl Trainer {
         let planner = Planner::new(spec, blueprint, config.on_gpu, config.ranks, tokens, limits);
         Settings { zero: config.zero, batch_size: config.batch_size, accumulation: config.accumulation } =
             planner.resolve(config.settings(), config.auto)?;
-        Ok(Self { config, folder, weights, planner, data, rows, eval_data, total_steps })
+        let recipe = Recipe::new(&config, &folder, &weights, &data, total_steps);
+        if config.resume {
+            checkpoints::check_resume(&config.output_dir, &recipe, total_steps)?;
+        }
+        Ok(Self {
+            config,
+            folder,
+            weights,
+            planner,
+            data,
+            rows,
+            eval_data,
+            total_steps,
+            recipe,
+            limits,
+            stop: Arc::default(),
+        })
     }
 
     /// The settings.
@@ -102,12 +109,13 @@ impl Trainer {
         self.total_steps
     }
 
-    /// Trains and saves. Every rank calls it; rank 0 writes the output and calls `on_step` after each step.
-    pub fn run(&self, group: Group, on_step: impl FnMut(&Metrics)) -> Result<Summary> {
-        self.train(group, on_step).map_err(|error| self.planner.explain(error, &self.config.settings()))
+    /// Set it, in any process of the run, and all ranks write a checkpoint after the current step and return.
+    pub fn stop_flag(&self) -> &Arc<AtomicBool> {
+        &self.stop
     }
 
-    fn train(&self, group: Group, mut on_step: impl FnMut(&Metrics)) -> Result<Summary> {
+    /// Trains and saves. Every rank calls it; rank 0 writes the output and calls `on_step` after each step.
+    pub fn run(&self, group: Group, on_step: impl FnMut(&Metrics)) -> Result<Summary> {
         let config = &self.config;
         if (group.size(), group.device().is_cuda()) != (config.ranks, config.on_gpu) {
             bail!(
@@ -116,55 +124,30 @@ impl Trainer {
                 config.on_gpu
             );
         }
-        let mut output = (group.rank() == 0).then(|| Output::new(&config.output_dir));
-        let mut engine = Engine::new(config.zero.clone(), group)?;
-        let model = engine.load(&self.weights, |vb| self.planner.spec().build(vb))?;
-        let first_eval_loss = self.eval_loss(&engine, &model, config.eval_on_start)?;
-
-        let (mut last, mut skipped) = (None, 0);
-        for number in 1..=self.total_steps {
-            let rows = self.rows.of_step(number, config.global_batch(), config.shuffle.then_some(config.zero.seed));
-            let (step, mut metrics) = self.step(&mut engine, &model, number, &rows)?;
-            output.iter_mut().try_for_each(|output| output.open().map(drop))?;
-            if output.is_some() {
-                report_if_skipped(&step);
-            }
-            skipped = if step.updated { 0 } else { skipped + u32::from(step.targets > 0) };
-            let is_last = number == self.total_steps;
-            // One bad gradient at the end leaves good weights; a loss that is not finite does not.
-            let is_broken = step.loss.is_some_and(|loss| !loss.is_finite()) || u64::from(skipped) == number;
-            let has_diverged = skipped == MAX_SKIPPED_STEPS || (is_last && is_broken);
-            if is_last && !has_diverged {
-                // Before the evaluation, whose rows may be longer than any that the memory had to hold so far.
-                let dtype = config.save_dtype.unwrap_or(engine.dtype());
-                engine.save(&config.output_dir, dtype)?;
-                output.iter().try_for_each(|output| output.finish(&self.folder, dtype))?;
-            }
-            let is_due = is_last || config.eval_steps.is_some_and(|every| number.is_multiple_of(every));
-            metrics.eval_loss = self.eval_loss(&engine, &model, is_due)?;
-            if let Some(output) = &mut output {
-                output.record(&metrics)?;
-                on_step(&metrics);
-            }
-            if has_diverged {
-                bail!(
-                    "nothing was saved: the gradient was not finite in the last {skipped} step(s). Lower the learning \
-                     rate, or check the weights"
-                );
-            }
-            last = Some(metrics);
-        }
-        Ok(Summary { first_eval_loss, last: last.ok_or_else(|| Error::Msg("the run has no steps".to_owned()))? })
+        let summary = Run::start(self, group).and_then(|run| run.train(on_step));
+        summary.map_err(|error| self.planner.explain(error, &config.settings()))
     }
 
-    fn step(&self, engine: &mut Engine, model: &Model, number: u64, rows: &[Row]) -> Result<(Step, Metrics)> {
+    pub(crate) fn host_room(&self) -> u64 {
+        self.limits.host_room(&self.planner.estimate(&self.config.settings()), self.config.on_gpu, self.config.ranks)
+    }
+
+    pub(crate) fn step(
+        &self,
+        engine: &mut Engine,
+        model: &Model,
+        number: u64,
+        is_profiled: bool,
+    ) -> Result<(Step, Metrics)> {
+        let shuffle_seed = self.config.shuffle.then_some(self.config.zero.seed);
+        let rows = &self.rows.of_step(number, self.config.global_batch(), shuffle_seed);
         let started = Instant::now();
         let step_key = mix(!self.config.zero.seed, number);
         let samples_of = |row: &Row| row.clone().map(|sample| (self.data.sample(sample), mix(step_key, sample as u64)));
         let (device, is_first_rank) = (engine.device().clone(), engine.group().rank() == 0);
         let mut train = || train_step(engine, model, rows, self.config.batch_size, samples_of);
         let step = match &self.config.profile {
-            Some(path) if is_first_rank && number == PROFILED_STEP.min(self.total_steps) => {
+            Some(path) if is_first_rank && is_profiled => {
                 let (step, profile) = Profile::record(&device, train)?;
                 profile.write_trace(path)?;
                 tracing::info!("step {number}, traced in {}:\n{profile}", path.display());
@@ -186,20 +169,9 @@ impl Trainer {
             tokens_per_s: tokens as f64 / seconds,
             peak_bytes: peak.map(|bytes| bytes as u64),
             implementation: self.implementation().name(),
+            loss_scale: step.loss_scale,
             eval_loss: None,
         };
         Ok((step, metrics))
-    }
-
-    fn eval_loss(&self, engine: &Engine, model: &Model, is_due: bool) -> Result<Option<f64>> {
-        let data = self.eval_data.as_ref().filter(|_| is_due);
-        data.map(|data| evaluate(engine, model, data, self.config.batch_size)).transpose()
-    }
-}
-
-fn report_if_skipped(step: &Step) {
-    if !step.updated {
-        let reason = if step.targets == 0 { "its rows have nothing to learn" } else { "its gradient is not finite" };
-        tracing::warn!("step {} made no update: {reason}", step.number);
     }
 }

@@ -32,6 +32,15 @@ impl Stream {
         STREAM.set(Self { keys: Some(Keys::Rank(mix(seed, rank as u64))), count: 0 });
     }
 
+    /// The masks that this thread has drawn, which a checkpoint keeps.
+    pub fn drawn() -> u64 {
+        STREAM.with_borrow(|stream| stream.count)
+    }
+
+    pub fn skip_to(count: u64) {
+        STREAM.with_borrow_mut(|stream| stream.count = count);
+    }
+
     pub fn current() -> Self {
         STREAM.with_borrow(Clone::clone)
     }

@@ -3,13 +3,15 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Tensor};
 use candle_zero_kernels::{self as kernels, Target};
 
+use crate::Weights;
 use crate::flat::Flat;
 use crate::group::Operation;
 use crate::layout::Piece;
 use crate::runtime::Runtime;
+use crate::source::Wanted;
 use crate::writer::Writer;
 
 /// The Hub's customary limit for one file.
@@ -84,19 +86,13 @@ pub(crate) fn to_folder(
     dtype: DType,
     part_bytes: usize,
 ) -> Result<()> {
-    if !matches!(dtype, DType::F32 | DType::BF16 | DType::F16) {
-        bail!("weights are saved as f32, bf16 or f16, not as {}", dtype.as_str());
-    }
     let params = &runtime.registry.lock().params;
     let included = params.iter().enumerate().filter(|(_, param)| content == Content::Weights || param.trainable);
+    let included = included.map(|(id, param)| (id, param.name.as_str(), &param.shape));
     let mut writer =
         (runtime.group.rank() == 0).then(|| Writer::create(folder, stem, included, dtype, part_bytes)).transpose()?;
     stream(runtime, content, |piece, values| match &mut writer {
-        Some(writer) => {
-            let values = download(&values, dtype)?;
-            check_finite(&params[piece.param].name, &values)?;
-            writer.write(piece, &values)
-        }
+        Some(writer) => writer.write(piece.param, piece.in_tensor, &download(&values, dtype)?),
         None => Ok(()),
     })?;
     // A failed collective leaves its buffer unwritten, so nothing gets its final name before all ranks agree.
@@ -105,10 +101,22 @@ pub(crate) fn to_folder(
     runtime.group.sum(&[]).map(drop)
 }
 
-fn check_finite(name: &str, values: &Tensor) -> Result<()> {
-    let all_finite = |values: &[f32]| values.iter().fold(true, |all, value| all & value.is_finite());
-    if !kernels::host::read(&values.to_dtype(DType::F32)?, all_finite)? {
-        bail!("nothing was saved: {name} has values that are not finite in {}", values.dtype().as_str());
+impl Weights {
+    /// Writes the stored tensors as [`Engine::save`](crate::Engine::save) does, a few megabytes at a time.
+    pub fn save(&self, folder: &Path, dtype: DType) -> Result<()> {
+        // Reading, converting and writing each make a copy.
+        const CHUNK: usize = 1 << 20;
+        let named = self.names().filter_map(|name| Some((name, self.shape(name)?)));
+        let tensors: Vec<_> = named.enumerate().map(|(id, (name, shape))| (id, name, shape)).collect();
+        let mut writer = Writer::create(folder, "model", tensors.iter().copied(), dtype, PART_BYTES)?;
+        for (id, name, shape) in tensors {
+            self.check(name, shape)?;
+            for first in (0..shape.elem_count()).step_by(CHUNK) {
+                let values = kernels::empty(CHUNK.min(shape.elem_count() - first), DType::F32, &Device::Cpu)?;
+                self.read(&Wanted { name, shape, init: Default::default(), seed: 0 }, first, &values)?;
+                writer.write(id, first, &values.to_dtype(dtype)?)?;
+            }
+        }
+        writer.finish(folder, "model")
     }
-    Ok(())
 }

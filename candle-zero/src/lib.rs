@@ -19,6 +19,7 @@
 
 mod blueprint;
 mod chain;
+mod checkpoint;
 mod config;
 mod cuts;
 mod dropout;
@@ -55,6 +56,7 @@ mod window;
 mod writer;
 
 pub use blueprint::Blueprint;
+pub use checkpoint::{Checkpoint, Saving};
 pub use config::{Placement, Stage, ZeroConfig};
 pub use cuts::{sequence_group, tile_tokens};
 pub use dropout::{next_dropout, with_sample_keys};
@@ -76,3 +78,7 @@ pub use unit::Unit;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/library.md")]
 struct LibraryGuide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/checkpoints.md")]
+struct CheckpointGuide;

@@ -33,7 +33,6 @@ pub(crate) struct Declared {
     pub may_be_unused: bool,
     pub home: Home,
     /// The file that its values came from.
-    #[allow(dead_code)]
     pub origin: Option<Arc<Origin>>,
     /// What the model holds. Tuned blocks read the flat buffer and hold nothing.
     pub var: Option<Tensor>,

@@ -5,13 +5,11 @@ use std::fs::File;
 use std::io::{Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use candle_core::{DType, Error, Result, Tensor};
+use candle_core::{DType, Error, Result, Shape, Tensor, bail};
+use candle_zero_kernels as kernels;
 use safetensors::View;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::json;
-
-use crate::layout::Piece;
-use crate::loading::Declared;
 
 /// A file that has its final name only once it is complete, and is removed if it never is.
 struct Part {
@@ -28,13 +26,13 @@ impl Drop for Part {
 
 pub(crate) struct Writer {
     parts: Vec<Part>,
-    /// Each tensor's part and first byte.
-    places: HashMap<usize, (usize, u64)>,
+    /// Each tensor's name, part and first byte.
+    places: HashMap<usize, (String, usize, u64)>,
     weight_map: serde_json::Map<String, serde_json::Value>,
     total_bytes: usize,
 }
 
-fn failed(path: &Path, error: impl std::fmt::Display) -> Error {
+pub(crate) fn failed(path: &Path, error: impl std::fmt::Display) -> Error {
     Error::Msg(format!("cannot write {}: {error}", path.display()))
 }
 
@@ -43,13 +41,16 @@ impl Writer {
     pub fn create<'a>(
         folder: &Path,
         stem: &str,
-        tensors: impl Iterator<Item = (usize, &'a Declared)>,
+        tensors: impl Iterator<Item = (usize, &'a str, &'a Shape)>,
         dtype: DType,
         part_bytes: usize,
     ) -> Result<Self> {
+        if !matches!(dtype, DType::F32 | DType::BF16 | DType::F16) {
+            bail!("weights are saved as f32, bf16 or f16, not as {}", dtype.as_str());
+        }
         let mut headers: Vec<Vec<(usize, (String, TensorInfo))>> = vec![Vec::new()];
         let (mut end, mut total_bytes) = (0, 0);
-        for (id, Declared { name, shape, .. }) in tensors {
+        for (id, name, shape) in tensors {
             let bytes = shape.elem_count() * dtype.size_in_bytes();
             if end > 0 && end + bytes > part_bytes {
                 headers.push(Vec::new());
@@ -57,7 +58,7 @@ impl Writer {
             }
             let info =
                 TensorInfo { dtype: dtype.into(), shape: shape.dims().to_vec(), data_offsets: (end, end + bytes) };
-            headers.last_mut().into_iter().for_each(|header| header.push((id, (name.clone(), info.clone()))));
+            headers.last_mut().into_iter().for_each(|header| header.push((id, (name.to_owned(), info.clone()))));
             (end, total_bytes) = (end + bytes, total_bytes + bytes);
         }
         let mut writer =
@@ -70,7 +71,7 @@ impl Writer {
             };
             let header = encode_header(tensors.iter().map(|(_, tensor)| tensor.clone()).collect())?;
             for (id, (tensor, info)) in tensors {
-                writer.places.insert(id, (index, (header.len() + info.data_offsets.0) as u64));
+                writer.places.insert(id, (tensor.clone(), index, (header.len() + info.data_offsets.0) as u64));
                 writer.weight_map.insert(tensor, json!(name));
             }
             let unfinished = folder.join(format!("{name}.unfinished"));
@@ -82,10 +83,12 @@ impl Writer {
         Ok(writer)
     }
 
-    pub fn write(&mut self, piece: Piece, values: &Tensor) -> Result<()> {
-        let (part, start) = self.places[&piece.param];
-        let Part { file, unfinished, .. } = &mut self.parts[part];
-        file.seek(SeekFrom::Start(start + (piece.in_tensor * values.dtype().size_in_bytes()) as u64))
+    /// `values`, on the CPU and in the file's type, are the elements of tensor `id` from `first` on.
+    pub fn write(&mut self, id: usize, first: usize, values: &Tensor) -> Result<()> {
+        let (name, part, start) = &self.places[&id];
+        check_finite(name, values)?;
+        let Part { file, unfinished, .. } = &mut self.parts[*part];
+        file.seek(SeekFrom::Start(start + (first * values.dtype().size_in_bytes()) as u64))
             .and_then(|_| file.write_all(&values.data()))
             .map_err(|error| failed(unfinished, error))
     }
@@ -104,8 +107,16 @@ impl Writer {
     }
 }
 
+fn check_finite(name: &str, values: &Tensor) -> Result<()> {
+    let all_finite = |values: &[f32]| values.iter().fold(true, |all, value| all & value.is_finite());
+    if !kernels::host::read(&values.to_dtype(DType::F32)?, all_finite)? {
+        bail!("nothing was saved: {name} has values that are not finite in {}", values.dtype().as_str());
+    }
+    Ok(())
+}
+
 /// The header's length, then its JSON, padded so that the data is aligned.
-fn encode_header(tensors: Vec<(String, TensorInfo)>) -> Result<Vec<u8>> {
+pub(crate) fn encode_header(tensors: Vec<(String, TensorInfo)>) -> Result<Vec<u8>> {
     // transformers refuses a file that does not say whose layout it has.
     let format = HashMap::from([("format".to_owned(), "pt".to_owned())]);
     let mut json = serde_json::to_vec(&Metadata::new(Some(format), tensors)?).map_err(Error::wrap)?;

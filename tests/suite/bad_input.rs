@@ -10,7 +10,7 @@ use crate::support::*;
 use crate::training::Data;
 
 #[track_caller]
-fn assert_refusal(exit: &Exit, words: &[&str]) {
+pub fn assert_refusal(exit: &Exit, words: &[&str]) {
     assert_eq!(exit.code, Some(2), "{}", exit.stderr);
     assert_eq!(exit.stderr.matches("error:").count(), 1, "{}", exit.stderr);
     assert!(!exit.stderr.contains("\n   0: "), "a backtrace: {}", exit.stderr);

@@ -2,6 +2,7 @@
 
 mod activations;
 mod bad_input;
+mod checkpoint;
 mod commands;
 mod config_file;
 mod deepspeed;
@@ -14,6 +15,7 @@ mod monitor;
 mod offload;
 mod own_model;
 mod reference;
+mod resume;
 #[cfg(feature = "stock")]
 mod stock;
 #[cfg(feature = "stock")]

@@ -53,6 +53,27 @@ pub fn assert_same_names(actual: &Tensors, expected: &Tensors, what: &str) {
     assert_eq!(actual, expected, "{what}");
 }
 
+/// Bit for bit, but for the sign of zero.
+#[track_caller]
+pub fn assert_identical(actual: &Tensors, expected: &Tensors, what: &str) {
+    assert_same_names(actual, expected, what);
+    for (name, expected) in expected {
+        assert_eq!(
+            (actual[name].dtype(), distance(&actual[name], expected)),
+            (expected.dtype(), 0.0),
+            "{what}: {name}"
+        );
+    }
+}
+
+/// In order.
+pub fn names_in(folder: &Path) -> Vec<String> {
+    let mut names: Vec<_> =
+        fs::read_dir(folder).unwrap().map(|file| file.unwrap().file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
+}
+
 /// The reference's tolerance for gradients.
 #[track_caller]
 pub fn assert_gradients(actual: &Tensors, expected: &Tensors, what: &str) {

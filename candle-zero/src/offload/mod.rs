@@ -11,6 +11,7 @@
 //! Clipping needs the norm of all gradients, so no update starts before the backward has ended. The updates then run in
 //! the order of loading, beside the next forward. A fetch waits for its unit's update, so no weight is ever stale.
 
+mod copies;
 #[cfg(target_os = "linux")]
 mod disk;
 #[cfg(feature = "cuda")]
@@ -24,6 +25,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor};
 use candle_zero_kernels::{self as kernels, Target};
+pub(crate) use copies::{Copier, with_bytes};
 use parking_lot::Mutex;
 pub(crate) use shelf::{LANES, Shelf, chunk_len};
 pub(crate) use stash::{Stash, Stashed};

@@ -1,0 +1,96 @@
+//! What a run's result depends on, so that a resumed run can tell what has changed. The layout is no part of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Debug;
+use std::path::Path;
+
+use candle_core::{Error, Result, bail};
+use candle_zero::Weights;
+use candle_zero_models::ModelFolder;
+
+use crate::{Dataset, TrainConfig};
+
+/// Keys of `config.json` that say how it was saved, not what the model is.
+const INCIDENTAL: [&str; 5] = ["_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache"];
+
+/// By the name that a message gives them. Values are text, which comes back from JSON as it was.
+type Values = BTreeMap<String, String>;
+
+#[derive(serde::Serialize, serde::Deserialize)]
+pub(crate) struct Recipe {
+    model_config: Values,
+    /// With another value, the checkpoint's state or its place in the data would mean something else.
+    fixed: Values,
+    /// These may change from the checkpoint on, as when a run is made longer or its rate lowered.
+    adjustable: Values,
+}
+
+fn values(named: &[(&str, &dyn Debug)]) -> Values {
+    named.iter().map(|(name, value)| ((*name).to_owned(), format!("{value:?}"))).collect()
+}
+
+impl Recipe {
+    pub fn new(config: &TrainConfig, folder: &ModelFolder, weights: &Weights, data: &Dataset, steps: u64) -> Self {
+        let keys = folder.config().as_object().into_iter().flatten();
+        let model_config = keys.filter(|(key, _)| !INCIDENTAL.contains(&key.as_str()));
+        let start = weights.fingerprint().map_or("random".to_owned(), |print| format!("fingerprint {print:08x}"));
+        let zero = &config.zero;
+        let fixed = values(&[
+            ("the model's weights (--model)", &format_args!("{start}")),
+            ("the dataset (--data)", &format_args!("{} samples, fingerprint {:016x}", data.len(), data.fingerprint())),
+            ("the global batch", &config.global_batch()),
+            ("--seed", &zero.seed),
+            ("--no-shuffle", &!config.shuffle),
+            ("the length of packed rows (--packing)", &config.data_options.max_length.filter(|_| config.packing)),
+        ]);
+        let adjustable = values(&[
+            ("the number of steps", &steps),
+            ("--learning-rate", &zero.optimizer.learning_rate),
+            ("--weight-decay", &zero.optimizer.weight_decay),
+            ("--lr-scheduler-type", &config.decay),
+            ("--warmup-steps", &config.warmup_steps),
+            ("--max-grad-norm", &zero.max_grad_norm),
+            ("--dtype", &zero.dtype),
+            ("--dropout", &config.model_options.dropout),
+            ("--freeze", &zero.freeze),
+            ("the tensors without decay", &zero.no_decay),
+        ]);
+        let model_config = model_config.map(|(key, value)| (key.clone(), value.to_string())).collect();
+        Self { model_config, fixed, adjustable }
+    }
+
+    pub fn to_state(&self) -> Result<String> {
+        serde_json::to_string(self).map_err(Error::wrap)
+    }
+
+    /// Fails unless this run can go on from `checkpoint`, which has this `state`. Returns what else has changed.
+    pub fn compare(&self, state: &str, checkpoint: &Path) -> Result<Vec<String>> {
+        let checkpoint = checkpoint.display();
+        let Ok(then) = serde_json::from_str::<Self>(state) else {
+            bail!("{checkpoint} was written by another program's training loop, which alone can resume it")
+        };
+        let keys: BTreeSet<_> = then.model_config.keys().chain(self.model_config.keys()).collect();
+        let in_config = keys.into_iter().filter_map(|key| {
+            let [then, now] = [&then, self].map(|of| of.model_config.get(key).map_or("absent", String::as_str));
+            change(&format!("`{key}` in the model's config.json"), then, now)
+        });
+        let refused: Vec<_> = in_config.chain(changes(&then.fixed, &self.fixed)).collect();
+        if !refused.is_empty() {
+            bail!(
+                "cannot resume from {checkpoint}: {}. Give the same model, data and settings, or `export` the \
+                 checkpoint and start a new run from that",
+                refused.join("; ")
+            );
+        }
+        Ok(changes(&then.adjustable, &self.adjustable).collect())
+    }
+}
+
+fn change(name: &str, then: &str, now: &str) -> Option<String> {
+    (then != now).then(|| format!("{name} changed from {then} to {now}"))
+}
+
+/// A setting that one of the two versions of the program does not know has not changed.
+fn changes(then: &Values, now: &Values) -> impl Iterator<Item = String> {
+    then.iter().filter_map(|(name, then)| change(name, then, now.get(name)?))
+}

@@ -1,0 +1,146 @@
+//! What a checkpoint says of itself. `docs/checkpoints.md` describes the format.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+
+use candle_core::{Error, Result, bail};
+use serde::{Deserialize, Serialize};
+
+use crate::source::Origin;
+use crate::step::Progress;
+use crate::writer::failed;
+
+const VERSION: u64 = 1;
+const MANIFEST: &str = "manifest.json";
+const CHECKSUM: &str = "manifest.crc32c";
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Manifest {
+    pub optimizer: String,
+    pub progress: Progress,
+    /// How many dropout masks each rank has drawn outside `with_sample_keys`.
+    pub dropouts: Vec<u64>,
+    /// The caller's.
+    pub state: String,
+    pub sources: Vec<Origin>,
+    /// Every other file of the folder.
+    pub files: BTreeMap<String, FileSum>,
+    pub tensors: BTreeMap<String, TensorEntry>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct TensorEntry {
+    pub shape: Vec<usize>,
+    /// `None` if it is frozen.
+    pub updates: Option<u64>,
+    /// Which of the sources has it, if the checkpoint has no copy.
+    pub source: Option<usize>,
+}
+
+/// Of the bytes that have been written to it.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct FileSum {
+    pub bytes: u64,
+    pub crc32c: u32,
+}
+
+impl FileSum {
+    pub fn of(path: &Path) -> io::Result<Self> {
+        let mut sum = Self::default();
+        io::copy(&mut io::BufReader::with_capacity(1 << 20, File::open(path)?), &mut sum)?;
+        Ok(sum)
+    }
+
+    pub fn add(&mut self, bytes: &[u8]) {
+        *self = Self { bytes: self.bytes + bytes.len() as u64, crc32c: crc32c::crc32c_append(self.crc32c, bytes) };
+    }
+
+    /// Fails unless the file has this length.
+    pub fn check_length(self, path: &Path) -> Result<()> {
+        let found = fs::metadata(path).map_err(|error| unreadable(path, error))?.len();
+        if found != self.bytes {
+            let fault = if found < self.bytes { "truncated" } else { "damaged" };
+            bail!("{} is {fault}: it has {found} bytes, but was written with {}", path.display(), self.bytes);
+        }
+        Ok(())
+    }
+
+    pub fn check_contents(self, path: &Path) -> Result<()> {
+        if Self::of(path).map_err(|error| unreadable(path, error))? != self {
+            return Err(altered(path));
+        }
+        Ok(())
+    }
+}
+
+impl Write for FileSum {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.add(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn unreadable(path: &Path, error: io::Error) -> Error {
+    Error::Msg(format!("cannot read {}: {error}", path.display()))
+}
+
+fn altered(path: &Path) -> Error {
+    Error::Msg(format!("{} is damaged: its checksum is not the one that it was written with", path.display()))
+}
+
+fn checksum_line(text: &[u8]) -> String {
+    format!("{:08x}\n", crc32c::crc32c(text))
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u64,
+    #[serde(flatten)]
+    rest: T,
+}
+
+impl Manifest {
+    pub fn is_in(folder: &Path) -> bool {
+        folder.join(MANIFEST).exists()
+    }
+
+    /// Also checks that the other files are there, each with its length.
+    pub fn read(folder: &Path) -> Result<Self> {
+        if folder.is_dir() && !Self::is_in(folder) {
+            bail!("{} is not a complete checkpoint of candle-zero: it has no {MANIFEST}", folder.display());
+        }
+        let [path, checksum] = [MANIFEST, CHECKSUM].map(|name| folder.join(name));
+        let text = fs::read(&path).map_err(|error| unreadable(&path, error))?;
+        let damaged = |error| Error::Msg(format!("{} is damaged: {error}", path.display()));
+        // The version first, since a later one may keep its checksum in another way.
+        let Versioned { version, rest: serde::de::IgnoredAny } = serde_json::from_slice(&text).map_err(damaged)?;
+        if version != VERSION {
+            bail!(
+                "{} has format version {version}, but this candle-zero reads version {VERSION}: use a newer candle-zero",
+                path.display()
+            );
+        }
+        if fs::read(&checksum).map_err(|error| unreadable(&checksum, error))? != checksum_line(&text).as_bytes() {
+            return Err(altered(&path));
+        }
+        let manifest: Self = serde_json::from_slice(&text).map_err(damaged)?;
+        manifest.files.iter().try_for_each(|(name, sum)| sum.check_length(&folder.join(name)))?;
+        Ok(manifest)
+    }
+
+    pub fn write(&self, folder: &Path) -> Result<()> {
+        let text = serde_json::to_vec_pretty(&Versioned { version: VERSION, rest: self }).map_err(Error::wrap)?;
+        [(CHECKSUM, checksum_line(&text).into_bytes()), (MANIFEST, text)].into_iter().try_for_each(|(name, bytes)| {
+            let path = folder.join(name);
+            let written =
+                File::create(&path).and_then(|mut file| file.write_all(&bytes).and_then(|()| file.sync_all()));
+            written.map_err(|error| failed(&path, error))
+        })
+    }
+}

@@ -1,0 +1,150 @@
+//! Saved state, by tensor name, so that it opens under any ranks, stage or placement.
+
+mod agreement;
+mod manifest;
+mod saving;
+mod shards;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use agreement::agree;
+use candle_core::{Error, Result, Shape, bail};
+use candle_nn::VarBuilder;
+use manifest::{Manifest, TensorEntry};
+pub use saving::Saving;
+
+use crate::dropout::Stream;
+use crate::optimizer::StateArray;
+use crate::source::Pieces;
+use crate::{Engine, Group, Weights};
+
+/// The slot of the master weights.
+const WEIGHT: &str = "weight";
+/// Elements of the optimizer's state that are read at a time.
+const CHUNK: usize = 1 << 22;
+
+fn array_name(slot: &str, tensor: &str) -> String {
+    format!("{tensor}/{slot}")
+}
+
+/// A folder that [`Engine::save_checkpoint`] wrote, in which every checksum has been checked.
+pub struct Checkpoint {
+    folder: PathBuf,
+    manifest: Manifest,
+    arrays: BTreeMap<String, Arc<Pieces>>,
+}
+
+impl Checkpoint {
+    /// Every rank calls it and checks a share of the files. If one is damaged, all ranks get an error that names it.
+    pub fn open(folder: &Path, group: &Group) -> Result<Self> {
+        let checked = Manifest::read(folder).and_then(|manifest| {
+            let mut own = manifest.files.iter().skip(group.rank()).step_by(group.size());
+            own.try_for_each(|(name, sum)| sum.check_contents(&folder.join(name))).map(|()| manifest)
+        });
+        let manifest = agree(group, checked)?;
+        let shards = manifest.files.keys().filter(|name| shards::is_shard(name)).map(|name| folder.join(name));
+        let arrays = agree(group, Pieces::index(shards))?;
+        Ok(Self { folder: folder.to_owned(), manifest, arrays })
+    }
+
+    /// The [`steps`](Self::steps) and the [`state`](Self::state) of the checkpoint in `folder`, from its manifest and
+    /// the lengths of its files alone. `None` if it has no manifest.
+    pub fn peek(folder: &Path) -> Result<Option<(u64, String)>> {
+        let manifest = Manifest::is_in(folder).then(|| Manifest::read(folder)).transpose()?;
+        Ok(manifest.map(|manifest| (manifest.progress.steps, manifest.state)))
+    }
+
+    /// The number of steps before it.
+    pub fn steps(&self) -> u64 {
+        self.manifest.progress.steps
+    }
+
+    /// What was given to [`Engine::save_checkpoint`].
+    pub fn state(&self) -> &str {
+        &self.manifest.state
+    }
+
+    /// Opens the files that the frozen tensors came from, where they were then. With no such tensors, it is empty.
+    pub fn source(&self) -> Result<Weights> {
+        let files: Vec<_> = self.manifest.sources.iter().map(|source| &source.path).collect();
+        if let Some(missing) = files.iter().find(|file| !file.exists()) {
+            let (folder, missing) = (self.folder.display(), missing.display());
+            bail!("{folder} has no copy of the frozen tensors, and {missing}, which they came from, is missing");
+        }
+        if files.is_empty() { Ok(Weights::from_tensors(Default::default())) } else { Weights::open(&files) }
+    }
+
+    /// The model's tensors. Frozen ones that came from a file are taken from `source`, which must have the same file.
+    pub fn weights(&self, source: &Weights) -> Result<Weights> {
+        let tensor = |(name, entry): (&String, &TensorEntry)| {
+            let shape = Shape::from(entry.shape.clone());
+            let Some(then) = entry.source.and_then(|index| self.manifest.sources.get(index)) else {
+                let pieces = self.arrays.get(&array_name(WEIGHT, name)).cloned().unwrap_or_default();
+                if pieces.form().map_or(0, |(_, len)| len) != shape.elem_count() {
+                    return Err(self.lacks(WEIGHT, name));
+                }
+                return Ok((name.clone(), shape, Some(pieces)));
+            };
+            if source.origin_of(name, &shape).is_none_or(|now| now.fingerprint != then.fingerprint) {
+                bail!(
+                    "the model has changed: {} takes the frozen tensor {name} from {} as it was then, which {} is not",
+                    self.folder.display(),
+                    then.path.display(),
+                    source.origin()
+                );
+            }
+            Ok((name.clone(), shape, None))
+        };
+        let tensors = self.manifest.tensors.iter().map(tensor).collect::<Result<Vec<_>>>()?;
+        Ok(source.overlaid(tensors.into_iter(), &self.folder))
+    }
+
+    fn lacks(&self, slot: &str, tensor: &str) -> Error {
+        Error::Msg(format!("{} has no `{slot}` of {tensor} in the form that this run needs", self.folder.display()))
+    }
+}
+
+impl Engine {
+    /// [`load`](Self::load), but with the weights, the optimizer's state and the step count of `checkpoint`, whatever
+    /// ranks, stage and placement wrote it. `source` is what `load` was given, or [`Checkpoint::source`].
+    ///
+    /// The settings, the schedule among them, are this engine's. A tensor that was frozen then gets a fresh state.
+    pub fn resume<M>(
+        &mut self,
+        checkpoint: &Checkpoint,
+        source: &Weights,
+        build: impl FnOnce(VarBuilder<'static>) -> Result<M>,
+    ) -> Result<M> {
+        let Manifest { optimizer, progress, dropouts, tensors, .. } = &checkpoint.manifest;
+        if optimizer != "adamw" {
+            let (folder, own) = (checkpoint.folder.display(), "adamw");
+            bail!("{folder} has the state of the optimizer {optimizer}, which {own} cannot take up");
+        }
+        let model = self.load(&checkpoint.weights(source)?, build)?;
+        let runtime = self.runtime.clone();
+        let params = &runtime.registry.lock().params;
+        let updates: Vec<_> = params.iter().map(|param| tensors.get(&param.name)?.updates).collect();
+        for flat in &runtime.units()?.flats {
+            for StateArray { name, buffer, pieces } in flat.state_arrays()?.iter().filter(|array| array.name != WEIGHT)
+            {
+                for piece in pieces.iter().filter(|piece| updates[piece.param].is_some()) {
+                    let (tensor, end) = (&params[piece.param].name, piece.in_tensor + piece.len);
+                    let saved = checkpoint.arrays.get(&array_name(name, tensor));
+                    let fits = |(dtype, len)| dtype == buffer.dtype() && len >= end;
+                    let saved = saved.filter(|saved| saved.form().is_some_and(fits));
+                    let saved = saved.ok_or_else(|| checkpoint.lacks(name, tensor))?;
+                    for start in (piece.in_tensor..end).step_by(CHUNK) {
+                        let values = saved.read(start..end.min(start + CHUNK))?;
+                        buffer.overwrite(piece.in_range + start - piece.in_tensor, &values)?;
+                    }
+                }
+            }
+        }
+        self.updates = updates.into_iter().map(Option::unwrap_or_default).collect();
+        self.progress = progress.clone();
+        Stream::skip_to(dropouts.get(self.group().rank()).or(dropouts.first()).copied().unwrap_or(0));
+        Ok(model)
+    }
+}

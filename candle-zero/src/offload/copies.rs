@@ -1,0 +1,113 @@
+//! Copies ranges of the engine's state to host memory and back, wherever that state lies.
+
+use std::ops::Range;
+
+use candle_core::{DType, Device, Error, Result, Tensor};
+use candle_zero_kernels as kernels;
+
+use super::Shelf;
+use crate::optimizer::Buffer;
+
+impl Shelf {
+    /// Gives `work` each chunk that has a part of `range`: its index, its values, that part, and where in `range` it is.
+    fn for_parts(
+        &self,
+        range: Range<usize>,
+        work: impl Fn(usize, &Tensor, Tensor, usize) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let visit = |index, own: Range<usize>| {
+            let (start, end) = (own.start.max(range.start), own.end.min(range.end));
+            if start >= end {
+                return Ok(());
+            }
+            let chunk = self.read(index)?;
+            work(index, &chunk, chunk.narrow(0, start - own.start, end - start)?, start - range.start)
+        };
+        self.for_chunks(visit).map(drop)
+    }
+}
+
+impl Buffer {
+    pub fn dtype(&self) -> DType {
+        match self {
+            Self::Device(tensor) => tensor.dtype(),
+            Self::Shelved(shelf) => shelf.dtype(),
+        }
+    }
+
+    /// Replaces the elements from `first` on by `values`, which are on the CPU and of the buffer's type.
+    pub fn overwrite(&self, first: usize, values: &Tensor) -> Result<()> {
+        match self {
+            Self::Device(tensor) => tensor.slice_set(&values.to_device(tensor.device())?, 0, first),
+            Self::Shelved(shelf) => shelf.for_parts(first..first + values.elem_count(), |index, chunk, part, at| {
+                part.slice_set(&values.narrow(0, at, part.elem_count())?, 0, 0)?;
+                shelf.write(index, chunk)
+            }),
+        }
+    }
+}
+
+/// Copies buffers that do not change while it lives.
+pub(crate) struct Copier {
+    #[cfg(feature = "cuda")]
+    on_gpu: Option<super::link::Turn>,
+}
+
+impl Copier {
+    /// No range may be longer than `chunk_len`.
+    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+    pub fn new(device: &Device, chunk_len: usize) -> Result<Self> {
+        device.synchronize()?;
+        Ok(Self {
+            #[cfg(feature = "cuda")]
+            on_gpu: device
+                .as_cuda_device()
+                .ok()
+                .map(|gpu| super::link::Link::new(gpu, chunk_len)?.turn())
+                .transpose()?,
+        })
+    }
+
+    /// A copy on the CPU of each range, each made by a thread of its own.
+    pub fn copy_all(&self, ranges: &[(&Buffer, Range<usize>)]) -> Result<Vec<Tensor>> {
+        let [(buffer, range), rest @ ..] = ranges else { return Ok(Vec::new()) };
+        std::thread::scope(|scope| {
+            let others = rest.iter().map(|(buffer, range)| {
+                std::thread::Builder::new().spawn_scoped(scope, || self.copy(buffer, range.clone()))
+            });
+            let others: Vec<_> = others.collect();
+            let mut copies = vec![self.copy(buffer, range.clone())?];
+            for other in others {
+                copies.push(other?.join().map_err(|_| Error::Msg("a copying thread panicked".to_owned()))??);
+            }
+            Ok(copies)
+        })
+    }
+
+    fn copy(&self, buffer: &Buffer, range: Range<usize>) -> Result<Tensor> {
+        let copy = kernels::empty(range.len(), buffer.dtype(), &Device::Cpu)?;
+        let fill = |values: &Tensor| copy.slice_set(values, 0, 0);
+        match buffer {
+            Buffer::Shelved(shelf) => shelf.for_parts(range, |_, _, part, at| copy.slice_set(&part, 0, at))?,
+            Buffer::Device(tensor) => {
+                let part = tensor.narrow(0, range.start, range.len())?;
+                #[cfg(feature = "cuda")]
+                if let Some(turn) = self.on_gpu.as_ref().filter(|_| part.device().is_cuda()) {
+                    // Through pinned memory where the link has some: only then do the threads' copies overlap.
+                    if part.dtype() == DType::F32 {
+                        turn.staged(&part, fill)?
+                    } else {
+                        turn.copy(&part, &copy)?
+                    }
+                    return Ok(copy);
+                }
+                fill(&part)?
+            }
+        }
+        Ok(copy)
+    }
+}
+
+pub(crate) fn with_bytes<R>(tensor: &Tensor, work: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
+    super::shelf::with_bytes(tensor, work)
+}

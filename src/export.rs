@@ -1,0 +1,32 @@
+//! `candle-zero export`.
+
+use std::path::PathBuf;
+
+use candle_zero_train::Export;
+use clap::Args;
+
+use crate::console::print_result;
+use crate::failure::Failure;
+use crate::flags::Type;
+
+#[derive(Args)]
+pub struct Flags {
+    /// A checkpoint of `train`, such as OUTPUT_DIR/checkpoint-500
+    checkpoint: PathBuf,
+    /// Gets the model; it must not hold one already
+    #[arg(long, value_name = "DIR")]
+    output_dir: PathBuf,
+    /// The type of the weights [default: the one that the run saves in]
+    #[arg(long, ignore_case = true)]
+    dtype: Option<Type>,
+    /// The model that the run started from, if it had frozen tensors and that model has moved
+    #[arg(long, value_name = "DIR_OR_HUB_ID")]
+    model: Option<String>,
+}
+
+pub fn run(flags: Flags) -> Result<(), Failure> {
+    let export =
+        Export::new(&flags.checkpoint, flags.model.as_deref(), &flags.output_dir).map_err(Failure::BadInput)?;
+    export.write(flags.dtype.map(Into::into)).map_err(Failure::WhileRunning)?;
+    print_result(format_args!("saved the model to {}", flags.output_dir.display())).map_err(Failure::WhileRunning)
+}
