@@ -38,12 +38,13 @@ impl Stack {
         let (row, tokens) = (tokens / load.rows.max(1), held(tokens, load));
         let tile = load.zero.tile_tokens.map(|tile| tile as u64).filter(|&tile| tile < tokens);
         let (mlp_saved, mlp_working) = match tile {
-            None => (tokens * (2 * width + up), tokens * (2 * width + mlp + up)),
-            Some(tile) => (tokens * width, tokens * 2 * width + tile * (3 * width + mlp + 2 * up)),
+            None => (tokens * (2 * width + up), tokens * (width + mlp + up)),
+            Some(tile) => (tokens * width, tokens * 2 * width + tile * (2 * width + mlp + 2 * up)),
         };
         // Ranks that share hold attention's output by tokens and by heads, and its gradients too.
         let copies = if load.zero.sequence_parallel > 1 { 2 } else { 1 };
-        let attention_working = tokens * (width + copies * (qkv + query));
+        // On the CPU each head writes its gradients apart first.
+        let attention_working = tokens * (width + copies * (qkv + query) + u64::from(!load.on_gpu) * 3 * query);
         Self {
             layers: layers as u64,
             tokens,
@@ -68,12 +69,15 @@ pub(super) fn total(stacks: &[Stack], vocab_size: usize, width: usize, load: &Lo
         to_recompute -= recomputed;
         let (whole, restart) =
             (stack.layers - recomputed, stack.input + u64::from(zero.keep_attention) * stack.attention_output);
-        // The running layer's and the next one's are on the device.
+        // The running layer's and the next one's are on the device, which on the CPU also has the disk's buffers.
         let offloads = zero.offload_activations != Placement::Device;
-        let on_device = if offloads { recomputed.min(2) } else { recomputed };
+        let on_device = if offloads { recomputed.min(if load.on_gpu { 2 } else { 3 }) } else { recomputed };
         all.offloaded += size * u64::from(offloads) * recomputed * restart;
         all.kept += size * (on_device * restart + whole * stack.saved + 2 * stack.input);
-        all.layer = all.layer.max(size * (stack.working + if whole == 0 { stack.saved } else { 0 }));
+        // By then the final norm's two tensors are gone. A GPU's pool has gaps of about four such tensors.
+        let rebuilt = if whole == 0 { stack.saved - restart } else { 0 };
+        let gaps = if load.on_gpu { 4 * stack.input } else { 0 };
+        all.layer = all.layer.max(size * (stack.working + rebuilt + gaps).saturating_sub(2 * stack.input));
         all.layers += stack.layers as usize;
         let [attention, projections, mlp] = stack.operations;
         all.redone_operations += recomputed as f64 * (f64::from(!zero.keep_attention) * attention + projections + mlp)

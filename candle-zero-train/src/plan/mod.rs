@@ -12,8 +12,9 @@ use crate::machine::{Limits, gib};
 
 /// How far an estimate may be from the truth. A choice leaves this much room, and a refusal needs this much excess.
 const MARGIN: f64 = 0.05;
-/// What a CPU rank takes beside its tensors: code that has not run yet, stacks, the GEMM's packing buffers.
-const CPU_RANK_BYTES: u64 = 8 << 20;
+/// What a CPU run takes beside its tensors: code that has not run yet, and for each rank its stack and packing buffers.
+const CPU_BASE_BYTES: u64 = 3 << 20;
+const CPU_RANK_BYTES: u64 = 1 << 20;
 /// cuBLAS's workspace, and the pool's rounding.
 const GPU_BASE_BYTES: u64 = 96 << 20;
 /// A process that has loaded CUDA's libraries.
@@ -170,7 +171,11 @@ impl Planner {
         let host = kinds.iter().map(|kind| kind.host).sum::<u64>() + offloaded_to(Placement::Host);
         let host_bytes = match self.on_gpu {
             true => ranks * (host + GPU_HOST_BASE_BYTES),
-            false => self.process_bytes + ranks * (device + host + CPU_RANK_BYTES),
+            false => {
+                // These are the buffers of an update on disk, which has ended before the loss is computed.
+                let beyond_device = (activations.kept + host).saturating_sub(passing);
+                self.process_bytes + CPU_BASE_BYTES + ranks * (device + beyond_device + CPU_RANK_BYTES)
+            }
         };
         Estimate {
             peak_bytes: if self.on_gpu { device + GPU_BASE_BYTES } else { host_bytes },

@@ -102,9 +102,9 @@ impl Planner {
     /// A step's time, roughly, from the rates of an H100's host or of a few cores. Only the order of the results counts.
     fn seconds(&self, settings: &Settings) -> f64 {
         const PEER_LINK: f64 = 100e9;
-        /// What the all-to-alls add to a layer, and tiles to a matrix product.
+        /// What the all-to-alls add to a layer, and what tiles do, whose gradients are summed in f32.
         const SHARING: f64 = 1.1;
-        const TILING: f64 = 1.02;
+        const TILING: f64 = 1.05;
         let Settings { zero, batch_size, accumulation } = settings;
         // Operations a second, the tokens at which a micro-batch reaches half of that, and bytes a second.
         let (rate, half_speed_tokens, memory) = if self.on_gpu { (600e12, 512.0, 3e12) } else { (100e9, 32.0, 20e9) };
