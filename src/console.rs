@@ -68,12 +68,17 @@ impl Progress {
     }
 
     pub fn show(&mut self, metrics: &Metrics) {
+        let is_resumed = self.bar.position() + 1 < metrics.step;
         self.bar.set_position(metrics.step);
+        if is_resumed {
+            // The steps before the checkpoint took none of this run's time.
+            self.bar.reset_eta();
+        }
         let status = [
             Some(metrics.loss.map_or("no loss".to_owned(), |loss| format!("loss {loss:.4}"))),
             Some(format!("{:.0} tokens/s", metrics.tokens_per_s)),
             metrics.peak_bytes.map(|bytes| HumanBytes(bytes).to_string()),
-            (metrics.step < self.total).then(|| format!("{} left", HumanDuration(self.bar.eta()))),
+            (metrics.step < self.total && !is_resumed).then(|| format!("{} left", HumanDuration(self.bar.eta()))),
             metrics.eval_loss.map(|loss| format!("eval loss {loss:.4}")),
         ];
         let status = status.into_iter().flatten().collect::<Vec<_>>().join("  ");

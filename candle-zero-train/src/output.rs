@@ -152,14 +152,15 @@ impl Output {
     /// Keeps the lines of the first `steps` steps. Later ones, and half a line, are of steps that will be run again.
     pub fn rewind(&mut self, steps: u64) -> Result<()> {
         let (mut reader, mut line) = (BufReader::new(&self.metrics), Vec::new());
-        let is_kept = |line: &[u8]| {
-            let step = serde_json::from_slice::<serde_json::Value>(line).ok().and_then(|line| line["step"].as_u64());
-            line.ends_with(b"\n") && step.is_some_and(|step| step <= steps)
-        };
-        let (mut bytes, mut lines) = (0, 0);
-        while reader.read_until(b'\n', &mut line).map_err(|error| self.metrics_failed(error))? > 0 && is_kept(&line) {
-            (bytes, lines) = (bytes + line.len() as u64, lines + 1);
+        let (mut bytes, mut lines, mut last) = (0, 0, 0);
+        while last < steps {
             line.clear();
+            reader.read_until(b'\n', &mut line).map_err(|error| self.metrics_failed(error))?;
+            let step = serde_json::from_slice::<serde_json::Value>(&line).ok().and_then(|line| line["step"].as_u64());
+            if !line.ends_with(b"\n") || step > Some(steps) {
+                break;
+            }
+            (bytes, lines, last) = (bytes + line.len() as u64, lines + 1, step.unwrap_or(last));
         }
         if lines != steps {
             tracing::warn!("{METRICS} has {lines} lines for the {steps} steps before the checkpoint");

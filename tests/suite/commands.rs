@@ -77,6 +77,16 @@ fn bench_llama(changes: serde_json::Value, flags: &str) -> Exit {
     run(command.args(flags.split_whitespace())).success()
 }
 
+#[test]
+fn bench_saves_a_checkpoint_and_says_how() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let saved = folder.path().join("saved");
+    let save = &bench_llama(json!({}), &format!("--ranks 2 --save-to {}", saved.display())).json()["save"];
+    assert!(save["snapshot"] == true && save["pause_s"].as_f64().unwrap() <= save["total_s"].as_f64().unwrap());
+    run(command().arg("export").arg(saved).arg("--output-dir").arg(folder.path())).success();
+    assert_eq!(names_in(folder.path()), ["model.safetensors", "saved"]);
+}
+
 /// In the ZeRO paper's terms, with the model's size as the unit: a reduce-scatter or an all-gather of it sends 1.
 #[test]
 fn each_stage_sends_what_its_formula_says() {

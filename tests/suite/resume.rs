@@ -168,10 +168,11 @@ fn cut_back(output: &Output, step: usize) {
 fn a_resume_is_exact_with_shuffling_dropout_warm_up_and_loss_scaling() {
     let data = case("t5").join("train.jsonl");
     let flags = format!(
-        "{} --num-train-epochs 3 --dropout 0.1 --warmup-steps 8 --learning-rate 1e-3 --save-steps 6 --eval-steps 5 --eval-data {} LOSS_SCALE",
+        "{} --num-train-epochs 3 --dropout 0.1 --warmup-steps 8 --learning-rate 1e-3 --save-steps 6 --eval-steps 5 \
+         --eval-data {} --loss-scale dynamic --loss-scale-window 4",
         layout(3, 2, true, true),
         data.display()
-    ).replace("LOSS_SCALE", "");
+    );
     let output = Output::new("t5", &flags);
     output.train("").success();
     let unbroken = output.copy().finish("--resume");
@@ -179,12 +180,16 @@ fn a_resume_is_exact_with_shuffling_dropout_warm_up_and_loss_scaling() {
     let resumed = output.finish("--resume");
     assert!(resumed.exit.stderr.contains("checkpoint-6"), "{}", resumed.exit.stderr);
     assert_same_run(&resumed, &unbroken, "resumed");
+    assert_eq!(resumed.series("loss_scale")[7..9], [131_072.0, 262_144.0]);
 }
 
 #[test]
-fn the_newest_checkpoints_are_kept_and_open_on_one_rank() {
+fn the_newest_checkpoints_are_kept_even_without_spare_memory_and_open_on_one_rank() {
     let output = Output::new("llama", &format!("{RECIPE} {} --save-steps 3", layout(3, 4, false, false)));
-    output.train("--save-total-limit 2").success();
+    let planned = output.train("--dry-run --json").json()["host_bytes"].as_u64().unwrap();
+    let exit =
+        output.train(&format!("--save-total-limit 2 --host-memory-limit {}KiB", planned * 98 / 102_400)).success();
+    assert!(exit.stderr.contains("host memory has no room for a copy"), "{}", exit.stderr);
     assert_eq!(output.checkpoints(), ["checkpoint-6", "checkpoint-8"]);
     cut_back(&output, 6);
     assert_refusal(&output.train(""), &["checkpoint-6", "--resume"]);
@@ -299,6 +304,7 @@ fn a_changed_dataset_model_or_setting_is_named() {
     for (flags, words) in [
         ("--seed 1", "--seed changed from 42 to 1"),
         ("--ranks 2", "the global batch changed from 8 to 16"),
+        ("--optim lion", "--optim changed from adamw to lion"),
         ("--no-shuffle", "--no-shuffle changed"),
         ("--max-length 4", "the dataset (--data) changed"),
     ] {

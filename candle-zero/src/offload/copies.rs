@@ -107,7 +107,3 @@ impl Copier {
         Ok(copy)
     }
 }
-
-pub(crate) fn with_bytes<R>(tensor: &Tensor, work: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
-    super::shelf::with_bytes(tensor, work)
-}

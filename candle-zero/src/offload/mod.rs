@@ -25,9 +25,9 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor};
 use candle_zero_kernels::{self as kernels, Target};
-pub(crate) use copies::{Copier, with_bytes};
+pub(crate) use copies::Copier;
 use parking_lot::Mutex;
-pub(crate) use shelf::{LANES, Shelf, chunk_len};
+pub(crate) use shelf::{LANES, Shelf, chunk_len, with_bytes};
 pub(crate) use stash::{Stash, Stashed};
 pub(crate) use state::OffloadedState;
 pub(crate) use worker::Ticket;
