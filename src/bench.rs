@@ -8,7 +8,9 @@ use candle_core::{Error, Result, bail};
 use candle_zero::{Engine, Group, LrSchedule, Placement, Weights};
 use candle_zero_kernels::mix;
 use candle_zero_models::{ModelSpec, Sample};
-use candle_zero_train::{Limits, Planner, Profile, RowTokens, Settings, host_peak_bytes, peak_bytes, train_step};
+use candle_zero_train::{
+    Limits, Planner, Profile, RowTokens, Settings, TrainConfig, host_peak_bytes, peak_bytes, train_step,
+};
 use clap::Args;
 use serde_json::{Map, Value, json};
 
@@ -102,28 +104,26 @@ struct Bench<'a> {
 }
 
 impl<'a> Bench<'a> {
-    fn new(flags: &'a Flags) -> Result<Self> {
+    fn new(flags: &'a Flags, given: &[&str]) -> Result<Self> {
         let started = Instant::now();
         let workload = Workload::read(flags)?;
         // A GPU's workload is never moved to the CPU unasked: one step could take hours.
         let launch =
             Launch::new(flags.compute.device.or(workload.device).or(Some(DeviceKind::Cuda)), flags.step.ranks)?;
-        let offload = match workload.offload {
+        let mut run = TrainConfig::new("", "", "");
+        (run.batch_size, run.accumulation) = (workload.rows.get(), workload.accumulate.get());
+        [run.zero.offload_optimizer, run.zero.offload_weights] = match workload.offload {
             Offload::None => [Placement::Device; 2],
             Offload::Optimizer => [Placement::Host, Placement::Device],
             Offload::All => [Placement::Host; 2],
         };
-        let on_gpu = launch.device == DeviceKind::Cuda;
-        let mut config = flags.step.zero_config(flags.compute.dtype(launch.device), launch.ranks, offload);
+        flags.step.apply(&mut run, flags.compute.dtype(launch.device), launch, given)?;
+        let TrainConfig { zero: mut config, on_gpu, batch_size: rows_each, accumulation, .. } = run;
         config.recompute |= workload.recompute;
         config.adapt(!on_gpu, launch.ranks)?.iter().for_each(|notice| tracing::warn!("{notice}"));
         // The timed steps, perhaps twice, and one that is profiled.
         let steps = usize::from(flags.warmup) + flags.steps * (1 + usize::from(flags.slow_collectives.is_some())) + 1;
-        config.schedule =
-            LrSchedule::new(flags.step.optimizer.decay(), flags.step.optimizer.warmup_steps, steps as u64)?;
-        let rows_each = flags.step.per_device_train_batch_size.unwrap_or(workload.rows.get());
-        let accumulation = flags.step.gradient_accumulation_steps.unwrap_or(workload.accumulate.get());
-        let accumulation = flags.step.memory.accumulation(accumulation, launch.ranks);
+        config.schedule = LrSchedule::new(run.decay, run.warmup_steps, steps as u64)?;
         let rows = rows_each.saturating_mul(accumulation).saturating_mul(launch.ranks / config.sequence_parallel);
         if rows.saturating_mul(workload.tokens_a_row()) > MAX_TOKENS {
             bail!("{}: a step can have at most {MAX_TOKENS} tokens", flags.name);
@@ -260,8 +260,8 @@ fn median_of(count: usize, step: &mut impl FnMut() -> Result<(f64, Option<f64>)>
     Ok(((seconds[(count - 1) / 2] + seconds[count / 2]) / 2.0, losses[count - 1]))
 }
 
-pub fn run(flags: Flags) -> std::result::Result<(), Failure> {
-    let bench = Bench::new(&flags).map_err(Failure::BadInput)?;
+pub fn run(flags: Flags, given: &[&str]) -> std::result::Result<(), Failure> {
+    let bench = Bench::new(&flags, given).map_err(Failure::BadInput)?;
     bench
         .launch
         .run(|group| bench.run(group).map_err(|error| bench.planner.explain(error, &bench.settings)))

@@ -3,13 +3,16 @@
 use std::path::PathBuf;
 
 use candle_core::DType;
-use candle_zero::{Placement, Stage, ZeroConfig};
+use candle_zero::{Decay, Placement, Stage, ZeroConfig};
 use candle_zero_models::{Implementation, ModelOptions};
+use candle_zero_train::{DeepSpeedReport, TrainConfig};
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 
+use crate::launch::Launch;
 use crate::memory_flags::MemoryFlags;
 use crate::optimizer_flags::OptimizerFlags;
+use crate::schedule_flags::ScheduleFlags;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -97,6 +100,9 @@ pub fn count(text: &str) -> Result<usize, String> {
 #[derive(Args, Serialize)]
 #[command(next_help_heading = "Step")]
 pub struct StepFlags {
+    /// A DeepSpeed configuration; flags that are given win, and fill in its "auto"
+    #[arg(long, value_name = "FILE")]
+    deepspeed: Option<PathBuf>,
     /// Threads on the CPU, or processes on CUDA [default: every visible GPU, else 1]
     #[arg(long, value_parser = count)]
     pub ranks: Option<usize>,
@@ -108,10 +114,10 @@ pub struct StepFlags {
     prefetch: Option<usize>,
     /// Rows in one forward pass of one rank [default: 8, or the workload's]
     #[arg(long, value_name = "ROWS", value_parser = count)]
-    pub per_device_train_batch_size: Option<usize>,
+    per_device_train_batch_size: Option<usize>,
     /// Forward passes of each rank in one step [default: 1, or the workload's]
     #[arg(long, value_name = "N", value_parser = count)]
-    pub gradient_accumulation_steps: Option<usize>,
+    gradient_accumulation_steps: Option<usize>,
     /// Replaces every dropout rate of the model's configuration
     #[arg(long, value_name = "P")]
     pub dropout: Option<f32>,
@@ -130,16 +136,53 @@ pub struct StepFlags {
     pub memory: MemoryFlags,
     #[command(flatten)]
     #[serde(flatten)]
-    pub optimizer: OptimizerFlags,
+    optimizer: OptimizerFlags,
+    #[command(flatten)]
+    #[serde(flatten)]
+    schedule: ScheduleFlags,
 }
 
 impl StepFlags {
-    /// The engine's settings, but for the schedule, which needs the number of steps.
-    /// `offload` is the optimizer's and the weights' placement where no flag gives it.
-    pub fn zero_config(&self, dtype: DType, ranks: usize, offload: [Placement; 2]) -> ZeroConfig {
-        let mut config = ZeroConfig::new(Stage::ALL[usize::from(self.stage.unwrap_or(3))]);
-        self.memory.apply(&mut config, offload, ranks, self.stage.is_some());
-        self.optimizer.apply(&mut config);
+    /// The batch sizes and the offload of `config` stay where neither a flag nor the DeepSpeed file sets them.
+    /// `given` names the flags that the user set.
+    pub fn apply(
+        &self,
+        config: &mut TrainConfig,
+        dtype: DType,
+        launch: Launch,
+        given: &[&str],
+    ) -> candle_core::Result<DeepSpeedReport> {
+        (config.ranks, config.on_gpu) = (launch.ranks, launch.device == DeviceKind::Cuda);
+        (config.auto, config.host_memory_limit) = (self.memory.auto, self.memory.host_memory_limit);
+        config.batch_size = self.per_device_train_batch_size.unwrap_or(config.batch_size);
+        let accumulation = self.gradient_accumulation_steps.unwrap_or(config.accumulation);
+        config.accumulation = self.memory.accumulation(accumulation, launch.ranks);
+        config.warmup_steps = self.schedule.warmup();
+
+        let zero = &mut config.zero;
+        zero.stage = self.stage.map_or(zero.stage, |stage| Stage::ALL[usize::from(stage)]);
+        (zero.dtype, zero.seed, zero.freeze) = (dtype, self.seed, self.freeze.clone());
+        zero.prefetch = self.prefetch.unwrap_or(zero.prefetch);
+        self.memory.apply(zero, launch.ranks, self.stage.is_some());
+        self.optimizer.apply(zero);
+
+        let mut report = DeepSpeedReport::default();
+        if let Some(file) = &self.deepspeed {
+            let values = serde_json::to_value(self).map_err(candle_core::Error::wrap)?;
+            let flags = given.iter().map(|&name| (name.to_owned(), values[name].clone()));
+            report = config.apply_deepspeed(file, &flags.collect())?;
+        }
+        if !matches!(config.decay, Decay::DeepSpeed(_)) {
+            config.decay = self.schedule.decay(config.zero.optimizer.learning_rate)?;
+        }
+        self.note_idle_flags(&config.zero, launch.ranks);
+        Ok(report)
+    }
+
+    /// Last, since a DeepSpeed file can give a flag something to do.
+    fn note_idle_flags(&self, config: &ZeroConfig, ranks: usize) {
+        self.memory.note_idle_flags(config);
+        self.optimizer.loss_scale.note_idle_flags(config.loss_scaling);
         let places = [config.offload_optimizer, config.offload_weights];
         if ranks == 1 && self.stage.is_some_and(|stage| stage > 0) {
             tracing::warn!("--stage has no effect: with one rank there is nothing to shard over (--ranks)");
@@ -153,10 +196,5 @@ impl StepFlags {
                 "--prefetch has no effect: weights travel only at stage 3 on several ranks, or under offload"
             );
         }
-        config.dtype = dtype;
-        config.prefetch = self.prefetch.unwrap_or(config.prefetch);
-        config.seed = self.seed;
-        config.freeze = self.freeze.clone();
-        config
     }
 }

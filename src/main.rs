@@ -17,6 +17,7 @@ mod plan;
 mod processes;
 mod run_flags;
 mod save_flags;
+mod schedule_flags;
 mod signals;
 mod train;
 
@@ -57,7 +58,8 @@ fn print_completions(shell: clap_complete::Shell, mut program: clap::Command) ->
     // Not straight to standard output, where a closed pipe would be a panic.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut program, env!("CARGO_BIN_NAME"), &mut script);
-    console::print_result(String::from_utf8_lossy(&script).trim_end())
+    // clap_complete's script for bash spells the dash of our name in two ways, and then completes no command's flags.
+    console::print_result(String::from_utf8_lossy(&script).trim_end().replace("candle__subcmd__zero", "candle__zero"))
 }
 
 fn run() -> Result<(), Failure> {
@@ -65,12 +67,13 @@ fn run() -> Result<(), Failure> {
         Command::command().mut_subcommands(|command| config_file::with_flag(command).mut_args(with_underscores));
     let arguments = config_file::expand(&program, std::env::args_os().collect()).map_err(Failure::BadInput)?;
     let matches = program.clone().get_matches_from(arguments);
+    let given = matches.subcommand().map(|(_, matches)| config_file::given(matches)).unwrap_or_default();
     match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
-        Command::Train(flags) => train::run(flags),
+        Command::Train(flags) => train::run(flags, &given),
         Command::Export(flags) => export::run(flags),
         Command::Generate(flags) => generate::run(flags),
-        Command::Bench(flags) => bench::run(flags),
-        Command::Plan(flags) => plan::run(flags),
+        Command::Bench(flags) => bench::run(flags, &given),
+        Command::Plan(flags) => plan::run(flags, &given),
         Command::Doctor => doctor::run().map_err(Failure::WhileRunning),
         Command::Completions { shell } => print_completions(shell, program).map_err(Failure::WhileRunning),
     }

@@ -112,24 +112,26 @@ impl MemoryFlags {
         self.sequence_parallel_size.unwrap_or(if self.partition_activations { ranks.max(2) } else { 1 })
     }
 
-    /// `offload` is the optimizer's and the weights' placement where no flag gives it.
-    pub fn apply(&self, config: &mut ZeroConfig, offload: [Placement; 2], ranks: usize, stage_given: bool) {
+    pub fn apply(&self, config: &mut ZeroConfig, ranks: usize, stage_given: bool) {
         let plain = config.clone();
         (config.recompute_layers, config.keep_attention) = (self.recompute_layers, self.keep_attention);
         config.offload_activations = self.offload_activations.map_or(Placement::Device, Into::into);
         (config.tile_tokens, config.sequence_parallel) = (self.tile_tokens, self.sharers(ranks));
         config.recompute = self.gradient_checkpointing;
         let saves_activations = *config != plain;
-        config.offload_optimizer = self.offload_optimizer.map_or(offload[0], Into::into);
-        config.offload_weights = self.offload_param.map_or(offload[1], Into::into);
+        config.offload_optimizer = self.offload_optimizer.map_or(config.offload_optimizer, Into::into);
+        config.offload_weights = self.offload_param.map_or(config.offload_weights, Into::into);
         config.offload_share = self.offload_share.unwrap_or(config.offload_share);
         (config.disk_folder, config.memory_limit) = (self.nvme_path.clone(), self.memory_limit);
-        let places = [config.offload_optimizer, config.offload_weights];
         let places_given =
             self.offload_optimizer.is_some() || self.offload_param.is_some() || self.offload_share.is_some();
         if self.auto && (places_given || stage_given || saves_activations) {
             tracing::warn!("--auto replaces the given stage, offload and settings for activations");
         }
+    }
+
+    pub fn note_idle_flags(&self, config: &ZeroConfig) {
+        let places = [config.offload_optimizer, config.offload_weights];
         if !self.auto
             && self.nvme_path.is_some()
             && !places.contains(&Placement::Disk)

@@ -1,26 +1,15 @@
-//! The flags of the optimizer and its schedule.
+//! The flags of the optimizer.
 
 mod algorithm;
 mod loss_scale;
 
 use algorithm::AlgorithmFlags;
 use candle_core::DType;
+use candle_zero::ZeroConfig;
 use candle_zero::optimizer::ParamGroup;
-use candle_zero::{Decay, ZeroConfig};
-use clap::{Args, ValueEnum};
+use clap::Args;
 use loss_scale::LossScaleFlags;
 use serde::Serialize;
-
-#[derive(Clone, Copy, ValueEnum, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Scheduler {
-    Constant,
-    #[value(name = "constant_with_warmup")]
-    #[serde(rename = "constant_with_warmup")]
-    ConstantWithWarmup,
-    Linear,
-    Cosine,
-}
 
 #[derive(Args, Serialize)]
 #[command(next_help_heading = "Optimizer")]
@@ -40,15 +29,9 @@ pub struct OptimizerFlags {
     /// Clip the gradient to this norm; 0 turns clipping off
     #[arg(long, default_value_t = 1.0)]
     max_grad_norm: f64,
-    /// What the rate does after the warm-up
-    #[arg(long, default_value = "linear", ignore_case = true)]
-    lr_scheduler_type: Scheduler,
-    /// Steps over which the rate rises from 0; below 1, their share of all steps
-    #[arg(long, default_value_t = 0.0)]
-    pub warmup_steps: f64,
     #[command(flatten)]
     #[serde(flatten)]
-    loss_scale: LossScaleFlags,
+    pub loss_scale: LossScaleFlags,
 }
 
 fn param_group(text: &str) -> Result<ParamGroup, String> {
@@ -75,19 +58,5 @@ impl OptimizerFlags {
         config.optimizer.algorithm = self.algorithm.algorithm();
         config.optimizer.groups = self.param_group.clone();
         config.loss_scaling = self.loss_scale.scaling(config.dtype == DType::F16);
-    }
-
-    pub fn decay(&self) -> Decay {
-        match self.lr_scheduler_type {
-            Scheduler::Constant if self.warmup_steps > 0.0 => {
-                tracing::warn!(
-                    "the rate warms up first, although transformers' constant schedule ignores --warmup-steps"
-                );
-                Decay::Constant
-            }
-            Scheduler::Constant | Scheduler::ConstantWithWarmup => Decay::Constant,
-            Scheduler::Linear => Decay::Linear,
-            Scheduler::Cosine => Decay::Cosine,
-        }
     }
 }

@@ -41,8 +41,8 @@ pub struct Flags {
     run: RunFlags,
 }
 
-pub fn run(flags: Flags) -> std::result::Result<(), Failure> {
-    let plan = Plan::new(&flags).map_err(Failure::BadInput)?;
+pub fn run(flags: Flags, given: &[&str]) -> std::result::Result<(), Failure> {
+    let plan = Plan::new(&flags, given).map_err(Failure::BadInput)?;
     if flags.json { plan.print_json() } else { plan.print_tables() }.map_err(Failure::WhileRunning)
 }
 
@@ -66,13 +66,14 @@ fn row_tokens(flags: &Flags, config: &TrainConfig, folder: &ModelFolder, has_tar
 }
 
 impl Plan {
-    fn new(flags: &Flags) -> Result<Self> {
+    fn new(flags: &Flags, given: &[&str]) -> Result<Self> {
         let (device, ranks) = (flags.run.compute.device, flags.run.step.ranks);
         // A plan for GPUs can be made where there are none.
         let as_if_gpus =
             |_| Launch::new(Some(DeviceKind::Cpu), ranks).map(|cpu| Launch { device: DeviceKind::Cuda, ..cpu });
         let launch = Launch::new(device, ranks).or_else(as_if_gpus)?;
-        let mut config = flags.run.config(TrainConfig::new(&flags.model, "", ""), launch);
+        let mut config = TrainConfig::new(&flags.model, "", "");
+        flags.run.apply(&mut config, launch, given)?;
         let limits = match config.auto {
             true => Limits::of_machine(&config.zero, config.on_gpu, launch.ranks, config.host_memory_limit)?,
             false => {

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use candle_core::{Error, Result};
-use candle_zero_train::{Summary, TrainConfig, Trainer};
+use candle_zero_train::{DeepSpeedReport, Monitor, Summary, TrainConfig, Trainer};
 use clap::Args;
 use indicatif::HumanCount;
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::console::{Progress, print_result};
 use crate::failure::Failure;
@@ -41,9 +41,10 @@ pub struct Flags {
     run: RunFlags,
 }
 
-pub fn run(flags: Flags) -> std::result::Result<(), Failure> {
+pub fn run(flags: Flags, given: &[&str]) -> std::result::Result<(), Failure> {
     let launch = Launch::new(flags.run.compute.device, flags.run.step.ranks).map_err(Failure::BadInput)?;
-    let config = flags.run.config(TrainConfig::new(&flags.model, &flags.data, &flags.output_dir), launch);
+    let mut config = TrainConfig::new(&flags.model, &flags.data, &flags.output_dir);
+    let deepspeed = flags.run.apply(&mut config, launch, given).map_err(Failure::BadInput)?;
     let is_stream = |file: &&PathBuf| launch.has_processes() && file.exists() && !file.is_file();
     if let Some(stream) = [&config.data].into_iter().chain(&config.eval_data).find(is_stream) {
         let message =
@@ -51,15 +52,20 @@ pub fn run(flags: Flags) -> std::result::Result<(), Failure> {
         return Err(Failure::BadInput(Error::Msg(message)));
     }
     let trainer = Trainer::new(config).map_err(Failure::BadInput)?;
+    let settings = resolved_settings(&flags, launch, &trainer, deepspeed).map_err(Failure::BadInput)?;
     if flags.dry_run {
-        return print_dry_run(&flags, launch, &trainer).map_err(Failure::WhileRunning);
+        return print_dry_run(&flags, settings, &trainer).map_err(Failure::WhileRunning);
     }
     signals::catch(trainer.stop_flag()).map_err(|error| Failure::WhileRunning(error.into()))?;
     announce(launch, &trainer);
     let is_finished = AtomicBool::new(false);
     let train = |group: candle_zero::Group| {
         let mut progress = (group.rank() == 0).then(|| Progress::new(trainer.total_steps()));
-        let summary = trainer.run(group, |metrics| progress.iter_mut().for_each(|progress| progress.show(metrics)))?;
+        let mut monitor = Monitor::new(&trainer, settings.clone());
+        let summary = trainer.run(group, |metrics| {
+            monitor.record(metrics);
+            progress.iter_mut().for_each(|progress| progress.show(metrics));
+        })?;
         is_finished.store(summary.is_finished, Ordering::Relaxed);
         progress.map(drop).map_or(Ok(()), |()| print_summary(&summary, &trainer))
     };
@@ -101,9 +107,14 @@ fn print_summary(Summary { first_eval_loss, last, is_finished, .. }: &Summary, t
     print_result(format_args!("saved the model to {folder} after {steps} steps"))
 }
 
-fn print_dry_run(flags: &Flags, launch: Launch, trainer: &Trainer) -> Result<()> {
+/// Each flag's value under its name, and what follows from them.
+fn resolved_settings(
+    flags: &Flags,
+    launch: Launch,
+    trainer: &Trainer,
+    deepspeed: DeepSpeedReport,
+) -> Result<Map<String, Value>> {
     let (config, blueprint) = (trainer.config(), trainer.planner().blueprint());
-    let estimate = trainer.planner().estimate(&config.settings());
     let resolved = json!({
         "device": launch.device,
         "ranks": launch.ranks,
@@ -129,18 +140,28 @@ fn print_dry_run(flags: &Flags, launch: Launch, trainer: &Trainer) -> Result<()>
         "rows": trainer.rows(),
         "parameters": blueprint.parameters(),
         "trainable_parameters": blueprint.trainable_parameters(),
+        "deepspeed_keys": Some(deepspeed.keys).filter(|keys| !keys.is_empty()),
     });
-    let sections = [serde_json::to_value(flags).map_err(Error::wrap)?, resolved];
-    let mut settings: serde_json::Map<_, _> =
-        sections.iter().filter_map(Value::as_object).flat_map(Clone::clone).collect();
+    let sections = [serde_json::to_value(flags).map_err(Error::wrap)?, deepspeed.settings.into(), resolved];
+    Ok(sections.iter().filter_map(Value::as_object).flat_map(Clone::clone).collect())
+}
+
+fn print_dry_run(flags: &Flags, mut settings: Map<String, Value>, trainer: &Trainer) -> Result<()> {
+    let estimate = trainer.planner().estimate(&trainer.config().settings());
     if flags.json {
         settings.extend(
             serde_json::to_value(estimate).map_err(Error::wrap)?.as_object().into_iter().flat_map(Clone::clone),
         );
         return print_result(Value::Object(settings));
     }
+    let deepspeed_keys = settings.shift_remove("deepspeed_keys").unwrap_or_default();
     for (name, value) in settings.iter().filter(|(_, value)| !value.is_null()) {
         print_result(format_args!("{name:30}{}", value.as_str().map_or(value.to_string(), str::to_owned)))?;
+    }
+    if let Some(keys) = deepspeed_keys.as_object() {
+        print_result("\nthe DeepSpeed file's keys")?;
+        keys.iter()
+            .try_for_each(|(key, text)| print_result(format_args!("  {key} = {}", text.as_str().unwrap_or(""))))?;
     }
     print_result("")?;
     crate::plan::print_estimate(&estimate)

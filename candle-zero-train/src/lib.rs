@@ -14,6 +14,7 @@
 mod checkpoints;
 mod config;
 mod data;
+mod deepspeed;
 mod export;
 mod machine;
 mod memory;
@@ -29,6 +30,7 @@ mod trainer;
 
 pub use config::TrainConfig;
 pub use data::{DataOptions, Dataset, Tokenizer};
+pub use deepspeed::DeepSpeedReport;
 pub use export::Export;
 pub use machine::Limits;
 pub use memory::{host_peak_bytes, peak_bytes};

@@ -65,7 +65,7 @@ pub use footprint::{Bytes, StateBytes};
 pub use group::Group;
 #[cfg(feature = "nccl")]
 pub use group::NcclJob;
-pub use learning_rate::{Decay, LrSchedule};
+pub use learning_rate::{Decay, DeepSpeedSchedule, LrSchedule};
 pub use loss_scale::LossScaling;
 pub use node::{Block, Needs, apply};
 pub use op::with_backward;

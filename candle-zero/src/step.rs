@@ -91,7 +91,7 @@ impl Engine {
                     number: self.updates[id],
                     learning_rate: own_rate.map_or(learning_rate, |rate| rate * factor),
                     weight_decay: own_decay.unwrap_or(if *decays { optimizer.weight_decay } else { 0.0 }),
-                    momentum: None,
+                    momentum: config.schedule.momentum(scheduled_steps),
                     ungrouped_factor: own_rate.is_none().then_some(factor),
                     grad_scale,
                     compute_dtype: config.dtype,

@@ -47,11 +47,17 @@ pub struct LossScaleFlags {
 
 impl LossScaleFlags {
     pub fn scaling(&self, is_f16: bool) -> Option<LossScaling> {
-        let fixed = match self.loss_scale.unwrap_or(if is_f16 { Mode::Dynamic } else { Mode::None }) {
-            Mode::Dynamic => return Some(self.dynamic()),
+        match self.loss_scale.unwrap_or(if is_f16 { Mode::Dynamic } else { Mode::None }) {
+            Mode::Dynamic => Some(self.dynamic()),
             Mode::Fixed(scale) => Some(LossScaling::fixed(scale)),
             Mode::None => None,
-        };
+        }
+    }
+
+    pub fn note_idle_flags(&self, scaling: Option<LossScaling>) {
+        if scaling.is_some_and(|scaling| scaling.dynamic) {
+            return;
+        }
         let given = [
             ("--initial-scale-power", self.initial_scale_power.is_some()),
             ("--loss-scale-window", self.loss_scale_window.is_some()),
@@ -62,7 +68,6 @@ impl LossScaleFlags {
         for (flag, _) in given.into_iter().filter(|(_, is_given)| *is_given) {
             tracing::warn!("{flag} has no effect without --loss-scale dynamic");
         }
-        fixed
     }
 
     fn dynamic(&self) -> LossScaling {

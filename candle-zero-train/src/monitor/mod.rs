@@ -28,7 +28,7 @@ pub struct Monitor<'a> {
 }
 
 impl<'a> Monitor<'a> {
-    /// The report lists `settings`. Nothing is written before the first step.
+    /// The report lists `settings`, each object among them under its own heading. Nothing is written before the first step.
     pub fn new(trainer: &'a Trainer, settings: Map<String, Value>) -> Self {
         Self { trainer, settings, events: None, last_report: None }
     }

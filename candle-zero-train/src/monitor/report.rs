@@ -69,8 +69,12 @@ fn render(
         ("peak memory", lines.iter().filter_map(|line| line.peak_bytes).max().map(size)),
     ];
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    let settings: Vec<_> =
-        settings.iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name, text(value))).collect();
+    let rows = |block: &Map<String, Value>| -> Vec<_> {
+        let shown = block.iter().filter(|(_, value)| !value.is_null() && !value.is_object());
+        shown.map(|(name, value)| (name.clone(), text(value))).collect()
+    };
+    let blocks = settings.iter().filter_map(|(name, value)| Some((name.as_str(), rows(value.as_object()?))));
+    let settings: Vec<_> = [("Settings", rows(settings))].into_iter().chain(blocks).collect();
 
     let mut environment = Environment::new();
     environment.add_filter("size", size);
