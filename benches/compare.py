@@ -2,6 +2,7 @@
 
     python benches/compare.py llama-1b t5-3b --binary target/release/candle-zero --json results.json
 
+Further flags go to `candle-zero bench`.
 The peers need PyTorch and transformers, for LLaMA on a GPU liger-kernel, and for offload deepspeed.
 """
 
@@ -20,6 +21,7 @@ PEERS = Path(__file__).with_name("peers")
 WORKLOADS = PEERS / "workloads.json"
 STRONGEST_PEER = {
     "llama-1b": "fsdp2 --liger",
+    "llama-1b-128k": "fsdp2 --liger",
     "t5-3b": "fsdp2 --compile",
     "llama-3b-offload": "deepspeed --liger --reflow",
     "llama-135m-cpu": "torch",
@@ -93,12 +95,12 @@ def main() -> None:
     parser.add_argument("--binary", default="target/release/candle-zero")
     parser.add_argument("--mixed", nargs="*", default=[], help="workloads to run through `train` too, on mixed lengths")
     parser.add_argument("--json", type=Path, help="also write the results here, for plot.py")
-    args = parser.parse_args()
+    args, our_flags = parser.parse_known_args()
     results = {}
     for name in args.workloads:
         work, peer = json.loads(WORKLOADS.read_text())[name], STRONGEST_PEER[name]
         on_gpu = work.get("device") != "cpu"
-        ours = measure([args.binary, "bench", str(WORKLOADS), name, "--ranks", "1"], on_gpu)
+        ours = measure([args.binary, "bench", str(WORKLOADS), name, "--ranks", "1", *our_flags], on_gpu)
         if name in args.mixed:
             ours["mixed_tokens_per_s"] = train_on_mixed_lengths(args.binary, work)
         theirs = measure([sys.executable, str(PEERS / "bench.py"), name, *peer.split()], on_gpu)

@@ -13,9 +13,16 @@ fn check_f32(name: &str, layout: String) {
     check(name, &format!("--device cuda --dtype f32 {layout}"));
 }
 
+fn check_every_placement(name: &str, ranks: usize) {
+    let (places, disk) = (["none", "cpu", "nvme"], offload::disk());
+    for (optimizer, param) in places.into_iter().flat_map(|first| places.map(|second| (first, second))).skip(1) {
+        check_f32(name, format!("{} {}", layout(3, ranks, true, false), offload::flags(optimizer, param, &disk)));
+    }
+}
+
 /// A test for each case, so that they run side by side: starting NCCL takes seconds.
 macro_rules! reference_tests {
-    ($($name:ident: $stage_on_two:literal, $stage_on_three:literal, $offloads:expr;)*) => {$(
+    ($($name:ident: $stage_on_two:literal, $stage_on_three:literal;)*) => {$(
         mod $name {
             use super::*;
 
@@ -32,11 +39,18 @@ macro_rules! reference_tests {
             }
 
             #[test]
-            fn offloaded() {
-                let disk = offload::disk();
-                for (ranks, optimizer, param) in $offloads {
-                    check_f32(stringify!($name), format!("{} {}", layout(3, ranks, true, false), offload::flags(optimizer, param, &disk)));
-                }
+            fn offloaded_on_one_rank() {
+                check_every_placement(stringify!($name), 1);
+            }
+
+            #[test]
+            fn offloaded_on_two_ranks() {
+                check_every_placement(stringify!($name), 2);
+            }
+
+            #[test]
+            fn offloaded_on_three_ranks() {
+                check_every_placement(stringify!($name), 3);
             }
 
             #[test]
@@ -49,10 +63,10 @@ macro_rules! reference_tests {
 }
 
 reference_tests! {
-    llama: 0, 1, [(1, "cpu", "none"), (1, "nvme", "nvme"), (2, "cpu", "cpu"), (3, "none", "nvme")];
-    llama_tied: 1, 2, [(1, "cpu", "cpu"), (1, "none", "nvme"), (2, "nvme", "none"), (3, "cpu", "nvme")];
-    t5: 2, 0, [(1, "none", "cpu"), (1, "cpu", "nvme"), (2, "nvme", "nvme"), (3, "cpu", "none")];
-    t5_gated: 1, 2, [(1, "nvme", "none"), (1, "nvme", "cpu"), (2, "none", "cpu"), (3, "cpu", "cpu")];
+    llama: 0, 1;
+    llama_tied: 1, 2;
+    t5: 2, 0;
+    t5_gated: 1, 2;
 }
 
 #[test]
@@ -66,6 +80,20 @@ fn the_optimizer_is_offloaded_at_stages_1_and_2() {
 fn large_units_are_offloaded_in_chunks() {
     let (on_gpu, disk) = ("--device cuda --dtype f32 --ranks 1", offload::disk());
     offload::assert_large_units_match(on_gpu, &format!("{on_gpu} {}", offload::flags("cpu", "nvme", &disk)));
+}
+
+/// A privileged process may pin without limit, so a library in front of the driver refuses in its place.
+#[test]
+fn memory_that_cannot_be_pinned_is_named() {
+    let [scratch, output] = [(); 2].map(|()| tempfile::TempDir::new().unwrap());
+    let (source, library) = (scratch.path().join("refuse.c"), scratch.path().join("refuse.so"));
+    std::fs::write(&source, "int cuMemHostRegister_v2(void) { return 2; /* out of memory */ }").unwrap();
+    run(std::process::Command::new("cc").args(["-shared", "-fPIC", "-o"]).arg(&library).arg(&source)).success();
+    let flags = "--device cuda --ranks 1 --offload-optimizer cpu";
+    let mut train = train_command(&case("llama"), &case("llama").join("train.jsonl"), output.path(), flags);
+    let exit = run(train.env("LD_PRELOAD", &library));
+    assert!(exit.code == Some(1) && exit.stderr.contains("cannot pin more host memory"), "{}", exit.stderr);
+    assert_eq!(std::fs::read_dir(output.path()).unwrap().count(), 0);
 }
 
 /// A stock model's activations are not planned for, so only the pool can stop it.

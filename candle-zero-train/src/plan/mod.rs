@@ -227,7 +227,8 @@ impl Planner {
 
     /// Says what to do if `error` is that the GPU's memory ran out.
     pub fn explain(&self, error: Error, settings: &Settings) -> Error {
-        if !error.to_string().contains("OUT_OF_MEMORY") {
+        // The driver has the same code for host memory that it cannot pin, whose error has its own advice.
+        if !error.to_string().contains("OUT_OF_MEMORY") || error.to_string().contains("cannot pin") {
             return error;
         }
         Error::Msg(format!("the GPU's memory ran out. {}", self.advice_after_failure(settings)))
