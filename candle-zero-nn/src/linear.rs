@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
-use candle_zero::{Block, Needs, Param, with_backward};
+use candle_zero::{Adapters, Block, Needs, Param, with_backward};
 use candle_zero_kernels::{self as kernels, HeadOptions, Target};
 
 use crate::graph::{apply_one, exposed, only_gradient, rows, with_width};
@@ -10,7 +10,7 @@ use crate::graph::{apply_one, exposed, only_gradient, rows, with_width};
 /// How many rows of logits exist at a time in [`Linear::cross_entropy_sum`].
 const CHUNK_TOKENS: usize = 2048;
 
-/// `y = x·wᵀ + b`.
+/// `y = x·wᵀ + b`. In an engine whose [LoRA](candle_zero::Lora) settings name it, it has an adapter too.
 #[derive(Clone, Debug)]
 pub struct Linear {
     plain: candle_nn::Linear,
@@ -20,7 +20,12 @@ pub struct Linear {
 impl From<candle_nn::Linear> for Linear {
     fn from(plain: candle_nn::Linear) -> Self {
         let params = Param::claim_all([plain.weight()].into_iter().chain(plain.bias()));
-        let sharded = params.first().map(|weight| Product { weight: weight.clone(), bias: params.get(1).cloned() });
+        let sharded = params.first().map(|weight| Product {
+            weight: weight.clone(),
+            bias: params.get(1).cloned(),
+            adapters: Adapters::of(&params[..1], false),
+            token_keys: None,
+        });
         Self { plain, sharded }
     }
 }
@@ -49,11 +54,15 @@ impl Linear {
     /// The summed cross-entropy of this layer's outputs for `x`, in f32. `labels` has one item for each row of `x`
     /// (all axes but the last), and `None` leaves the row out.
     ///
-    /// In an engine, a layer without a bias never holds the logits of all rows at once.
+    /// In an engine, a layer without a bias or an adapter never holds the logits of all rows at once.
     pub fn cross_entropy_sum(&self, x: &Tensor, labels: &[Option<u32>]) -> Result<Tensor> {
+        if self.sharded.as_ref().is_some_and(|product| product.adapters.is_some()) {
+            // Dropout is keyed by the axes of `x`, so all rows go through.
+            return cross_entropy_sum(&self.forward(x)?, labels);
+        }
         let (x, labels) = labelled_rows(x, labels)?;
         match &self.sharded {
-            Some(Product { weight, bias: None }) => apply_one(HeadLoss { weight: weight.clone(), labels }, &[&x]),
+            Some(Product { weight, bias: None, .. }) => apply_one(HeadLoss { weight: weight.clone(), labels }, &[&x]),
             _ => summed_cross_entropy(&self.forward(&x)?, &labels),
         }
     }
@@ -92,7 +101,8 @@ fn summed_cross_entropy(logits: &Tensor, labels: &[u32]) -> Result<Tensor> {
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         if let Some(product) = &self.sharded {
-            return apply_one(product.clone(), &[x]);
+            let token_keys = product.adapters.as_ref().map_or(Ok(None), |adapters| adapters.next_token_keys(x))?;
+            return apply_one(Product { token_keys, ..product.clone() }, &[x]);
         }
         // On the CPU, candle's product of a transposed batch and one matrix mixes up the samples.
         let (x, weight) = (&x.contiguous()?, self.plain.weight());
@@ -111,10 +121,13 @@ impl Module for Linear {
 struct Product {
     weight: Param,
     bias: Option<Param>,
+    adapters: Option<Adapters>,
+    /// For the adapters' dropout in one call.
+    token_keys: Option<Tensor>,
 }
 
 struct ProductSaved {
-    /// Only if the weight is trained.
+    /// Only if the weight is trained, or has an adapter.
     input: Option<Tensor>,
     /// Only if the input needs a gradient.
     input_dims: Option<Vec<usize>>,
@@ -124,7 +137,7 @@ impl Block for Product {
     type Saved = ProductSaved;
 
     fn params(&self) -> Vec<&Param> {
-        [&self.weight].into_iter().chain(&self.bias).collect()
+        [&self.weight].into_iter().chain(&self.bias).chain(self.adapters.iter().flat_map(Adapters::params)).collect()
     }
 
     fn recomputes(&self) -> bool {
@@ -134,25 +147,31 @@ impl Block for Product {
     fn forward(&self, inputs: &[Tensor], needs: &Needs) -> Result<(Vec<Tensor>, ProductSaved)> {
         let (x, dims) = (rows(&inputs[0])?, inputs[0].dims());
         let mut y = kernels::matmul(&x, &self.weight.weight()?.t()?, None)?;
+        self.adapters.iter().try_for_each(|adapters| adapters.forward(&x, &y, self.token_keys.as_ref()))?;
         if let Some(bias) = &self.bias {
             y = y.broadcast_add(&bias.weight()?)?;
         }
         let input_dims = needs.input_grads[0].then(|| dims.to_vec());
-        let saved = ProductSaved { input: self.weight.is_trainable().then_some(x), input_dims };
+        let input = (self.weight.is_trainable() || self.adapters.is_some()).then_some(x);
+        let saved = ProductSaved { input, input_dims };
         Ok((vec![y.reshape(with_width(dims, y.dim(1)?))?], saved))
     }
 
     fn backward(&self, saved: ProductSaved, output_grads: Vec<Option<Tensor>>) -> Result<Vec<Option<Tensor>>> {
         let dy = rows(&only_gradient(output_grads)?)?;
-        if let (Some(x), Some(target)) = (saved.input, self.weight.gradient()?) {
-            kernels::matmul_into(&dy.t()?, &x, &target)?;
+        if let (Some(x), Some(target)) = (&saved.input, self.weight.gradient()?) {
+            kernels::matmul_into(&dy.t()?, x, &target)?;
         }
         if let Some(Target { tensor, accumulate }) = self.bias.as_ref().map(Param::gradient).transpose()?.flatten() {
             // A product, since it adds up in f32 and candle's sum does not.
             let ones = Tensor::ones((1, dy.dim(0)?), dy.dtype(), dy.device())?;
             kernels::matmul_into(&ones, &dy, &Target { tensor: tensor.reshape((1, dy.dim(1)?))?, accumulate })?;
         }
-        let input_grad = saved.input_dims.map(|dims| kernels::matmul(&dy, &self.weight.weight()?, None)?.reshape(dims));
+        let adapted = self.adapters.as_ref().map_or(Ok(None), |adapters| {
+            adapters.backward(saved.input.as_ref(), &dy, saved.input_dims.is_some(), self.token_keys.as_ref())
+        })?;
+        let input_grad =
+            saved.input_dims.map(|dims| kernels::matmul(&dy, &self.weight.weight()?, adapted.as_ref())?.reshape(dims));
         Ok(vec![input_grad.transpose()?])
     }
 }

@@ -6,10 +6,10 @@ use candle_core::{DType, Device, Result, bail};
 use candle_nn::VarBuilder;
 
 use crate::layout::{Layout, Partition};
-use crate::loading::{self, Declared, Home};
+use crate::loading::{self, Declared, Home, Registry};
 use crate::optimizer::{StatePlan, TensorInfo};
 use crate::runtime::Runtime;
-use crate::{Group, Placement, Stage, Weights, ZeroConfig, names};
+use crate::{Group, Lora, Placement, Stage, Weights, ZeroConfig, names};
 
 /// The unit of tied tensors and of those that are used outside any layer. It stays gathered.
 pub(crate) const ROOT: usize = 0;
@@ -60,6 +60,7 @@ pub struct Blueprint {
     pub(crate) unit_names: Vec<String>,
     pub(crate) flats: Vec<FlatPlan>,
     unread: Vec<String>,
+    lora: Option<Lora>,
 }
 
 impl Blueprint {
@@ -72,8 +73,8 @@ impl Blueprint {
         config.check()?;
         let runtime = Runtime::new(ZeroConfig { dtype: DType::F32, ..config.clone() }, Group::single(&Device::Cpu))?;
         loading::declare(&runtime, weights, build)?;
-        let params = &runtime.registry.lock().params;
-        Ok(Self { unread: unread(params, weights)?, ..Self::new(params, config)? })
+        let Registry { params, lora, .. } = &*runtime.registry.lock();
+        Ok(Self { unread: unread(weights.names(), params, weights)?, lora: lora.clone(), ..Self::new(params, config)? })
     }
 
     pub(crate) fn new(params: &[Declared], config: &ZeroConfig) -> Result<Self> {
@@ -103,12 +104,17 @@ impl Blueprint {
         }
         // The root unit is updated first, so that its gather runs beside the other units' updates.
         flats.sort_by_key(|flat| flat.unit);
-        Ok(Self { unit_names, flats, unread: Vec::new() })
+        Ok(Self { unit_names, flats, unread: Vec::new(), lora: None })
     }
 
     /// The stored tensors that the model does not read. A tied tensor's second name is not among them.
     pub fn unread(&self) -> &[String] {
         &self.unread
+    }
+
+    /// LoRA's settings as they are saved with the adapter, with what only the model can tell filled in.
+    pub fn lora(&self) -> Option<&Lora> {
+        self.lora.as_ref()
     }
 
     /// The number of parameters. Tied ones count once.
@@ -150,10 +156,14 @@ fn check_patterns(params: &[Declared], config: &ZeroConfig) -> Result<()> {
     Ok(())
 }
 
-/// The stored tensors that the model does not read, other than second names of tied ones.
-fn unread(params: &[Declared], weights: &Weights) -> Result<Vec<String>> {
+/// Those of the `stored` tensors that the model does not read, other than second names of tied ones.
+pub(crate) fn unread<'a>(
+    stored: impl Iterator<Item = &'a str>,
+    params: &[Declared],
+    weights: &Weights,
+) -> Result<Vec<String>> {
     let mut unread = Vec::new();
-    for name in weights.names().filter(|name| params.iter().all(|param| param.name != *name)) {
+    for name in stored.filter(|name| params.iter().all(|param| param.name != *name)) {
         let mut tied =
             params.iter().filter(|param| param.unit_name().is_none()).map(|p| weights.look_tied(name, &p.name));
         if tied.find(|tied| !matches!(tied, Ok(false))).transpose()?.is_none() {
@@ -166,10 +176,15 @@ fn unread(params: &[Declared], weights: &Weights) -> Result<Vec<String>> {
 /// What a user should know about how the model was loaded.
 pub(crate) fn notices(params: &[Declared], config: &ZeroConfig, weights: &Weights) -> Result<Vec<String>> {
     let mut notices = Vec::new();
-    let unread = unread(params, weights)?;
-    if config.trains && !unread.is_empty() {
+    let unread = unread(weights.names(), params, weights)?;
+    if config.trains && config.lora.is_none() && !unread.is_empty() {
         let sample = names::sample_of(&unread.iter().map(String::as_str).collect::<Vec<_>>());
         notices.push(format!("the model does not read these stored tensors, and they will not be saved: {sample}"));
+    }
+    let new = params.iter().filter(|param| param.is_new && weights.shape(&param.name).is_none());
+    let new: Vec<&str> = new.map(|param| param.name.as_str()).collect();
+    if !new.is_empty() {
+        notices.push(format!("the weights lack these tensors, which start anew: {}", names::sample_of(&new)));
     }
     let unclaimed = params.iter().filter(|p| p.home == Home::Unclaimed && names::indexed_prefix(&p.name).is_some());
     let unclaimed: Vec<&str> = unclaimed.map(|param| param.name.as_str()).collect();

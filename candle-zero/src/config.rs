@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use candle_core::{DType, Result, bail};
 
 use crate::optimizer::{self, OptimizerConfig};
-use crate::{LossScaling, LrSchedule};
+use crate::{Lora, LossScaling, LrSchedule};
 
 /// What is sharded. Each stage shards what the one before it does, and more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -89,6 +89,8 @@ pub struct ZeroConfig {
     pub no_decay: Vec<String>,
     /// Patterns of tensors that may go without a gradient. A step in which they get none leaves them as they are.
     pub allow_unused: Vec<String>,
+    /// Freezes the model, and trains adapters on it.
+    pub lora: Option<Lora>,
     pub(crate) trains: bool,
 }
 
@@ -118,6 +120,7 @@ impl ZeroConfig {
             freeze: Vec::new(),
             no_decay: Vec::new(),
             allow_unused: Vec::new(),
+            lora: None,
             trains: true,
         }
     }
@@ -192,6 +195,7 @@ impl ZeroConfig {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
+        self.lora.as_ref().map_or(Ok(()), Lora::check)?;
         let counts = [
             ("recompute_layers", self.recompute_layers),
             ("tile_tokens", self.tile_tokens),

@@ -58,9 +58,14 @@ impl Stream {
 /// the micro-batch or the padding. Derive a key from the seed, the step and the sample's place in the global batch.
 ///
 /// The first axis of whatever is dropped out must be the samples. Without this call, masks are seeded and survive
-/// recompute, but differ from layout to layout.
+/// recompute, but differ from layout to layout. With no keys, as for an evaluation, LoRA adapters drop nothing.
 pub fn with_sample_keys<T>(keys: &[u64], forward: impl FnOnce() -> T) -> T {
     Stream { keys: Some(Keys::Samples(keys.into())), count: 0 }.run(forward)
+}
+
+/// Whether this thread is inside [`with_sample_keys`] with no keys.
+pub(crate) fn has_no_samples() -> bool {
+    STREAM.with_borrow(|stream| matches!(&stream.keys, Some(Keys::Samples(keys)) if keys.is_empty()))
 }
 
 /// This thread's next mask, for the rows of `xs` (all axes but the last). `None` if the thread has no engine and is

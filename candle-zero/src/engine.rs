@@ -91,7 +91,7 @@ impl Engine {
 
     /// Runs `work` without keeping anything for a backward: for evaluation and generation.
     pub fn no_grad<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.runtime.untracked(work)
+        self.runtime.evaluate(work)
     }
 
     /// Adds the gradient of one micro-batch. `loss_sum` is the *sum* of the loss over its `targets` targets: the step
@@ -167,7 +167,9 @@ impl Engine {
 
     /// Writes the weights into the existing `folder` as `model.safetensors`, or past 5 GB as indexed parts, under the
     /// names that they were loaded by. All ranks call it and rank 0 writes, a few megabytes at a time.
+    ///
+    /// Under [LoRA](crate::Lora) it writes the adapter alone, as PEFT does.
     pub fn save(&self, folder: &Path, dtype: DType) -> Result<()> {
-        export::to_folder(&self.runtime, Content::Weights, folder, "model", dtype, export::PART_BYTES)
+        export::to_folder(&self.runtime, folder, dtype, export::PART_BYTES)
     }
 }

@@ -3,16 +3,17 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Shape, Tensor};
 use candle_zero_kernels::{self as kernels, Target};
 
-use crate::Weights;
 use crate::flat::Flat;
 use crate::group::Operation;
 use crate::layout::Piece;
+use crate::loading::Registry;
 use crate::runtime::Runtime;
 use crate::source::Wanted;
 use crate::writer::Writer;
+use crate::{Weights, lora};
 
 /// The Hub's customary limit for one file.
 pub(crate) const PART_BYTES: usize = 5_000_000_000;
@@ -34,10 +35,17 @@ impl Content {
     }
 }
 
-/// Gives `sink` every piece of every tensor, as f32 on the rank's device.
-fn stream(runtime: &Runtime, content: Content, mut sink: impl FnMut(Piece, Tensor) -> Result<()>) -> Result<()> {
+/// Gives `sink` every piece of every tensor that is wanted, as f32 on the rank's device.
+fn stream(
+    runtime: &Runtime,
+    content: Content,
+    is_wanted: impl Fn(usize) -> bool,
+    mut sink: impl FnMut(Piece, Tensor) -> Result<()>,
+) -> Result<()> {
     let group = &runtime.group;
-    for flat in runtime.units()?.flats.iter().filter(|flat| content.is_in(flat)) {
+    let has_wanted =
+        |flat: &&Flat| content.is_in(flat) && flat.layout.entries.iter().any(|entry| is_wanted(entry.param));
+    for flat in runtime.units()?.flats.iter().filter(has_wanted) {
         let (shard_len, owners) = (flat.layout.shard_len, flat.layout.partition.count);
         let chunk = CHUNK.div_ceil(owners);
         for start in (0..shard_len).step_by(chunk) {
@@ -51,7 +59,7 @@ fn stream(runtime: &Runtime, content: Content, mut sink: impl FnMut(Piece, Tenso
             }
             for owner in 0..owners {
                 let first = owner * shard_len + start;
-                for piece in flat.layout.pieces(first..first + len) {
+                for piece in flat.layout.pieces(first..first + len).filter(|piece| is_wanted(piece.param)) {
                     sink(piece, gathered.narrow(0, owner * len + piece.in_range, piece.len)?)?;
                 }
             }
@@ -72,43 +80,72 @@ pub(crate) fn to_memory(runtime: &Runtime, content: Content) -> Result<HashMap<S
     {
         tensors.insert(entry.param, Tensor::zeros(entry.range.len(), DType::F32, &Device::Cpu)?);
     }
-    stream(runtime, content, |piece, values| {
-        tensors[&piece.param].slice_set(&download(&values, DType::F32)?, 0, piece.in_tensor)
-    })?;
+    stream(
+        runtime,
+        content,
+        |_| true,
+        |piece, values| tensors[&piece.param].slice_set(&download(&values, DType::F32)?, 0, piece.in_tensor),
+    )?;
     tensors.into_iter().map(|(id, tensor)| Ok((params[id].name.clone(), tensor.reshape(&params[id].shape)?))).collect()
 }
 
-pub(crate) fn to_folder(
-    runtime: &Runtime,
-    content: Content,
-    folder: &Path,
-    stem: &str,
-    dtype: DType,
+/// How the tensors of a model, or of an adapter, lie in a folder.
+struct Form {
+    stem: &'static str,
+    prefix: &'static str,
     part_bytes: usize,
-) -> Result<()> {
-    let params = &runtime.registry.lock().params;
-    let included = params.iter().enumerate().filter(|(_, param)| content == Content::Weights || param.trainable);
-    let included = included.map(|(id, param)| (id, param.name.as_str(), &param.shape));
-    let mut writer =
-        (runtime.group.rank() == 0).then(|| Writer::create(folder, stem, included, dtype, part_bytes)).transpose()?;
-    stream(runtime, content, |piece, values| match &mut writer {
+}
+
+impl Form {
+    fn new(is_adapter: bool, part_bytes: usize) -> Self {
+        match is_adapter {
+            // PEFT reads no parts.
+            true => Self { stem: lora::WEIGHTS_STEM, prefix: lora::FILE_PREFIX, part_bytes: usize::MAX },
+            false => Self { stem: "model", prefix: "", part_bytes },
+        }
+    }
+
+    /// Each tensor comes with its id.
+    fn writer(&self, folder: &Path, tensors: &[(usize, &str, &Shape)], dtype: DType) -> Result<Writer> {
+        let names: Vec<String> = tensors.iter().map(|(_, name, _)| format!("{}{name}", self.prefix)).collect();
+        let tensors = tensors.iter().zip(&names).map(|(&(id, _, shape), name)| (id, name.as_str(), shape));
+        Writer::create(folder, self.stem, tensors, dtype, self.part_bytes)
+    }
+}
+
+pub(crate) fn to_folder(runtime: &Runtime, folder: &Path, dtype: DType, part_bytes: usize) -> Result<()> {
+    let Registry { params, lora, .. } = &*runtime.registry.lock();
+    let (form, is_saved) =
+        (Form::new(lora.is_some(), part_bytes), |id: usize| lora.is_none() || params[id].is_in_adapter);
+    let saved =
+        (0..params.len()).filter(|&id| is_saved(id)).map(|id| (id, params[id].name.as_str(), &params[id].shape));
+    let saved: Vec<_> = saved.collect();
+    let mut writer = (runtime.group.rank() == 0).then(|| form.writer(folder, &saved, dtype)).transpose()?;
+    stream(runtime, Content::Weights, is_saved, |piece, values| match &mut writer {
         Some(writer) => writer.write(piece.param, piece.in_tensor, &download(&values, dtype)?),
         None => Ok(()),
     })?;
     // A failed collective leaves its buffer unwritten, so nothing gets its final name before all ranks agree.
     runtime.group.sum(&[])?;
-    writer.map_or(Ok(()), |writer| writer.finish(folder, stem))?;
+    if let Some(writer) = writer {
+        writer.finish(folder, form.stem)?;
+        lora.iter().try_for_each(|lora| lora.save(folder))?;
+    }
     runtime.group.sum(&[]).map(drop)
 }
 
 impl Weights {
-    /// Writes the stored tensors as [`Engine::save`](crate::Engine::save) does, a few megabytes at a time.
+    /// Writes the stored tensors as [`Engine::save`](crate::Engine::save) does, a few megabytes at a time. If they have
+    /// an adapter, only that is written, without its settings.
     pub fn save(&self, folder: &Path, dtype: DType) -> Result<()> {
         // Reading, converting and writing each make a copy.
         const CHUNK: usize = 1 << 20;
-        let named = self.names().filter_map(|name| Some((name, self.shape(name)?)));
+        let is_adapter = self.adapter_names().next().is_some();
+        let form = Form::new(is_adapter, PART_BYTES);
+        let names: Vec<&str> = if is_adapter { self.adapter_names().collect() } else { self.names().collect() };
+        let named = names.into_iter().filter_map(|name| Some((name, self.shape(name)?)));
         let tensors: Vec<_> = named.enumerate().map(|(id, (name, shape))| (id, name, shape)).collect();
-        let mut writer = Writer::create(folder, "model", tensors.iter().copied(), dtype, PART_BYTES)?;
+        let mut writer = form.writer(folder, &tensors, dtype)?;
         for (id, name, shape) in tensors {
             self.check(name, shape)?;
             for first in (0..shape.elem_count()).step_by(CHUNK) {
@@ -117,6 +154,6 @@ impl Weights {
                 writer.write(id, first, &values.to_dtype(dtype)?)?;
             }
         }
-        writer.finish(folder, "model")
+        writer.finish(folder, form.stem)
     }
 }

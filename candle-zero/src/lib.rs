@@ -33,6 +33,7 @@ mod group;
 mod layout;
 mod learning_rate;
 mod loading;
+mod lora;
 mod loss_scale;
 mod names;
 mod nested;
@@ -66,6 +67,8 @@ pub use group::Group;
 #[cfg(feature = "nccl")]
 pub use group::NcclJob;
 pub use learning_rate::{Decay, DeepSpeedSchedule, LrSchedule};
+pub use loading::may_be_new;
+pub use lora::{Adapters, Lora};
 pub use loss_scale::LossScaling;
 pub use node::{Block, Needs, apply};
 pub use op::with_backward;

@@ -1,7 +1,7 @@
 //! Collects the tensors that a model asks for while it is being built.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Error, Result, Shape, Tensor, TensorId, bail};
@@ -10,7 +10,7 @@ use candle_nn::{Init, VarBuilder};
 
 use crate::runtime::Runtime;
 use crate::source::Origin;
-use crate::{Weights, names, storage};
+use crate::{Lora, Weights, ZeroConfig, lora, names, storage};
 
 /// Which unit a tensor joins.
 #[derive(Clone, Debug, PartialEq)]
@@ -31,6 +31,10 @@ pub(crate) struct Declared {
     pub trainable: bool,
     pub decays: bool,
     pub may_be_unused: bool,
+    /// Whether it is part of a module that the starting weights lack.
+    pub is_new: bool,
+    /// Under LoRA: whether it is saved with the adapter, and not left to the base.
+    pub is_in_adapter: bool,
     pub home: Home,
     /// The file that its values came from.
     pub origin: Option<Arc<Origin>>,
@@ -57,9 +61,59 @@ pub(crate) struct Registry {
     /// The `Unit`s that are being built, outermost first, each with the tensors that it has asked for.
     pub open_units: Vec<(String, Vec<usize>)>,
     pub closed: bool,
+    pub weights: Weights,
+    /// The prefixes of tensors that the weights lack, and may.
+    pub new_modules: Vec<String>,
+    /// The layers that can take an adapter, each with whether its weight is `[inputs, outputs]`.
+    pub linear_layers: BTreeMap<String, bool>,
+    /// Once the model is built, its [settled](Lora::settle) settings.
+    pub lora: Option<Lora>,
 }
 
 impl Registry {
+    fn is_new(&self, name: &str) -> bool {
+        self.new_modules.iter().any(|module| name.strip_prefix(module).is_some_and(|rest| rest.starts_with('.')))
+    }
+
+    /// Adds a tensor that the model does not hold yet, and returns its id.
+    fn declare(&mut self, name: String, shape: Shape, init: Init, config: &ZeroConfig) -> usize {
+        let is_in_adapter = config.lora.as_ref().is_some_and(|lora| {
+            let is_not_the_bases = self.weights.is_in_adapter(&name) || self.weights.has_added_tokens(&name, &shape);
+            lora::is_matrix(&name) || lora.saves(&name) || self.is_new(&name) || is_not_the_bases
+        });
+        let (id, is_free) = (self.params.len(), is_in_adapter || config.lora.is_none());
+        self.by_name.insert(name.clone(), id);
+        self.params.push(Declared {
+            origin: self.weights.origin_of(&name, &shape).cloned(),
+            shape,
+            init,
+            trainable: config.trains && is_free && !names::matches_any(&config.freeze, &name),
+            is_new: self.is_new(&name),
+            is_in_adapter,
+            decays: !names::is_bias_or_norm(&name) && !names::matches_any(&config.no_decay, &name),
+            may_be_unused: names::is_expert(&name) || names::matches_any(&config.allow_unused, &name),
+            home: Home::Unclaimed,
+            var: None,
+            name,
+        });
+        self.note_use(id, true);
+        id
+    }
+
+    /// The tensor `name`, which is added to the unit of the tensor `beside` unless it is there already.
+    pub fn declare_beside(
+        &mut self,
+        beside: usize,
+        name: String,
+        shape: Shape,
+        init: Init,
+        config: &ZeroConfig,
+    ) -> usize {
+        let id = self.by_name.get(&name).copied().unwrap_or_else(|| self.declare(name, shape, init, config));
+        self.params[id].home = self.params[beside].home.clone();
+        id
+    }
+
     /// Records that the innermost open unit uses `id`. A tensor that two places use is tied, and joins the root unit.
     fn note_use(&mut self, id: usize, is_first: bool) {
         let home = &mut self.params[id].home;
@@ -87,8 +141,10 @@ impl SimpleBackend for Backend {
             let (wanted, own) = ((dtype, device.location()), (config.dtype, own_device.location()));
             bail!("the model asks for {name} as {wanted:?}, but the engine holds all weights as {own:?}");
         }
-        self.weights.check(name, &shape)?;
         let registry = &mut *self.runtime.registry.lock();
+        if self.weights.shape(name).is_some() || !registry.is_new(name) {
+            self.weights.check(name, &shape)?;
+        }
         if registry.closed {
             bail!("the model asks for {name} after loading has ended");
         }
@@ -99,22 +155,10 @@ impl SimpleBackend for Backend {
                 _ => bail!("the model asks for {name} twice, in different ways"),
             };
         }
-        let (id, trainable) = (registry.params.len(), config.trains && !names::matches_any(&config.freeze, name));
-        let var = storage::released_weight(shape.clone(), dtype, device, trainable)?;
-        registry.by_name.insert(name.to_owned(), id);
+        let id = registry.declare(name.to_owned(), shape.clone(), init, config);
+        let var = storage::released_weight(shape, dtype, device, registry.params[id].trainable)?;
         registry.by_tensor.insert(var.id(), id);
-        registry.params.push(Declared {
-            name: name.to_owned(),
-            origin: self.weights.origin_of(name, &shape).cloned(),
-            shape,
-            init,
-            trainable,
-            decays: !names::is_bias_or_norm(name) && !names::matches_any(&config.no_decay, name),
-            may_be_unused: names::is_expert(name) || names::matches_any(&config.allow_unused, name),
-            home: Home::Unclaimed,
-            var: Some(var.clone()),
-        });
-        registry.note_use(id, true);
+        registry.params[id].var = Some(var.clone());
         Ok(var)
     }
 
@@ -139,6 +183,20 @@ pub(crate) fn current() -> Option<Arc<Runtime>> {
     LOADING.with_borrow(Clone::clone)
 }
 
+/// Marks a module that pretrained weights may lack, such as a new classifier, and returns `vb` as it is.
+///
+/// If the weights have no tensor under the prefix of `vb`, its tensors are drawn as their hints say, with a notice, and
+/// are the same on any layout. Any other tensor that is missing is an error. Under LoRA, a new module is trained whole.
+pub fn may_be_new(vb: VarBuilder<'_>) -> VarBuilder<'_> {
+    if let Some(runtime) = current() {
+        let (registry, module) = (&mut *runtime.registry.lock(), vb.prefix());
+        if registry.weights.lacks(&module) && !registry.new_modules.contains(&module) {
+            registry.new_modules.push(module);
+        }
+    }
+    vb
+}
+
 /// Runs `build` on weights that have no memory yet, and closes the registry.
 pub(crate) fn declare<M>(
     runtime: &Arc<Runtime>,
@@ -157,9 +215,12 @@ pub(crate) fn declare<M>(
     if runtime.registry.lock().closed {
         bail!("an engine loads once: build all of the model's parts in one call");
     }
+    runtime.registry.lock().weights = weights.clone();
     let _scope = Scope(LOADING.replace(Some(runtime.clone())));
     let backend = Box::new(Backend { runtime: runtime.clone(), weights: weights.clone() });
     let vb = VarBuilder::from_backend(backend, runtime.config.dtype, runtime.group.device().clone());
     let model = build(vb).map_err(storage::explain)?;
+    let settled = runtime.config.lora.as_ref().map(|lora| lora.settle(&runtime.registry.lock())).transpose()?;
+    runtime.registry.lock().lora = settled;
     runtime.cuts.check_honoured(&runtime.config).map(|()| model)
 }

@@ -24,6 +24,8 @@ pub(crate) struct Runtime {
     pub outlets: Outlets,
     units: Mutex<Option<Units>>,
     tracking: AtomicBool,
+    /// Unlike `tracking`, it does not change for a forward that will be recomputed.
+    evaluating: AtomicBool,
     pub recompute: Recompute,
     pub has_recomputed: AtomicBool,
     pub cuts: Cuts,
@@ -43,6 +45,7 @@ impl Runtime {
             outlets,
             units,
             tracking,
+            evaluating: false.into(),
             recompute,
             has_recomputed: true.into(),
             cuts,
@@ -67,6 +70,18 @@ impl Runtime {
         let before = self.tracking.swap(false, Ordering::Relaxed);
         let result = work();
         self.tracking.store(before, Ordering::Relaxed);
+        result
+    }
+
+    pub fn is_evaluating(&self) -> bool {
+        self.evaluating.load(Ordering::Relaxed)
+    }
+
+    /// Runs `work` untracked, and without adapters' dropout.
+    pub fn evaluate<T>(&self, work: impl FnOnce() -> T) -> T {
+        let before = self.evaluating.swap(true, Ordering::Relaxed);
+        let result = self.untracked(work);
+        self.evaluating.store(before, Ordering::Relaxed);
         result
     }
 

@@ -130,7 +130,7 @@ mod tests {
     use candle_nn::Init;
 
     use super::*;
-    use crate::export::{self, Content};
+    use crate::export;
     use crate::runtime::Runtime;
     use crate::units::Units;
     use crate::{Blueprint, Group, Weights, ZeroConfig, loading};
@@ -146,7 +146,7 @@ mod tests {
         let Runtime { config, group, registry, .. } = &*runtime;
         let blueprint = Blueprint::new(&registry.lock().params, config)?;
         runtime.install(Units::load(&blueprint, &registry.lock().params, &Weights::random(), config, group)?);
-        export::to_folder(&runtime, Content::Weights, folder.path(), "model", DType::F32, 1200)?;
+        export::to_folder(&runtime, folder.path(), DType::F32, 1200)?;
 
         let index = std::fs::read(folder.path().join("model.safetensors.index.json"))?;
         let index: serde_json::Value = serde_json::from_slice(&index).map_err(Error::wrap)?;

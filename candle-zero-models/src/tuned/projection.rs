@@ -2,10 +2,10 @@
 
 use candle_core::{Result, Tensor};
 use candle_nn::{Init, VarBuilder};
-use candle_zero::Param;
+use candle_zero::{Adapters, Param};
 use candle_zero_kernels::{self as kernels, Dropout, Target};
 
-use super::tokens::Noise;
+use super::tokens::{Noise, Place};
 
 /// One linear layer of a projection.
 pub(super) struct Part<'a> {
@@ -17,32 +17,60 @@ pub(super) struct Part<'a> {
 
 pub(super) struct Projection {
     weights: Vec<Param>,
+    /// Whether the weights are `[inputs, outputs]`.
+    transposed: bool,
     /// Empty, or one for each weight.
     biases: Vec<Param>,
+    adapters: Option<Adapters>,
 }
 
 impl Projection {
     pub fn load(vb: &VarBuilder, inputs: usize, parts: &[Part], has_bias: bool) -> Result<Self> {
+        Self::load_as(vb, inputs, parts, has_bias, false)
+    }
+
+    /// For GPT-2's `Conv1D`, whose weight is `[inputs, outputs]`.
+    #[allow(dead_code)]
+    pub fn load_transposed(vb: &VarBuilder, inputs: usize, parts: &[Part], has_bias: bool) -> Result<Self> {
+        Self::load_as(vb, inputs, parts, has_bias, true)
+    }
+
+    fn load_as(vb: &VarBuilder, inputs: usize, parts: &[Part], has_bias: bool, transposed: bool) -> Result<Self> {
         // All weights before any bias, so that they lie side by side and take one GEMM.
         let weight = |part: &Part| {
-            Param::load(&vb.pp(part.name), (part.outputs, inputs), "weight", Init::Randn { mean: 0.0, stdev: part.std })
+            let shape = if transposed { (inputs, part.outputs) } else { (part.outputs, inputs) };
+            Param::load(&vb.pp(part.name), shape, "weight", Init::Randn { mean: 0.0, stdev: part.std })
         };
-        let weights = parts.iter().map(weight).collect::<Result<_>>()?;
+        let weights = parts.iter().map(weight).collect::<Result<Vec<_>>>()?;
         let bias = |part: &Part| Param::load(&vb.pp(part.name), part.outputs, "bias", Init::Const(0.0));
-        Ok(Self { weights, biases: parts.iter().filter(|_| has_bias).map(bias).collect::<Result<_>>()? })
+        let biases = parts.iter().filter(|_| has_bias).map(bias).collect::<Result<_>>()?;
+        Ok(Self { adapters: Adapters::of(&weights, transposed), weights, transposed, biases })
     }
 
     pub fn params(&self) -> impl Iterator<Item = &Param> {
-        self.weights.iter().chain(&self.biases)
+        self.weights.iter().chain(&self.biases).chain(self.adapters.iter().flat_map(Adapters::params))
     }
 
-    pub fn forward(&self, x: &Tensor, _noise: &Noise) -> Result<Tensor> {
-        let outputs = self.weights.iter().map(|weight| weight.dims()[0]).sum::<usize>();
-        let y = kernels::empty((x.dim(0)?, outputs), x.dtype(), x.device())?;
-        for (weight, tensor) in with_columns(Param::stacked(&self.weights)?, &y)? {
-            kernels::matmul_into(x, &weight.weight()?.t()?, &Target { tensor, accumulate: false })?;
+    /// The weights that take one GEMM each, with the columns of `y` that they make.
+    fn products(&self, y: &Tensor) -> Result<Vec<(Param, Tensor)>> {
+        match self.transposed {
+            true => with_columns(self.weights.clone(), 1, y),
+            false => with_columns(Param::stacked(&self.weights)?, 0, y),
         }
-        self.add_biases(y)
+    }
+
+    /// As `[outputs, inputs]`.
+    fn matrix(&self, weight: &Param) -> Result<Tensor> {
+        if self.transposed { weight.weight()?.t() } else { weight.weight() }
+    }
+
+    pub fn forward(&self, x: &Tensor, noise: &Noise) -> Result<Tensor> {
+        let outputs = self.weights.iter().map(|weight| weight.dims()[usize::from(self.transposed)]).sum::<usize>();
+        let y = kernels::empty((x.dim(0)?, outputs), x.dtype(), x.device())?;
+        for (weight, tensor) in self.products(&y)? {
+            kernels::matmul_into(x, &self.matrix(&weight)?.t()?, &Target { tensor, accumulate: false })?;
+        }
+        self.add_rest(x, y, noise)
     }
 
     /// `residual + dropout(forward(x))`, which without dropout is one GEMM.
@@ -54,37 +82,71 @@ impl Projection {
         noise: &Noise,
     ) -> Result<Tensor> {
         match (dropout, &self.weights[..]) {
-            (None, [weight]) => self.add_biases(kernels::matmul(x, &weight.weight()?.t()?, Some(residual))?),
+            (None, [weight]) => {
+                self.add_rest(x, kernels::matmul(x, &self.matrix(weight)?.t()?, Some(residual))?, noise)
+            }
             (None, _) => self.forward(x, noise)? + residual,
             (Some(dropout), _) => kernels::dropout(&self.forward(x, noise)?, dropout, Some(residual)),
         }
     }
 
-    fn add_biases(&self, y: Tensor) -> Result<Tensor> {
-        for (bias, tensor) in with_columns(self.biases.clone(), &y)? {
+    /// Adds the biases and the adapters' outputs to `y`.
+    fn add_rest(&self, x: &Tensor, y: Tensor, noise: &Noise) -> Result<Tensor> {
+        for (bias, tensor) in with_columns(self.biases.clone(), 0, &y)? {
             kernels::matmul_into(
                 &ones_beside(&y)?,
                 &bias.weight()?.unsqueeze(0)?,
                 &Target { tensor, accumulate: true },
             )?;
         }
+        self.adapters.iter().try_for_each(|adapters| adapters.forward(x, &y, token_keys(noise).as_ref()))?;
         Ok(y)
     }
 
-    pub fn input_gradient(&self, dy: &Tensor, _noise: &Noise) -> Result<Tensor> {
-        let dx = kernels::empty((dy.dim(0)?, self.weights[0].dims()[1]), dy.dtype(), dy.device())?;
-        for (index, (weight, dy)) in with_columns(Param::stacked(&self.weights)?, dy)?.into_iter().enumerate() {
-            kernels::matmul_into(&dy, &weight.weight()?, &Target { tensor: dx.clone(), accumulate: index > 0 })?;
+    pub fn input_gradient(&self, dy: &Tensor, noise: &Noise) -> Result<Tensor> {
+        self.add_input_gradient(self.adapters_backward(None, dy, true, noise)?, dy)
+    }
+
+    /// Writes the gradients of the weights, biases and adapters that are not frozen.
+    pub fn weight_gradients(&self, x: &Tensor, dy: &Tensor, noise: &Noise) -> Result<()> {
+        self.base_gradients(x, dy)?;
+        self.adapters_backward(Some(x), dy, false, noise).map(drop)
+    }
+
+    pub fn backward(&self, x: &Tensor, dy: &Tensor, noise: &Noise) -> Result<Tensor> {
+        self.base_gradients(x, dy)?;
+        self.add_input_gradient(self.adapters_backward(Some(x), dy, true, noise)?, dy)
+    }
+
+    fn adapters_backward(
+        &self,
+        x: Option<&Tensor>,
+        dy: &Tensor,
+        input_grad: bool,
+        noise: &Noise,
+    ) -> Result<Option<Tensor>> {
+        self.adapters
+            .as_ref()
+            .map_or(Ok(None), |adapters| adapters.backward(x, dy, input_grad, token_keys(noise).as_ref()))
+    }
+
+    /// The weights' GEMMs add to the adapters' part, and not the other way round: they hide the time that the read takes.
+    fn add_input_gradient(&self, adapted: Option<Tensor>, dy: &Tensor) -> Result<Tensor> {
+        let (inputs, is_adapted) = (self.weights[0].dims()[usize::from(!self.transposed)], adapted.is_some());
+        let dx = adapted.map_or_else(|| kernels::empty((dy.dim(0)?, inputs), dy.dtype(), dy.device()), Ok)?;
+        for (index, (weight, dy)) in self.products(dy)?.into_iter().enumerate() {
+            let target = Target { tensor: dx.clone(), accumulate: is_adapted || index > 0 };
+            kernels::matmul_into(&dy, &self.matrix(&weight)?, &target)?;
         }
         Ok(dx)
     }
 
-    /// Writes the gradients of the weights and biases that are not frozen.
-    pub fn weight_gradients(&self, x: &Tensor, dy: &Tensor, _noise: &Noise) -> Result<()> {
-        for (weight, dy) in with_columns(Param::stacked(&self.weights)?, dy)? {
-            weight.gradient()?.map_or(Ok(()), |target| kernels::matmul_into(&dy.t()?, x, &target))?;
+    fn base_gradients(&self, x: &Tensor, dy: &Tensor) -> Result<()> {
+        for (weight, dy) in self.products(dy)? {
+            let (rows, columns) = if self.transposed { (x, &dy) } else { (&dy, x) };
+            weight.gradient()?.map_or(Ok(()), |target| kernels::matmul_into(&rows.t()?, columns, &target))?;
         }
-        for (bias, dy) in with_columns(self.biases.clone(), dy)? {
+        for (bias, dy) in with_columns(self.biases.clone(), 0, dy)? {
             if let Some(Target { tensor, accumulate }) = bias.gradient()? {
                 kernels::matmul_into(
                     &ones_beside(&dy)?.t()?,
@@ -95,18 +157,13 @@ impl Projection {
         }
         Ok(())
     }
-
-    pub fn backward(&self, x: &Tensor, dy: &Tensor, noise: &Noise) -> Result<Tensor> {
-        self.weight_gradients(x, dy, noise)?;
-        self.input_gradient(dy, noise)
-    }
 }
 
-/// Each parameter with the columns of `y` that it makes.
-fn with_columns(params: Vec<Param>, y: &Tensor) -> Result<Vec<(Param, Tensor)>> {
+/// Each parameter, which has its outputs along `axis`, with the columns of `y` that it makes.
+fn with_columns(params: Vec<Param>, axis: usize, y: &Tensor) -> Result<Vec<(Param, Tensor)>> {
     let mut end = 0;
     let pair = |param: Param| {
-        let width = param.dims()[0];
+        let width = param.dims()[axis];
         end += width;
         Ok((param, y.narrow(1, end - width, width)?))
     };
@@ -118,4 +175,8 @@ fn ones_beside(y: &Tensor) -> Result<Tensor> {
     let ones = kernels::empty((y.dim(0)?, 1), y.dtype(), y.device())?;
     kernels::fill(&ones, 1.0)?;
     Ok(ones)
+}
+
+fn token_keys(noise: &Noise) -> Option<Tensor> {
+    noise.at(Place::Activation, 1.0).map(|mask| mask.token_keys)
 }

@@ -3,12 +3,14 @@
 // The checkpoints that read these land next.
 #![allow(dead_code)]
 
+mod derived;
 mod origin;
 mod pickle;
 mod pieces;
 mod safetensors;
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -25,10 +27,14 @@ const CHUNK: usize = 1 << 22;
 
 #[derive(Clone)]
 enum Place {
-    Safetensors { offset: u64 },
-    Pickle(Arc<PthTensors>),
+    Safetensors {
+        offset: u64,
+    },
+    /// With the tensor's name in the archive.
+    Pickle(Arc<PthTensors>, String),
     Memory(Tensor),
     Pieces(Arc<Pieces>),
+    Merged(Arc<derived::Merge>),
 }
 
 #[derive(Clone)]
@@ -36,9 +42,44 @@ struct Stored {
     shape: Shape,
     dtype: DType,
     file: Arc<PathBuf>,
-    /// Set if opening that file again would give these values under this name.
+    /// Set if opening that file again would give these values.
     origin: Option<Arc<Origin>>,
     place: Place,
+}
+
+impl Stored {
+    /// Ready for [`values`](Self::values): a pickled tensor can only be read whole.
+    fn opened(&self) -> Result<Self> {
+        let place = match &self.place {
+            Place::Pickle(archive, name) => match archive.get(name).map_err(|error| error.with_path(&*self.file))? {
+                Some(whole) => Place::Memory(whole.flatten_all()?),
+                None => bail!("{}: tensor {name} has disappeared", self.file.display()),
+            },
+            Place::Memory(whole) => Place::Memory(whole.flatten_all()?),
+            Place::Merged(merge) => {
+                let mut merge = (**merge).clone();
+                merge.base = merge.base.opened()?;
+                Place::Merged(Arc::new(merge))
+            }
+            in_file => in_file.clone(),
+        };
+        Ok(Self { place, ..self.clone() })
+    }
+
+    /// The elements in `range`, on the CPU.
+    fn values(&self, range: Range<usize>) -> Result<Tensor> {
+        match &self.place {
+            Place::Safetensors { offset } => {
+                safetensors::read(self, *offset, range.start, range.len()).map_err(|error| error.with_path(&*self.file))
+            }
+            Place::Pickle(..) => self.opened()?.values(range),
+            Place::Memory(whole) => {
+                whole.narrow(0, range.start, range.len())?.force_contiguous()?.to_device(&Device::Cpu)
+            }
+            Place::Pieces(pieces) => pieces.read(range),
+            Place::Merged(merge) => merge.values(range),
+        }
+    }
 }
 
 /// The values that a model starts from. Opening reads only names and shapes; each rank later reads only its shard.
@@ -47,9 +88,26 @@ pub struct Weights {
     /// `None` draws every tensor at random.
     stored: Option<Arc<BTreeMap<String, Stored>>>,
     origin: String,
+    /// A PEFT adapter's tensors, under the model's names. They hide those in `stored`.
+    adapter: Option<Arc<BTreeMap<String, Stored>>>,
+    /// The number of token ids before and after some were added.
+    vocabulary: Option<(usize, usize)>,
+    /// If these are a checkpoint's, the weights that its run started from.
+    before_checkpoint: Option<Arc<Weights>>,
+}
+
+impl Default for Weights {
+    /// [`Weights::random`].
+    fn default() -> Self {
+        Self::random()
+    }
 }
 
 impl Weights {
+    fn new(stored: Option<BTreeMap<String, Stored>>, origin: String) -> Self {
+        Self { stored: stored.map(Arc::new), origin, adapter: None, vocabulary: None, before_checkpoint: None }
+    }
+
     /// The tensors of `.safetensors` files, or of PyTorch's `.bin` files, whose pickled code is never run.
     pub fn open(files: &[impl AsRef<Path>]) -> Result<Self> {
         let mut stored = BTreeMap::<String, Stored>::new();
@@ -70,7 +128,7 @@ impl Weights {
             [file] => file.as_ref().display().to_string(),
             [first, rest @ ..] => format!("{} or the {} files after it", first.as_ref().display(), rest.len()),
         };
-        Ok(Self { stored: Some(Arc::new(stored)), origin })
+        Ok(Self::new(Some(stored), origin))
     }
 
     /// Tensors that are already in memory.
@@ -81,12 +139,12 @@ impl Weights {
             let (shape, dtype) = (tensor.shape().clone(), tensor.dtype());
             (name, Stored { shape, dtype, file: file.clone(), origin: None, place: Place::Memory(tensor.detach()) })
         });
-        Self { stored: Some(Arc::new(stored.collect())), origin: origin.to_owned() }
+        Self::new(Some(stored.collect()), origin.to_owned())
     }
 
     /// New values, drawn as the model's initialisation hints say. They depend on the seed and the tensor's name alone.
     pub fn random() -> Self {
-        Self { stored: None, origin: "random weights".to_owned() }
+        Self::new(None, "random weights".to_owned())
     }
 
     /// The shape of the stored tensor `name`, if there is one.
@@ -117,7 +175,8 @@ impl Weights {
             let saved = pieces.map(|pieces| pieces.into_stored(shape, &folder));
             saved.or_else(|| self.stored(&name).cloned()).map(|stored| (name, stored))
         });
-        Self { stored: Some(Arc::new(stored.collect())), origin: folder.display().to_string() }
+        let before_checkpoint = Some(Arc::new(self.clone()));
+        Self { before_checkpoint, ..Self::new(Some(stored.collect()), folder.display().to_string()) }
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
@@ -129,35 +188,37 @@ impl Weights {
     }
 
     fn stored(&self, name: &str) -> Option<&Stored> {
-        self.stored.as_ref()?.get(name)
+        [&self.adapter, &self.stored].into_iter().find_map(|tensors| tensors.as_ref()?.get(name))
     }
 
     /// Whether two stored tensors begin alike, as a tied tensor that was saved under both its names does.
     pub(crate) fn look_tied(&self, first: &str, second: &str) -> Result<bool> {
         const COMPARED: usize = 1 << 16;
-        let Some(shape) = self.shape(first).filter(|&shape| self.shape(second) == Some(shape)) else {
+        let mut both =
+            [&self.adapter, &self.stored].into_iter().flatten().filter_map(|all| all.get(first).zip(all.get(second)));
+        let Some((first, second)) = both.next().filter(|(a, b)| a.shape == b.shape && is_trainable(a.dtype)) else {
             return Ok(false);
         };
-        let beginning = |name| {
-            let values = kernels::empty(shape.elem_count().min(COMPARED), DType::F32, &Device::Cpu)?;
-            self.read(&Wanted { name, shape, init: Init::default(), seed: 0 }, 0, &values)?;
-            values.to_vec1::<f32>()
+        let beginning = |stored: &Stored| {
+            stored.opened()?.values(0..stored.shape.elem_count().min(COMPARED))?.to_dtype(DType::F32)?.to_vec1::<f32>()
         };
-        Ok(self.check(first, shape).is_ok() && beginning(first)? == beginning(second)?)
+        Ok(is_trainable(second.dtype) && beginning(first)? == beginning(second)?)
     }
 
     /// Fails unless the tensor `name` can be had with this shape.
     pub(crate) fn check(&self, name: &str, shape: &Shape) -> Result<()> {
-        let Some(tensors) = &self.stored else { return Ok(()) };
-        let Some(stored) = tensors.get(name) else {
+        let Some(stored) = self.stored(name) else {
+            if self.stored.is_none() {
+                return Ok(());
+            }
             bail!("tensor {name} is not in {}: check that the weights belong to this model", self.origin)
         };
         let file = stored.file.display();
-        if stored.shape != *shape {
+        if stored.shape != *shape && !self.has_added_tokens(name, shape) {
             let (found, wanted) = (stored.shape.dims(), shape.dims());
             bail!("{file}: tensor {name} has shape {found:?}, but the model's configuration asks for {wanted:?}");
         }
-        if !matches!(stored.dtype, DType::F64 | DType::F32 | DType::F16 | DType::BF16) {
+        if !is_trainable(stored.dtype) {
             bail!(
                 "{file}: tensor {name} is {}, which cannot be trained: use unquantized weights",
                 stored.dtype.as_str()
@@ -169,21 +230,13 @@ impl Weights {
     /// Fills the f32 view `out` with a tensor's elements from `first` on.
     pub(crate) fn read(&self, tensor: &Wanted, first: usize, out: &Tensor) -> Result<()> {
         let Some(stored) = self.stored(tensor.name) else { return draw(tensor, first, out) };
-        let whole = match &stored.place {
-            Place::Safetensors { .. } | Place::Pieces(_) => None,
-            Place::Pickle(archive) => archive.get(tensor.name).map_err(|error| error.with_path(&*stored.file))?,
-            Place::Memory(tensor) => Some(tensor.clone()),
-        };
-        let whole = whole.map(|whole| whole.flatten_all()).transpose()?;
-        for start in (0..out.elem_count()).step_by(CHUNK) {
-            let len = CHUNK.min(out.elem_count() - start);
-            let values = match (&stored.place, &whole) {
-                (Place::Safetensors { offset }, _) => safetensors::read(stored, *offset, first + start, len)
-                    .map_err(|error| error.with_path(&*stored.file))?,
-                (Place::Pieces(pieces), _) => pieces.read(first + start..first + start + len)?,
-                (_, Some(whole)) => whole.narrow(0, first + start, len)?.force_contiguous()?.to_device(&Device::Cpu)?,
-                (_, None) => bail!("{}: tensor {} has disappeared", stored.file.display(), tensor.name),
-            };
+        let (stored, end) = (stored.opened()?, first + out.elem_count());
+        let kept_end = end.min(stored.shape.elem_count());
+        let kept = (first..kept_end).step_by(CHUNK).map(|start| start..kept_end.min(start + CHUNK));
+        for range in kept.chain((kept_end < end).then(|| kept_end.max(first)..end)) {
+            let (start, len) = (range.start - first, range.len());
+            let values =
+                if range.start < kept_end { stored.values(range) } else { derived::added_rows(&stored, range) }?;
             // A GPU widens bf16 itself, which halves the upload.
             let widened_there = values.dtype() == DType::BF16 && out.device().is_cuda();
             let values = if widened_there { values } else { values.to_dtype(DType::F32)? }.to_device(out.device())?;
@@ -216,6 +269,14 @@ fn draw(tensor: &Wanted, first: usize, out: &Tensor) -> Result<()> {
             }
         }
     };
-    let key = tensor.name.bytes().fold(tensor.seed, |key, byte| kernels::mix(key, byte.into()));
-    kernels::fill_random(out, distribution, key, first)
+    kernels::fill_random(out, distribution, key_of(tensor.seed, tensor.name), first)
+}
+
+/// Keys what is drawn for the tensor or layer `name`.
+pub(crate) fn key_of(seed: u64, name: &str) -> u64 {
+    name.bytes().fold(seed, |key, byte| kernels::mix(key, byte.into()))
+}
+
+fn is_trainable(dtype: DType) -> bool {
+    matches!(dtype, DType::F64 | DType::F32 | DType::F16 | DType::BF16)
 }

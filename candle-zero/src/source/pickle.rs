@@ -19,7 +19,7 @@ pub(super) fn index(path: &Arc<PathBuf>) -> Result<Vec<(String, Stored)>> {
         bail!("holds no tensors at its top level: it must be a model's `state_dict`");
     }
     let stored = archive.tensor_infos().iter().map(|(name, info)| {
-        let (shape, place) = (info.layout.shape().clone(), Place::Pickle(archive.clone()));
+        let (shape, place) = (info.layout.shape().clone(), Place::Pickle(archive.clone(), name.clone()));
         (name.clone(), Stored { shape, dtype: info.dtype, file: path.clone(), origin: None, place })
     });
     Ok(stored.collect())
