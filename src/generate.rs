@@ -52,7 +52,7 @@ impl Request {
         spec.blueprint(&config, &weights)?;
         let tokenizer = Tokenizer::open(&folder)?;
         let prompt = tokenizer.prompt(flags.system.as_deref(), &flags.prompt, !flags.raw)?;
-        spec.check_input(&prompt)?;
+        spec.longest_answer(&prompt)?;
         Ok(Self { launch, config, spec, weights, tokenizer, prompt })
     }
 
@@ -63,6 +63,8 @@ impl Request {
         print_result(self.tokenizer.decode(&answer)?)?;
         if answer.len() == max_new_tokens {
             tracing::warn!("the answer was cut at {max_new_tokens} tokens (--max-new-tokens)");
+        } else if answer.len() == self.spec.longest_answer(&self.prompt)? {
+            tracing::warn!("the answer was cut at {} tokens: the model has no more positions", answer.len());
         }
         Ok(())
     }

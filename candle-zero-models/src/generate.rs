@@ -6,7 +6,8 @@ use candle_zero::Engine;
 use crate::Model;
 
 impl Model {
-    /// The most likely continuation of `prompt`, token by token, without the stop token that ends it.
+    /// The most likely continuation of `prompt`, token by token, without the stop token that ends it. It
+    /// also ends with the model's [positions](crate::ModelSpec::longest_answer).
     ///
     /// Every rank must call it, each with any prompt. A rank that has its answer keeps running the model until all do,
     /// since the others need its shards.
@@ -17,7 +18,7 @@ impl Model {
         max_new_tokens: usize,
         stop_tokens: &[u32],
     ) -> Result<Vec<u32>> {
-        self.spec.check_input(prompt)?;
+        let max_new_tokens = max_new_tokens.min(self.spec.longest_answer(prompt)?);
         engine.no_grad(|| {
             let mut decoder = self.network.decoder()?;
             let (mut answer, mut next_input) = (Vec::new(), prompt.to_vec());

@@ -48,6 +48,23 @@ impl<'a> Keys<'a> {
         }
     }
 
+    /// `pad_token_id`. Old configurations have -1, which PyTorch counts from the end.
+    pub fn padding_id(&self, vocab_size: usize) -> Result<Option<u32>> {
+        match self.optional::<i64>("pad_token_id")? {
+            Some(id) if !(-(vocab_size as i64)..vocab_size as i64).contains(&id) => {
+                Err(self.refuse("pad_token_id", "it is past the vocabulary"))
+            }
+            id => Ok(id.map(|id| id.rem_euclid(vocab_size as i64) as u32)),
+        }
+    }
+
+    /// Fails unless each of these keys is absent, false or empty.
+    pub fn refuse_if_set(&self, keys: &[&str]) -> Result<()> {
+        let is_set = |value: &Value| *value != false && value.as_object().is_none_or(|object| !object.is_empty());
+        let set = keys.iter().find(|key| self.raw(key).is_some_and(is_set));
+        set.map_or(Ok(()), |key| Err(self.refuse(key, "the tuned blocks of this family do not have that")))
+    }
+
     /// The error for a key whose value cannot be honoured.
     pub fn refuse(&self, key: &str, reason: &str) -> Error {
         Error::Msg(format!("key {key} is {}: {reason}", self.0.get(key).unwrap_or(&Value::Null)))

@@ -19,7 +19,7 @@ mod tuned;
 
 pub use folder::ModelFolder;
 pub use load::{Activations, Load};
-pub use network::{Batch, Loss, Model};
+pub use network::{Batch, Loss, Model, Score};
 pub use sample::Sample;
 pub use spec::{Implementation, ModelOptions, ModelSpec};
 pub use task::Task;

@@ -35,4 +35,6 @@ pub struct Activations {
     pub layers: usize,
     /// The price of the saving: the arithmetic operations that the backward does again.
     pub redone_operations: f64,
+    /// The backwards beyond one that a recurrent model's segments take. The bytes are those of one segment.
+    pub extra_passes: u64,
 }

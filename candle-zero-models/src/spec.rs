@@ -64,7 +64,7 @@ impl ModelSpec {
         if !keys.or("is_causal", true)? {
             return Err(keys.refuse("is_causal", "decoders are trained with a causal mask"));
         }
-        for key in ["rms_norm_eps", "layer_norm_epsilon"] {
+        for key in ["rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps"] {
             if keys.or(key, 0.0)? < 0.0 {
                 return Err(keys.refuse(key, "it must not be negative"));
             }
@@ -94,10 +94,11 @@ impl ModelSpec {
 
     /// Checks the model against its weights without reading them, and works out its size.
     pub fn blueprint(&self, config: &ZeroConfig, weights: &Weights) -> Result<Blueprint> {
+        self.architecture.check(config)?;
         let blueprint = Blueprint::of(config, weights, |vb| self.build(vb))?;
-        if blueprint.unread().iter().any(|name| name == "lm_head.weight") {
+        if let Some(name) = blueprint.unread().iter().find(|name| *name == "lm_head.weight" || *name == "head.weight") {
             bail!(
-                "config.json ties the head to the embedding, but the weights have an lm_head.weight of their own: set \
+                "config.json ties the head to the embedding, but the weights have {name} of their own: set \
                  tie_word_embeddings to false (and for a T5 whose output is scaled, scale_decoder_outputs to true)"
             );
         }
@@ -162,8 +163,18 @@ impl ModelSpec {
         }
     }
 
+    /// The most tokens that the model can write after `prompt`. Fails if it can write none.
+    pub fn longest_answer(&self, prompt: &[u32]) -> Result<usize> {
+        if !matches!(self.task, Task::Causal | Task::SequenceToSequence) {
+            bail!("this model is an encoder, which does not write text");
+        }
+        self.check_input(prompt)?;
+        // The last token is not read.
+        Ok(self.max_length().map_or(usize::MAX, |positions| positions + 1 - prompt.len()))
+    }
+
     /// Fails unless the model can read these tokens.
-    pub fn check_input(&self, tokens: &[u32]) -> Result<()> {
+    fn check_input(&self, tokens: &[u32]) -> Result<()> {
         if tokens.is_empty() {
             bail!("the model's input has no tokens");
         }

@@ -1,5 +1,7 @@
 //! What a model learns, which follows from the class that its configuration names.
 
+use std::borrow::Borrow;
+
 use candle_core::Result;
 use serde_json::{Map, Value};
 
@@ -72,6 +74,16 @@ impl Task {
             Self::SequenceToSequence | Self::MaskedWords => sample.labels.iter().flatten().count(),
             Self::PreTraining | Self::Classification { .. } => 1,
         }
+    }
+
+    /// What each masked word counts for beside a class. Pre-training adds the mean loss of a step's masked words to that
+    /// of its classes, and a step divides by its samples. Other tasks give 1, and do not read `samples`.
+    pub fn word_weight(self, samples: impl IntoIterator<Item = impl Borrow<Sample>>) -> f64 {
+        if self != Self::PreTraining {
+            return 1.0;
+        }
+        let words: Vec<usize> = samples.into_iter().map(|sample| Self::MaskedWords.targets(sample.borrow())).collect();
+        words.len() as f64 / words.iter().sum::<usize>().max(1) as f64
     }
 }
 

@@ -8,6 +8,7 @@ use candle_zero_models::Model;
 
 use crate::checkpoints::Checkpoints;
 use crate::output::{self, Output};
+use crate::step::Evaluation;
 use crate::{Metrics, Trainer, evaluate};
 
 /// The first two steps load kernels and fill the memory pool.
@@ -71,7 +72,7 @@ impl<'a> Run<'a> {
 
     fn steps(&mut self, mut on_step: impl FnMut(&Metrics)) -> Result<Summary> {
         let (config, total) = (self.trainer.config(), self.trainer.total_steps());
-        let first_eval_loss = self.eval_loss(config.eval_on_start && self.resumed_steps == 0)?;
+        let first_eval_loss = self.evaluate(config.eval_on_start && self.resumed_steps == 0)?.map(|first| first.loss);
         let mut summary = Summary { first_eval_loss, last: None, is_finished: true };
         if self.resumed_steps >= total {
             return self.save_model().map(|()| summary);
@@ -96,7 +97,7 @@ impl<'a> Run<'a> {
                 self.save_model()?;
             }
             let is_due = |every: Option<u64>| every.is_some_and(|every| is_last || number.is_multiple_of(every));
-            metrics.eval_loss = self.eval_loss(is_last || is_due(config.eval_steps))?;
+            metrics.eval_loss = self.evaluate(is_last || is_due(config.eval_steps))?.map(|evaluation| evaluation.loss);
             if let Some(output) = &mut self.output {
                 output.record(&metrics)?;
                 on_step(&metrics);
@@ -121,7 +122,7 @@ impl<'a> Run<'a> {
         Ok(summary)
     }
 
-    fn eval_loss(&self, is_due: bool) -> Result<Option<f64>> {
+    fn evaluate(&self, is_due: bool) -> Result<Option<Evaluation>> {
         let data = self.trainer.eval_data.as_ref().filter(|_| is_due);
         data.map(|data| evaluate(&self.engine, &self.model, data, self.trainer.config().batch_size)).transpose()
     }

@@ -18,35 +18,52 @@ pub fn train_step<Row: Clone, Samples: IntoIterator<Item = (Sample, u64)>>(
     rows_each: usize,
     samples_of: impl Fn(&Row) -> Samples,
 ) -> Result<Step> {
+    let word_weight = model.spec().task().word_weight(rows.iter().flat_map(&samples_of).map(|(sample, _)| sample));
     let mut micro_batches = engine.micro_batches(rows, rows_each).into_iter().peekable();
     while let Some(micro_batch) = micro_batches.next() {
-        let forward = profile::span(Kind::Phase, "forward");
-        let loss = model.loss(&Batch::training(micro_batch.rows().iter().flat_map(&samples_of)))?;
-        drop(forward);
-        let targets = micro_batch.count(loss.targets);
-        if micro_batches.peek().is_none() {
-            return engine.backward_step(&loss.sum, targets);
+        let forward = || profile::span(Kind::Phase, "forward");
+        let batch = Batch::training(micro_batch.rows().iter().flat_map(&samples_of)).with_word_weight(word_weight);
+        let mut span = forward();
+        let mut losses = model.losses(engine, &batch)?;
+        while let Some(loss) = losses.next().transpose()? {
+            drop(span);
+            let targets = micro_batch.count(loss.targets);
+            if losses.len() == 0 && micro_batches.peek().is_none() {
+                return engine.backward_step(&loss.sum, targets);
+            }
+            engine.backward(&loss.sum, targets)?;
+            span = forward();
         }
-        engine.backward(&loss.sum, targets)?;
     }
     bail!("a step needs at least one row")
 }
 
-/// The mean loss over all of the dataset's targets, each counted once, with dropout off. Every rank must call it.
-pub fn evaluate(engine: &Engine, model: &Model, dataset: &Dataset, rows_each: usize) -> Result<f64> {
-    let rows: Vec<usize> = (0..dataset.len()).collect();
-    let (mut loss_sum, mut targets) = (0.0, 0);
+/// How a model does on a dataset.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Evaluation {
+    /// The mean over all targets.
+    pub loss: f64,
+    /// If the task has classes, the share of the samples whose class is the likeliest.
+    pub accuracy: Option<f64>,
+}
+
+/// Counts each sample once, with dropout off. Every rank must call it.
+pub fn evaluate(engine: &Engine, model: &Model, dataset: &Dataset, rows_each: usize) -> Result<Evaluation> {
+    let (rows, task): (Vec<usize>, _) = ((0..dataset.len()).collect(), model.spec().task());
+    let word_weight = task.word_weight(rows.iter().map(|&row| dataset.sample(row)));
+    let (mut loss_sum, mut targets, mut correct) = (0.0, 0, 0);
     for micro_batch in engine.micro_batches(&rows, rows_each) {
         let batch = Batch::evaluation(micro_batch.rows().iter().map(|&row| dataset.sample(row)));
-        let loss = engine.no_grad(|| model.loss(&batch))?;
+        let score = model.score(engine, &batch.with_word_weight(word_weight))?;
         if !micro_batch.is_filler() {
-            loss_sum += f64::from(loss.sum.to_scalar::<f32>()?);
-            targets += if micro_batch.is_repeat() { 0 } else { loss.targets };
+            (loss_sum, correct) = (loss_sum + score.loss_sum, correct + score.correct);
+            targets += if micro_batch.is_repeat() { 0 } else { score.targets };
         }
     }
-    let sums = engine.group().sum(&[loss_sum, targets as f64])?;
+    let sums = engine.group().sum(&[loss_sum, targets as f64, correct as f64])?;
     if sums[1] == 0.0 {
         bail!("the evaluation data has no token to predict");
     }
-    Ok(sums[0] / sums[1])
+    Ok(Evaluation { loss: sums[0] / sums[1], accuracy: task.classes().map(|_| sums[2] / sums[1]) })
 }

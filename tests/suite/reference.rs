@@ -38,7 +38,12 @@ pub fn check_model(name: &str, model: &Path, flags: &str) {
     let trained = Trained::new(model, &data, &format!("{RECIPE} {flags}"));
     let series = |key: &str| serde_json::from_value::<Vec<f64>>(expected[key].clone()).unwrap();
     trained.assert_series(&series("losses"), &series("grad_norms"), &what);
-    assert_weights(&trained.weights(), &tensors("final"), &tensors("model"), &what);
+    // A key's bias has a true gradient of 0, and Adam magnifies the rounding that is left.
+    let (mut actual, mut last) = (trained.weights(), tensors("final"));
+    for name in expected["noise_floor"]["skip_in_final"].as_array().unwrap() {
+        actual.remove(name.as_str().unwrap()).and(last.remove(name.as_str().unwrap())).unwrap();
+    }
+    assert_weights(&actual, &last, &tensors("model"), &what);
 }
 
 fn check_every_layout(name: &str) {

@@ -3,10 +3,13 @@
 use candle_zero::Placement;
 
 use super::attention::Heads;
+use super::bert_config::BertConfig;
 use super::decoder_config::DecoderConfig;
 use super::ends::chunk_tokens;
+use super::rwkv::segment_tokens;
+use super::rwkv_config::RwkvConfig;
 use super::t5_config::T5Config;
-use crate::{Activations, Load};
+use crate::{Activations, Load, Task};
 
 /// One stack of layers on one rank. Sizes are in elements, and all but `layers` are for one layer.
 pub(super) struct Stack {
@@ -83,13 +86,16 @@ pub(super) fn total(stacks: &[Stack], vocab_size: usize, width: usize, load: &Lo
         all.redone_operations += recomputed as f64 * (f64::from(!zero.keep_attention) * attention + projections + mlp)
             + whole as f64 * f64::from(stack.is_tiled) * mlp;
     }
-    let predicted = stacks.last().map_or(0, |stack| stack.tokens);
-    let logits = predicted.min(chunk_tokens(vocab_size, !load.on_gpu, zero.tile_tokens) as u64) * vocab_size as u64;
-    let (table, rows) = (vocab_size as u64 * width as u64, predicted * width as u64);
-    // The head's own gradient is summed over the chunks in f32.
-    all.head = size * (logits + 2 * rows) + 4 * table;
+    all.head = of_head(stacks.last().map_or(0, |stack| stack.tokens), vocab_size, width, load);
     all.last_layer = size * stacks.first().map_or(0, |stack| stack.working + stack.saved);
     all
+}
+
+fn of_head(predicted: u64, vocab_size: usize, width: usize, load: &Load) -> u64 {
+    let chunk = chunk_tokens(vocab_size, !load.on_gpu, load.zero.tile_tokens) as u64;
+    let (logits, rows) = (predicted.min(chunk) * vocab_size as u64, predicted * width as u64);
+    // The head's own gradient is summed over the chunks in f32.
+    load.zero.dtype.size_in_bytes() as u64 * (logits + 2 * rows) + 4 * vocab_size as u64 * width as u64
 }
 
 pub(super) fn of_decoder(config: &DecoderConfig, load: &Load) -> Activations {
@@ -114,4 +120,43 @@ pub(super) fn of_t5(config: &T5Config, load: &Load) -> Activations {
     decoder.attention_output *= 2;
     decoder.operations[1] += 2.0 * memory as f64 * width as f64;
     total(&[encoder, decoder], vocab_size, width, load)
+}
+
+pub(super) fn of_bert(config: &BertConfig, load: &Load) -> Activations {
+    let BertConfig { width, heads, mlp_width, vocab_size, .. } = *config;
+    let mut stack = Stack::new(config.layers, load.input_tokens, width, heads, (mlp_width, false), load);
+    stack.operations[0] *= 2.0;
+    // The custom is to mask 15% of the words.
+    let (predicted, outputs) = match config.task {
+        Task::Classification { classes } => (load.rows, classes),
+        _ => (stack.tokens.div_ceil(5), vocab_size),
+    };
+    // The embedding's norm keeps its input, and the dense layer before the head four tensors.
+    let ends = load.zero.dtype.size_in_bytes() as u64 * (stack.input + 4 * predicted * width as u64);
+    let all = total(&[stack], outputs, width, load);
+    Activations { kept: all.kept + ends, head: of_head(predicted, outputs, width, load), ..all }
+}
+
+pub(super) fn of_rwkv(config: &RwkvConfig, load: &Load) -> Activations {
+    let [width, inner, mlp] = [config.width, config.attention_width, config.mlp_width].map(|size| size as u64);
+    let tokens = load.input_tokens.clamp(1, segment_tokens(!load.on_gpu, load.zero.tile_tokens) as u64);
+    let (size, extra_passes) = (load.zero.dtype.size_in_bytes() as u64, load.input_tokens.saturating_sub(1) / tokens);
+    let products = [0, 4 * width * inner, width * (width + 2 * mlp)].map(|of| 2.0 * of as f64 * tokens as f64);
+    let stack = Stack {
+        layers: config.layers as u64,
+        tokens,
+        input: tokens * width,
+        attention_output: 0,
+        saved: tokens * (6 * width + 4 * inner + mlp),
+        working: tokens * (2 * mlp + 4 * width).max(8 * width),
+        operations: products,
+        is_tiled: false,
+    };
+    // The first norm keeps its input, and each segment leaves a state.
+    let states = (extra_passes + 2) * load.rows * stack.layers * (2 * size * width + 3 * 4 * inner);
+    let (ends, first_runs) =
+        (size * stack.input + states, (extra_passes * stack.layers) as f64 * products.iter().sum::<f64>());
+    let all = total(&[stack], config.vocab_size, config.width, load);
+    let redone_operations = all.redone_operations * (extra_passes + 1) as f64 + first_runs;
+    Activations { kept: all.kept + ends, redone_operations, extra_passes, ..all }
 }

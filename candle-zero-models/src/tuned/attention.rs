@@ -10,6 +10,7 @@ use super::attended::{Attended, Kept};
 use super::norm::{Norm, NormSaved, Normed};
 use super::projection::Projection;
 use super::tokens::{Noise, Place, Tokens, dropped};
+use crate::keys::Keys;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Heads {
@@ -23,6 +24,16 @@ pub(crate) struct Heads {
 }
 
 impl Heads {
+    /// As many heads as the key `count` says, which divide `width` between them, without dropout.
+    pub fn of_width(width: usize, keys: Keys, count: &str) -> Result<Self> {
+        let heads = keys.size(count)?;
+        if !width.is_multiple_of(heads) {
+            return Err(keys.refuse(count, &format!("it must divide the model's width of {width}")));
+        }
+        let (dim, scale) = (width / heads, ((width / heads) as f32).sqrt().recip());
+        Ok(Self { query: heads, key_value: heads, dim, scale, dropout: 0.0, output_dropout: 0.0 })
+    }
+
     pub fn query_width(&self) -> usize {
         self.query * self.dim
     }
@@ -95,7 +106,7 @@ pub(super) struct SelfAttentionSaved {
 
 impl SelfAttention {
     pub fn params(&self) -> impl Iterator<Item = &Param> {
-        let norms = [&self.norm].into_iter().chain(&self.head_norms).map(|norm| &norm.weight);
+        let norms = [&self.norm].into_iter().chain(&self.head_norms).flat_map(Norm::params);
         norms.chain(self.qkv.params()).chain(self.out.params())
     }
 
@@ -145,7 +156,7 @@ impl SelfAttention {
         let attended = Attended::new(attention, views, span, kept)?;
         let y = self.out.forward_onto(
             &attended.output,
-            x,
+            self.norm.residual(x, &normed),
             &noise.at(Place::SelfOutput, self.heads.output_dropout),
             noise,
         )?;
@@ -192,7 +203,7 @@ pub(super) struct CrossAttentionSaved {
 
 impl CrossAttention {
     pub fn params(&self) -> impl Iterator<Item = &Param> {
-        [&self.norm.weight].into_iter().chain(self.q.params()).chain(self.kv.params()).chain(self.out.params())
+        self.norm.params().chain(self.q.params()).chain(self.kv.params()).chain(self.out.params())
     }
 
     pub fn forward(

@@ -1,4 +1,4 @@
-//! The LLaMA family.
+//! A decoder-only transformer, and the LLaMA family's tensors as one.
 
 use std::sync::Arc;
 
@@ -14,17 +14,26 @@ use super::feed_forward::FeedForward;
 use super::layer::{Layer, LayerCache, Pass, run_stack};
 use super::norm::Norm;
 use super::projection::{Part, Projection};
-use super::tokens::{Cuts, Tokens};
+use super::tokens::{Cuts, Place, Tokens};
 use crate::network::{Architecture, Decoder, Network};
 use crate::{Activations, Batch, Load};
 
-struct Llama {
-    config: DecoderConfig,
-    embedding: Param,
-    layers: Vec<Arc<Layer>>,
-    norm: Norm,
-    head: Head,
-    cuts: Cuts,
+pub(super) struct DecoderOnly {
+    pub embedding: Param,
+    pub padding_id: Option<u32>,
+    pub positions: Positions,
+    pub layers: Vec<Arc<Layer>>,
+    pub norm: Norm,
+    pub head: Head,
+    pub cuts: Cuts,
+}
+
+pub(super) enum Positions {
+    /// With rope's inverse frequencies.
+    Rotary(Vec<f32>),
+    /// A row for each position, which is added to the embedding before that is dropped.
+    #[allow(dead_code)]
+    Learned { table: Param, dropout: f32 },
 }
 
 impl Architecture for DecoderConfig {
@@ -41,8 +50,9 @@ impl Architecture for DecoderConfig {
         let layer = |(index, &window)| self.layer(&vb.pp("model.layers").pp(index), window).map(Arc::new);
         let layers = self.windows.iter().enumerate().map(layer).collect::<Result<_>>()?;
         let norm = Norm::load(&vb.pp("model.norm"), self.width, self.eps)?;
-        let head = Head { weight: if self.tied { embedding.clone() } else { table("lm_head")? }, logit_scale: 1.0 };
-        Ok(Box::new(Llama { config: self.clone(), embedding, layers, norm, head, cuts: Cuts::honoured()? }))
+        let head = Head::new(if self.tied { embedding.clone() } else { table("lm_head")? });
+        let (padding_id, positions) = (self.padding_id, Positions::Rotary(self.inverse_frequencies.clone()));
+        Ok(Box::new(DecoderOnly { embedding, padding_id, positions, layers, norm, head, cuts: Cuts::honoured()? }))
     }
 }
 
@@ -78,31 +88,37 @@ impl DecoderConfig {
                 down: Projection::load(&mlp, mlp_width, &[part("down_proj", width)], self.mlp_bias)?,
                 activation: self.activation,
                 gated: true,
-                dropout: 0.0,
+                inner_dropout: 0.0,
+                output_dropout: 0.0,
             },
         })
     }
 }
 
-impl Llama {
+impl DecoderOnly {
     /// The normed last hidden states of `tokens`, whose `rows` each follow `past` cached tokens.
     fn hidden(&self, rows: &[&[u32]], tokens: &Tokens, past: usize, caches: &[LayerCache]) -> Result<Tensor> {
-        let positions = tokens.share.select(rows.iter().flat_map(|row| past as u32..(past + row.len()) as u32));
-        let span = Span {
-            queries: tokens.clone(),
-            keys: tokens.with_past(past)?,
-            rotation: Some(Rotation::new(&positions, &self.config.inverse_frequencies, self.cuts.device())?),
-            cache: None,
-        };
-        let (ids, padding_id) = (tokens.ids.clone(), self.config.padding_id);
-        let embed = Embed { table: self.embedding.clone(), ids, padding_id, dropout: None };
-        let pass = Pass { span, cross_span: None, caches, side_inputs: &[] };
-        let x = run_stack(&self.layers, super::run(embed, &[])?, &pass)?;
+        let positions = rows.iter().flat_map(|row| past as u32..(past + row.len()) as u32);
+        let (ids, padding_id) = (tokens.ids.clone(), self.padding_id);
+        let mut x = super::run(Embed { table: self.embedding.clone(), ids, padding_id, dropout: None }, &[])?;
+        let mut span = Span { queries: tokens.clone(), keys: tokens.with_past(past)?, rotation: None, cache: None };
+        match &self.positions {
+            Positions::Rotary(frequencies) => {
+                span.rotation = Some(Rotation::new(&tokens.share.select(positions), frequencies, self.cuts.device())?);
+            }
+            Positions::Learned { table, dropout } => {
+                // Only a rank whose answer is complete goes past the table, while it runs on for the others.
+                let ids = tokens.lookup(positions.map(|position| position.min(table.dims()[0] as u32 - 1)))?;
+                let dropout = tokens.noise.at(Place::Embedding, *dropout);
+                x = super::run(Embed { table: table.clone(), ids, padding_id: None, dropout }, &[&x])?;
+            }
+        }
+        let x = run_stack(&self.layers, x, &Pass { span, cross_span: None, caches, side_inputs: &[] })?;
         super::run(FinalNorm { norm: self.norm.clone(), dropout: None }, &[&x])
     }
 }
 
-impl Network for Llama {
+impl Network for DecoderOnly {
     fn loss_sum(&self, batch: &Batch) -> Result<Tensor> {
         let rows: Vec<&[u32]> = batch.samples.iter().map(|sample| &sample.input_ids[..]).collect();
         let tokens = Tokens::new(&rows, batch.dropout_keys.as_deref(), 0, &self.cuts)?;
@@ -120,7 +136,7 @@ impl Network for Llama {
 }
 
 struct Continuation<'a> {
-    model: &'a Llama,
+    model: &'a DecoderOnly,
     past: usize,
     caches: Vec<LayerCache>,
 }

@@ -41,13 +41,6 @@ impl DecoderConfig {
         }
         let dropout = keys.rate("attention_dropout", 0.0, options.dropout)?;
         let attention_bias = matches!(family, "llama" | "qwen3") && keys.or("attention_bias", false)?;
-        // Old configurations have -1, which PyTorch counts from the end.
-        let padding_id = match keys.optional::<i64>("pad_token_id")? {
-            Some(id) if !(-(vocab_size as i64)..vocab_size as i64).contains(&id) => {
-                return Err(keys.refuse("pad_token_id", "it is past the vocabulary"));
-            }
-            id => id.map(|id| id.rem_euclid(vocab_size as i64) as u32),
-        };
         Ok(Self {
             vocab_size,
             width,
@@ -62,7 +55,7 @@ impl DecoderConfig {
             mlp_bias: family == "llama" && keys.or("mlp_bias", false)?,
             head_norms: family == "qwen3",
             tied: keys.or("tie_word_embeddings", false)?,
-            padding_id,
+            padding_id: keys.padding_id(vocab_size)?,
             init_std: keys.or("initializer_range", 0.02)?,
         })
     }

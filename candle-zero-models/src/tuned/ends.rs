@@ -14,6 +14,7 @@ pub(super) fn load_table(vb: &VarBuilder, shape: (usize, usize), stdev: f64, is_
     Ok(if is_shared { table.in_root() } else { table.in_unit(&vb.prefix()) })
 }
 
+/// Its rows are added to the input, if there is one.
 pub(super) struct Embed {
     pub table: Param,
     pub ids: Lookup,
@@ -33,19 +34,22 @@ impl Block for Embed {
         false
     }
 
-    fn forward(&self, _: &[Tensor], _: &Needs) -> Result<(Vec<Tensor>, ())> {
-        Ok((vec![dropped(kernels::embedding(&self.table.weight()?, &self.ids)?, &self.dropout)?], ()))
+    fn forward(&self, inputs: &[Tensor], _: &Needs) -> Result<(Vec<Tensor>, ())> {
+        let rows = kernels::embedding(&self.table.weight()?, &self.ids)?;
+        inputs.iter().try_for_each(|input| super::add_to(&rows, input))?;
+        Ok((vec![dropped(rows, &self.dropout)?], ()))
     }
 
     fn backward(&self, (): (), output_grads: Vec<Option<Tensor>>) -> Result<Vec<Option<Tensor>>> {
+        let dy = dropped(super::only(output_grads)?, &self.dropout)?;
         if let Some(target) = self.table.gradient()? {
-            let dy = dropped(super::only(output_grads)?, &self.dropout)?;
             kernels::embedding_backward(&dy, &self.ids, self.padding_id, &target)?;
         }
-        Ok(Vec::new())
+        Ok(vec![Some(dy)])
     }
 }
 
+/// A norm at either end of a stack.
 pub(super) struct FinalNorm {
     pub norm: Norm,
     pub dropout: Option<Dropout>,
@@ -55,7 +59,7 @@ impl Block for FinalNorm {
     type Saved = NormSaved;
 
     fn params(&self) -> Vec<&Param> {
-        vec![&self.norm.weight]
+        self.norm.params().collect()
     }
 
     fn recomputes(&self) -> bool {
@@ -75,10 +79,15 @@ impl Block for FinalNorm {
 #[derive(Clone)]
 pub(super) struct Head {
     pub weight: Param,
+    pub bias: Option<Param>,
     pub logit_scale: f32,
 }
 
 impl Head {
+    pub fn new(weight: Param) -> Self {
+        Self { weight, bias: None, logit_scale: 1.0 }
+    }
+
     /// The summed cross-entropy of `hidden`, this rank's part of `tokens`, with a label for each of the batch's tokens. Rows
     /// without a label cost nothing.
     pub fn loss_sum(
@@ -87,18 +96,28 @@ impl Head {
         tokens: &Tokens,
         labels: impl Iterator<Item = Option<u32>>,
     ) -> Result<Tensor> {
-        let labelled = (0..).zip(tokens.share.select(labels)).filter_map(|(row, label)| Some((row, label?)));
-        let (rows, labels): (Vec<u32>, _) = labelled.unzip();
-        let chunk = chunk_tokens(self.weight.dims()[0], hidden.device().is_cpu(), tokens.tile);
+        self.loss_of_rows(hidden, &tokens.share.select(labels), tokens.tile)
+    }
+
+    /// The same with a label for each row of `hidden`.
+    pub fn loss_of_rows(&self, hidden: &Tensor, labels: &[Option<u32>], tile: Option<usize>) -> Result<Tensor> {
+        let (rows, labels): (Vec<u32>, _) = (0..).zip(labels).filter_map(|(row, &label)| Some((row, label?))).unzip();
+        let chunk = chunk_tokens(self.weight.dims()[0], hidden.device().is_cpu(), tile);
         let call = HeadCall { head: self.clone(), rows: Lookup::new(&rows, hidden.device())?, labels, chunk };
         super::run(call, &[hidden])
     }
 
+    /// Outside training.
+    pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
+        self.weight.expose()?;
+        let logits = kernels::matmul(hidden, &self.weight.weight()?.t()?, None)?;
+        let biased = self.bias.iter().try_fold(logits, |logits, bias| logits.broadcast_add(&bias.weight()?))?;
+        biased * f64::from(self.logit_scale)
+    }
+
     /// The logits of the last row, outside training.
     pub fn last_logits(&self, hidden: &Tensor) -> Result<Tensor> {
-        self.weight.expose()?;
-        let last = hidden.narrow(0, hidden.dim(0)? - 1, 1)?;
-        kernels::matmul(&last, &self.weight.weight()?.t()?, None)?.flatten_all()? * f64::from(self.logit_scale)
+        self.logits(&hidden.narrow(0, hidden.dim(0)? - 1, 1)?)?.flatten_all()
     }
 }
 
@@ -120,13 +139,14 @@ struct HeadSaved {
     tokens: usize,
     input_grad: Option<Tensor>,
     weight_grad: Option<Tensor>,
+    bias_grad: Option<Tensor>,
 }
 
 impl Block for HeadCall {
     type Saved = HeadSaved;
 
     fn params(&self) -> Vec<&Param> {
-        vec![&self.head.weight]
+        [&self.head.weight].into_iter().chain(&self.head.bias).collect()
     }
 
     fn recomputes(&self) -> bool {
@@ -134,22 +154,26 @@ impl Block for HeadCall {
     }
 
     fn forward(&self, inputs: &[Tensor], needs: &Needs) -> Result<(Vec<Tensor>, HeadSaved)> {
-        let (hidden, Head { weight, logit_scale }) = (&inputs[0], &self.head);
+        let (hidden, Head { weight, bias, logit_scale }) = (&inputs[0], &self.head);
         let options = HeadOptions {
             logit_scale: *logit_scale,
             chunk_tokens: self.chunk,
-            input_grad: needs.backward && needs.input_grads[0],
+            // The bias's gradient comes with either of the others.
+            input_grad: needs.backward && (needs.input_grads[0] || bias.is_some()),
             weight_grad: needs.backward && weight.is_trainable(),
         };
-        let HeadLoss { loss_sum, input_grad, weight_grad } =
-            kernels::head_loss(&kernels::embedding(hidden, &self.rows)?, &weight.weight()?, &self.labels, &options)?;
-        Ok((vec![loss_sum], HeadSaved { tokens: hidden.dim(0)?, input_grad, weight_grad }))
+        let (rows, bias) = (kernels::embedding(hidden, &self.rows)?, bias.as_ref().map(Param::weight).transpose()?);
+        let (HeadLoss { loss_sum, input_grad, weight_grad }, bias_grad) =
+            kernels::head_loss_with_bias(&rows, &weight.weight()?, bias.as_ref(), &self.labels, &options)?;
+        Ok((vec![loss_sum], HeadSaved { tokens: hidden.dim(0)?, input_grad, weight_grad, bias_grad }))
     }
 
     fn backward(&self, saved: HeadSaved, output_grads: Vec<Option<Tensor>>) -> Result<Vec<Option<Tensor>>> {
         let scale = super::only(output_grads)?;
-        if let Some((gradient, target)) = saved.weight_grad.zip(self.head.weight.gradient()?) {
-            kernels::store(&gradient, Some(&scale), &target)?;
+        for (param, gradient) in self.params().into_iter().zip([saved.weight_grad, saved.bias_grad]) {
+            if let Some((gradient, target)) = gradient.zip(param.gradient()?) {
+                kernels::store(&gradient, Some(&scale), &target)?;
+            }
         }
         let Some(d_rows) = saved.input_grad else { return Ok(Vec::new()) };
         let fresh = |rows: usize| {

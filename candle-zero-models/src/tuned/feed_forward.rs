@@ -15,7 +15,9 @@ pub(super) struct FeedForward {
     pub down: Projection,
     pub activation: Activation,
     pub gated: bool,
-    pub dropout: f32,
+    /// On the activation's result.
+    pub inner_dropout: f32,
+    pub output_dropout: f32,
 }
 
 /// The activation's result is not kept: its backward makes it again at the cost of one write.
@@ -35,7 +37,7 @@ pub(super) enum FeedForwardSaved {
 
 impl FeedForward {
     pub fn params(&self) -> impl Iterator<Item = &Param> {
-        [&self.norm.weight].into_iter().chain(self.up.params()).chain(self.down.params())
+        self.norm.params().chain(self.up.params()).chain(self.down.params())
     }
 
     /// The output if `needs_output`. A recompute does without it, and without a third of this piece's work.
@@ -74,13 +76,14 @@ impl FeedForward {
 
     fn finish(&self, x: &Tensor, begun: &Begun, noise: &Noise) -> Result<Tensor> {
         let hidden = kernels::activate(&begun.up, self.activation, self.gated)?;
-        let hidden = dropped(hidden, &noise.at(Place::Activation, self.dropout))?;
-        self.down.forward_onto(&hidden, x, &noise.at(Place::FeedForwardOutput, self.dropout), noise)
+        let hidden = dropped(hidden, &noise.at(Place::Activation, self.inner_dropout))?;
+        let residual = self.norm.residual(x, &begun.normed);
+        self.down.forward_onto(&hidden, residual, &noise.at(Place::FeedForwardOutput, self.output_dropout), noise)
     }
 
     fn backward_of(&self, Begun { normed, up }: Begun, dy: &Tensor, noise: &Noise) -> Result<Tensor> {
-        let inner_dropout = noise.at(Place::Activation, self.dropout);
-        let d_down = dropped(dy.clone(), &noise.at(Place::FeedForwardOutput, self.dropout))?;
+        let inner_dropout = noise.at(Place::Activation, self.inner_dropout);
+        let d_down = dropped(dy.clone(), &noise.at(Place::FeedForwardOutput, self.output_dropout))?;
         let d_hidden = dropped(self.down.input_gradient(&d_down, noise)?, &inner_dropout)?;
         let d_up = kernels::activate_backward(&up, &d_hidden, self.activation, self.gated)?;
         drop(up);

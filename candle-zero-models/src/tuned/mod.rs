@@ -6,6 +6,9 @@
 mod activations;
 mod attended;
 mod attention;
+mod bert;
+mod bert_config;
+mod bert_heads;
 mod decoder;
 mod decoder_config;
 mod ends;
@@ -16,6 +19,9 @@ mod norm;
 mod projection;
 mod relative_bias;
 mod rope;
+mod rwkv;
+mod rwkv_config;
+mod rwkv_layer;
 mod t5;
 mod t5_config;
 mod tokens;
@@ -23,8 +29,9 @@ mod tokens;
 use std::sync::Arc;
 
 use candle_core::{Error, Result, Tensor};
+use candle_nn::VarBuilder;
 use candle_zero::Block;
-use candle_zero_kernels::Activation;
+use candle_zero_kernels::{Activation, Target};
 
 #[cfg(feature = "stock")]
 pub(crate) use self::t5_config::T5Config;
@@ -33,10 +40,12 @@ use crate::keys::Keys;
 use crate::network::Architecture;
 
 /// By `model_type`.
-pub(crate) const FAMILIES: [&str; 5] = ["llama", "mistral", "qwen2", "qwen3", "t5"];
+pub(crate) const FAMILIES: [&str; 7] = ["bert", "llama", "mistral", "qwen2", "qwen3", "rwkv", "t5"];
 
 pub(crate) fn architecture(family: &str, keys: Keys, options: &ModelOptions) -> Result<Arc<dyn Architecture>> {
     Ok(match family {
+        "bert" => Arc::new(bert_config::BertConfig::new(keys, options)?),
+        "rwkv" => Arc::new(rwkv_config::RwkvConfig::new(keys, options)?),
         "t5" => Arc::new(t5_config::T5Config::new(keys, options)?),
         _ => Arc::new(decoder_config::DecoderConfig::new(family, keys, options)?),
     })
@@ -51,6 +60,16 @@ fn activation(name: &str, keys: Keys, key: &str) -> Result<Activation> {
         "gelu_new" | "gelu_pytorch_tanh" | "gelu_fast" => Ok(Activation::GeluTanh),
         _ => Err(keys.refuse(key, "the tuned blocks have silu, relu, gelu and gelu_new")),
     }
+}
+
+/// Where a model's tensors lie, but for its head: under `prefix`, unless it was saved bare, as `telltale` shows.
+fn body<'a>(vb: &VarBuilder<'a>, prefix: &str, telltale: &str) -> VarBuilder<'a> {
+    if vb.contains_tensor(telltale) { vb.clone() } else { vb.pp(prefix) }
+}
+
+/// `sum += term`, in place.
+fn add_to(sum: &Tensor, term: &Tensor) -> Result<()> {
+    candle_zero_kernels::store(term, None, &Target { tensor: sum.clone(), accumulate: true })
 }
 
 /// Runs a block that has one output.

@@ -56,6 +56,7 @@ impl Architecture for T5Config {
         let has_own_head = !self.tied || (!self.scales_output && vb.contains_tensor("lm_head.weight"));
         let head = Head {
             weight: if has_own_head { table("lm_head", false)? } else { embedding.clone() },
+            bias: None,
             logit_scale: if self.scales_output { (self.width as f32).sqrt().recip() } else { 1.0 },
         };
         Ok(Box::new(T5 { config: self.clone(), embedding, encoder, decoder, head, cuts: Cuts::honoured()? }))
@@ -130,7 +131,8 @@ impl T5Config {
             )?,
             activation: self.activation,
             gated: self.gated,
-            dropout: self.dropout,
+            inner_dropout: self.dropout,
+            output_dropout: self.dropout,
         };
         Ok(Layer { attention, cross_attention, feed_forward })
     }

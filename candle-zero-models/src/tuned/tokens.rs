@@ -91,6 +91,11 @@ impl Tokens {
         })
     }
 
+    /// From a row of some table for each of the batch's tokens, those of this rank's.
+    pub fn lookup(&self, rows: impl IntoIterator<Item = u32>) -> Result<Lookup> {
+        Lookup::new(&self.share.select(rows), self.share.sharers.device())
+    }
+
     /// As keys while one answer is generated: these tokens, and the `past` ones in the cache.
     pub fn with_past(&self, past: usize) -> Result<Self> {
         if past == 0 {
@@ -121,13 +126,31 @@ struct Keys {
 }
 
 /// The source of dropout masks, which has none outside training.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct Noise {
     keys: Option<Keys>,
     first_place: u32,
 }
 
 impl Noise {
+    /// For rows that are these samples' tokens at these positions, and that attention does not read.
+    pub fn of_places(
+        dropout_keys: Option<&[u64]>,
+        places: impl IntoIterator<Item = (usize, usize)>,
+        device: &Device,
+    ) -> Result<Self> {
+        let Some(keys) = dropout_keys else { return Ok(Self::default()) };
+        let key = |(sample, position): (usize, usize)| kernels::mix(!keys[sample], position as u64) as u32;
+        let held = Tensor::from_iter(places.into_iter().map(key), device)?;
+        Ok(Self { keys: Some(Keys { all: held.clone(), held }), first_place: 0 })
+    }
+
+    /// For adapters, whose masks have places of their own.
+    #[allow(dead_code)]
+    pub fn token_keys(&self) -> Option<&Tensor> {
+        self.keys.as_ref().map(|keys| &keys.held)
+    }
+
     pub fn of_layer(&self, layer: usize) -> Self {
         Self { keys: self.keys.clone(), first_place: layer as u32 * (Place::FeedForwardOutput as u32 + 1) }
     }

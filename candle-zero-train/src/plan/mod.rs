@@ -159,8 +159,9 @@ impl Planner {
 
     fn estimate_with(&self, settings: &Settings, others: (usize, usize)) -> Estimate {
         let (Settings { zero, accumulation, .. }, known) = (settings, self.activations(settings, others));
-        let (activations, state) =
-            (known.unwrap_or_default(), self.blueprint.state_bytes(zero, self.ranks, *accumulation));
+        let activations = known.unwrap_or_default();
+        let passes = accumulation.saturating_mul(activations.extra_passes as usize + 1);
+        let state = self.blueprint.state_bytes(zero, self.ranks, passes);
 
         // Activations are at their most as the backward begins, and gradients as it ends.
         let most = activations.kept + activations.head.max(activations.layer);
