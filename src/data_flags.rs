@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use candle_zero_train::TrainConfig;
+use candle_zero_train::{DataOptions, TrainConfig};
 use clap::Args;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use crate::flags::count;
 
@@ -26,18 +26,50 @@ pub struct DataFlags {
     /// The column of the responses, if it has no usual name
     #[arg(long, value_name = "NAME")]
     response_column: Option<String>,
+    /// The column of the text, if it has no usual name; two for a classifier of pairs
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    #[serde(serialize_with = "one_or_list")]
+    text_column: Vec<String>,
+    /// The column of a classifier's labels, if it has no usual name
+    #[arg(long, value_name = "NAME")]
+    label_column: Option<String>,
+    /// The share of words that BERT predicts [default: 0.15]
+    #[arg(long, value_name = "SHARE")]
+    mlm_probability: Option<f64>,
     /// Rows to evaluate on after the last step
-    #[arg(long, value_name = "FILE")]
-    eval_data: Option<PathBuf>,
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    #[serde(serialize_with = "one_or_list")]
+    eval_data: Vec<PathBuf>,
+    /// Hold out this share of --data to evaluate on, such as 0.05
+    #[arg(long, value_name = "SHARE")]
+    eval_share: Option<f64>,
+    /// Keep the tokens here for later runs [default for large files: ~/.cache/candle-zero/tokens]
+    #[arg(long, value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
 }
 
 impl DataFlags {
     pub fn apply(&self, config: &mut TrainConfig) {
-        config.data_options.max_length = self.max_length;
-        config.data_options.prompt_column = self.prompt_column.clone();
-        config.data_options.response_column = self.response_column.clone();
+        config.data_options = DataOptions {
+            max_length: self.max_length,
+            prompt_column: self.prompt_column.clone(),
+            response_column: self.response_column.clone(),
+            text_columns: self.text_column.clone(),
+            label_column: self.label_column.clone(),
+            mask_share: self.mlm_probability,
+            cache_dir: self.cache_dir.clone(),
+        };
         config.shuffle = !self.no_shuffle;
         config.packing = self.packing;
         config.eval_data = self.eval_data.clone();
+        config.eval_share = self.eval_share;
+    }
+}
+
+/// A flag that may be repeated, as it was given: not at all, once, or as a list.
+pub fn one_or_list<S: Serializer>(values: &[impl Serialize], serializer: S) -> Result<S::Ok, S::Error> {
+    match values {
+        [] | [_] => values.first().serialize(serializer),
+        _ => values.serialize(serializer),
     }
 }

@@ -25,9 +25,9 @@ pub struct Flags {
     /// A folder or a Hub id; only config.json is read, and with --data the tokenizer
     #[arg(long, value_name = "DIR_OR_HUB_ID")]
     model: String,
-    /// Take the rows' lengths from this file
-    #[arg(long, value_name = "FILE")]
-    data: Option<PathBuf>,
+    /// Take the rows' lengths from these files
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    data: Vec<PathBuf>,
     /// The tokens of an encoder-decoder's target [default: as many as its input]
     #[arg(long, value_name = "TOKENS", value_parser = count, conflicts_with = "data")]
     max_target_length: Option<usize>,
@@ -57,8 +57,8 @@ fn row_tokens(flags: &Flags, config: &TrainConfig, folder: &ModelFolder, has_tar
     if flags.max_target_length.is_some() && !has_target {
         bail!("--max-target-length is for an encoder-decoder: this model's answers are part of --max-length");
     }
-    if let Some(file) = flags.data.as_ref().filter(|_| !config.packing) {
-        let data = Dataset::load(file, folder, &config.data_options)?;
+    if !flags.data.is_empty() && !config.packing {
+        let data = Dataset::load_all(&flags.data, folder, &config.data_options)?;
         return Ok(RowTokens::of((0..data.len()).map(|row| data.tokens(row..row + 1, has_target))));
     }
     let input = config.data_options.max_length.unwrap_or(ASSUMED_TOKENS);

@@ -11,6 +11,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::console::{Progress, print_result};
+use crate::data_flags::one_or_list;
 use crate::failure::Failure;
 use crate::launch::Launch;
 use crate::memory_flags::place_name;
@@ -22,9 +23,10 @@ pub struct Flags {
     /// A folder or a Hub id
     #[arg(long, alias = "model-name-or-path", value_name = "DIR_OR_HUB_ID")]
     model: String,
-    /// JSON Lines with input_ids, messages, a prompt and a response, or text
-    #[arg(long, value_name = "FILE")]
-    data: PathBuf,
+    /// JSON Lines, JSON, CSV, TSV, Parquet or text: one file, several, or a folder
+    #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
+    #[serde(serialize_with = "one_or_list")]
+    data: Vec<PathBuf>,
     /// Gets the trained model and metrics.jsonl; it must not hold a model already
     #[arg(long, value_name = "DIR")]
     output_dir: PathBuf,
@@ -43,10 +45,11 @@ pub struct Flags {
 
 pub fn run(flags: Flags, given: &[&str]) -> std::result::Result<(), Failure> {
     let launch = Launch::new(flags.run.compute.device, flags.run.step.ranks).map_err(Failure::BadInput)?;
-    let mut config = TrainConfig::new(&flags.model, &flags.data, &flags.output_dir);
+    let mut config = TrainConfig::new(&flags.model, "", &flags.output_dir);
+    config.data = flags.data.clone();
     let deepspeed = flags.run.apply(&mut config, launch, given).map_err(Failure::BadInput)?;
-    let is_stream = |file: &&PathBuf| launch.has_processes() && file.exists() && !file.is_file();
-    if let Some(stream) = [&config.data].into_iter().chain(&config.eval_data).find(is_stream) {
+    let is_stream = |file: &&PathBuf| launch.has_processes() && file.exists() && !file.is_file() && !file.is_dir();
+    if let Some(stream) = config.data.iter().chain(&config.eval_data).find(is_stream) {
         let message =
             format!("{} is not a regular file, but each GPU rank must read it: save it first", stream.display());
         return Err(Failure::BadInput(Error::Msg(message)));
@@ -138,6 +141,8 @@ fn resolved_settings(
         "max_steps": trainer.total_steps(),
         "global_batch": config.global_batch(),
         "rows": trainer.rows(),
+        "rows_cut": trainer.data().row_counts().cut,
+        "rows_with_nothing_to_learn": trainer.data().row_counts().nothing_to_learn,
         "parameters": blueprint.parameters(),
         "trainable_parameters": blueprint.trainable_parameters(),
         "deepspeed_keys": Some(deepspeed.keys).filter(|keys| !keys.is_empty()),
@@ -148,7 +153,9 @@ fn resolved_settings(
 
 fn print_dry_run(flags: &Flags, mut settings: Map<String, Value>, trainer: &Trainer) -> Result<()> {
     let estimate = trainer.planner().estimate(&trainer.config().settings());
+    let example = trainer.preview()?;
     if flags.json {
+        settings.insert("example".to_owned(), example.into());
         settings.extend(
             serde_json::to_value(estimate).map_err(Error::wrap)?.as_object().into_iter().flat_map(Clone::clone),
         );
@@ -163,6 +170,6 @@ fn print_dry_run(flags: &Flags, mut settings: Map<String, Value>, trainer: &Trai
         keys.iter()
             .try_for_each(|(key, text)| print_result(format_args!("  {key} = {}", text.as_str().unwrap_or(""))))?;
     }
-    print_result("")?;
+    print_result(format_args!("\na row as the model sees it, with what it learns ⟦marked⟧\n{example}\n"))?;
     crate::plan::print_estimate(&estimate)
 }

@@ -14,8 +14,8 @@ use crate::{DataOptions, Settings};
 pub struct TrainConfig {
     /// A folder, or with the `hub` feature a Hub id.
     pub model: String,
-    /// The JSON Lines file to train on.
-    pub data: PathBuf,
+    /// The files, or folders of them, to train on: see [`Dataset::load`](crate::Dataset::load).
+    pub data: Vec<PathBuf>,
     /// Becomes a Hub folder with the trained model and `metrics.jsonl`. It must not hold a model already.
     pub output_dir: PathBuf,
     /// The engine's settings. Its schedule must stay the default: the trainer makes it from `decay` and `warmup_steps`.
@@ -50,8 +50,10 @@ pub struct TrainConfig {
     pub decay: Decay,
     /// Steps over which the rate rises from 0; below 1, their share of all steps.
     pub warmup_steps: f64,
-    /// A file to evaluate on after the last step.
-    pub eval_data: Option<PathBuf>,
+    /// Files to evaluate on after the last step.
+    pub eval_data: Vec<PathBuf>,
+    /// Or else the share of `data` to hold out for that.
+    pub eval_share: Option<f64>,
     /// Evaluate every so many steps too.
     pub eval_steps: Option<u64>,
     /// Evaluate before the first step too.
@@ -73,7 +75,7 @@ impl TrainConfig {
     pub fn new(model: impl Into<String>, data: impl Into<PathBuf>, output_dir: impl Into<PathBuf>) -> Self {
         Self {
             model: model.into(),
-            data: data.into(),
+            data: vec![data.into()],
             output_dir: output_dir.into(),
             zero: ZeroConfig::stage3(),
             model_options: ModelOptions::default(),
@@ -91,7 +93,8 @@ impl TrainConfig {
             packing: false,
             decay: Decay::Linear,
             warmup_steps: 0.0,
-            eval_data: None,
+            eval_data: Vec::new(),
+            eval_share: None,
             eval_steps: None,
             eval_on_start: false,
             save_steps: None,
@@ -144,8 +147,8 @@ impl TrainConfig {
                 "without --save-steps, --save-total-limit counts only the checkpoints that a signal asks for"
             );
         }
-        if self.eval_data.is_none() && (self.eval_steps.is_some() || self.eval_on_start) {
-            tracing::warn!("nothing will be evaluated: there is no evaluation data (--eval-data)");
+        if self.eval_data.is_empty() && self.eval_share.is_none() && (self.eval_steps.is_some() || self.eval_on_start) {
+            tracing::warn!("nothing will be evaluated: there is no evaluation data (--eval-data, --eval-share)");
         }
         Ok(())
     }

@@ -29,7 +29,7 @@ mod step;
 mod trainer;
 
 pub use config::TrainConfig;
-pub use data::{DataOptions, Dataset, Tokenizer};
+pub use data::{DataOptions, Dataset, RowCounts, Tokenizer, class_names};
 pub use deepspeed::DeepSpeedReport;
 pub use export::Export;
 pub use machine::Limits;

@@ -9,6 +9,7 @@ use candle_zero::{Engine, Group, LrSchedule, Step, Weights};
 use candle_zero_kernels::mix;
 use candle_zero_models::{Implementation, Model, ModelFolder};
 
+use crate::data::training_and_evaluation;
 use crate::order::{self, Row, Rows};
 use crate::recipe::Recipe;
 use crate::run::Run;
@@ -33,7 +34,8 @@ pub struct Trainer {
 }
 
 impl Trainer {
-    /// Finds all that can be wrong with the input, and tokenises the data. It reads no weights and writes nothing.
+    /// Finds all that can be wrong with the input, and tokenises the data. It reads no weights, and writes
+    /// nothing but the cache of tokens.
     pub fn new(mut config: TrainConfig) -> Result<Self> {
         config.check()?;
         config.zero.adapt(!config.on_gpu, config.ranks)?.iter().for_each(|notice| tracing::warn!("{notice}"));
@@ -52,8 +54,7 @@ impl Trainer {
             }
         };
         let blueprint = spec.blueprint(&config.zero, &weights)?;
-        let load = |file| Dataset::load(file, &folder, &config.data_options);
-        let (data, eval_data) = (load(&config.data)?, config.eval_data.as_deref().map(load).transpose()?);
+        let (data, eval_data) = training_and_evaluation(&config, &folder)?;
 
         let lengths = (0..data.len()).map(|sample| data.tokens(sample..sample + 1, false).0);
         let rows = order::rows(lengths, config.data_options.max_length.filter(|_| config.packing));
@@ -97,6 +98,16 @@ impl Trainer {
     /// Whose code computes the model.
     pub fn implementation(&self) -> Implementation {
         self.planner.spec().implementation()
+    }
+
+    /// The samples to train on.
+    pub fn data(&self) -> &Dataset {
+        &self.data
+    }
+
+    /// One of them as the model sees it: see [`Dataset::preview`].
+    pub fn preview(&self) -> Result<String> {
+        self.data.preview(&self.folder)
     }
 
     /// The number of rows in an epoch.
@@ -143,7 +154,11 @@ impl Trainer {
         let rows = &self.rows.of_step(number, self.config.global_batch(), shuffle_seed);
         let started = Instant::now();
         let step_key = mix(!self.config.zero.seed, number);
-        let samples_of = |row: &Row| row.clone().map(|sample| (self.data.sample(sample), mix(step_key, sample as u64)));
+        let keyed = |index: usize| {
+            let key = mix(step_key, index as u64);
+            (self.data.training_sample(index, key), key)
+        };
+        let samples_of = |row: &Row| row.clone().map(keyed);
         let (device, is_first_rank) = (engine.device().clone(), engine.group().rank() == 0);
         let mut train = || train_step(engine, model, rows, self.config.batch_size, samples_of);
         let step = match &self.config.profile {

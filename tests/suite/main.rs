@@ -5,6 +5,7 @@ mod bad_input;
 mod checkpoint;
 mod commands;
 mod config_file;
+mod datasets;
 mod deepspeed;
 mod generation;
 #[cfg(feature = "cuda")]

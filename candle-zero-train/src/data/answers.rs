@@ -6,11 +6,12 @@
 //! answer: what differs is that answer.
 
 use std::ops::Range;
+use std::sync::Once;
 
 use serde_json::Value;
 
 use super::RowResult;
-use super::row::{Chat, message};
+use super::chat::{Chat, REASONING, message};
 use super::template::{Rendered, Template};
 
 const PLACEHOLDER: &str = "\u{fdd0}\u{fdd1}\u{fdd2}";
@@ -23,6 +24,11 @@ pub(super) struct ChatFormat {
     closing_text: String,
     /// The special token that follows.
     closing_token: Option<String>,
+    /// The key under which the template looks for an answer's reasoning.
+    reasoning_key: Option<&'static str>,
+    /// Each of these notices is given once.
+    drops_reasoning: Once,
+    drops_tools: Once,
 }
 
 impl ChatFormat {
@@ -34,7 +40,9 @@ impl ChatFormat {
         let first = special_tokens.iter().filter_map(|token| Some((tail.find(token.as_str())?, token))).min();
         let closing_text = tail[..first.map_or(tail.len(), |(at, _)| at)].trim_end().to_owned();
         let closing_token = first.map(|(_, token)| token.clone());
-        Self { template, special_tokens, closing_text, closing_token }
+        let reasoning_key = REASONING.into_iter().find(|key| template.reads_key(key));
+        let (drops_reasoning, drops_tools) = (Once::new(), Once::new());
+        Self { template, special_tokens, closing_text, closing_token, reasoning_key, drops_reasoning, drops_tools }
     }
 
     /// The special token with which the template ends an answer.
@@ -48,11 +56,22 @@ impl ChatFormat {
     }
 
     /// The text of `chat`, and the bytes of it to learn: each answer with the mark that ends its turn.
-    pub fn render(&self, chat: &Chat) -> RowResult<(String, Vec<Range<usize>>)> {
-        if chat.calls_tools() && !self.template.knows_tool_calls() {
+    pub fn render(&self, mut chat: Chat) -> RowResult<(String, Vec<Range<usize>>)> {
+        if chat.calls_tools() && !self.template.mentions("tool_calls") {
             return Err("the model's chat template would drop this row's `tool_calls`: write them into `content`, or \
                         put a chat_template.jinja that has them in the model's folder"
                 .to_owned());
+        }
+        let leaves_out = |what: &str| tracing::warn!("the model's chat template leaves out {what}");
+        if !chat.tools.is_null() && !self.template.mentions("tools") {
+            self.drops_tools.call_once(|| leaves_out("the rows' `tools`"));
+        }
+        match self.reasoning_key {
+            Some(key) => chat.name_reasoning(key),
+            None if chat.has_reasoning() => {
+                self.drops_reasoning.call_once(|| leaves_out("reasoning that is not written into `content`"))
+            }
+            None => {}
         }
         let Rendered { text, generated } = self.template.render(&chat.messages, &chat.tools, false)?;
         let turns = chat.messages.iter().filter(|message| message["role"] == "assistant").count();
@@ -65,7 +84,7 @@ impl ChatFormat {
             };
             generated.into_iter().map(|span| if closed(&span) { span } else { self.close(&text, span) }).collect()
         } else {
-            let answer = |&index: &usize| Ok(self.close(&text, self.locate(chat, index, &text)?));
+            let answer = |&index: &usize| Ok(self.close(&text, self.locate(&chat, index, &text)?));
             chat.answers.iter().map(answer).collect::<RowResult<_>>()?
         };
         Ok((text, answers))

@@ -2,10 +2,12 @@
 
 use std::fmt;
 
+use candle_zero_models::Task;
 use serde_json::Value;
 
-use super::row::{self, Chat, Row, Tokens};
-use super::{DataOptions, Record, RowResult};
+use super::chat::Chat;
+use super::row::{self, Row, Tokens};
+use super::{DataOptions, Record, RowResult, classes, listed};
 
 /// Usual names of a prompt's column. Those of the second list also serve other purposes, so they give way to the first.
 const PROMPTS: [&[&str]; 2] = [
@@ -19,25 +21,81 @@ const RESPONSES: [&[&str]; 2] = [
 /// Material that belongs to a recognised prompt, as Alpaca's `input` and Dolly's `context` do.
 const CONTEXTS: [&str; 2] = ["input", "context"];
 const SYSTEMS: [&str; 2] = ["system", "system_prompt"];
-/// TRL's masks over `input_ids`, whose zeros are read but not learned.
-const LOSS_MASKS: [&str; 2] = ["completion_mask", "assistant_masks"];
+/// OpenAI's name for a list of messages, and ShareGPT's.
+const CHATS: [&str; 3] = ["messages", "conversations", "conversation"];
+const LABELS: [&[&str]; 2] = [&["label", "labels"], &["class", "category", "sentiment", "target"]];
+/// What an encoder reads.
+const TEXTS: [&[&str]; 2] = [&["text"], &["sentence", "review", "document", "content", "comment", "tweet"]];
+const TEXT_PAIRS: [[&str; 2]; 7] = [
+    ["text", "text_pair"],
+    ["text1", "text2"],
+    ["text_a", "text_b"],
+    ["sentence1", "sentence2"],
+    ["question1", "question2"],
+    ["premise", "hypothesis"],
+    ["question", "sentence"],
+];
 
 /// The columns that every row of a file is read from.
+#[derive(PartialEq)]
 pub(super) enum Columns {
-    Tokens,
-    Messages,
-    Pair { prompt: String, response: String, with_context: bool },
-    Text,
+    Tokens {
+        label: Option<String>,
+    },
+    Messages(&'static str),
+    Pair {
+        prompt: String,
+        response: String,
+        with_context: bool,
+    },
+    Text(String),
+    /// The one column of plain text.
+    Paragraphs,
+    Labelled {
+        texts: Vec<String>,
+        label: String,
+    },
 }
 
 impl Columns {
-    pub fn choose(first: &Record, options: &DataOptions) -> RowResult<Self> {
-        let named = options.prompt_column.is_some() || options.response_column.is_some();
-        if !named && get(first, "input_ids").is_some() {
-            return Ok(Self::Tokens);
+    pub fn choose(first: &Record, options: &DataOptions, task: Task) -> RowResult<Self> {
+        let label = match task {
+            Task::Classification { .. } => {
+                let label = pick(first, options.label_column.as_deref(), LABELS, None, "--label-column")?;
+                Some(label.ok_or_else(|| format!("{}: name that of the labels with --label-column", listing(first)))?)
+            }
+            _ => None,
+        };
+        let named = |name: &String| Ok(must_find(first, name, "--text-column")?.to_owned());
+        let mut texts = options.text_columns.iter().map(named).collect::<RowResult<Vec<_>>>()?;
+        if texts.is_empty() && !options.names_a_pair() && get(first, "input_ids").is_some() {
+            let order = (task == Task::PreTraining).then_some("next_sentence_label");
+            return Ok(Self::Tokens { label: label.or(order).map(str::to_owned) });
         }
-        if !named && get(first, "messages").is_some() {
-            return Ok(Self::Messages);
+        if texts.is_empty() && matches!(task, Task::Causal | Task::SequenceToSequence) {
+            return Self::of_a_language_model(first, options);
+        }
+        if texts.is_empty() {
+            let is_there = |pair: &&[&str; 2]| label.is_some() && pair.iter().all(|name| find(first, name).is_some());
+            texts = match TEXT_PAIRS.iter().find(is_there) {
+                Some(pair) => pair.map(str::to_owned).to_vec(),
+                None => pick(first, None, TEXTS, label, "--text-column")?.map(str::to_owned).into_iter().collect(),
+            };
+        }
+        match (label, texts.first()) {
+            (_, None) => Err(format!("{}: name that of the text with --text-column", listing(first))),
+            (Some(label), _) if texts.iter().any(|text| text == label) => {
+                Err(format!("--text-column and --label-column both name `{label}`"))
+            }
+            (Some(label), _) => Ok(Self::Labelled { texts, label: label.to_owned() }),
+            (None, Some(text)) => Ok(Self::Text(text.clone())),
+        }
+    }
+
+    fn of_a_language_model(first: &Record, options: &DataOptions) -> RowResult<Self> {
+        let named = options.names_a_pair();
+        if !named && let Some(chat) = CHATS.into_iter().find(|name| is_a_chat(first, name)) {
+            return Ok(Self::Messages(chat));
         }
         let (named_prompt, named_response) = (options.prompt_column.as_deref(), options.response_column.as_deref());
         let response = pick(first, named_response, RESPONSES, named_prompt, "--response-column")?;
@@ -54,48 +112,61 @@ impl Columns {
                 response: response.to_owned(),
                 with_context: named_prompt.is_none(),
             }),
-            _ if !named && get(first, "text").is_some() => Ok(Self::Text),
+            _ if !named && get(first, "text").is_some() => Ok(Self::Text("text".to_owned())),
             _ => Err(format!(
-                "{}: name the two to train on with --prompt-column and --response-column, or give each row \
-                 `messages`, `text` or `input_ids`",
+                "{}: name the two to train on with --prompt-column and --response-column, or one with \
+                 --text-column, or give each row `messages`, `text` or `input_ids`",
                 listing(first)
             )),
         }
     }
 
+    /// The row's class, if the columns have one.
+    pub fn label(&self, record: &Record) -> RowResult<Option<String>> {
+        match self {
+            Self::Tokens { label: Some(column) } | Self::Labelled { label: column, .. } => {
+                classes::label(column, required(record, column)?).map(Some)
+            }
+            _ => Ok(None),
+        }
+    }
+
     pub fn read(&self, record: &Record) -> RowResult<Row> {
-        let required = |name: &str| {
-            get(record, name).ok_or_else(|| match find(record, name) {
-                Some(_) => format!("`{name}` is null: fill it in or remove the row"),
-                None => format!("`{name}` is missing, though the first row has it ({})", listing(record)),
-            })
-        };
-        let optional = |name: &'static str| get(record, name).map(|value| (name, value));
+        let required = |name: &str| required(record, name);
+        let text = |name: &str| row::text(name, required(name)?);
+        // An empty cell of a table is an empty string.
+        let optional = |name: &'static str| get(record, name).filter(|value| *value != "").map(|value| (name, value));
         let chat = |mut chat: Chat| {
             if let Some((name, system)) = SYSTEMS.into_iter().find_map(optional) {
                 chat.default_system(&row::text(name, system)?);
             }
-            Ok(Row::Chat(chat.with_tools(get(record, "tools"))?))
+            let tools = ["tools", "functions"].into_iter().find_map(optional);
+            Ok(Row::Chat(chat.with_tools(tools.map(|(_, tools)| tools))?))
         };
         match self {
-            Self::Tokens => Ok(Row::Tokens(Tokens::parse(
-                required("input_ids")?,
-                get(record, "labels"),
-                get(record, "attention_mask"),
-                LOSS_MASKS.into_iter().filter_map(optional),
-            )?)),
-            Self::Text => Ok(Row::Text(row::text("text", required("text")?)?)),
-            Self::Messages => chat(Chat::parse("messages", required("messages")?)?),
+            Self::Tokens { label } => {
+                let is_the_class = |name: &str| label.as_ref().is_some_and(|label| same(label, name));
+                let column = |name: &str| get(record, name).filter(|_| !is_the_class(name));
+                Ok(Row::Tokens(Tokens::parse(required("input_ids")?, self.label(record)?, column)?))
+            }
+            Self::Text(column) => Ok(Row::Text(text(column)?)),
+            Self::Paragraphs => Ok(Row::Paragraph(text("text")?)),
+            Self::Labelled { texts, .. } => Ok(Row::Labelled {
+                texts: texts.iter().map(|column| text(column)).collect::<RowResult<_>>()?,
+                label: self.label(record)?.unwrap_or_default(),
+            }),
+            Self::Messages(column) => chat(Chat::parse(column, required(column)?)?),
             Self::Pair { prompt, response, with_context } => {
                 let mut question = required(prompt)?.clone();
                 let unused = |name: &&str| *with_context && ![prompt, response].iter().any(|used| same(used, name));
                 for (name, context) in CONTEXTS.into_iter().filter(unused).filter_map(optional) {
-                    let context = row::text(name, context)?;
-                    if !context.is_empty() {
-                        question = format!("{}\n\n{context}", row::text(prompt, &question)?).into();
-                    }
+                    question = format!("{}\n\n{}", row::text(prompt, &question)?, row::text(name, context)?).into();
                 }
-                chat(Chat::pair((prompt, &question), (response, required(response)?))?)
+                let last = Chat::pair((prompt, &question), (response, required(response)?))?;
+                match optional("history").filter(|(name, value)| unused(name) && row::unpacked(value).is_array()) {
+                    Some((_, history)) => chat(last.after(history)?),
+                    None => chat(last),
+                }
             }
         }
     }
@@ -104,12 +175,16 @@ impl Columns {
 impl fmt::Display for Columns {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Tokens => write!(f, "`input_ids`"),
-            Self::Messages => write!(f, "`messages`"),
+            Self::Tokens { .. } => write!(f, "`input_ids`"),
+            Self::Messages(column) => write!(f, "`{column}`"),
             Self::Pair { prompt, response, .. } => {
                 write!(f, "`{prompt}` as the prompt and `{response}` as the response")
             }
-            Self::Text => write!(f, "`text`"),
+            Self::Text(column) => write!(f, "`{column}`"),
+            Self::Paragraphs => write!(f, "its paragraphs"),
+            Self::Labelled { texts, label } => {
+                write!(f, "{} as the text and `{label}` as the class", listed(texts.iter()))
+            }
         }
     }
 }
@@ -123,8 +198,7 @@ fn pick<'a>(
     flag: &str,
 ) -> RowResult<Option<&'a str>> {
     if let Some(name) = named {
-        let (found, _) = find(record, name).ok_or_else(|| format!("{flag} names `{name}`, but {}", listing(record)))?;
-        return Ok(Some(found));
+        return must_find(record, name, flag).map(Some);
     }
     for names in usual {
         let mut found = record
@@ -137,6 +211,16 @@ fn pick<'a>(
         }
     }
     Ok(None)
+}
+
+fn must_find<'a>(record: &'a Record, name: &str, flag: &str) -> RowResult<&'a str> {
+    let (found, _) = find(record, name).ok_or_else(|| format!("{flag} names `{name}`, but {}", listing(record)))?;
+    Ok(found)
+}
+
+/// A `conversation` may also be a transcript to summarise.
+fn is_a_chat(record: &Record, name: &str) -> bool {
+    get(record, name).is_some_and(|value| name == CHATS[0] || row::unpacked(value).is_array())
 }
 
 fn same(one: &str, other: &str) -> bool {
@@ -152,11 +236,16 @@ fn get<'a>(record: &'a Record, name: &str) -> Option<&'a Value> {
     find(record, name).map(|(_, value)| value).filter(|value| !value.is_null())
 }
 
+fn required<'a>(record: &'a Record, name: &str) -> RowResult<&'a Value> {
+    get(record, name).ok_or_else(|| match find(record, name) {
+        Some(_) => format!("`{name}` is null: fill it in or remove the row"),
+        None => format!("`{name}` is missing, and every row needs it ({})", listing(record)),
+    })
+}
+
 fn listing(record: &Record) -> String {
-    const SHOWN: usize = 30;
-    if record.is_empty() {
-        return "the row has no columns".to_owned();
+    match record.is_empty() {
+        true => "the row has no columns".to_owned(),
+        false => format!("the row's columns are {}", listed(record.keys())),
     }
-    let names: Vec<_> = record.keys().take(SHOWN).map(|key| format!("`{}`", key.escape_debug())).collect();
-    format!("the row's columns are {}{}", names.join(", "), if record.len() > SHOWN { " and more" } else { "" })
 }

@@ -1,50 +1,52 @@
-//! Tokenised samples in memory.
+//! Tokenised samples, or a share of them.
 
 use std::fmt;
+use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
-use candle_core::{Error, Result, bail};
+use candle_core::{Result, bail};
 use candle_zero_kernels::mix;
-use candle_zero_models::{ModelFolder, Sample};
-use rayon::prelude::*;
+use candle_zero_models::{ModelFolder, Sample, Task};
 
-use super::columns::Columns;
-use super::encoder::Encoder;
-use super::jsonl::Reader;
+use super::loader::Loader;
+use super::masking::Masking;
+use super::store::{NONE, Sink, Store, Writer};
+use super::{DataOptions, RowCounts};
+use crate::order::shuffled;
 
-/// How a label of `None` is stored.
-const NO_LABEL: u32 = u32::MAX;
+/// Sets the choice of held-out samples apart from every epoch's order.
+const HOLD_OUT: u64 = u64::MAX;
 
-/// How [`Dataset::load`] reads a file.
-#[derive(Clone, Debug, Default)]
-pub struct DataOptions {
-    /// Inputs, and an encoder-decoder's targets, are cut to this many tokens. By default, the model's own limit.
-    pub max_length: Option<usize>,
-    /// The column of the prompts, if it has no usual name.
-    pub prompt_column: Option<String>,
-    /// The column of the responses, if it has no usual name.
-    pub response_column: Option<String>,
+/// Samples in file order, in memory or, if the files are large, in a memory-mapped cache. Never empty.
+pub struct Dataset {
+    store: Arc<Store>,
+    masking: Option<Masking>,
+    part: Part,
+    fingerprint: u64,
 }
 
-/// Samples in file order, at 8 bytes a token. Never empty.
-pub struct Dataset {
-    input_ids: Vec<u32>,
-    labels: Vec<u32>,
-    /// Where each sample begins in `input_ids` and in `labels`, and then where the last one ends.
-    starts: Vec<(usize, usize)>,
+/// Which of a store's samples a dataset has. Each list is sorted.
+enum Part {
+    /// For each sample that is left out, how many are kept before it.
+    AllBut(Vec<usize>),
+    Only(Vec<usize>),
 }
 
 impl Dataset {
-    /// Reads and tokenises a JSON Lines file for `model`.
+    /// Reads and tokenises a file, or the data files in a folder, for `model`.
     ///
-    /// The first row decides which columns are used; their letter case does not matter.
+    /// A file is JSON Lines or a JSON array, unless its name ends in `.csv`, `.tsv`, `.txt` or `.parquet` (feature
+    /// `parquet`). Text may be packed with gzip. Each file's first row decides which columns are used; their letter
+    /// case does not matter.
     ///
     /// | Columns | What is learned |
     /// | --- | --- |
     /// | `input_ids`, perhaps with `labels` and `attention_mask` | `labels`, or else every token; needs no tokenizer |
-    /// | `messages`, perhaps with `tools` | The assistant's answers and their ends, in the model's chat template |
+    /// | `messages` or `conversations` | The assistant's answers and their ends, in the model's chat template |
     /// | A prompt and a response (`question`, `answer`), perhaps with `system` | The response, as a chat of one turn |
-    /// | `text` | Every token, and EOS. Not for an encoder-decoder |
+    /// | `text`, or the paragraphs of plain text | Every token, and EOS; for BERT, masked words and sentence order |
+    /// | A text or two, and `label` | The class, for a classifier |
     ///
     /// A recognised prompt is followed by the row's `input` or `context`, if it has one. Without a chat template, a
     /// chat must be one question and its answer: an encoder-decoder takes them as source and target, and any other
@@ -52,68 +54,74 @@ impl Dataset {
     ///
     /// A row may have up to 16 MiB, 2,048 messages and fewer than 128 levels of nesting. Rows that have nothing to
     /// learn are kept, so that the others keep their places, and a notice counts them.
-    pub fn load(file: &Path, model: &ModelFolder, options: &DataOptions) -> Result<Self> {
-        let path = file.display();
-        let at = |line: usize, problem: String| Error::msg(format!("{path}, line {line}: {problem}"));
-        let mut reader = Reader::open(file)?;
-        let mut lines = reader.chunk()?;
-        let Some(first) = lines.first() else { bail!("{path} is empty: it needs one JSON object on each line") };
-        let columns = first.parse().and_then(|record| Columns::choose(&record, options));
-        let columns = columns.map_err(|problem| at(first.number, problem))?;
-        tracing::info!("{path}: reading {columns}");
-        let encoder = Encoder::new(model, columns, options.max_length)?;
-
-        let (mut dataset, mut cut, mut without_target) = (Self::new(), 0, 0);
-        while !lines.is_empty() {
-            // Errors are collected with the rest, so that the one reported is the first in the file.
-            let rows: Vec<_> = lines.par_iter().map(|line| encoder.encode(&line.parse()?)).collect();
-            for (line, row) in lines.iter().zip(rows) {
-                let row = row.map_err(|problem| at(line.number, problem))?;
-                cut += usize::from(row.was_cut);
-                without_target += usize::from(!row.has_target);
-                dataset.push(&row.sample);
-            }
-            lines = reader.chunk()?;
-        }
-
-        let (rows, limit) = (dataset.len(), encoder.max_length());
-        let were_cut = format!("{cut} of {rows} rows were cut to {limit} tokens");
-        match (cut, without_target) {
-            (0, 0) => {}
-            (0, all) if all == rows => {
-                bail!("{path}: no row has anything to learn: one needs an answer, or a label other than -100")
-            }
-            (_, all) if all == rows => {
-                bail!("{path}: no row has anything to learn, and {were_cut}: raise --max-length")
-            }
-            (0, _) => tracing::warn!("{path}: {without_target} of {rows} rows have nothing to learn"),
-            (_, 0) => tracing::warn!("{path}: {were_cut} (--max-length)"),
-            _ => tracing::warn!("{path}: {were_cut} (--max-length), and {without_target} have nothing to learn"),
-        }
-        Ok(dataset.shrunk())
+    pub fn load(path: &Path, model: &ModelFolder, options: &DataOptions) -> Result<Self> {
+        Self::load_all(&[path], model, options)
     }
 
-    /// Keeps samples that are already tokenised. Each needs a token, and at least one a label.
+    /// As [`load`](Self::load), with the rows of several files or folders one after another.
+    pub fn load_all(paths: &[impl AsRef<Path>], model: &ModelFolder, options: &DataOptions) -> Result<Self> {
+        Loader::new(model, options)?.load(paths)
+    }
+
+    /// Keeps samples that are already tokenised. Each needs a token, and at least one a label or a class.
     pub fn from_samples(samples: Vec<Sample>) -> Result<Self> {
-        let mut dataset = Self::new();
-        for (index, sample) in samples.into_iter().enumerate() {
+        let (mut writer, mut counts) = (Writer::in_memory(), RowCounts::default());
+        for (index, sample) in samples.iter().enumerate() {
             if sample.input_ids.is_empty() {
                 bail!("sample {index} has no tokens")
             }
-            if sample.labels.contains(&Some(NO_LABEL)) {
-                bail!("sample {index} has the label {NO_LABEL}, which is not a token id: use `None` to skip a token")
+            if sample.labels.contains(&Some(NONE)) || sample.class == Some(NONE) {
+                bail!("sample {index} has the label {NONE}, which is not a token id: use `None` to skip a token")
             }
-            dataset.push(&sample);
+            counts.read += 1;
+            counts.nothing_to_learn += u64::from(sample.labels.iter().chain([&sample.class]).all(Option::is_none));
+            writer.push(sample)?;
         }
-        if dataset.labels.iter().all(|&label| label == NO_LABEL) {
-            bail!("the dataset has nothing to learn: none of its {} samples has a label", dataset.len())
+        if counts.nothing_to_learn == counts.read {
+            bail!("the dataset has nothing to learn: none of its {} samples has a label", samples.len())
         }
-        Ok(dataset.shrunk())
+        Ok(Self::new(writer.into_store(counts)?, None))
+    }
+
+    pub(super) fn new(store: Store, masking: Option<Masking>) -> Self {
+        let fingerprint = mix(store.fingerprint(), masking.as_ref().map_or(0, |masking| masking.share.to_bits()));
+        Self { store: Arc::new(store), masking, part: Part::AllBut(Vec::new()), fingerprint }
+    }
+
+    /// Splits the samples into those to train on and a `share` of them, rounded up, to evaluate on. Both keep their
+    /// order. Which are held out depends on the seed and the number of samples alone.
+    pub fn hold_out(self, share: f64, seed: u64) -> Result<(Self, Self)> {
+        let len = self.len();
+        if len != self.store.len() {
+            bail!("this dataset has been split already")
+        }
+        if !(share > 0.0 && share < 1.0) {
+            bail!("--eval-share must be above 0 and below 1, not {share}")
+        }
+        // 0.07 * 100 is a little more than 7.
+        let count = (share * len as f64 * (1.0 - 1e-12)).ceil() as usize;
+        if count >= len {
+            bail!("--eval-share {share} leaves none of the {len} sample(s) to train on")
+        }
+        let mut held: Vec<_> = (0..count).map(|place| shuffled(place, len, mix(seed, HOLD_OUT))).collect();
+        held.sort_unstable();
+        let split = held.iter().fold(self.fingerprint, |digest, &index| mix(digest, index as u64));
+        let part = |side, part| Self {
+            store: self.store.clone(),
+            masking: self.masking.clone(),
+            part,
+            fingerprint: mix(split, side),
+        };
+        let kept_before = held.iter().enumerate().map(|(held_before, index)| index - held_before).collect();
+        Ok((part(0, Part::AllBut(kept_before)), part(1, Part::Only(held))))
     }
 
     /// The number of samples.
     pub fn len(&self) -> usize {
-        self.starts.len() - 1
+        match &self.part {
+            Part::AllBut(left_out) => self.store.len() - left_out.len(),
+            Part::Only(indices) => indices.len(),
+        }
     }
 
     /// Whether there are no samples.
@@ -121,53 +129,55 @@ impl Dataset {
         self.len() == 0
     }
 
-    /// A copy of one sample.
+    /// What became of the files' rows, before any were held out.
+    pub fn row_counts(&self) -> RowCounts {
+        self.store.counts()
+    }
+
+    /// A digest of the samples and their order. It does not depend on the files' names, times or format.
+    pub fn fingerprint(&self) -> u64 {
+        self.fingerprint
+    }
+
+    /// A copy of one sample. If words are to be masked, they are the same ones every time, as an evaluation needs.
     ///
     /// # Panics
     ///
     /// If `index` is not below [`len`](Self::len).
     pub fn sample(&self, index: usize) -> Sample {
-        let (start, end) = (self.starts[index], self.starts[index + 1]);
-        Sample {
-            input_ids: self.input_ids[start.0..end.0].to_vec(),
-            labels: self.labels[start.1..end.1].iter().map(|&label| (label != NO_LABEL).then_some(label)).collect(),
-            ..Sample::default()
-        }
+        self.training_sample(index, index as u64)
+    }
+
+    /// As [`sample`](Self::sample), with the masked words that `key` picks. Derive it from the seed, the step and
+    /// `index`, as the sample's dropout key is; the two may be the same.
+    pub fn training_sample(&self, index: usize, key: u64) -> Sample {
+        let mut sample = self.store.sample(self.stored(index));
+        self.masking.iter().for_each(|masking| masking.apply(&mut sample, key));
+        sample
     }
 
     /// The tokens of a run of samples: their inputs and, if `with_targets`, their labels, which only an encoder-decoder
     /// reads as tokens of their own.
-    pub fn tokens(&self, samples: std::ops::Range<usize>, with_targets: bool) -> (usize, usize) {
-        let (start, end) = (self.starts[samples.start], self.starts[samples.end]);
-        (end.0 - start.0, if with_targets { end.1 - start.1 } else { 0 })
+    pub fn tokens(&self, samples: Range<usize>, with_targets: bool) -> (usize, usize) {
+        let lengths = samples.map(|index| self.store.lengths(self.stored(index)));
+        let (inputs, labels) = lengths.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
+        (inputs, if with_targets { labels } else { 0 })
     }
 
-    /// A digest of the samples and their order. It does not depend on the files' names, times or format.
-    pub fn fingerprint(&self) -> u64 {
-        let starts = self.starts.iter().flat_map(|&(input, label)| [input as u64, label as u64]);
-        starts.chain(self.input_ids.iter().chain(&self.labels).map(|&id| id.into())).fold(0, mix)
+    pub(super) fn first_to_learn(&self, task: Task) -> Option<Sample> {
+        (0..self.len()).map(|index| self.sample(index)).find(|sample| task.targets(sample) > 0)
     }
 
-    fn new() -> Self {
-        Self { input_ids: Vec::new(), labels: Vec::new(), starts: vec![(0, 0)] }
-    }
-
-    fn push(&mut self, sample: &Sample) {
-        self.input_ids.extend(&sample.input_ids);
-        self.labels.extend(sample.labels.iter().map(|label| label.unwrap_or(NO_LABEL)));
-        self.starts.push((self.input_ids.len(), self.labels.len()));
-    }
-
-    fn shrunk(mut self) -> Self {
-        self.input_ids.shrink_to_fit();
-        self.labels.shrink_to_fit();
-        self.starts.shrink_to_fit();
-        self
+    fn stored(&self, index: usize) -> usize {
+        match &self.part {
+            Part::AllBut(kept_before) => index + kept_before.partition_point(|&kept| kept <= index),
+            Part::Only(indices) => indices[index],
+        }
     }
 }
 
 impl fmt::Debug for Dataset {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Dataset").field("samples", &self.len()).field("tokens", &self.input_ids.len()).finish()
+        f.debug_struct("Dataset").field("samples", &self.len()).field("rows", &self.row_counts()).finish()
     }
 }

@@ -1,117 +1,242 @@
-//! Makes a row into a sample that fits the model: its kind, its vocabulary and its length.
+//! Makes a row into samples that fit the model: its task, its vocabulary and its length.
 
-use candle_core::{Result, bail};
-use candle_zero_models::{ModelFolder, Sample};
+use candle_core::{Error, Result, bail};
+use candle_zero_models::{ModelFolder, ModelOptions, Sample, Task};
 
+use super::bert::Bert;
+use super::classes::Classes;
 use super::columns::Columns;
+use super::masking::Masking;
 use super::row::{Row, Tokens};
-use super::{Record, RowResult, Tokenizer, is_encoder_decoder};
+use super::{DataOptions, RowResult, Tokenizer};
 
 /// The keys under which families state how many positions they were trained on.
 const LENGTH_KEYS: [&str; 2] = ["max_position_embeddings", "n_positions"];
+/// The original BERT's.
+const MASK_SHARE: f64 = 0.15;
 
-pub(super) struct Encoder {
-    columns: Columns,
-    /// `None` if the rows are already tokens.
-    tokenizer: Option<Tokenizer>,
+/// All that samples depend on in a model's configuration.
+#[derive(Debug)]
+pub(super) struct Fit {
+    task: Task,
     vocab_size: u64,
-    encoder_decoder: bool,
-    max_length: usize,
+    token_types: u64,
+    classes: Classes,
+    pub max_length: usize,
+}
+
+pub(super) struct Encoder<'a> {
+    model: &'a ModelFolder,
+    fit: Fit,
+    /// Opened when it is first needed.
+    tokenizer: Option<Tokenizer>,
 }
 
 pub(super) struct Encoded {
-    pub sample: Sample,
+    /// One, unless the row is a document that takes several.
+    pub samples: Vec<Sample>,
+    /// Whether they are pairs of sentences that have yet to be mixed.
+    pub are_pairs: bool,
     pub was_cut: bool,
     pub has_target: bool,
 }
 
-impl Encoder {
-    pub fn new(model: &ModelFolder, columns: Columns, max_length: Option<usize>) -> Result<Self> {
-        let config = model.config();
+impl<'a> Encoder<'a> {
+    pub fn new(model: &'a ModelFolder, options: &DataOptions) -> Result<Self> {
+        let (config, file) = (model.config(), model.path().join("config.json"));
+        let task = Task::of(config).map_err(|error| error.with_path(&file))?;
+        options.check(task)?;
         let number = |key: &str| config[key].as_u64().or(config["text_config"][key].as_u64()).filter(|&n| n > 0);
         let Some(vocab_size) = number("vocab_size") else {
-            bail!("{}: `vocab_size` must be a positive number", model.path().join("config.json").display())
+            bail!("{}: `vocab_size` must be a positive number", file.display())
         };
         let own_limit = LENGTH_KEYS.into_iter().find_map(number).map_or(usize::MAX, |limit| limit as usize);
-        let max_length = max_length.unwrap_or(own_limit);
-        if max_length == 0 {
-            bail!("--max-length must be at least 1")
+        let mut max_length = options.max_length.unwrap_or(own_limit);
+        // A table of positions cannot be read past its end, though packed samples each start it afresh.
+        match model.spec(&ModelOptions::default()).ok().and_then(|spec| spec.max_length()) {
+            Some(positions) if max_length > positions => {
+                max_length = positions;
+                if options.max_length.is_some() {
+                    tracing::warn!("samples are cut to the model's {positions} positions, which is below --max-length");
+                }
+            }
+            _ if max_length > own_limit => {
+                tracing::warn!("--max-length {max_length} is more than the {own_limit} positions that the model states")
+            }
+            _ => {}
         }
-        if max_length > own_limit {
-            tracing::warn!("--max-length {max_length} is more than the {own_limit} positions that the model states");
-        }
-        let tokenizer = if matches!(columns, Columns::Tokens) { None } else { Some(Tokenizer::open(model)?) };
-        if matches!(columns, Columns::Messages) && !tokenizer.as_ref().is_some_and(Tokenizer::has_chat_template) {
-            tracing::warn!("the model has no chat template: messages are used as plain text, without their roles");
-        }
-        Ok(Self { columns, tokenizer, vocab_size, encoder_decoder: is_encoder_decoder(config), max_length })
+        let (token_types, classes) = (number("type_vocab_size").unwrap_or(2), Classes::of(config, task));
+        Ok(Self { model, fit: Fit { task, vocab_size, token_types, classes, max_length }, tokenizer: None })
     }
 
-    pub fn max_length(&self) -> usize {
-        self.max_length
+    pub fn fit(&self) -> &Fit {
+        &self.fit
     }
 
-    pub fn encode(&self, record: &Record) -> RowResult<Encoded> {
+    pub fn task(&self) -> Task {
+        self.fit.task
+    }
+
+    /// Opens the tokenizer if rows of these columns need it.
+    pub fn prepare(&mut self, columns: &Columns) -> Result<()> {
+        if !matches!(columns, Columns::Tokens { .. }) || self.can_mask() {
+            let has_template = self.open_tokenizer()?.has_chat_template();
+            if matches!(columns, Columns::Messages(_)) && !has_template {
+                tracing::warn!("the model has no chat template: messages are used as plain text, without their roles");
+            }
+        }
+        Ok(())
+    }
+
+    /// How to hide words in the samples that have no labels of their own.
+    pub fn masking(&mut self, share: Option<f64>) -> Result<Option<Masking>> {
+        if !self.can_mask() {
+            if share.is_some() && self.learns_masked_words() {
+                tracing::warn!("--mlm-probability has no effect: the rows come with their own `labels`");
+            }
+            return Ok(None);
+        }
+        let vocab_size = self.fit.vocab_size;
+        let tokenizer = self.open_tokenizer()?;
+        let mask_token = tokenizer.named("mask_token", "[MASK]").map_err(Error::msg)?;
+        if u64::from(mask_token) >= vocab_size {
+            bail!("the tokenizer's mask token, {mask_token}, is past the model's vocabulary of {vocab_size}")
+        }
+        Ok(Some(Masking {
+            share: share.unwrap_or(MASK_SHARE),
+            mask_token,
+            special_tokens: tokenizer.special_ids().to_vec(),
+            vocabulary: vocab_size.min(tokenizer.vocabulary() as u64),
+        }))
+    }
+
+    pub fn encode(&self, row: Row) -> RowResult<Encoded> {
         let tokenizer = || self.tokenizer.as_ref().ok_or("the row needs a tokenizer");
-        let mut sample = match self.columns.read(record)? {
-            Row::Tokens(tokens) => self.unpadded(tokens)?,
-            Row::Chat(chat) => tokenizer()?.chat_sample(&chat)?,
-            Row::Text(text) => tokenizer()?.text_sample(&text)?,
+        let bert = || Bert::new(tokenizer()?, self.fit.max_length);
+        let one = |(sample, was_cut)| (vec![sample], was_cut);
+        let are_pairs = self.task() == Task::PreTraining && !matches!(row, Row::Tokens(_));
+        let (samples, was_cut) = match (row, self.task()) {
+            (Row::Tokens(tokens), _) => one(self.cut(self.unpadded(tokens)?, 0)),
+            (Row::Labelled { texts, label }, _) => {
+                let (sample, was_cut) = bert()?.sample(&texts)?;
+                one((Sample { class: Some(self.fit.classes.number(&label)?), ..sample }, was_cut))
+            }
+            (Row::Text(text) | Row::Paragraph(text), Task::PreTraining) => (bert()?.pairs(&text)?, false),
+            (Row::Paragraph(text), Task::MaskedWords) => (bert()?.windows(&text)?, false),
+            (Row::Text(text), Task::MaskedWords) => one(bert()?.sample(&[text])?),
+            (Row::Paragraph(text), _) => (self.pieces(tokenizer()?.text_sample(&text)?), false),
+            (Row::Text(text), _) => one(self.cut(tokenizer()?.text_sample(&text)?, 0)),
+            // A source or target keeps its EOS, as it does in transformers. A decoder-only row does not, or the model
+            // would learn to stop in mid-sentence.
+            (Row::Chat(chat), task) => {
+                one(self.cut(tokenizer()?.chat_sample(chat)?, usize::from(task == Task::SequenceToSequence)))
+            }
         };
-        self.check(&sample)?;
-        let was_cut = self.cut(&mut sample.input_ids) | self.cut(&mut sample.labels);
-        // Nothing comes before a decoder-only model's first token, so that one cannot be learned.
-        let has_target = sample.labels.iter().skip(usize::from(!self.encoder_decoder)).any(Option::is_some);
-        Ok(Encoded { sample, was_cut, has_target })
+        samples.iter().try_for_each(|sample| self.check(sample))?;
+        let has_target = samples.iter().any(|sample| self.has_target(sample));
+        Ok(Encoded { samples, are_pairs, was_cut, has_target })
+    }
+
+    fn learns_masked_words(&self) -> bool {
+        matches!(self.task(), Task::MaskedWords | Task::PreTraining)
+    }
+
+    fn can_mask(&self) -> bool {
+        self.learns_masked_words() && Tokenizer::exists(self.model)
+    }
+
+    fn open_tokenizer(&mut self) -> Result<&Tokenizer> {
+        match &mut self.tokenizer {
+            Some(tokenizer) => Ok(tokenizer),
+            none => Ok(none.insert(Tokenizer::open(self.model)?)),
+        }
+    }
+
+    fn has_target(&self, sample: &Sample) -> bool {
+        match &self.tokenizer {
+            Some(tokenizer) if self.task() == Task::MaskedWords && sample.labels.is_empty() => {
+                sample.input_ids.iter().any(|id| !tokenizer.special_ids().contains(id))
+            }
+            _ => self.task().targets(sample) > 0,
+        }
     }
 
     /// Removes what the attention mask hides: batches are padded afresh.
     fn unpadded(&self, tokens: Tokens) -> RowResult<Sample> {
-        let Tokens { input_ids, labels, attended, learned } = tokens;
-        let labels = if self.encoder_decoder {
-            labels.filter(|labels| !labels.is_empty()).ok_or("an encoder-decoder model needs its target in `labels`")?
-        } else {
-            let labels = labels.unwrap_or_else(|| input_ids.iter().copied().map(Some).collect());
-            if labels.len() != input_ids.len() {
-                return Err(format!(
-                    "`labels` has {} entries and `input_ids` {}: give each token its unshifted label, or -100",
-                    labels.len(),
-                    input_ids.len()
-                ));
+        let Tokens { input_ids, labels, token_types, label, attended, learned } = tokens;
+        let labels = match (self.task(), labels) {
+            (Task::SequenceToSequence, labels) => labels
+                .filter(|labels| !labels.is_empty())
+                .ok_or("an encoder-decoder model needs its target in `labels`")?,
+            (Task::Classification { .. }, _) => Vec::new(),
+            (Task::MaskedWords | Task::PreTraining, None) if self.tokenizer.is_some() => Vec::new(),
+            (Task::MaskedWords | Task::PreTraining, None) => {
+                return Err(
+                    "the row has no `labels`, and masking its words needs the model's tokenizer.json".to_owned()
+                );
             }
-            keep(labels.into_iter().zip(learned).map(|(label, learned)| label.filter(|_| learned)), &attended)
+            (_, labels) => {
+                let labels = labels.unwrap_or_else(|| input_ids.iter().copied().map(Some).collect());
+                if labels.len() != input_ids.len() {
+                    return Err(format!(
+                        "`labels` has {} entries and `input_ids` {}: give each token its unshifted label, or -100",
+                        labels.len(),
+                        input_ids.len()
+                    ));
+                }
+                keep(labels.into_iter().zip(learned).map(|(label, learned)| label.filter(|_| learned)), &attended)
+            }
         };
-        Ok(Sample::new(keep(input_ids.into_iter(), &attended), labels))
+        // As in transformers' language-model collators, only an encoder reads token types.
+        let has_types = !matches!(self.task(), Task::Causal | Task::SequenceToSequence);
+        Ok(Sample {
+            input_ids: keep(input_ids, &attended),
+            labels,
+            token_types: keep(token_types.filter(|_| has_types).unwrap_or_default(), &attended),
+            class: label.map(|label| self.fit.classes.number(&label)).transpose()?,
+        })
     }
 
     fn check(&self, sample: &Sample) -> RowResult<()> {
+        let Fit { vocab_size, token_types, .. } = self.fit;
         if sample.input_ids.is_empty() {
             return Err("the row has no tokens: remove it".to_owned());
         }
+        if let Some(kind) = sample.token_types.iter().find(|&&kind| u64::from(kind) >= token_types) {
+            return Err(format!("token type {kind} is past the {token_types} that the model has (`type_vocab_size`)"));
+        }
         let ids = sample.input_ids.iter().map(|&id| ("token id", id));
         let labels = sample.labels.iter().flatten().map(|&id| ("label", id));
-        match ids.chain(labels).find(|&(_, id)| u64::from(id) >= self.vocab_size) {
+        match ids.chain(labels).find(|&(_, id)| u64::from(id) >= vocab_size) {
             Some((kind, id)) => Err(format!(
-                "{kind} {id} is past the model's vocabulary of {}: use the tokenizer that belongs to the model",
-                self.vocab_size
+                "{kind} {id} is past the model's vocabulary of {vocab_size}: use the tokenizer that belongs to the model"
             )),
             None => Ok(()),
         }
     }
 
-    /// Returns whether anything was removed.
-    fn cut<T>(&self, tokens: &mut Vec<T>) -> bool {
-        let too_long = tokens.len() > self.max_length;
-        if too_long {
-            // A source or target that was tokenised here keeps its EOS, as it does in transformers. A decoder-only row
-            // does not, or the model would learn to stop in mid-sentence.
-            let kept_at_end = usize::from(self.encoder_decoder && self.tokenizer.is_some());
-            tokens.drain(self.max_length - kept_at_end..tokens.len() - kept_at_end);
+    /// The sample within the length limit, with its last `kept_at_end` tokens, and whether anything was removed.
+    fn cut(&self, mut sample: Sample, kept_at_end: usize) -> (Sample, bool) {
+        fn cut<T>(tokens: &mut Vec<T>, max_length: usize, kept_at_end: usize) -> bool {
+            tokens.len() > max_length && tokens.drain(max_length - kept_at_end..tokens.len() - kept_at_end).len() > 0
         }
-        too_long
+        let limit = self.fit.max_length;
+        let was_cut = cut(&mut sample.input_ids, limit, kept_at_end)
+            | cut(&mut sample.labels, limit, kept_at_end)
+            | cut(&mut sample.token_types, limit, kept_at_end);
+        (sample, was_cut)
+    }
+
+    /// A decoder's document in pieces within the length limit. A last token alone could not be learned.
+    fn pieces(&self, whole: Sample) -> Vec<Sample> {
+        let pieces = whole.input_ids.chunks(self.fit.max_length).zip(whole.labels.chunks(self.fit.max_length));
+        pieces
+            .filter(|(ids, _)| ids.len() > 1)
+            .map(|(ids, labels)| Sample::new(ids.to_vec(), labels.to_vec()))
+            .collect()
     }
 }
 
-fn keep<T>(items: impl Iterator<Item = T>, mask: &[bool]) -> Vec<T> {
-    items.zip(mask).filter_map(|(item, &kept)| kept.then_some(item)).collect()
+fn keep<T>(items: impl IntoIterator<Item = T>, mask: &[bool]) -> Vec<T> {
+    items.into_iter().zip(mask).filter_map(|(item, &kept)| kept.then_some(item)).collect()
 }

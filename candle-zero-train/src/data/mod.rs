@@ -1,25 +1,43 @@
-//! From a user's file to token ids and labels.
+//! From a user's files to token ids and labels.
 //!
 //! | Module | Its job |
 //! | --- | --- |
-//! | `jsonl` | Splits a file into records |
+//! | `read` | Splits a file into records |
 //! | `columns` | Decides what the columns mean, and makes a `Row` of each record |
-//! | `row` | What a row can be, and the checks on its values |
+//! | `row`, `chat` | What a row can be, and the checks on its values |
 //! | `tokenizer` | Makes tokens and labels of text; `template` renders chats and `answers` finds their answers |
-//! | `encoder` | Makes a row into a sample that fits the model |
-//! | `dataset` | Runs those steps and keeps the samples |
+//! | `bert` | BERT's inputs; `masking` hides words, `sentences` makes pairs and `classes` numbers the labels |
+//! | `encoder` | Makes a row into samples that fit the model |
+//! | `loader` | Runs those steps, unless the `cache` has their result |
+//! | `store` | The samples' bytes, in memory or in a file that is `mapped` |
+//! | `dataset` | The samples, or a share of them; `preview` shows one |
 
 mod answers;
+mod bert;
+mod cache;
+mod chat;
+mod classes;
 mod columns;
 mod dataset;
 mod encoder;
-mod jsonl;
+mod loader;
+mod mapped;
+mod masking;
+mod options;
+mod preview;
+mod read;
 mod row;
+mod sentences;
+mod store;
 mod template;
 mod tojson;
 mod tokenizer;
 
-pub use dataset::{DataOptions, Dataset};
+pub use classes::class_names;
+pub use dataset::Dataset;
+pub(crate) use loader::training_and_evaluation;
+pub use options::DataOptions;
+pub use store::RowCounts;
 pub use tokenizer::Tokenizer;
 
 /// One row of a file: its values by column name.
@@ -28,7 +46,11 @@ type Record = serde_json::Map<String, serde_json::Value>;
 /// The outcome of a step that sees one row. The error is a sentence, to which the caller adds the file and line.
 type RowResult<T> = Result<T, String>;
 
-/// Whether the model reads a source and writes a separate target.
-fn is_encoder_decoder(config: &serde_json::Value) -> bool {
-    config["is_encoder_decoder"] == true || config["model_type"] == "t5"
+/// Users' names for a message, which must stay short and not act on the terminal.
+fn listed(mut names: impl Iterator<Item = impl AsRef<str>>) -> String {
+    const SHOWN: usize = 30;
+    const LETTERS: usize = 60;
+    let quoted = |name: &str| format!("`{}`", name.chars().take(LETTERS).collect::<String>().escape_debug());
+    let shown: Vec<_> = names.by_ref().take(SHOWN).map(|name| quoted(name.as_ref())).collect();
+    shown.join(", ") + if names.next().is_some() { " and more" } else { "" }
 }

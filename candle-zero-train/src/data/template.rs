@@ -80,9 +80,14 @@ impl Template {
         Ok(Self { environment })
     }
 
-    /// Whether the template can write a message's `tool_calls` at all.
-    pub fn knows_tool_calls(&self) -> bool {
-        self.environment.get_template(NAME).is_ok_and(|template| template.source().contains("tool_calls"))
+    /// A template cannot write a variable or a key that its source does not name.
+    pub fn mentions(&self, text: &str) -> bool {
+        self.environment.get_template(NAME).is_ok_and(|template| template.source().contains(text))
+    }
+
+    /// Whether the template looks `key` up in an object, rather than having it in its prose or its own variables.
+    pub fn reads_key(&self, key: &str) -> bool {
+        [format!(".{key} "), format!("'{key}'"), format!("\"{key}\"")].iter().any(|text| self.mentions(text))
     }
 
     pub fn render(&self, messages: &[Value], tools: &Value, add_generation_prompt: bool) -> RowResult<Rendered> {

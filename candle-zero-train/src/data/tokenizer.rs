@@ -4,18 +4,25 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use candle_core::{Error, Result, bail};
-use candle_zero_models::{ModelFolder, Sample};
+use candle_zero_models::{ModelFolder, Sample, Task};
 use serde_json::Value;
 
+use super::RowResult;
 use super::answers::ChatFormat;
-use super::row::Chat;
+use super::chat::Chat;
 use super::template::Template;
-use super::{RowResult, is_encoder_decoder};
+
+/// All that a tokenizer and its template are read from, besides the model's stop tokens.
+pub(super) const FILES: [&str; 4] =
+    ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
 
 /// A model's tokenizer, with its chat template if it has one.
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     chat: Option<ChatFormat>,
+    /// The text of `bos_token`, `eos_token` and their like.
+    named: BTreeMap<String, String>,
+    special_ids: Vec<u32>,
     eos: Option<u32>,
     stop_tokens: Vec<u32>,
     encoder_decoder: bool,
@@ -25,7 +32,7 @@ impl Tokenizer {
     /// Reads `tokenizer.json` and the files beside it. Truncation and padding stored there are switched off.
     pub fn open(model: &ModelFolder) -> Result<Self> {
         let file = model.path().join("tokenizer.json");
-        if !file.is_file() {
+        if !Self::exists(model) {
             bail!(
                 "{0} has no tokenizer.json. Copy it from the model's source, or convert an older tokenizer in Python \
                  with `transformers.AutoTokenizer.from_pretrained(\"{0}\").save_pretrained(\"{0}\")`. Only rows of \
@@ -39,9 +46,11 @@ impl Tokenizer {
 
         let config = model.json("tokenizer_config.json")?.unwrap_or_default();
         let named = named_tokens(&[&model.json("special_tokens_map.json")?.unwrap_or_default(), &config]);
-        let encoder_decoder = is_encoder_decoder(model.config());
+        let encoder_decoder = Task::of(model.config())? == Task::SequenceToSequence;
         let template = if encoder_decoder { None } else { Template::open(model, &config, &named)? };
-        let chat = template.map(|template| ChatFormat::new(template, special_tokens(&inner)));
+        let special = special_tokens(&inner);
+        let special_ids = special.iter().filter_map(|token| inner.token_to_id(token)).collect();
+        let chat = template.map(|template| ChatFormat::new(template, special));
 
         let mut stop_tokens = model.stop_tokens()?;
         let own_eos = named.get("eos_token").and_then(|token| inner.token_to_id(token));
@@ -52,7 +61,7 @@ impl Tokenizer {
                 stop_tokens.push(token);
             }
         }
-        Ok(Self { inner, chat, eos, stop_tokens, encoder_decoder })
+        Ok(Self { inner, chat, named, special_ids, eos, stop_tokens, encoder_decoder })
     }
 
     /// The ids that ask for an answer to `text`, exactly as a training row begins.
@@ -78,6 +87,30 @@ impl Tokenizer {
         &self.stop_tokens
     }
 
+    pub(super) fn exists(model: &ModelFolder) -> bool {
+        model.path().join("tokenizer.json").is_file()
+    }
+
+    /// The text of `ids`, with special tokens.
+    pub(super) fn spelled(&self, ids: &[u32]) -> Result<String> {
+        self.inner.decode(ids, false).map_err(Error::msg)
+    }
+
+    /// The token with a role such as `mask_token`. Older folders leave it to their class, whose choice is `usual`.
+    pub(super) fn named(&self, role: &str, usual: &str) -> RowResult<u32> {
+        let token = self.named.get(role).map_or(usual, String::as_str);
+        (self.inner.token_to_id(token))
+            .ok_or_else(|| format!("the tokenizer has no {token}: set `{role}` in tokenizer_config.json"))
+    }
+
+    pub(super) fn special_ids(&self) -> &[u32] {
+        &self.special_ids
+    }
+
+    pub(super) fn vocabulary(&self) -> usize {
+        self.inner.get_vocab_size(true)
+    }
+
     pub(super) fn has_chat_template(&self) -> bool {
         self.chat.is_some()
     }
@@ -94,7 +127,7 @@ impl Tokenizer {
     }
 
     /// A chat, of which the answers are learned.
-    pub(super) fn chat_sample(&self, chat: &Chat) -> RowResult<Sample> {
+    pub(super) fn chat_sample(&self, chat: Chat) -> RowResult<Sample> {
         if let Some(format) = &self.chat {
             let (text, answers) = format.render(chat)?;
             return Ok(label(&self.encode(&text, false)?, &answers));
@@ -120,13 +153,13 @@ impl Tokenizer {
         self.end(self.plain(&format!("{prompt}{gap}{answer}"), prompt.len())?)
     }
 
-    fn encode(&self, text: &str, add_special_tokens: bool) -> RowResult<tokenizers::Encoding> {
+    pub(super) fn encode(&self, text: &str, add_special_tokens: bool) -> RowResult<tokenizers::Encoding> {
         self.inner.encode(text, add_special_tokens).map_err(|error| format!("the tokenizer fails: {error}"))
     }
 
-    /// The ids of a rendered template, which writes its own special tokens.
-    fn ids(&self, rendered: &str) -> RowResult<Vec<u32>> {
-        Ok(self.encode(rendered, false)?.get_ids().to_vec())
+    /// The ids of `text` alone: a rendered template, for one, writes its own special tokens.
+    pub(super) fn ids(&self, text: &str) -> RowResult<Vec<u32>> {
+        Ok(self.encode(text, false)?.get_ids().to_vec())
     }
 
     /// `text` after the tokenizer's BOS, if it adds one, with labels from byte `learn_from` on. No EOS is added.

@@ -192,7 +192,7 @@ fn a_chat_that_cannot_be_used_is_refused() {
     for (row, words) in [
         (chat(&[("user", "a"), ("user", "b")]), "line 1: the model's chat template refuses this chat"),
         (chat(&[("user", "a"), ("user", "b")]), "roles must alternate"),
-        (chat(&[("user", "a"), ("gpt", "b")]), "message 2 of `messages`: its `role` is \"gpt\""),
+        (chat(&[("user", "a"), ("critic", "b")]), "message 2 of `messages`: its `role` is \"critic\""),
         (chat(&[("user", "a")]), "no row has anything to learn"),
         (chat(&[]), "must be a list of messages, but it is empty"),
         (chat(&[("user", ""); 2049]), "limit of 2048 messages"),

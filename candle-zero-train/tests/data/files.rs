@@ -16,6 +16,7 @@ fn byte_order_marks_line_ends_and_blank_lines_change_nothing() {
     for text in [
         format!("\u{feff}{ROW}\n{ROW}"),
         format!("\u{feff}{ROW}\r\n\u{feff}{ROW}\r\n"),
+        format!("{ROW}\r{ROW}\r"),
         format!("\n \t\r\n{ROW}\n\n  {ROW}  \n\n"),
     ] {
         assert_eq!(model.load(text).unwrap(), clean);
@@ -29,19 +30,18 @@ fn a_file_that_is_not_json_lines_is_refused_with_its_line() {
     for (text, words) in [
         (String::new(), "rows.jsonl is empty"),
         ("\u{feff}\r\n \n".to_owned(), "rows.jsonl is empty"),
-        (format!("[\n{ROW}\n]"), "line 1: this is a JSON array"),
-        ("question,answer\na,b".to_owned(), "line 1: this is not a JSON object (is the file CSV"),
+        ("question,answer\na,b".to_owned(), "A table's name must end in .csv"),
         ("{\n\"text\": \"a\"\n}".to_owned(), "line 1: the row is cut short or goes on in the next line"),
         (format!("{ROW}\n\n{{'question': 1}}\nworse"), "line 3: invalid JSON at column 2"),
-        (format!("{ROW}\n{{\"question\": \"a\"}}"), "line 2: `answer` is missing, though the first row has it"),
+        (format!("{ROW}\n{{\"question\": \"a\"}}"), "line 2: `answer` is missing, and every row needs it"),
         (r#"{"question": "a", "answer": null}"#.to_owned(), "line 1: `answer` is null"),
         (r#"{"question": "a", "answer": ["b"]}"#.to_owned(), "line 1: `answer` must be text, but it is a list"),
         (r#"{"en": "a", "fr": "b"}"#.to_owned(), "are `en`, `fr`: name the two to train on with --prompt-column and"),
-        (format!("{ROW}\r{ROW}\r"), "line 1: the rows are separated by carriage returns"),
+        (format!("My rows\n{ROW}"), "with no title or comment"),
         (nested, "line 1: the row reaches the limit of 128 levels"),
         (format!("{ROW}\n{}", "x".repeat(17 << 20)), "line 2: the row is longer than the limit of 16 MiB"),
     ] {
-        assert_refused(model.load(text), words);
+        assert_refused(model.load_with(text, &model.own_cache()), words);
     }
     assert_refused(model.load(b"{\"text\": \"caf\xe9\"}"), "line 1: this is not UTF-8");
     let absent = Dataset::load(Path::new("absent.jsonl"), &model.folder(), &DataOptions::default());
@@ -53,8 +53,9 @@ fn a_long_file_keeps_its_order_and_its_line_numbers() {
     let model = Model::new("llama");
     let filler = "x".repeat(100_000);
     let text: String = (0..100).map(|id| format!("{{\"input_ids\": [0, {id}], \"note\": \"{filler}\"}}\n")).collect();
-    assert!(model.load(&text).unwrap().iter().map(|sample| sample.input_ids[1]).eq(0..100));
-    assert_refused(model.load(text + "}"), "line 101");
+    let load = |text: &str| model.load_with(text, &model.own_cache());
+    assert!(load(&text).unwrap().iter().map(|sample| sample.input_ids[1]).eq(0..100));
+    assert_refused(load(&(text + "}")), "line 101");
 }
 
 #[test]

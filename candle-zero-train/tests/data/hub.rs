@@ -5,7 +5,8 @@ use std::path::Path;
 use candle_zero_models::ModelFolder;
 use candle_zero_train::{DataOptions, Dataset, Tokenizer};
 
-use crate::model::{max_length, samples};
+use crate::model::{Model, max_length, samples};
+use crate::recorded::{expected, recorded};
 
 const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
@@ -48,4 +49,35 @@ fn smollm2_is_asked_as_it_is_trained() {
     let answer: Vec<_> = sample.labels.into_iter().flatten().collect();
     assert_eq!(tokenizer.stop_tokens(), &answer[answer.len() - 1..]);
     assert!(tokenizer.decode(&answer).unwrap().ends_with("nary a peg leg among 'em!"));
+}
+
+#[test]
+#[ignore = "downloads SmolLM2's and SmolLM3's tokenizers"]
+fn chats_of_several_turns_match_transformers() {
+    let chats = std::fs::read_to_string(recorded("chats.jsonl")).unwrap();
+    let without_calls: Vec<_> = chats.lines().filter(|chat| !chat.contains("tool_calls")).collect();
+    for (name, id) in [("smollm2", SMOLLM2), ("smollm3", "HuggingFaceTB/SmolLM3-3B")] {
+        let (source, mut model) = (ModelFolder::open(id, false).unwrap(), Model::new("llama"));
+        source.copy_companions(model.folder().path()).unwrap();
+        if let Ok(template) = std::fs::read_to_string(model.path("chat_template.jinja")) {
+            let undated = template.replace("strftime_now(\"%d %B %Y\")", "\"1 May 2025\"");
+            model = model.with_file("chat_template.jinja", undated);
+        }
+        let model = model.with_file("config.json", source.config().to_string());
+        assert_eq!(model.load(without_calls.join("\n")).unwrap(), expected(name), "{name}");
+    }
+}
+
+#[test]
+#[ignore = "downloads BERT's tokenizer"]
+fn berts_pairs_are_cut_as_in_transformers() {
+    let model = Model::new("bert").with_key("config.json", "vocab_size", 30522.into()).with_key(
+        "config.json",
+        "architectures",
+        vec!["BertForSequenceClassification"].into(),
+    );
+    ModelFolder::open("google-bert/bert-base-uncased", false).unwrap().copy_companions(model.folder().path()).unwrap();
+    let mut found = samples(&Dataset::load(&recorded("pairs.jsonl"), &model.folder(), &max_length(16)).unwrap());
+    assert!(found.iter_mut().map(|sample| sample.class.take().unwrap()).eq([0, 1, 1, 0, 0]));
+    assert_eq!(found, expected("bert"));
 }

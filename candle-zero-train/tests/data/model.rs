@@ -2,6 +2,7 @@
 
 use std::fmt::Debug;
 use std::fs;
+use std::path::{Path, PathBuf};
 
 use candle_core::Result;
 use candle_zero_models::{ModelFolder, Sample};
@@ -40,6 +41,23 @@ pub fn marked(sample: &Sample) -> String {
 pub fn spelled(ids: &[u32]) -> String {
     let vocabulary = vocabulary();
     ids.iter().map(|&id| vocabulary[id as usize].as_str()).collect()
+}
+
+pub fn sample(input_ids: &[u32], labels: &[i64]) -> Sample {
+    Sample::new(input_ids.to_vec(), labels.iter().map(|&label| label.try_into().ok()).collect())
+}
+
+/// The samples that a file of tokens spells out.
+pub fn written(file: &Path) -> Vec<Sample> {
+    let of_line = |line: &str| {
+        let row: Value = serde_json::from_str(line).unwrap();
+        let list =
+            |key: &str| serde_json::from_value::<Option<Vec<i64>>>(row[key].clone()).unwrap().unwrap_or_default();
+        let ids = |key: &str| list(key).into_iter().map(|id| id as u32).collect::<Vec<_>>();
+        let class = row["label"].as_u64().or(row["next_sentence_label"].as_u64()).map(|class| class as u32);
+        Sample { token_types: ids("token_type_ids"), class, ..sample(&ids("input_ids"), &list("labels")) }
+    };
+    fs::read_to_string(file).unwrap().lines().map(of_line).collect()
 }
 
 pub fn samples(dataset: &Dataset) -> Vec<Sample> {
@@ -129,10 +147,27 @@ impl Model {
         Tokenizer::open(&self.folder()).unwrap()
     }
 
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    /// The dataset of a file with this name and these contents.
+    pub fn dataset(&self, name: &str, contents: impl AsRef<[u8]>, options: &DataOptions) -> Result<Dataset> {
+        fs::write(self.path(name), contents).unwrap();
+        Dataset::load(&self.path(name), &self.folder(), options)
+    }
+
+    pub fn load_named(&self, name: &str, contents: impl AsRef<[u8]>) -> Result<Vec<Sample>> {
+        self.dataset(name, contents, &DataOptions::default()).map(|dataset| samples(&dataset))
+    }
+
     pub fn load_with(&self, contents: impl AsRef<[u8]>, options: &DataOptions) -> Result<Vec<Sample>> {
-        let file = self.dir.path().join("rows.jsonl");
-        fs::write(&file, contents).unwrap();
-        Dataset::load(&file, &self.folder(), options).map(|dataset| samples(&dataset))
+        self.dataset("rows.jsonl", contents, options).map(|dataset| samples(&dataset))
+    }
+
+    /// Large files would otherwise leave their tokens in the user's own cache.
+    pub fn own_cache(&self) -> DataOptions {
+        DataOptions { cache_dir: Some(self.path("cache")), ..DataOptions::default() }
     }
 
     pub fn load(&self, contents: impl AsRef<[u8]>) -> Result<Vec<Sample>> {

@@ -11,7 +11,11 @@ fn source_and_target(sample: &Sample) -> [String; 2] {
 }
 
 fn columns(prompt: Option<&str>, response: Option<&str>) -> DataOptions {
-    DataOptions { prompt_column: prompt.map(Into::into), response_column: response.map(Into::into), max_length: None }
+    DataOptions {
+        prompt_column: prompt.map(Into::into),
+        response_column: response.map(Into::into),
+        ..DataOptions::default()
+    }
 }
 
 #[test]
@@ -67,6 +71,8 @@ fn named_columns_win_and_doubtful_ones_are_not_guessed() {
     assert_refused(load(None, None), "`answer` or `solution` could be meant: choose with --response-column");
     assert_refused(load(Some("de"), Some("fr")), "--prompt-column names `de`, but the row's columns are `En`, `fr`");
     assert_refused(load(Some("fr"), Some("fr")), "both name `fr`");
+    let text = DataOptions { text_columns: vec!["FR".to_owned()], ..DataOptions::default() };
+    assert_eq!(marked(&model.load_with(&row, &text).unwrap()[0]), "«<s>b</s>»");
 }
 
 #[test]

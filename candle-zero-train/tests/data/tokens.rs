@@ -1,55 +1,22 @@
 //! Rows that are already tokens.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex};
 
-use candle_zero_models::{ModelFolder, Sample};
+use candle_zero_models::ModelFolder;
 use candle_zero_train::{DataOptions, Dataset};
 use serde_json::{Value, json};
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Level, Metadata, Subscriber};
 
-use crate::model::{Model, assert_refused, max_length, samples};
-
-fn sample(input_ids: &[u32], labels: &[i64]) -> Sample {
-    Sample::new(input_ids.to_vec(), labels.iter().map(|&label| label.try_into().ok()).collect())
-}
-
-/// Collects the warnings of one thread.
-#[derive(Clone, Default)]
-struct Warnings(Arc<Mutex<Vec<String>>>);
-
-impl Subscriber for Warnings {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        *metadata.level() == Level::WARN
-    }
-    fn event(&self, event: &Event<'_>) {
-        event.record(&mut |_: &tracing::field::Field, value: &dyn std::fmt::Debug| {
-            self.0.lock().unwrap().push(format!("{value:?}"));
-        });
-    }
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-    fn enter(&self, _: &Id) {}
-    fn exit(&self, _: &Id) {}
-}
+use crate::model::{Model, assert_refused, max_length, sample, samples, written};
+use crate::notices::notices;
 
 #[test]
 fn the_reference_cases_are_read_as_written() {
     let cases = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/reference/cases");
-    for case in ["llama", "llama_tied", "t5", "t5_gated", "gpt2", "rwkv"].map(|case| cases.join(case)) {
+    let names = ["llama", "llama_tied", "t5", "t5_gated", "gpt2", "rwkv", "bert_pretraining", "bert_classify"];
+    for case in names.map(|case| cases.join(case)) {
         let model = ModelFolder::open(case.to_str().unwrap(), true).unwrap();
         let file = case.join("train.jsonl");
-        let written = |line: &str| {
-            let row: Value = serde_json::from_str(line).unwrap();
-            let ids: Vec<u32> = serde_json::from_value(row["input_ids"].clone()).unwrap();
-            sample(&ids, &serde_json::from_value::<Vec<i64>>(row["labels"].clone()).unwrap())
-        };
-        let expected: Vec<_> = std::fs::read_to_string(&file).unwrap().lines().map(written).collect();
-        assert_eq!(samples(&Dataset::load(&file, &model, &DataOptions::default()).unwrap()), expected);
+        assert_eq!(samples(&Dataset::load(&file, &model, &DataOptions::default()).unwrap()), written(&file));
     }
 }
 
@@ -68,16 +35,12 @@ fn masks_are_honoured() {
 fn rows_are_cut_to_the_limit_and_one_notice_counts_them() {
     let rows = "{\"input_ids\": [2, 3, 4, 5]}\n{\"input_ids\": [2, 3, 4, 5], \"labels\": [2, -100, -100, 5]}\n{\"input_ids\": [2, 3]}";
     let model = Model::new("llama").with_key("config.json", "max_position_embeddings", 3.into());
-    let warnings = Warnings::default();
-    // tracing decides once, on whichever thread gets there first, whether anyone listens to a call site. It asks
-    // every subscriber only while there are several.
-    let _second = tracing::Dispatch::new(Warnings::default());
-    let loaded = tracing::subscriber::with_default(warnings.clone(), || model.load(rows)).unwrap();
+    let (loaded, said) = notices(|| model.load(rows).unwrap());
     assert_eq!(
         loaded,
         [sample(&[2, 3, 4], &[2, 3, 4]), sample(&[2, 3, 4], &[2, -100, -100]), sample(&[2, 3], &[2, 3])]
     );
-    let warnings = warnings.0.lock().unwrap();
+    let warnings: Vec<_> = said.lines().filter(|line| line.starts_with("WARN")).collect();
     assert_eq!(warnings.len(), 1);
     assert!(warnings[0].ends_with("2 of 3 rows were cut to 3 tokens (--max-length), and 1 have nothing to learn"));
 

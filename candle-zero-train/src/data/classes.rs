@@ -1,0 +1,92 @@
+//! A classifier's labels: their names in the data, and their numbers in the model.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use candle_core::{Result, bail};
+use candle_zero_models::Task;
+use serde_json::Value;
+
+use super::columns::Columns;
+use super::read::{Files, Reader};
+use super::{DataOptions, RowResult, listed, row};
+
+/// More distinct labels than this are ids or text.
+const MAX_CLASSES: usize = 10_000;
+
+/// The distinct labels in the data of a classifier: whole numbers in their order, and then names in the alphabet's.
+/// Names that differ only in letter case are one.
+pub fn class_names(paths: &[impl AsRef<Path>], options: &DataOptions) -> Result<Vec<String>> {
+    let files = Files::list(paths)?;
+    if let Some(stream) = files.stream() {
+        bail!("{} can be read only once: name the classes with --labels", stream.display())
+    }
+    let mut names = BTreeMap::new();
+    for file in files.iter() {
+        let reader = Reader::open(file)?;
+        let columns = reader.columns(|first| Columns::choose(first, options, Task::Classification { classes: 2 }))?;
+        reader.for_each(
+            |record| columns.label(record),
+            |name| {
+                if let Some(name) = name {
+                    names.entry((name.parse().unwrap_or(i64::MAX), name.to_lowercase())).or_insert(name);
+                }
+                if names.len() > MAX_CLASSES {
+                    bail!("{files} has more than the limit of {MAX_CLASSES} classes: is --label-column right?")
+                }
+                Ok(())
+            },
+        )?;
+    }
+    if names.len() < 2 {
+        bail!("{files}: a classifier needs at least 2 classes, but every label is {}", listed(names.values()))
+    }
+    Ok(names.into_values().collect())
+}
+
+/// A label as text, which is the same for `1`, `1.0` and `" 1"`.
+pub(super) fn label(column: &str, value: &Value) -> RowResult<String> {
+    let text = row::text(column, value)?;
+    match (text.trim(), text.trim().parse::<f64>().ok().filter(|number| number.is_finite())) {
+        ("", _) => Err(format!("`{column}` is empty: fill it in or remove the row")),
+        (_, Some(number)) if number.fract() == 0.0 => Ok((number as i64).to_string()),
+        (name, Some(_)) if value.is_number() => {
+            Err(format!("`{column}` is {name}, but a class is a name or a whole number: regression cannot be trained"))
+        }
+        (name, _) => Ok(name.to_owned()),
+    }
+}
+
+/// The names of a model's classes, by number.
+#[derive(Debug)]
+pub(super) struct Classes(pub Vec<String>);
+
+impl Classes {
+    pub fn of(config: &Value, task: Task) -> Self {
+        let name = |class: usize| match (task, config["id2label"][class.to_string()].as_str()) {
+            (Task::PreTraining, _) => ["follows", "random"][class].to_owned(),
+            (_, name) => name.map_or_else(|| format!("LABEL_{class}"), str::to_owned),
+        };
+        Self((0..task.classes().unwrap_or(0)).map(name).collect())
+    }
+
+    /// The class with this name or, unless some classes are named by numbers, with this number.
+    pub fn number(&self, label: &str) -> RowResult<u32> {
+        let names = || self.0.iter().map(|name| name.trim());
+        let lowercase = label.to_lowercase();
+        let by_number = names().all(|name| name.parse::<i64>().is_err());
+        (names().position(|name| name == label))
+            .or_else(|| label.parse().ok().filter(|&number: &usize| by_number && number < self.0.len()))
+            .or_else(|| names().position(|name| name.to_lowercase() == lowercase))
+            .map(|number| number as u32)
+            .ok_or_else(|| {
+                format!(
+                    "the label {} is none of the model's {} classes, which are {}{}",
+                    listed([label].iter()),
+                    self.0.len(),
+                    listed(names()),
+                    if by_number { " and count from 0" } else { "" }
+                )
+            })
+    }
+}

@@ -1,0 +1,90 @@
+//! One sample as the model sees it, for a person to check.
+
+use candle_core::{Error, Result};
+use candle_zero_models::{ModelFolder, Task};
+
+use super::classes::Classes;
+use super::{Dataset, Tokenizer};
+
+/// Of a longer run of learned or of unlearned text, only the two ends are shown.
+const LONGEST_RUN: usize = 2000;
+
+impl Dataset {
+    /// The first sample that has something to learn, as text or, if `model` has no tokenizer, as ids.
+    ///
+    /// What is learned stands ⟦between these⟧. A masked word is shown with its label, as ⟦`[MASK]` → word⟧, and a
+    /// target or a class comes after an arrow on a line of its own. Control characters other than the line feed are
+    /// escaped, so the text is safe to print.
+    pub fn preview(&self, model: &ModelFolder) -> Result<String> {
+        let task = Task::of(model.config())?;
+        let sample = self.first_to_learn(task).ok_or_else(|| Error::msg("no sample has anything to learn"))?;
+        let spelling = Spelling(Tokenizer::exists(model).then(|| Tokenizer::open(model)).transpose()?);
+        let (ids, labels) = (&sample.input_ids, &sample.labels);
+        let mut text = match task {
+            Task::Classification { .. } => spelling.marked(ids, &[])?,
+            Task::SequenceToSequence => {
+                let target: Vec<_> = labels.iter().flatten().copied().collect();
+                format!("{}\n→ ⟦{}⟧", spelling.marked(ids, &[])?, spelling.marked(&target, &[])?)
+            }
+            // Nothing comes before the first token to predict it from.
+            Task::Causal => spelling.marked(ids, &[&[None], &labels[1..]].concat())?,
+            Task::MaskedWords | Task::PreTraining => spelling.marked(ids, labels)?,
+        };
+        if let Some(name) =
+            sample.class.and_then(|class| Classes::of(model.config(), task).0.get(class as usize).cloned())
+        {
+            text += &format!("\n→ ⟦{name}⟧");
+        }
+        Ok(inert(&text))
+    }
+}
+
+struct Spelling(Option<Tokenizer>);
+
+impl Spelling {
+    fn text(&self, ids: &[u32]) -> Result<String> {
+        match &self.0 {
+            Some(tokenizer) => tokenizer.spelled(ids),
+            None => Ok(ids.iter().map(u32::to_string).collect::<Vec<_>>().join(" ")),
+        }
+    }
+
+    /// `ids` with each run of labelled tokens marked, and with its labels if they are other tokens.
+    fn marked(&self, ids: &[u32], labels: &[Option<u32>]) -> Result<String> {
+        let label = |place: usize| labels.get(place).copied().flatten();
+        let places: Vec<_> = (0..ids.len()).collect();
+        let mut text = String::new();
+        for run in places.chunk_by(|&one, &next| label(one).is_some() == label(next).is_some()) {
+            let (start, end) = (run[0], run[0] + run.len());
+            // Whether a token begins with a space depends on there being one before it.
+            let before = start.saturating_sub(1);
+            let shown = match self.text(&ids[before..end])?.strip_prefix(&self.text(&ids[before..start])?) {
+                Some(shown) => shortened(shown),
+                None => shortened(&self.text(&ids[start..end])?),
+            };
+            let wanted: Vec<_> = (start..end).filter_map(label).collect();
+            text += &match &wanted[..] {
+                [] => shown,
+                wanted if wanted == &ids[start..end] => format!("⟦{shown}⟧"),
+                wanted => format!("⟦{shown} → {}⟧", shortened(&self.text(wanted)?)),
+            };
+        }
+        Ok(text)
+    }
+}
+
+fn shortened(text: &str) -> String {
+    if text.len() <= LONGEST_RUN {
+        return text.to_owned();
+    }
+    let (head, tail) =
+        (text.floor_char_boundary(LONGEST_RUN / 2), text.ceil_char_boundary(text.len() - LONGEST_RUN / 2));
+    format!("{} … ({} more characters) … {}", &text[..head], text[head..tail].chars().count(), &text[tail..])
+}
+
+/// Escapes what a terminal would act on: control characters, and those that turn the direction of writing.
+fn inert(text: &str) -> String {
+    let acts =
+        |c: char| (c.is_control() && c != '\n') || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().map(|c| if acts(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+}

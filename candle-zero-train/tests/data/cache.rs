@@ -1,0 +1,97 @@
+//! Tokens that are kept on disk.
+
+use std::fs;
+use std::path::PathBuf;
+
+use candle_zero_train::{DataOptions, Dataset};
+
+use crate::model::{Model, assert_refused, samples};
+use crate::notices::notices;
+
+const ROWS: &str = "{\"question\": \"a\", \"answer\": \"b\", \"note\": \"c\"}\n{\"question\": \"long\", \"answer\": \"er\", \"note\": \"d\"}\n";
+const HIT: &str = "using the cached tokens";
+
+fn cached(model: &Model) -> Vec<PathBuf> {
+    fs::read_dir(model.path("cache")).unwrap().map(|entry| entry.unwrap().path()).collect()
+}
+
+#[test]
+fn a_second_load_skips_tokenising_and_says_the_same() {
+    let model = Model::decoder();
+    let options = DataOptions { max_length: Some(6), ..model.own_cache() };
+    let plain = model.dataset("a.jsonl", ROWS, &DataOptions { cache_dir: None, ..options.clone() }).unwrap();
+    for (name, is_hit) in [("a.jsonl", false), ("a.jsonl", true), ("renamed.jsonl", true)] {
+        let (dataset, said) = notices(|| model.dataset(name, ROWS, &options).unwrap());
+        assert_eq!((said.contains(HIT), said.contains("reading `question`")), (is_hit, !is_hit), "{said}");
+        assert!(said.contains("1 of 2 rows were cut to 6 tokens"), "{said}");
+        assert_eq!((samples(&dataset), dataset.fingerprint()), (samples(&plain), plain.fingerprint()));
+        assert_eq!(cached(&model).len(), 1);
+    }
+}
+
+#[test]
+fn whatever_changes_the_tokens_changes_the_key() {
+    let cache = tempfile::tempdir().unwrap();
+    let (plain, decoder) = (DataOptions::default, Model::decoder);
+    let template = |text: &str| format!("{{% for m in messages %}}{text}{{{{ m.content }}}}{{% endfor %}}");
+    let mut seen = Vec::new();
+    for (model, name, rows, options) in [
+        (decoder(), "a.jsonl", ROWS.to_owned(), plain()),
+        (decoder(), "a.jsonl", ROWS.replace("long", "lung"), plain()),
+        (decoder(), "a.txt", ROWS.to_owned(), plain()),
+        (decoder(), "a.jsonl", ROWS.to_owned(), DataOptions { max_length: Some(5), ..plain() }),
+        (decoder(), "a.jsonl", ROWS.to_owned(), DataOptions { response_column: Some("note".to_owned()), ..plain() }),
+        (decoder().with_key("config.json", "n_positions", 4.into()), "a.jsonl", ROWS.to_owned(), plain()),
+        (decoder().with_key("config.json", "model_type", "t5".into()), "a.jsonl", ROWS.to_owned(), plain()),
+        (decoder().with_tokenizer(&["$A"]), "a.jsonl", ROWS.to_owned(), plain()),
+        (decoder().with_template(&template("1")), "a.jsonl", ROWS.to_owned(), plain()),
+        (decoder().with_file("chat_template.jinja", template("2")), "a.jsonl", ROWS.to_owned(), plain()),
+    ] {
+        let load = |options| samples(&model.dataset(name, &rows, options).unwrap());
+        let (expected, through_cache) =
+            (load(&options), DataOptions { cache_dir: Some(cache.path().into()), ..options.clone() });
+        assert_eq!(load(&through_cache), expected);
+        assert!(!seen.contains(&expected));
+        seen.push(expected);
+    }
+}
+
+#[test]
+fn a_damaged_cache_is_made_again_and_leftovers_go() {
+    let model = Model::decoder();
+    let expected = model.load_with(ROWS, &model.own_cache()).unwrap();
+    let file = cached(&model).remove(0);
+    let whole = fs::read(&file).unwrap();
+    let flipped = |place: usize| [&whole[..place], &[whole[place] ^ 1], &whole[place + 1..]].concat();
+    let damages = (0..whole.len()).step_by(13).chain([whole.len() - 1]).map(flipped);
+    for damaged in damages.chain([Vec::new(), whole[..whole.len() - 4].to_vec(), [&whole[..], b"x"].concat()]) {
+        fs::write(&file, damaged).unwrap();
+        fs::write(file.with_extension("killed.part"), "").unwrap();
+        let (found, said) = notices(|| model.load_with(ROWS, &model.own_cache()).unwrap());
+        assert!(found == expected && said.contains("is damaged"), "{said}");
+        assert!(cached(&model) == [file.clone()] && fs::read(&file).unwrap() == whole);
+    }
+}
+
+#[test]
+fn loads_that_start_together_tokenise_once() {
+    let model = Model::decoder().with_file("a.jsonl", ROWS.repeat(200));
+    let start = std::sync::Barrier::new(4);
+    let load = || {
+        start.wait();
+        notices(|| samples(&Dataset::load(&model.path("a.jsonl"), &model.folder(), &model.own_cache()).unwrap()))
+    };
+    let loads = std::thread::scope(|scope| [(); 4].map(|()| scope.spawn(load)).map(|thread| thread.join().unwrap()));
+    let expected = model.load(ROWS.repeat(200)).unwrap();
+    assert!(loads.iter().all(|(found, _)| *found == expected));
+    assert_eq!(loads.iter().filter(|(_, said)| said.contains(HIT)).count(), 3);
+}
+
+#[test]
+fn bad_rows_leave_no_tokens_and_a_bad_folder_is_named() {
+    let model = Model::decoder();
+    assert_refused(model.load_with(format!("{ROWS}}}"), &model.own_cache()), "line 3");
+    assert!(cached(&model).iter().all(|file| file.extension().unwrap() == "lock"));
+    let options = DataOptions { cache_dir: Some(model.path("config.json")), ..DataOptions::default() };
+    assert_refused(model.load_with(ROWS, &options), "Choose another folder with --cache-dir");
+}
