@@ -102,11 +102,18 @@ impl ChatFormat {
         let end = text.len() - matching_bytes(text[start..].chars().rev(), after.chars().rev());
         // The model must itself write whatever the template puts between the generation prompt and the answer,
         // such as the opening of a reasoning block.
-        let prompt = self.template.render(&messages[..index], &chat.tools, true).map(|prompt| prompt.text);
-        Ok(match prompt {
-            Ok(prompt) if index > 0 && text.starts_with(&prompt) => prompt.len().min(start)..end,
-            _ => start..end,
-        })
+        let head =
+            |len: usize, asks| self.template.render(&messages[..len], &chat.tools, asks).ok().map(|head| head.text);
+        let opening = head(index, true).filter(|_| index > 0).and_then(|prompt| {
+            if text.starts_with(&prompt) {
+                return Some(prompt.len().min(start));
+            }
+            // The chat so far reads differently once it goes on, so see what comes between where this answer is last.
+            let answered = head(index + 1, false)?;
+            let (between, _) = answered.strip_prefix(&prompt)?.split_once(PLACEHOLDER)?;
+            text[..start].strip_suffix(between).map(str::len)
+        });
+        Ok(opening.unwrap_or(start)..end)
     }
 
     /// Extends an answer over the mark that ends its turn, but not over the white space or the header after that.

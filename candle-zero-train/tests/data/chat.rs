@@ -49,7 +49,7 @@ fn there_is_one_bos_and_eos_is_learned_though_it_is_also_padding() {
 
 #[test]
 fn a_template_that_moves_the_system_prompt_to_the_last_question_keeps_its_answers() {
-    assert_eq!(show(MISTRAL, &echoes()), "<s>[INST] say no é[/INST] «no</s>»[INST] S\n\nno? ok[/INST]« ok</s>»");
+    assert_eq!(show(MISTRAL, &echoes()), "<s>[INST] say no é[/INST]« no</s>»[INST] S\n\nno? ok[/INST]« ok</s>»");
 }
 
 #[test]
