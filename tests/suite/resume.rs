@@ -184,16 +184,31 @@ fn a_resume_is_exact_with_shuffling_dropout_warm_up_and_loss_scaling() {
 }
 
 #[test]
-fn the_newest_checkpoints_are_kept_even_without_spare_memory_and_open_on_one_rank() {
+fn the_newest_checkpoints_are_kept_and_open_on_one_rank() {
     let output = Output::new("llama", &format!("{RECIPE} {} --save-steps 3", layout(3, 4, false, false)));
-    let planned = output.train("--dry-run --json").json()["host_bytes"].as_u64().unwrap();
-    let exit =
-        output.train(&format!("--save-total-limit 2 --host-memory-limit {}KiB", planned * 98 / 102_400)).success();
-    assert!(exit.stderr.contains("host memory has no room for a copy"), "{}", exit.stderr);
+    let exit = output.train("--save-total-limit 2").success();
+    assert!(exit.stderr.contains("written while training goes on"), "{}", exit.stderr);
     assert_eq!(output.checkpoints(), ["checkpoint-6", "checkpoint-8"]);
     cut_back(&output, 6);
     assert_refusal(&output.train(""), &["checkpoint-6", "--resume"]);
     assert_follows_reference(&output.finish(&format!("--resume {}", layout(0, 1, true, false))), "on one rank");
+}
+
+/// The state takes 25 MB.
+#[test]
+fn a_host_without_room_for_a_copy_saves_all_the_same() {
+    let mut config = read_json(case("llama").join("config.json"));
+    config["vocab_size"] = json!((1 << 20) / config["hidden_size"].as_u64().unwrap());
+    let model = case_with_config("llama", &config);
+    let mut output =
+        Output::new("llama", "--from-scratch --per-device-train-batch-size 1 --max-steps 1 --save-steps 1");
+    output.model = model.path().to_owned();
+    let planned = output.train("--dry-run --json").json()["host_bytes"].as_u64().unwrap();
+    let trained = output.finish(&format!("--host-memory-limit {}MiB", (planned >> 20) + 8));
+    assert!(trained.exit.stderr.contains("host memory has no room for a copy"), "{}", trained.exit.stderr);
+    let (exit, exported) = export(&trained.folder.path().join("checkpoint-1"), &[]);
+    exit.success();
+    assert_identical(&read_tensors(exported.path().join("model.safetensors")), &trained.weights(), "exported");
 }
 
 #[test]
