@@ -208,7 +208,6 @@ impl Flat {
     }
 
     /// The weights at the best precision that is kept, then the optimizer's state. It waits for an update under way.
-    #[allow(dead_code)]
     pub fn state_arrays(&self) -> Result<Vec<StateArray>> {
         let (weights, common) = match (&self.training, self.weights.shard(), &self.shelf) {
             (Training::OnDevice { master, common, .. }, ..) => {

@@ -50,7 +50,7 @@ impl Blueprint {
     /// differ from the one that the blueprint was made with in all but what is frozen and the optimizer.
     pub fn state_bytes(&self, config: &ZeroConfig, ranks: usize, micro_batches: usize) -> StateBytes {
         let (compute, single) = (config.dtype.size_in_bytes(), DType::F32.size_in_bytes());
-        let gradient = if ranks == 1 && micro_batches == 1 { compute } else { single };
+        let gradient = config.gradient_dtype(ranks, micro_batches == 1).size_in_bytes();
         let shards = |from: Stage| config.stage >= from && ranks > 1;
         let mut bytes = StateBytes::default();
         // Each unit's whole weights and whole gradients, where they are on the device only for a while.
@@ -97,7 +97,7 @@ impl Blueprint {
         bytes.early_gradients = kept + under_way;
         bytes.gradients.device += under_way.max(update_bytes);
         bytes.gradients.add(Placement::Host, host_update_bytes, 1);
-        if config.uses_disk() {
+        if [config.offload_optimizer, config.offload_weights].contains(&Placement::Disk) {
             // Each of the storer's lanes has AdamW's five arrays and an aligned buffer, and each of the fetcher's has one and one.
             let largest = self.flats.iter().map(|flat| flat.layout(config.stage, 0, ranks.max(1)).shard_len).max();
             bytes.optimizer.add(Placement::Host, largest.unwrap_or(0).min(LANES * chunk_len(config)), 8 * single);

@@ -118,8 +118,8 @@ impl Engine {
         build: impl FnOnce(VarBuilder<'static>) -> Result<M>,
     ) -> Result<M> {
         let Manifest { optimizer, progress, dropouts, tensors, .. } = &checkpoint.manifest;
-        if optimizer != "adamw" {
-            let (folder, own) = (checkpoint.folder.display(), "adamw");
+        let (folder, own) = (checkpoint.folder.display(), self.runtime.config.optimizer.algorithm.name());
+        if optimizer != own {
             bail!("{folder} has the state of the optimizer {optimizer}, which {own} cannot take up");
         }
         let model = self.load(&checkpoint.weights(source)?, build)?;

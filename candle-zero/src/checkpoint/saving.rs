@@ -80,7 +80,7 @@ impl Engine {
             (param.name.clone(), TensorEntry { shape, updates, source })
         };
         let manifest = Manifest {
-            optimizer: "adamw".to_owned(),
+            optimizer: self.runtime.config.optimizer.algorithm.name().to_owned(),
             progress: self.progress.clone(),
             dropouts: dropouts.into_iter().map(|count| count as u64).collect(),
             state: state.to_owned(),

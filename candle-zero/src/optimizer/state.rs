@@ -10,14 +10,12 @@ use crate::offload::Shelf;
 
 /// A flat array, wherever it lies.
 #[derive(Clone)]
-#[allow(dead_code)]
 pub(crate) enum Buffer {
     Device(Tensor),
     Shelved(Arc<Shelf>),
 }
 
 /// Some of a rank's state, as a checkpoint sees it.
-#[allow(dead_code)]
 pub(crate) struct StateArray {
     pub name: &'static str,
     pub buffer: Buffer,

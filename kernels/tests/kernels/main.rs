@@ -2,8 +2,10 @@
 
 mod activation;
 mod adamw;
+mod adamw_8bit;
 mod attention;
 mod blend;
+mod descent;
 mod dropout;
 mod embedding;
 mod head_loss;
