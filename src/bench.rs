@@ -117,7 +117,7 @@ impl<'a> Bench<'a> {
             Offload::Optimizer => [Placement::Host, Placement::Device],
             Offload::All => [Placement::Host; 2],
         };
-        flags.step.apply(&mut run, flags.compute.dtype(launch.device), launch, given)?;
+        flags.step.apply(&mut run, &flags.compute, launch, given)?;
         let TrainConfig { zero: mut config, on_gpu, batch_size: rows_each, accumulation, .. } = run;
         config.recompute |= workload.recompute;
         config.adapt(!on_gpu, launch.ranks)?.iter().for_each(|notice| tracing::warn!("{notice}"));

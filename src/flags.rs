@@ -70,7 +70,9 @@ impl Compute {
             (DeviceKind::Cuda, kind) => kind.unwrap_or(Type::Bf16).into(),
             (DeviceKind::Cpu, kind) => {
                 if kind.is_some_and(|kind| kind != Type::F32) {
-                    tracing::warn!("--dtype has no effect: the CPU computes in f32, its only fast matrix product");
+                    tracing::warn!(
+                        "--dtype has no effect on the arithmetic: the CPU computes in f32, its only fast matrix product"
+                    );
                 }
                 DType::F32
             }
@@ -148,7 +150,7 @@ impl StepFlags {
     pub fn apply(
         &self,
         config: &mut TrainConfig,
-        dtype: DType,
+        compute: &Compute,
         launch: Launch,
         given: &[&str],
     ) -> candle_core::Result<DeepSpeedReport> {
@@ -161,10 +163,10 @@ impl StepFlags {
 
         let zero = &mut config.zero;
         zero.stage = self.stage.map_or(zero.stage, |stage| Stage::ALL[usize::from(stage)]);
-        (zero.dtype, zero.seed, zero.freeze) = (dtype, self.seed, self.freeze.clone());
+        (zero.dtype, zero.seed, zero.freeze) = (compute.dtype(launch.device), self.seed, self.freeze.clone());
         zero.prefetch = self.prefetch.unwrap_or(zero.prefetch);
         self.memory.apply(zero, launch.ranks, self.stage.is_some());
-        self.optimizer.apply(zero);
+        self.optimizer.apply(zero, compute.dtype == Some(Type::F16));
 
         let mut report = DeepSpeedReport::default();
         if let Some(file) = &self.deepspeed {

@@ -4,7 +4,6 @@ mod algorithm;
 mod loss_scale;
 
 use algorithm::AlgorithmFlags;
-use candle_core::DType;
 use candle_zero::ZeroConfig;
 use candle_zero::optimizer::ParamGroup;
 use clap::Args;
@@ -51,12 +50,12 @@ fn param_group(text: &str) -> Result<ParamGroup, String> {
 }
 
 impl OptimizerFlags {
-    pub fn apply(&self, config: &mut ZeroConfig) {
+    pub fn apply(&self, config: &mut ZeroConfig, is_f16: bool) {
         config.max_grad_norm = Some(self.max_grad_norm).filter(|&norm| norm != 0.0);
         config.optimizer.learning_rate = self.learning_rate;
         config.optimizer.weight_decay = self.weight_decay;
         config.optimizer.algorithm = self.algorithm.algorithm();
         config.optimizer.groups = self.param_group.clone();
-        config.loss_scaling = self.loss_scale.scaling(config.dtype == DType::F16);
+        config.loss_scaling = self.loss_scale.scaling(is_f16);
     }
 }

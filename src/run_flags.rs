@@ -61,6 +61,6 @@ impl RunFlags {
         config.eval_on_start = self.eval_on_start;
         config.profile = self.step.profile.clone();
         config.save_dtype = self.save_dtype.map(Into::into);
-        self.step.apply(config, self.compute.dtype(launch.device), launch, given)
+        self.step.apply(config, &self.compute, launch, given)
     }
 }

@@ -29,13 +29,21 @@ fn moved(device: &Device, grads: &[Tensor], starts: &[usize]) -> Result<Tensor> 
 #[test]
 fn starts_as_adamw_and_stays_near_it() -> Result<()> {
     for [bf16, f32] in storages()? {
-        for (backend, (count, offset)) in [&bf16, &f32].into_iter().flat_map(|it| FLAT_CASES[1..].iter().map(move |&case| (it, case))) {
-            let grads = (0..4).map(|seed| backend.place_at(&random(count, seed)?, offset)).collect::<Result<Vec<_>>>()?;
+        for (backend, (count, offset)) in
+            [&bf16, &f32].into_iter().flat_map(|it| FLAT_CASES[1..].iter().map(move |&case| (it, case)))
+        {
+            let grads =
+                (0..4).map(|seed| backend.place_at(&random(count, seed)?, offset)).collect::<Result<Vec<_>>>()?;
             let [exact, first, second] = [(); 3].map(|()| Tensor::zeros(count, DType::F32, &f32.device).unwrap());
             for (step, grad) in (1..).zip(&grads) {
                 adamw(&exact, &first, &second, grad, None, &AdamWStep { step, ..STEP })?;
                 let tolerance = if step == 1 { 1e-6 } else { 2e-2 };
-                assert_close(&format!("{count}, {backend:?}"), &moved(&f32.device, &grads[..step as usize], &[0])?, &exact, tolerance)?;
+                assert_close(
+                    &format!("{count}, {backend:?}"),
+                    &moved(&f32.device, &grads[..step as usize], &[0])?,
+                    &exact,
+                    tolerance,
+                )?;
             }
         }
     }
