@@ -27,7 +27,6 @@ pub(crate) struct Runtime {
     /// Unlike `tracking`, it does not change for a forward that will be recomputed.
     evaluating: AtomicBool,
     pub recompute: Recompute,
-    pub has_recomputed: AtomicBool,
     pub cuts: Cuts,
 }
 
@@ -47,7 +46,6 @@ impl Runtime {
             tracking,
             evaluating: false.into(),
             recompute,
-            has_recomputed: true.into(),
             cuts,
         }))
     }

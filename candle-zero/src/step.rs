@@ -1,7 +1,5 @@
 //! The optimizer step: from the summed gradients to new weights.
 
-use std::sync::atomic::Ordering;
-
 use candle_core::{DType, Result, Tensor, bail};
 use candle_zero_kernels::profile::{self, Kind};
 
@@ -68,9 +66,6 @@ impl Engine {
         let (squares, loss_sum, targets, users) = (sums[0], sums[1], sums[2], &sums[3..]);
         if self.progress.steps == 0 {
             audit(&registry.params, users)?;
-            if config.recompute && !runtime.has_recomputed.load(Ordering::Relaxed) && group.rank() == 0 {
-                tracing::warn!("recompute has no effect: the model ran none of its blocks through `Unit::run`");
-            }
         }
 
         let loss_scale = self.loss_scale();

@@ -28,8 +28,10 @@ pub struct Quantized<'a> {
 struct Levels {
     /// Ascending.
     values: [f32; 256],
-    /// From halfway up from the value below.
+    /// Where each code takes over from the one below. The first stands for the one after the last, which never does.
     starts: [f32; 256],
+    /// By the upper half of an f32's bits, the code of the lowest number that has them. No two starts share a half.
+    rough: Vec<u8>,
 }
 
 /// For the first moment, which has a sign, and the second.
@@ -51,7 +53,12 @@ impl Levels {
             // A second moment that was rounded to zero beside a first that was not would leave only epsilon to divide by.
             starts[1] = f32::MIN_POSITIVE;
         }
-        Self { values: std::array::from_fn(|code| values[code]), starts }
+        starts[0] = f32::INFINITY;
+        let rough = |half: u32| {
+            let lowest = f32::from_bits(half << 16).min(f32::from_bits(half << 16 | 0xffff));
+            starts[1..].partition_point(|&start| start <= lowest) as u8
+        };
+        Self { values: std::array::from_fn(|code| values[code]), rough: (0..1 << 16).map(rough).collect(), starts }
     }
 
     fn decode(&self, codes: &[u8], scale: f32) -> [f32; BLOCK] {
@@ -64,12 +71,9 @@ impl Levels {
     fn encode(&self, mut moments: [f32; BLOCK], codes: &mut [u8]) -> f32 {
         let scale = cpu::max_of(&moments, f32::abs);
         moments.iter_mut().for_each(|moment| *moment /= scale.max(f32::MIN_POSITIVE));
-        codes.fill(0);
-        // A binary search with the elements innermost, so that no load waits for the one before it.
-        for bit in (0..8).rev() {
-            for (code, moment) in codes.iter_mut().zip(&moments) {
-                *code |= u8::from(*moment >= self.starts[usize::from(*code | 1 << bit)]) << bit;
-            }
+        for (code, moment) in codes.iter_mut().zip(moments) {
+            let rough = self.rough[(moment.to_bits() >> 16) as usize];
+            *code = rough + u8::from(moment >= self.starts[usize::from(rough.wrapping_add(1))]);
         }
         scale
     }
