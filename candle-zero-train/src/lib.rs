@@ -41,3 +41,7 @@ pub use profile::Profile;
 pub use run::Summary;
 pub use step::{evaluate, train_step};
 pub use trainer::Trainer;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/deepspeed.md")]
+struct DeepSpeedGuide;
