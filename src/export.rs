@@ -11,7 +11,7 @@ use crate::flags::Type;
 
 #[derive(Args)]
 pub struct Flags {
-    /// A checkpoint of `train`, such as OUTPUT_DIR/checkpoint-500
+    /// A checkpoint of `train`, such as OUTPUT_DIR/checkpoint-500, or an adapter's folder
     checkpoint: PathBuf,
     /// Gets the model; it must not hold one already
     #[arg(long, value_name = "DIR")]
@@ -22,11 +22,14 @@ pub struct Flags {
     /// The model that the run started from, if it had frozen tensors and that model has moved
     #[arg(long, value_name = "DIR_OR_HUB_ID")]
     model: Option<String>,
+    /// Add a LoRA adapter to its base's weights, and write a whole model
+    #[arg(long)]
+    merge_adapter: bool,
 }
 
 pub fn run(flags: Flags) -> Result<(), Failure> {
-    let export =
-        Export::new(&flags.checkpoint, flags.model.as_deref(), &flags.output_dir).map_err(Failure::BadInput)?;
+    let export = Export::new(&flags.checkpoint, flags.model.as_deref(), flags.merge_adapter, &flags.output_dir)
+        .map_err(Failure::BadInput)?;
     export.write(flags.dtype.map(Into::into)).map_err(Failure::WhileRunning)?;
     print_result(format_args!("saved the model to {}", flags.output_dir.display())).map_err(Failure::WhileRunning)
 }

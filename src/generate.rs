@@ -2,7 +2,7 @@
 
 use candle_core::Result;
 use candle_zero::{Engine, Group, Weights, ZeroConfig};
-use candle_zero_models::{ModelFolder, ModelSpec};
+use candle_zero_models::{Additions, ModelSource, ModelSpec};
 use candle_zero_train::Tokenizer;
 use clap::Args;
 
@@ -13,9 +13,12 @@ use crate::launch::Launch;
 
 #[derive(Args)]
 pub struct Flags {
-    /// A folder or a Hub id
+    /// A folder or a Hub id, or an adapter's folder
     #[arg(long, value_name = "DIR_OR_HUB_ID")]
     model: String,
+    /// A PEFT adapter to put on the model
+    #[arg(long, value_name = "DIR_OR_HUB_ID")]
+    adapter: Option<String>,
     /// What the user says
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: String,
@@ -46,9 +49,11 @@ impl Request {
         let launch = Launch::new(flags.compute.device, Some(1))?;
         let mut config = ZeroConfig::inference();
         config.dtype = flags.compute.dtype(launch.device);
-        let spec = ModelFolder::open(&flags.model, false)?.spec(&flags.compute.model_options(None))?;
-        let folder = ModelFolder::open(&flags.model, true)?;
-        let weights = Weights::open(&folder.weight_files()?)?;
+        let mut additions = Additions::default();
+        additions.adapter = flags.adapter.clone();
+        let ModelSource { folder, spec, weights, lora, .. } =
+            ModelSource::open(&flags.model, &additions, &flags.compute.model_options(None), true)?;
+        config.lora = lora;
         spec.blueprint(&config, &weights)?;
         let tokenizer = Tokenizer::open(&folder)?;
         let prompt = tokenizer.prompt(flags.system.as_deref(), &flags.prompt, !flags.raw)?;

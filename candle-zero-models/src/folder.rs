@@ -1,16 +1,18 @@
 //! A model's files, laid out as on the Hub.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
 
 use candle_core::{Error, Result, bail};
+use candle_zero::Lora;
 use serde_json::Value;
 
 use crate::{ModelOptions, ModelSpec};
 
 pub(crate) const CONFIG: &str = "config.json";
+pub(crate) const TOKENIZER: &str = "tokenizer.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
 
 /// Where weights may be, best first. An index names the shards that hold them.
@@ -19,7 +21,7 @@ pub(crate) const WEIGHTS: [&str; 4] =
 
 /// What a fine-tuned model needs from its source besides weights and configuration.
 pub(crate) const COMPANIONS: [&str; 11] = [
-    "tokenizer.json",
+    TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -38,8 +40,13 @@ const NAMED_TEMPLATES: &str = "additional_chat_templates";
 /// A folder with a `config.json`, and perhaps weights and a tokenizer.
 #[derive(Clone, Debug)]
 pub struct ModelFolder {
-    path: PathBuf,
+    /// Where the configuration and the weights are.
+    base: PathBuf,
     config: Value,
+    /// Where the tokenizer is. It may be an adapter's folder.
+    path: PathBuf,
+    /// Files that are read from here, and not from `path`.
+    replaced: BTreeMap<&'static str, Vec<u8>>,
 }
 
 impl ModelFolder {
@@ -57,12 +64,12 @@ impl ModelFolder {
             Err(_) => bail!("there is no folder `{name}`: give a model's folder, or a Hub id such as `owner/name`"),
         };
         match read_object(&path.join(CONFIG))? {
-            Some(config) => Ok(Self { path, config }),
+            Some(config) => Ok(Self { base: path.clone(), config, path, replaced: BTreeMap::new() }),
             None => bail!("{} has no {CONFIG}: give the folder of a model saved in the Hub's layout", path.display()),
         }
     }
 
-    /// Where the files are.
+    /// Where the files are. With an adapter that has a tokenizer of its own, that adapter's folder.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -74,7 +81,7 @@ impl ModelFolder {
 
     /// The checked configuration. Errors name the file and the key.
     pub fn spec(&self, options: &ModelOptions) -> Result<ModelSpec> {
-        ModelSpec::new(&self.config, options).map_err(|error| error.with_path(self.path.join(CONFIG)))
+        ModelSpec::new(&self.config, options).map_err(|error| error.with_path(self.base.join(CONFIG)))
     }
 
     /// Whether [`copy_companions`](Self::copy_companions) may write a file or folder with this name.
@@ -84,15 +91,39 @@ impl ModelFolder {
 
     /// The object in the folder's JSON file `name`, or `None` if there is no such file.
     pub fn json(&self, name: &str) -> Result<Option<Value>> {
-        read_object(&self.path.join(name))
+        self.read(name)?.map(|bytes| parse_object(&bytes, &self.path.join(name))).transpose()
+    }
+
+    /// The contents of the folder's file `name`, with any tokens that were added, or `None` if there is no such file.
+    pub fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        self.replaced.get(name).map_or_else(|| read_file(&self.path.join(name)), |bytes| Ok(Some(bytes.clone())))
+    }
+
+    pub(crate) fn config_mut(&mut self) -> &mut Value {
+        &mut self.config
+    }
+
+    pub(crate) fn replace(&mut self, name: &'static str, contents: impl Into<Vec<u8>>) {
+        self.replaced.insert(name, contents.into());
+    }
+
+    /// Takes the tokenizer and the chat templates from the folder `adapter`, if it has a tokenizer.
+    pub(crate) fn prefer_tokenizer_of(&mut self, adapter: &Path) -> Result<()> {
+        if adapter.join(TOKENIZER).is_file() {
+            // transformers saves a tokenizer beside an adapter, but not the model's stop tokens.
+            let generation = self.read(GENERATION_CONFIG)?.filter(|_| !adapter.join(GENERATION_CONFIG).exists());
+            generation.into_iter().for_each(|contents| self.replace(GENERATION_CONFIG, contents));
+            self.path = adapter.to_owned();
+        }
+        Ok(())
     }
 
     /// The files that hold the weights: `model.safetensors` or its shards, else `pytorch_model.bin` or its shards.
     pub fn weight_files(&self) -> Result<Vec<PathBuf>> {
-        let Some(found) = WEIGHTS.iter().map(|name| self.path.join(name)).find(|file| file.is_file()) else {
-            bail!("{} has no weights: it needs one of {}", self.path.display(), WEIGHTS.join(", "))
+        let Some(found) = WEIGHTS.iter().map(|name| self.base.join(name)).find(|file| file.is_file()) else {
+            bail!("{} has no weights: it needs one of {}", self.base.display(), WEIGHTS.join(", "))
         };
-        let files: Vec<_> = weight_names(&found)?.iter().map(|name| self.path.join(name)).collect();
+        let files: Vec<_> = weight_names(&found)?.iter().map(|name| self.base.join(name)).collect();
         if let Some(absent) = files.iter().find(|file| !file.is_file()) {
             bail!("{} is missing, though {} lists it: copy or download it again", absent.display(), found.display())
         }
@@ -133,10 +164,11 @@ impl ModelFolder {
         }
         for name in names {
             let (source, target) = (self.path.join(&name), to.join(&name));
-            if source.is_file() {
+            let replaced = name.to_str().and_then(|name| self.replaced.get(name));
+            if replaced.is_some() || source.is_file() {
                 // `fs::copy` would carry over the permissions of a read-only source.
                 fs::create_dir_all(target.parent().unwrap_or(to))
-                    .and_then(|()| fs::write(&target, fs::read(&source)?))
+                    .and_then(|()| fs::write(&target, replaced.cloned().map_or_else(|| fs::read(&source), Ok)?))
                     .map_err(|e| {
                         Error::msg(format!("cannot copy {} to {}: {e}", source.display(), target.display()))
                     })?;
@@ -165,14 +197,31 @@ pub(crate) fn weight_names(file: &Path) -> Result<BTreeSet<String>> {
         .collect()
 }
 
-fn read_object(file: &Path) -> Result<Option<Value>> {
-    let bytes = match fs::read(file) {
-        Ok(bytes) => bytes,
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+/// The folder `name`, or else that of the Hub adapter with that id.
+pub(crate) fn adapter_path(name: &str) -> Result<PathBuf> {
+    match Path::new(name) {
+        path if path.is_dir() => Ok(path.to_owned()),
+        #[cfg(feature = "hub")]
+        path if !path.exists() && is_hub_id(name) => crate::hub::download_adapter(name),
+        _ => bail!("there is no folder `{name}`: give the adapter's, the one that holds {}", Lora::CONFIG),
+    }
+}
+
+fn read_file(file: &Path) -> Result<Option<Vec<u8>>> {
+    match fs::read(file) {
+        Ok(bytes) => Ok(Some(bytes)),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         Err(error) => bail!("cannot read {}: {error}", file.display()),
-    };
-    match serde_json::from_slice(&bytes) {
-        Ok(object @ Value::Object(_)) => Ok(Some(object)),
+    }
+}
+
+fn read_object(file: &Path) -> Result<Option<Value>> {
+    read_file(file)?.map(|bytes| parse_object(&bytes, file)).transpose()
+}
+
+fn parse_object(bytes: &[u8], file: &Path) -> Result<Value> {
+    match serde_json::from_slice(bytes) {
+        Ok(object @ Value::Object(_)) => Ok(object),
         Ok(_) => bail!("{} must hold a JSON object", file.display()),
         Err(error) => bail!("{} is not valid JSON: {error}", file.display()),
     }

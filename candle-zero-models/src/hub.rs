@@ -6,19 +6,30 @@
 use std::path::{Path, PathBuf};
 
 use candle_core::{Error, Result, bail};
+use candle_zero::Lora;
 use hf_hub::{HFClient, HFClientSync, HFError, HFRepositorySync, HFResult, RepoTypeModel};
 
 use crate::folder::{COMPANIONS, CONFIG, WEIGHTS, weight_names};
 
-/// The cache's folder for the model `id`, with the client that the environment describes.
+/// The cache's folder for the model `id`.
 pub(crate) fn download(id: &str, with_weights: bool) -> Result<PathBuf> {
+    start(id)?.run(with_weights)
+}
+
+/// The cache's folder for the PEFT adapter `id`.
+pub(crate) fn download_adapter(id: &str) -> Result<PathBuf> {
+    start(id)?.folder(Lora::CONFIG, &Lora::WEIGHTS)
+}
+
+/// With the client that the environment describes.
+fn start(id: &str) -> Result<Download<'_>> {
     let client = HFClient::builder().build_sync().map_err(|error| {
         Error::msg(format!("there is no folder `{id}`, and the Hub client cannot start (check HF_ENDPOINT): {error}"))
     })?;
     // hf-hub does not read this variable. The values are those that huggingface_hub takes as true.
     let offline = std::env::var("HF_HUB_OFFLINE")
         .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()));
-    Download::new(&client, id, offline).run(with_weights)
+    Ok(Download::new(&client, id, offline))
 }
 
 struct Download<'a> {
@@ -37,28 +48,33 @@ impl<'a> Download<'a> {
         Self { id, repository: client.model(owner, name), revision: None, offline }
     }
 
-    fn run(mut self, with_weights: bool) -> Result<PathBuf> {
-        let config = self.required(CONFIG)?;
+    fn run(self, with_weights: bool) -> Result<PathBuf> {
+        self.folder(CONFIG, if with_weights { &WEIGHTS } else { &[] })
+    }
+
+    /// Fetches `config`, the companions, and the first of `weights` that there is.
+    fn folder(mut self, config: &str, weights: &[&str]) -> Result<PathBuf> {
+        let config = self.required(config)?;
         let folder = config.parent().map(Path::to_owned).unwrap_or_default();
         self.revision = folder.file_name().map(|commit| commit.to_string_lossy().into_owned());
         for name in COMPANIONS {
             self.optional(name)?;
         }
-        if with_weights {
-            self.weights()?;
+        if !weights.is_empty() {
+            self.weights(weights)?;
         }
         Ok(folder)
     }
 
-    fn weights(&mut self) -> Result<()> {
-        for entry in WEIGHTS {
+    fn weights(&mut self, entries: &[&str]) -> Result<()> {
+        for entry in entries {
             if let Some(file) = self.optional(entry)? {
                 return weight_names(&file)?.iter().try_for_each(|name| self.required(name).map(drop));
             }
         }
         match self.offline {
             Some(reason) => bail!("the weights of `{}` are not in the Hub cache, and {reason}", self.id),
-            None => bail!("the Hub model `{}` has no weights: it needs one of {}", self.id, WEIGHTS.join(", ")),
+            None => bail!("the Hub model `{}` has no weights: it needs one of {}", self.id, entries.join(", ")),
         }
     }
 

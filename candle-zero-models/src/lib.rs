@@ -3,14 +3,17 @@
 //! A [`ModelFolder`] has the files, a [`ModelSpec`] is its checked configuration, and the spec builds a [`Model`]
 //! inside [`Engine::load`](candle_zero::Engine::load).
 
+mod added_tokens;
 mod folder;
 mod generate;
 #[cfg(feature = "hub")]
 mod hub;
 mod keys;
 mod load;
+mod lora;
 mod network;
 mod sample;
+mod source;
 mod spec;
 #[cfg(feature = "stock")]
 mod stock;
@@ -19,7 +22,9 @@ mod tuned;
 
 pub use folder::ModelFolder;
 pub use load::{Activations, Load};
+pub use lora::LoraOptions;
 pub use network::{Batch, Loss, Model, Score};
 pub use sample::Sample;
+pub use source::{Additions, ModelSource};
 pub use spec::{Implementation, ModelOptions, ModelSpec};
 pub use task::Task;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use candle_core::{DType, Result, bail};
 use candle_zero::{Decay, ZeroConfig};
-use candle_zero_models::ModelOptions;
+use candle_zero_models::{Additions, ModelOptions};
 
 use crate::{DataOptions, Settings};
 
@@ -22,6 +22,8 @@ pub struct TrainConfig {
     pub zero: ZeroConfig,
     /// The implementation and dropout.
     pub model_options: ModelOptions,
+    /// LoRA and new tokens.
+    pub additions: Additions,
     /// How rows are read.
     pub data_options: DataOptions,
     /// Start from random weights; the model's folder needs only `config.json`.
@@ -64,7 +66,7 @@ pub struct TrainConfig {
     pub save_total_limit: Option<usize>,
     /// Go on from the newest complete checkpoint in the output folder, or start afresh if there is none.
     pub resume: bool,
-    /// The type of the saved weights; by default the one that was trained in.
+    /// The type of the saved weights; by default the one that was trained in, or f32 for an adapter.
     pub save_dtype: Option<DType>,
     /// Write a trace of rank 0's third step, or of its last if there are fewer, to this file.
     pub profile: Option<PathBuf>,
@@ -79,6 +81,7 @@ impl TrainConfig {
             output_dir: output_dir.into(),
             zero: ZeroConfig::stage3(),
             model_options: ModelOptions::default(),
+            additions: Additions::default(),
             data_options: DataOptions::default(),
             from_scratch: false,
             ranks: 1,
@@ -135,6 +138,9 @@ impl TrainConfig {
         }
         if self.zero.schedule != Default::default() {
             bail!("`zero.schedule` would be replaced: set `decay` and `warmup_steps` instead");
+        }
+        if self.zero.lora.is_some() {
+            bail!("`zero.lora` would be replaced: set `additions` instead");
         }
         if self.packing && self.data_options.max_length.is_none() {
             bail!("packing needs the length of a row: set --max-length");

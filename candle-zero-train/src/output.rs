@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Error, Result, bail};
-use candle_zero::Checkpoint;
+use candle_zero::{Checkpoint, Lora};
 use candle_zero_models::ModelFolder;
 
 use crate::checkpoints;
@@ -72,7 +72,7 @@ pub(crate) fn check_holds_no_model(folder: &Path) -> Result<()> {
     let is_of_a_model = |name: &String| {
         [".safetensors", ".safetensors.index.json"].iter().any(|end| name.ends_with(end))
             || name.starts_with("pytorch_model")
-            || name == CONFIG
+            || [CONFIG, Lora::CONFIG].contains(&name.as_str())
             || ModelFolder::is_companion(name)
     };
     if let Some(name) = names_in(folder)?.into_iter().find(is_of_a_model) {
@@ -208,9 +208,12 @@ impl Drop for Output {
     }
 }
 
-/// Writes what, beside weights of this type, makes `folder` a Hub folder.
-pub(crate) fn write_model_files(source: &ModelFolder, dtype: DType, folder: &Path) -> Result<()> {
+/// Writes what, beside weights of this type, makes `folder` a Hub folder, or with `lora` an adapter's.
+pub(crate) fn write_model_files(source: &ModelFolder, lora: Option<&Lora>, dtype: DType, folder: &Path) -> Result<()> {
     source.copy_companions(folder)?;
+    if let Some(lora) = lora {
+        return lora.save(folder);
+    }
     let mut config = source.config().clone();
     let name = DTYPE_NAMES.iter().find(|(named, _)| *named == dtype).map(|(_, name)| *name);
     DTYPE_KEYS.into_iter().for_each(|key| config[key] = name.into());
@@ -220,5 +223,8 @@ pub(crate) fn write_model_files(source: &ModelFolder, dtype: DType, folder: &Pat
 
 /// The type that [`write_model_files`] gave the folder.
 pub(crate) fn dtype_of(folder: &ModelFolder) -> Option<DType> {
-    DTYPE_NAMES.iter().find(|(_, name)| folder.config()[DTYPE_KEYS[0]] == *name).map(|(dtype, _)| *dtype)
+    DTYPE_NAMES
+        .iter()
+        .find(|(_, name)| DTYPE_KEYS.iter().any(|key| folder.config()[key] == *name))
+        .map(|(dtype, _)| *dtype)
 }

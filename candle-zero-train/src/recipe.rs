@@ -34,12 +34,17 @@ impl Recipe {
         let keys = folder.config().as_object().into_iter().flatten();
         let model_config = keys.filter(|(key, _)| !INCIDENTAL.contains(&key.as_str()));
         let start = weights.fingerprint().map_or("random".to_owned(), |print| format!("fingerprint {print:08x}"));
-        let zero = &config.zero;
+        let (zero, lora) = (&config.zero, config.zero.lora.as_ref());
         let fixed = values(&[
             ("the model's weights (--model)", &format_args!("{start}")),
             ("the dataset (--data)", &format_args!("{} samples, fingerprint {:016x}", data.len(), data.fingerprint())),
             ("the global batch", &config.global_batch()),
             ("--optim", &format_args!("{}", zero.optimizer.algorithm.name())),
+            ("--lora-r", &lora.map(|lora| lora.rank)),
+            ("--lora-alpha", &lora.map(|lora| lora.alpha)),
+            ("--lora-target-modules", &lora.map(|lora| BTreeSet::from_iter(&lora.target_modules))),
+            ("--lora-modules-to-save", &lora.map(|lora| BTreeSet::from_iter(&lora.modules_to_save))),
+            ("the added tokens", &[&config.additions.tokens, &config.additions.special_tokens]),
             ("--seed", &zero.seed),
             ("--no-shuffle", &!config.shuffle),
             ("the length of packed rows (--packing)", &config.data_options.max_length.filter(|_| config.packing)),
@@ -56,6 +61,7 @@ impl Recipe {
             ("--max-grad-norm", &zero.max_grad_norm),
             ("--dtype", &zero.dtype),
             ("--dropout", &config.model_options.dropout),
+            ("--lora-dropout", &lora.map(|lora| lora.dropout)),
             ("--freeze", &zero.freeze),
             ("the tensors without decay", &zero.no_decay),
         ]);

@@ -7,7 +7,7 @@ use candle_zero::{Engine, Group, Step};
 use candle_zero_models::Model;
 
 use crate::checkpoints::Checkpoints;
-use crate::output::{self, Output};
+use crate::output::Output;
 use crate::step::Evaluation;
 use crate::{Metrics, Trainer, evaluate};
 
@@ -143,14 +143,14 @@ impl<'a> Run<'a> {
         self.output.iter().try_for_each(Output::sync_metrics)?;
         let (trainer, dtype) = (self.trainer, self.save_dtype());
         let room = *self.host_room.get_or_insert_with(|| trainer.host_room());
-        self.checkpoints.save(&self.engine, number, room, |to| output::write_model_files(&trainer.folder, dtype, to))
+        self.checkpoints.save(&self.engine, number, room, |to| trainer.write_model_files(dtype, to))
     }
 
     fn save_model(&self) -> Result<()> {
         let (folder, dtype) = (&self.trainer.config().output_dir, self.save_dtype());
         self.output.iter().try_for_each(Output::make_way_for_model)?;
         self.engine.save(folder, dtype)?;
-        self.output.iter().try_for_each(|_| output::write_model_files(&self.trainer.folder, dtype, folder))
+        self.output.iter().try_for_each(|_| self.trainer.write_model_files(dtype, folder))
     }
 }
 

@@ -1,13 +1,14 @@
 //! A fine-tune that has been checked, and its step.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
-use candle_core::{Result, bail};
+use candle_core::{DType, Result, bail};
 use candle_zero::{Engine, Group, LrSchedule, Step, Weights};
 use candle_zero_kernels::mix;
-use candle_zero_models::{Implementation, Model, ModelFolder};
+use candle_zero_models::{Implementation, Model, ModelFolder, ModelSource};
 
 use crate::data::training_and_evaluation;
 use crate::order::{self, Row, Rows};
@@ -21,7 +22,7 @@ use crate::{
 /// A fine-tune whose model, data and output folder have been checked.
 pub struct Trainer {
     config: TrainConfig,
-    pub(crate) folder: ModelFolder,
+    folder: ModelFolder,
     pub(crate) weights: Weights,
     planner: Planner,
     data: Dataset,
@@ -42,17 +43,15 @@ impl Trainer {
         let limits = Limits::of_machine(&config.zero, config.on_gpu, config.ranks, config.host_memory_limit)?;
         output::check(&config.output_dir, config.resume)?;
         config.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
-        // The configuration first, so that an unknown architecture is refused before its weights are downloaded.
-        let folder = ModelFolder::open(&config.model, false)?;
-        let spec = folder.spec(&config.model_options)?;
-        let (folder, weights) = match config.from_scratch {
-            true => (folder, Weights::random()),
-            false => {
-                let folder = ModelFolder::open(&config.model, true)?;
-                let weights = Weights::open(&folder.weight_files()?)?;
-                (folder, weights)
+        let ModelSource { folder, spec, weights, lora, .. } =
+            ModelSource::open(&config.model, &config.additions, &config.model_options, !config.from_scratch)?;
+        if lora.is_some() {
+            config.save_dtype.get_or_insert(DType::F32);
+            if config.from_scratch {
+                tracing::warn!("the adapter will be of no use: its base is random (--from-scratch), and is not saved");
             }
-        };
+        }
+        config.zero.lora = lora;
         let blueprint = spec.blueprint(&config.zero, &weights)?;
         let (data, eval_data) = training_and_evaluation(&config, &folder)?;
 
@@ -137,6 +136,10 @@ impl Trainer {
         }
         let summary = Run::start(self, group).and_then(|run| run.train(on_step));
         summary.map_err(|error| self.planner.explain(error, &config.settings()))
+    }
+
+    pub(crate) fn write_model_files(&self, dtype: DType, to: &Path) -> Result<()> {
+        output::write_model_files(&self.folder, self.planner.blueprint().lora(), dtype, to)
     }
 
     pub(crate) fn host_room(&self) -> u64 {

@@ -180,7 +180,7 @@ fn saving_without_room_and_export_take_a_bounded_buffer() {
         let (taken, saved) = extra_mib(|| zero.save_checkpoint(&streamed, "", 100 << 20)?.finish());
         saved?;
         assert!(taken <= 12, "saving took {taken} MiB");
-        let (taken, written) = extra_mib(|| Export::new(&streamed, None, &exported)?.write(Some(DType::F32)));
+        let (taken, written) = extra_mib(|| Export::new(&streamed, None, false, &exported)?.write(Some(DType::F32)));
         written?;
         assert!(taken <= 20, "export took {taken} MiB");
         assert_identical(&read_tensors(exported.join("model.safetensors")), &zero.weights()?, "exported");

@@ -122,7 +122,8 @@ impl<M: Stock> Network for Loaded<M> {
         self.check_length(width)?;
         let ids = id_matrix(samples.iter().map(|sample| sample.input_ids.iter().copied()), width, &self.device)?;
         let next_tokens = padded(samples.iter().map(|sample| sample.labels.iter().skip(1).copied()), width);
-        self.model.lm().loss_sum(&ids, &next_tokens)
+        let keys = batch.dropout_keys.as_deref().unwrap_or_default();
+        candle_zero::with_sample_keys(keys, || self.model.lm().loss_sum(&ids, &next_tokens))
     }
 
     fn decoder(&self) -> Result<Box<dyn Decoder + '_>> {

@@ -96,9 +96,8 @@ fn recipe(model: &ModelFolder, settings: &str) -> Result<blake3::Hasher> {
     let mut recipe = blake3::Hasher::new();
     recipe.update(format!("{settings} {:?}", model.stop_tokens()?).as_bytes());
     for name in tokenizer::FILES {
-        let file = model.path().join(name);
-        if file.is_file() {
-            recipe.update(name.as_bytes()).update(cache::digest(&file)?.as_bytes());
+        if let Some(contents) = model.read(name)? {
+            recipe.update(name.as_bytes()).update(blake3::hash(&contents).as_bytes());
         }
     }
     Ok(recipe)

@@ -32,16 +32,16 @@ impl Tokenizer {
     /// Reads `tokenizer.json` and the files beside it. Truncation and padding stored there are switched off.
     pub fn open(model: &ModelFolder) -> Result<Self> {
         let file = model.path().join("tokenizer.json");
-        if !Self::exists(model) {
+        let Some(contents) = model.read("tokenizer.json")? else {
             bail!(
                 "{0} has no tokenizer.json. Copy it from the model's source, or convert an older tokenizer in Python \
                  with `transformers.AutoTokenizer.from_pretrained(\"{0}\").save_pretrained(\"{0}\")`. Only rows of \
                  `input_ids` need none",
                 model.path().display()
             )
-        }
+        };
         let unreadable = |error| Error::msg(format!("cannot read the tokenizer {}: {error}", file.display()));
-        let mut inner = tokenizers::Tokenizer::from_file(&file).map_err(unreadable)?;
+        let mut inner = tokenizers::Tokenizer::from_bytes(contents).map_err(unreadable)?;
         inner.with_padding(None).with_truncation(None).map_err(unreadable)?;
 
         let config = model.json("tokenizer_config.json")?.unwrap_or_default();

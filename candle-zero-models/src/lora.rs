@@ -1,0 +1,183 @@
+//! What LoRA needs to know of a family: PEFT's defaults, and transformers' names.
+
+use candle_core::{Result, bail};
+use candle_zero::{Lora, Weights};
+use serde_json::Value;
+
+use crate::Task;
+
+/// The settings of a new adapter. With an existing one, only `dropout` may differ from what it has.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct LoraOptions {
+    /// `None` trains the whole model, unless there is an adapter already.
+    pub rank: Option<usize>,
+    /// By default 8.
+    pub alpha: Option<f64>,
+    /// By default 0.
+    pub dropout: Option<f64>,
+    /// By default PEFT's for the family.
+    pub target_modules: Vec<String>,
+    /// A classifier is always among them.
+    pub modules_to_save: Vec<String>,
+}
+
+impl LoraOptions {
+    /// The engine's settings for a new adapter on the model with this `config.json`, if these options ask for one. As in
+    /// PEFT, saving the embedding or the head unties the two, which changes `config`.
+    pub fn resolve(&self, config: &mut Value) -> Result<Option<Lora>> {
+        let Some(rank) = self.rank else {
+            if *self != Self::default() {
+                bail!("LoRA's other settings need its rank (--lora-r), or an adapter to go on from (--adapter)");
+            }
+            return Ok(None);
+        };
+        let (family, task) = (Family::of(config), Task::of(config)?);
+        let mut lora = match &self.target_modules[..] {
+            [] => Lora::new(rank, family.targets),
+            // transformers 5 keeps routers and experts as bare tensors, which PEFT does not count as linear layers.
+            [all] if all == Lora::ALL_LINEAR && config["model_type"] == "qwen3_moe" => {
+                Lora::new(rank, &["q_proj", "k_proj", "v_proj", "o_proj"])
+            }
+            given => Lora::new(rank, given),
+        };
+        lora.alpha = self.alpha.unwrap_or(lora.alpha);
+        lora.dropout = self.dropout.unwrap_or(lora.dropout);
+        lora.modules_to_save = self.modules_to_save.clone();
+        let task_type = match task {
+            Task::Causal => Some("CAUSAL_LM"),
+            Task::SequenceToSequence => Some("SEQ_2_SEQ_LM"),
+            Task::Classification { .. } => Some(CLASSIFICATION),
+            Task::MaskedWords | Task::PreTraining => None,
+        };
+        lora.task_type = task_type.map(str::to_owned);
+        if task_type == Some(CLASSIFICATION) && !lora.saves(CLASSIFIER) {
+            lora.modules_to_save.push(CLASSIFIER.to_owned());
+        }
+        if untie(&lora, config)? {
+            tracing::info!("the embedding and the head are no longer tied: as in PEFT, a module to save is a copy");
+        }
+        Ok(Some(lora))
+    }
+
+    /// The settings of the existing adapter `lora`, whose tensors are in `stored`. `config` is made to fit them.
+    pub(crate) fn go_on_from(&self, mut lora: Lora, stored: &Weights, config: &mut Value) -> Result<Lora> {
+        let differs = |given: &[String], own: &[String]| {
+            !given.is_empty() && (given.len() != own.len() || given.iter().any(|name| !own.contains(name)))
+        };
+        let conflicts = [
+            ("r", self.rank.is_some_and(|rank| rank != lora.rank), lora.rank.to_string()),
+            ("lora_alpha", self.alpha.is_some_and(|alpha| alpha != lora.alpha), lora.alpha.to_string()),
+            (
+                "target_modules",
+                differs(&self.target_modules, &lora.target_modules),
+                format!("{:?}", lora.target_modules),
+            ),
+            (
+                "modules_to_save",
+                differs(&self.modules_to_save, &lora.modules_to_save),
+                format!("{:?}", lora.modules_to_save),
+            ),
+        ];
+        if let Some((key, _, own)) = conflicts.into_iter().find(|(_, is_different, _)| *is_different) {
+            bail!(
+                "the adapter has {key} = {own}, which cannot be changed: leave that setting out, or start a new adapter"
+            );
+        }
+        lora.dropout = self.dropout.unwrap_or(lora.dropout);
+
+        let family = Family::of(config);
+        let rows = |module: &str| stored.shape(&format!("{module}.weight"))?.dims().first().copied();
+        if let Some(tokens) = rows(family.embedding).or(rows(family.head)) {
+            config["vocab_size"] = tokens.into();
+        }
+        // The base of a classifier is usually a model that has none.
+        if let Some(classes) = rows(CLASSIFIER).filter(|_| config["model_type"] == "bert")
+            && Task::of(config).ok() != Some(Task::Classification { classes })
+        {
+            config["architectures"] = ["BertForSequenceClassification"].into();
+            config["id2label"] = (0..classes).map(|class| (class.to_string(), format!("LABEL_{class}"))).collect();
+            config["label2id"] = (0..classes).map(|class| (format!("LABEL_{class}"), class)).collect();
+        }
+        untie(&lora, config).map(|_| lora)
+    }
+}
+
+const CLASSIFICATION: &str = "SEQ_CLS";
+const CLASSIFIER: &str = "classifier";
+
+#[derive(Clone, Copy)]
+struct Family {
+    targets: &'static [&'static str],
+    embedding: &'static str,
+    head: &'static str,
+    is_tied_by_default: bool,
+    can_be_untied: bool,
+}
+
+impl Family {
+    fn of(config: &Value) -> Self {
+        let (embedding, head) = ("model.embed_tokens", "lm_head");
+        let llama =
+            Self { targets: &["q_proj", "v_proj"], embedding, head, is_tied_by_default: false, can_be_untied: true };
+        let tied = Self { is_tied_by_default: true, can_be_untied: false, ..llama };
+        match config["model_type"].as_str().unwrap_or_default() {
+            "t5" => Self { targets: &["q", "v"], embedding: "shared", ..tied },
+            "gpt2" => Self { targets: &["c_attn"], embedding: "transformer.wte", can_be_untied: true, ..tied },
+            "bert" => {
+                let (embedding, head) = ("bert.embeddings.word_embeddings", "cls.predictions.decoder");
+                Self { targets: &["query", "value"], embedding, head, ..tied }
+            }
+            "rwkv" => {
+                let targets = &["key", "value", "receptance", "output"];
+                Self { targets, embedding: "rwkv.embeddings", head: "head", ..llama }
+            }
+            "gemma2" | "gemma3_text" => tied,
+            // PEFT has no default for it.
+            "phi3" => Self { targets: &["qkv_proj"], ..llama },
+            _ => llama,
+        }
+    }
+}
+
+fn is_tied(config: &Value) -> bool {
+    // transformers 5 calls every T5 tied, and marks one that has a head of its own by not scaling its output.
+    let has_head = !matches!(Task::of(config), Ok(Task::Classification { .. }));
+    let is_tied = config["tie_word_embeddings"].as_bool().unwrap_or(Family::of(config).is_tied_by_default);
+    has_head && is_tied && config["scale_decoder_outputs"] != false
+}
+
+/// PEFT trains a copy of a module to save, so the other use of a tied table keeps the base's. Says whether that is so.
+fn untie(lora: &Lora, config: &mut Value) -> Result<bool> {
+    let Family { embedding, head, can_be_untied, .. } = Family::of(config);
+    // T5's encoder and decoder each use `shared` under a name of their own.
+    let is_shared = |module: &&str| is_tied(config) || *module == "shared";
+    let Some(saved) = [embedding, head].into_iter().filter(is_shared).find(|module| lora.saves(module)) else {
+        return Ok(false);
+    };
+    if !can_be_untied {
+        bail!("modules_to_save cannot have {saved}: PEFT would untie it from its other uses, which this family cannot");
+    }
+    config["tie_word_embeddings"] = false.into();
+    Ok(true)
+}
+
+/// The base's tensors under the names that PEFT knows them by. `base` is its own configuration, and `config` the one
+/// that the adapter needs.
+pub(crate) fn as_transformers_names(weights: Weights, base: &Value, config: &Value) -> Weights {
+    let Family { embedding, head, .. } = Family::of(config);
+    let tables = [embedding, head].map(|module| format!("{module}.weight"));
+    // Older checkpoints hold the body of a model without its prefix.
+    let (prefix, body) = tables[0].split_at(tables[0].find('.').map_or(0, |dot| dot + 1));
+    let lacks_prefix = weights.shape(&tables[0]).is_none() && weights.shape(body).is_some();
+    let weights = weights.renamed(|name| {
+        let is_in_body = lacks_prefix && !["cls.", CLASSIFIER, head].iter().any(|outer| name.starts_with(outer));
+        let name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias");
+        vec![if is_in_body { format!("{prefix}{name}") } else { name }]
+    });
+    let has_one_table = tables.iter().any(|table| weights.shape(table).is_none());
+    let is_copied = has_one_table && is_tied(base) && config["tie_word_embeddings"] == false;
+    weights.renamed(
+        |name| if is_copied && tables.iter().any(|t| t == name) { tables.to_vec() } else { vec![name.to_owned()] },
+    )
+}

@@ -1,0 +1,103 @@
+//! The model that a run starts from: a base, and what is added to it.
+
+use std::path::{Path, PathBuf};
+
+use candle_core::{Result, bail};
+use candle_zero::{Lora, Weights};
+
+use crate::{LoraOptions, ModelFolder, ModelOptions, ModelSpec, added_tokens, folder, lora};
+
+/// What is added to a base model.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Additions {
+    /// An existing PEFT adapter: a folder, or with the `hub` feature a Hub id.
+    pub adapter: Option<String>,
+    /// The settings of a new one.
+    pub lora: LoraOptions,
+    /// New tokens. The embedding and the head get a row for each, unless they have rows to spare.
+    pub tokens: Vec<String>,
+    /// New tokens that decoding leaves out, such as a chat template's markers.
+    pub special_tokens: Vec<String>,
+}
+
+/// A model's files with the [`Additions`] made. No file is changed, and no weights have been read.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct ModelSource {
+    /// The configuration and the tokenizer, as they are now.
+    pub folder: ModelFolder,
+    /// Builds the model.
+    pub spec: ModelSpec,
+    /// For [`Engine::load`](candle_zero::Engine::load).
+    pub weights: Weights,
+    /// For [`ZeroConfig::lora`](candle_zero::ZeroConfig::lora).
+    pub lora: Option<Lora>,
+}
+
+impl ModelSource {
+    /// Opens `model` as [`ModelFolder::open`] does; an adapter's folder stands for that adapter on the base that it names.
+    /// Unless `with_weights`, the base's weights are random.
+    pub fn open(model: &str, additions: &Additions, options: &ModelOptions, with_weights: bool) -> Result<Self> {
+        let (base_name, adapter) = base_and_adapter(model, additions.adapter.as_deref())?;
+        let open_base = |with_weights| {
+            ModelFolder::open(&base_name, with_weights).map_err(|error| match base_name == model {
+                true => error,
+                false => error.context(format!(
+                    "the base that the adapter {model} names cannot be opened: give it as --model, with --adapter {model}"
+                )),
+            })
+        };
+        // The configuration first, so that an unknown architecture is refused before its weights are downloaded.
+        let base = open_base(false)?;
+        base.spec(options)?;
+        let mut folder = base.clone();
+        let mut lora = match &adapter {
+            Some(adapter) => {
+                let (lora, stored) = (Lora::open(adapter)?, Weights::random().with_adapter(adapter)?);
+                folder.prefer_tokenizer_of(adapter)?;
+                Some(additions.lora.go_on_from(lora, &stored, folder.config_mut())?)
+            }
+            None => additions.lora.resolve(folder.config_mut())?,
+        };
+        let vocabulary = folder.spec(options)?.vocab_size();
+        if let Some(ids) = added_tokens::add(&mut folder, additions)? {
+            folder.config_mut()["vocab_size"] = ids.max(vocabulary).into();
+        }
+        let spec = folder.spec(options)?;
+
+        let mut weights =
+            if with_weights { Weights::open(&open_base(true)?.weight_files()?)? } else { Weights::random() };
+        if let Some(lora) = &mut lora {
+            weights = lora::as_transformers_names(weights, base.config(), folder.config());
+            // The adapter must find its base from any working directory.
+            let local = std::fs::canonicalize(&base_name).map(|path| path.to_string_lossy().into_owned());
+            lora.base_model = Some(local.unwrap_or(base_name.clone()));
+        }
+        if let Some(adapter) = &adapter {
+            weights = weights.with_adapter(adapter)?;
+        }
+        if !(additions.tokens.is_empty() && additions.special_tokens.is_empty()) {
+            weights = weights.with_vocabulary(vocabulary, spec.vocab_size());
+        }
+        Ok(Self { folder, spec, weights, lora })
+    }
+}
+
+fn base_and_adapter(model: &str, adapter: Option<&str>) -> Result<(String, Option<PathBuf>)> {
+    let path = Path::new(model);
+    let has_adapter = path.join(Lora::CONFIG).is_file();
+    if !has_adapter || folder::WEIGHTS.iter().any(|name| path.join(name).is_file()) {
+        if has_adapter && adapter.is_none() {
+            tracing::warn!("the adapter beside the model in {model} is not applied: give that folder as --adapter too");
+        }
+        return Ok((model.to_owned(), adapter.map(folder::adapter_path).transpose()?));
+    }
+    if adapter.is_some() {
+        bail!("{model} is an adapter already: give its base as --model, or merge the two (`export --merge-adapter`)");
+    }
+    match Lora::open(path)?.base_model {
+        Some(base) => Ok((base, Some(path.to_owned()))),
+        None => bail!("the adapter {model} names no base model: give that as --model, with --adapter {model}"),
+    }
+}
