@@ -6,13 +6,14 @@ use super::attention::Heads;
 use super::bert_config::BertConfig;
 use super::decoder_config::DecoderConfig;
 use super::ends::chunk_tokens;
+use super::gpt2::Gpt2Config;
 use super::rwkv::segment_tokens;
 use super::rwkv_config::RwkvConfig;
 use super::t5_config::T5Config;
 use crate::{Activations, Load, Task};
 
 /// One stack of layers on one rank. Sizes are in elements, and all but `layers` are for one layer.
-pub(super) struct Stack {
+struct Stack {
     layers: u64,
     /// The tokens that this rank holds.
     tokens: u64,
@@ -63,7 +64,7 @@ impl Stack {
 }
 
 /// Of `stacks` that run in this order, with a head on the last one's tokens.
-pub(super) fn total(stacks: &[Stack], vocab_size: usize, width: usize, load: &Load) -> Activations {
+fn total(stacks: &[Stack], vocab_size: usize, width: usize, load: &Load) -> Activations {
     let (zero, size) = (load.zero, load.zero.dtype.size_in_bytes() as u64);
     let mut to_recompute = if zero.recompute { zero.recompute_layers.map_or(u64::MAX, |n| n as u64) } else { 0 };
     let mut all = Activations::default();
@@ -120,6 +121,11 @@ pub(super) fn of_t5(config: &T5Config, load: &Load) -> Activations {
     decoder.attention_output *= 2;
     decoder.operations[1] += 2.0 * memory as f64 * width as f64;
     total(&[encoder, decoder], vocab_size, width, load)
+}
+
+pub(super) fn of_gpt2(config: &Gpt2Config, load: &Load) -> Activations {
+    let Gpt2Config { layers, width, heads, mlp_width, vocab_size, .. } = *config;
+    total(&[Stack::new(layers, load.input_tokens, width, heads, (mlp_width, false), load)], vocab_size, width, load)
 }
 
 pub(super) fn of_bert(config: &BertConfig, load: &Load) -> Activations {

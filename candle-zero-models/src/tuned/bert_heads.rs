@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
-use candle_zero::{Block, Needs, Param};
+use candle_zero::{Block, Needs, Param, may_be_new};
 use candle_zero_kernels::{self as kernels, Activation, Lookup, Target};
 
 use super::bert_config::BertConfig;
@@ -52,7 +52,7 @@ pub(super) struct Predictor {
 
 impl Predictor {
     pub fn of_words(config: &BertConfig, vb: &VarBuilder<'static>, embedding: &Param) -> Result<Self> {
-        let vb = vb.pp("cls.predictions");
+        let vb = may_be_new(vb.pp("cls.predictions"));
         let transform = Transform {
             dense: config.dense(&vb.pp("transform"), config.width, config.width)?,
             activation: config.activation,
@@ -69,12 +69,12 @@ impl Predictor {
         classes: usize,
     ) -> Result<Self> {
         let pooler = Transform {
-            dense: config.dense(&body.pp("pooler"), config.width, config.width)?,
+            dense: config.dense(&may_be_new(body.pp("pooler")), config.width, config.width)?,
             activation: Activation::Tanh,
             norm: Norm::default(),
             dropout: config.classifier_dropout,
         };
-        let vb = vb.clone();
+        let vb = may_be_new(vb.clone());
         Self::new(pooler, load_table(&vb, (classes, config.width), config.init_std, true)?, &vb)
     }
 

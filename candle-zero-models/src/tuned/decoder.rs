@@ -32,7 +32,6 @@ pub(super) enum Positions {
     /// With rope's inverse frequencies.
     Rotary(Vec<f32>),
     /// A row for each position, which is added to the embedding before that is dropped.
-    #[allow(dead_code)]
     Learned { table: Param, dropout: f32 },
 }
 

@@ -14,6 +14,7 @@ mod decoder_config;
 mod ends;
 mod exchange;
 mod feed_forward;
+mod gpt2;
 mod layer;
 mod norm;
 mod projection;
@@ -40,11 +41,12 @@ use crate::keys::Keys;
 use crate::network::Architecture;
 
 /// By `model_type`.
-pub(crate) const FAMILIES: [&str; 7] = ["bert", "llama", "mistral", "qwen2", "qwen3", "rwkv", "t5"];
+pub(crate) const FAMILIES: [&str; 8] = ["bert", "gpt2", "llama", "mistral", "qwen2", "qwen3", "rwkv", "t5"];
 
 pub(crate) fn architecture(family: &str, keys: Keys, options: &ModelOptions) -> Result<Arc<dyn Architecture>> {
     Ok(match family {
         "bert" => Arc::new(bert_config::BertConfig::new(keys, options)?),
+        "gpt2" => Arc::new(gpt2::Gpt2Config::new(keys, options)?),
         "rwkv" => Arc::new(rwkv_config::RwkvConfig::new(keys, options)?),
         "t5" => Arc::new(t5_config::T5Config::new(keys, options)?),
         _ => Arc::new(decoder_config::DecoderConfig::new(family, keys, options)?),

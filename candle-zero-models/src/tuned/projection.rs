@@ -5,7 +5,7 @@ use candle_nn::{Init, VarBuilder};
 use candle_zero::{Adapters, Param};
 use candle_zero_kernels::{self as kernels, Dropout, Target};
 
-use super::tokens::{Noise, Place};
+use super::tokens::Noise;
 
 /// One linear layer of a projection.
 pub(super) struct Part<'a> {
@@ -30,7 +30,6 @@ impl Projection {
     }
 
     /// For GPT-2's `Conv1D`, whose weight is `[inputs, outputs]`.
-    #[allow(dead_code)]
     pub fn load_transposed(vb: &VarBuilder, inputs: usize, parts: &[Part], has_bias: bool) -> Result<Self> {
         Self::load_as(vb, inputs, parts, has_bias, true)
     }
@@ -99,7 +98,7 @@ impl Projection {
                 &Target { tensor, accumulate: true },
             )?;
         }
-        self.adapters.iter().try_for_each(|adapters| adapters.forward(x, &y, token_keys(noise).as_ref()))?;
+        self.adapters.iter().try_for_each(|adapters| adapters.forward(x, &y, noise.token_keys()))?;
         Ok(y)
     }
 
@@ -125,9 +124,7 @@ impl Projection {
         input_grad: bool,
         noise: &Noise,
     ) -> Result<Option<Tensor>> {
-        self.adapters
-            .as_ref()
-            .map_or(Ok(None), |adapters| adapters.backward(x, dy, input_grad, token_keys(noise).as_ref()))
+        self.adapters.as_ref().map_or(Ok(None), |adapters| adapters.backward(x, dy, input_grad, noise.token_keys()))
     }
 
     /// The weights' GEMMs add to the adapters' part, and not the other way round: they hide the time that the read takes.
@@ -175,8 +172,4 @@ fn ones_beside(y: &Tensor) -> Result<Tensor> {
     let ones = kernels::empty((y.dim(0)?, 1), y.dtype(), y.device())?;
     kernels::fill(&ones, 1.0)?;
     Ok(ones)
-}
-
-fn token_keys(noise: &Noise) -> Option<Tensor> {
-    noise.at(Place::Activation, 1.0).map(|mask| mask.token_keys)
 }

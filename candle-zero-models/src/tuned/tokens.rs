@@ -146,7 +146,6 @@ impl Noise {
     }
 
     /// For adapters, whose masks have places of their own.
-    #[allow(dead_code)]
     pub fn token_keys(&self) -> Option<&Tensor> {
         self.keys.as_ref().map(|keys| &keys.held)
     }
