@@ -109,7 +109,8 @@ impl<'a> Bench<'a> {
         let workload = Workload::read(flags)?;
         // A GPU's workload is never moved to the CPU unasked: one step could take hours.
         let launch =
-            Launch::new(flags.compute.device.or(workload.device).or(Some(DeviceKind::Cuda)), flags.step.ranks)?;
+            Launch::new(flags.compute.device.or(workload.device).or(Some(DeviceKind::Cuda)), flags.step.ranks)?
+                .with_timeout(flags.step.ddp_timeout);
         let mut run = TrainConfig::new("", "", "");
         (run.batch_size, run.accumulation) = (workload.rows.get(), workload.accumulate.get());
         [run.zero.offload_optimizer, run.zero.offload_weights] = match workload.offload {

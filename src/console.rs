@@ -36,7 +36,6 @@ pub fn start() {
 }
 
 /// The processes of one run would each say the same.
-#[cfg(feature = "cuda")]
 pub fn mute(muted: bool) {
     MUTED.store(muted, Ordering::Relaxed);
 }
@@ -51,7 +50,7 @@ pub fn report_error(message: &str) {
 }
 
 pub fn print_result(text: impl std::fmt::Display) -> candle_core::Result<()> {
-    Ok(writeln!(std::io::stdout(), "{text}")?)
+    if MUTED.load(Ordering::Relaxed) { Ok(()) } else { Ok(writeln!(std::io::stdout(), "{text}")?) }
 }
 
 pub struct Progress {

@@ -105,9 +105,15 @@ pub struct StepFlags {
     /// A DeepSpeed configuration; flags that are given win, and fill in its "auto"
     #[arg(long, value_name = "FILE")]
     deepspeed: Option<PathBuf>,
-    /// Threads on the CPU, or processes on CUDA [default: every visible GPU, else 1]
+    /// Threads on the CPU, or processes on CUDA [default: the launcher's, else every visible GPU, else 1]
     #[arg(long, value_parser = count)]
     pub ranks: Option<usize>,
+    /// Shard within groups of so many consecutive ranks, and replicate across them [default: all ranks]
+    #[arg(long, value_name = "RANKS", value_parser = count)]
+    shard_group_size: Option<usize>,
+    /// Give up when a rank has waited this long for the others [default: 600]
+    #[arg(long, value_name = "SECONDS", value_parser = count)]
+    pub ddp_timeout: Option<usize>,
     /// What is sharded: 0 nothing, 1 optimizer state, 2 also gradients, 3 also weights [default: 3]
     #[arg(long, value_parser = clap::value_parser!(u8).range(0..=3))]
     stage: Option<u8>,
@@ -164,6 +170,7 @@ impl StepFlags {
         let zero = &mut config.zero;
         zero.stage = self.stage.map_or(zero.stage, |stage| Stage::ALL[usize::from(stage)]);
         (zero.dtype, zero.seed, zero.freeze) = (compute.dtype(launch.device), self.seed, self.freeze.clone());
+        zero.shard_group_size = self.shard_group_size;
         zero.prefetch = self.prefetch.unwrap_or(zero.prefetch);
         self.memory.apply(zero, launch.ranks, self.stage.is_some());
         self.optimizer.apply(zero, compute.dtype == Some(Type::F16));

@@ -1,29 +1,35 @@
 //! Picks the device and starts the ranks.
 
-use candle_core::{Result, bail};
-use candle_zero::Group;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use candle_core::{Error, Result, bail};
+use candle_zero::{Group, Launcher, Watchdog};
 
 use crate::flags::DeviceKind;
+use crate::{console, failure};
 
 /// Far more than one host's cores or GPUs; each rank is a thread or a process.
 const MAX_RANKS: usize = 1024;
+/// How long the ranks of a failed run get to come back by themselves.
+const GRACE: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy)]
 pub struct Launch {
     pub device: DeviceKind,
+    /// On all hosts.
     pub ranks: usize,
+    /// Whether this process is one of several ranks, started by a launcher or by this command.
+    pub is_rank: bool,
+    /// The process that must not end before this one.
+    pub launcher_id: Option<u32>,
+    pub timeout: Duration,
 }
 
 impl Launch {
     pub fn new(device: Option<DeviceKind>, ranks: Option<usize>) -> Result<Self> {
-        #[cfg(feature = "cuda")]
-        if let Some(ranks) = crate::processes::join()? {
-            return Ok(Self { device: DeviceKind::Cuda, ranks });
-        }
-        Group::refuse_foreign_launcher()?;
-        if ranks.is_some_and(|ranks| ranks > MAX_RANKS) {
-            bail!("--ranks can be at most {MAX_RANKS}");
-        }
         let gpus = if device == Some(DeviceKind::Cpu) { 0 } else { visible_gpus() };
         if device == Some(DeviceKind::Cuda) && gpus == 0 {
             let reason = match cfg!(feature = "cuda") {
@@ -32,22 +38,100 @@ impl Launch {
             };
             bail!("cannot run on cuda: {reason}, or use --device cpu");
         }
-        let device = if gpus > 0 { DeviceKind::Cuda } else { DeviceKind::Cpu };
-        Ok(Self { device, ranks: ranks.unwrap_or(gpus.max(1)) })
+        let (device, timeout) =
+            (if gpus > 0 { DeviceKind::Cuda } else { DeviceKind::Cpu }, Watchdog::default().timeout());
+        let launcher = Launcher::from_env()?;
+        // Variables that were set by hand say nothing about the shell that set them, which may well end first.
+        let is_by_hand =
+            |launcher: &Launcher| launcher.name == "torchrun" && std::env::var_os("TORCHELASTIC_RUN_ID").is_none();
+        let launcher_id = launcher.as_ref().filter(|launcher| !is_by_hand(launcher)).and_then(|_| parent_id());
+        let Some(launcher) = launcher.as_ref().filter(|launcher| launcher.size > 1) else {
+            let ranks = ranks.unwrap_or(if launcher.is_some() { 1 } else { gpus.max(1) });
+            if ranks > MAX_RANKS {
+                bail!("--ranks can be at most {MAX_RANKS}");
+            }
+            return Ok(Self { device, ranks, is_rank: false, launcher_id, timeout });
+        };
+        let Launcher { name, size, .. } = *launcher;
+        if let Some(ranks) = ranks.filter(|&ranks| ranks != size) {
+            bail!("{name} started {size} ranks, but the command is for {ranks}: leave out --ranks, or the launcher");
+        }
+        launcher.check(gpus > 0)?;
+        console::mute(launcher.rank > 0);
+        #[cfg(feature = "cuda")]
+        if gpus > 0 {
+            crate::processes::join(launcher)?;
+        }
+        Ok(Self { device, ranks: size, is_rank: true, launcher_id, timeout })
     }
 
+    /// With the seconds of `--ddp-timeout`.
+    pub fn with_timeout(self, seconds: Option<usize>) -> Self {
+        if seconds.is_some() && self.ranks == 1 {
+            tracing::warn!("--ddp-timeout has no effect: one rank waits for no other");
+        }
+        Self { timeout: seconds.map_or(self.timeout, |seconds| Duration::from_secs(seconds as u64)), ..self }
+    }
+
+    /// Whether the ranks are processes, not threads.
     pub fn has_processes(self) -> bool {
-        self.device == DeviceKind::Cuda && self.ranks > 1
+        self.is_rank || (self.device == DeviceKind::Cuda && self.ranks > 1)
     }
 
-    /// Runs `work` on every rank: in threads, or for several GPU ranks in copies of this process.
+    /// Runs `work` on every rank: in threads, for several GPU ranks in copies of this process, or under a launcher as
+    /// the rank that this process is.
     pub fn run(self, work: impl Fn(Group) -> Result<()> + Sync) -> Result<()> {
-        match self.device {
+        let (watchdog, (running, ended)) = (Watchdog::new(self.timeout), mpsc::channel::<()>());
+        let guarded = watchdog.clone();
+        std::thread::Builder::new().name("guard".to_owned()).spawn(move || self.guard(&guarded, &ended))?;
+        // A lone thread rank lends its stack: candle's graph is walked recursively.
+        let outcome = match (Launcher::from_env()?.filter(|_| self.is_rank), self.device) {
+            (Some(launcher), _) => Group::threads(1, |_| self.run_as_rank(&launcher, &watchdog, &work)),
             #[cfg(feature = "cuda")]
-            DeviceKind::Cuda => crate::processes::run(self.ranks, work),
-            _ => Group::threads(self.ranks, work).map(drop),
+            (None, DeviceKind::Cuda) if self.ranks > 1 => return crate::processes::supervise(self.ranks),
+            (None, DeviceKind::Cuda) => Group::threads(1, |_| work(Group::from_env()?)),
+            (None, DeviceKind::Cpu) => Group::watched_threads(self.ranks, &watchdog, work),
+        };
+        drop(running);
+        outcome.map(drop)
+    }
+
+    fn run_as_rank(self, launcher: &Launcher, watchdog: &Watchdog, work: impl Fn(Group) -> Result<()>) -> Result<()> {
+        console::mute(launcher.rank > 0);
+        let fail = |error: Error| watchdog.fail(format!("rank {}: {}", launcher.rank, failure::message(&error)));
+        // This handle outlives the work, so that the others hear why this rank failed before they hear that it left.
+        let group = launcher.connect(self.device == DeviceKind::Cuda, watchdog).map_err(fail)?;
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(group.clone())));
+        outcome.unwrap_or_else(|_| Err(Error::Msg("it panicked".to_owned()))).map_err(fail)?;
+        drop(group);
+        watchdog.cause().map_or(Ok(()), |cause| Err(Error::msg(cause)))
+    }
+
+    /// Fails the run if its launcher ends, and ends the process if a rank of a failed run is stuck.
+    fn guard(self, watchdog: &Watchdog, ended: &mpsc::Receiver<()>) {
+        let mut failed = None;
+        while ended.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
+            if self.launcher_id.is_some_and(|id| Some(id) != parent_id()) {
+                watchdog.fail("the launcher has ended");
+            }
+            if let Some(cause) = watchdog.cause().filter(|_| failed.get_or_insert_with(Instant::now).elapsed() > GRACE)
+            {
+                // Standard error itself may be what the rank is stuck on.
+                let cause = cause.to_owned();
+                _ = std::thread::Builder::new().spawn(move || console::report_error(&cause));
+                std::thread::sleep(10 * POLL);
+                // With no exit handlers: CUDA's and MPI's may wait for the very call that is stuck.
+                signal_hook::low_level::exit(1);
+            }
         }
     }
+}
+
+fn parent_id() -> Option<u32> {
+    #[cfg(unix)]
+    return Some(std::os::unix::process::parent_id());
+    #[cfg(not(unix))]
+    None
 }
 
 fn visible_gpus() -> usize {

@@ -1,40 +1,53 @@
 //! GPU ranks: one copy of this process for each, watched by the process that the user started.
 
+use std::io::{Read, Write};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use candle_core::{Result, bail};
-use candle_zero::{Group, NcclJob};
+use candle_zero::{Launcher, NcclJob};
+use candle_zero_kernels::cuda;
+use signal_hook::consts::SIGTERM;
+use signal_hook::low_level;
 
-use crate::console;
+use crate::{console, signals};
 
 const POLL: Duration = Duration::from_millis(50);
+/// Set in the ranks that this command starts.
+pub const STARTED_RANK: &str = "CANDLE_ZERO_STARTED_RANK";
 
-/// If this process is a rank, ties its life to its launcher's and returns the number of ranks.
-pub fn join() -> Result<Option<usize>> {
-    let Some(ranks) = NcclJob::size_from_env()? else { return Ok(None) };
-    // The launcher has checked the same input and said all there is to say about it.
-    console::mute(true);
-    // Standard input is a pipe that the launcher holds, so it ends when the launcher does, however that comes about.
-    std::thread::spawn(|| {
-        _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
-        std::process::exit(1);
-    });
-    Ok(Some(ranks))
+fn this_command() -> Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(std::env::args_os().skip(1));
+    Ok(command)
 }
 
-pub fn run(ranks: usize, work: impl Fn(Group) -> Result<()> + Sync) -> Result<()> {
-    if ranks > 1 && NcclJob::size_from_env()?.is_none() {
-        return supervise(ranks);
+fn note_shared_gpus(ranks: usize) {
+    tracing::warn!("{ranks} ranks are more than there are GPUs: the results are the same, but come slowly");
+}
+
+/// Makes this process ready to be a GPU rank.
+pub fn join(launcher: &Launcher) -> Result<()> {
+    #[cfg(unix)]
+    if let missing @ [_, ..] = &launcher.missing_environment()[..] {
+        // The environment cannot be changed safely once CUDA has started its threads.
+        return Err(std::os::unix::process::CommandExt::exec(this_command()?.envs(missing.to_vec())).into());
     }
-    // A thread rank for its stack: candle's graph is walked recursively.
-    let in_large_stack = Group::threads(1, |_| {
-        let group = Group::from_env()?;
-        let rank = group.rank();
-        console::mute(rank != 0);
-        work(group).map_err(|error| if ranks > 1 { error.context(format!("rank {rank}")) } else { error })
-    });
-    in_large_stack.map(drop)
+    if signals::is_started_rank() {
+        // The command has checked the same input and said all there is to say about it.
+        console::mute(true);
+        // Standard input is a pipe that the command holds, so it ends when the command does, however that comes about.
+        // A byte in it passes on a signal.
+        std::thread::spawn(|| {
+            while std::io::stdin().read_exact(&mut [0]).is_ok() {
+                _ = low_level::raise(SIGTERM);
+            }
+            low_level::exit(1);
+        });
+    } else if launcher.shares(cuda::device_count()) {
+        note_shared_gpus(launcher.size);
+    }
+    Ok(())
 }
 
 /// Ends the rank when it is dropped.
@@ -47,21 +60,23 @@ impl Drop for Rank {
     }
 }
 
-fn supervise(ranks: usize) -> Result<()> {
+pub fn supervise(ranks: usize) -> Result<()> {
     let job = NcclJob::new(ranks)?;
-    if job.shares_gpus() {
-        tracing::warn!("{ranks} ranks are more than there are GPUs: the results are the same, but come slowly");
+    if ranks > cuda::device_count() {
+        note_shared_gpus(ranks);
     }
-    let program = std::env::current_exe()?;
     let start = |rank| {
-        Command::new(&program)
-            .args(std::env::args_os().skip(1))
-            .envs(job.environment(rank))
-            .stdin(Stdio::piped())
-            .spawn()
+        Ok(Rank(this_command()?.envs(job.environment(rank)).env(STARTED_RANK, "1").stdin(Stdio::piped()).spawn()?))
     };
-    let mut children = (0..ranks).map(|rank| start(rank).map(Rank)).collect::<std::io::Result<Vec<_>>>()?;
+    let mut children = (0..ranks).map(start).collect::<Result<Vec<_>>>()?;
+    let mut has_passed_signal = false;
     loop {
+        if signals::received().is_some() && !std::mem::replace(&mut has_passed_signal, true) {
+            children
+                .iter_mut()
+                .filter_map(|Rank(child)| child.stdin.as_mut())
+                .for_each(|pipe| _ = pipe.write_all(&[0]));
+        }
         let mut running = 0;
         for (rank, Rank(child)) in children.iter_mut().enumerate() {
             match child.try_wait()? {

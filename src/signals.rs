@@ -21,7 +21,7 @@ fn exit_code(signal: i32) -> i32 {
 /// Whether this process is a GPU rank that the command has started.
 pub fn is_started_rank() -> bool {
     #[cfg(feature = "cuda")]
-    return matches!(candle_zero::NcclJob::size_from_env(), Ok(Some(_)));
+    return std::env::var_os(crate::processes::STARTED_RANK).is_some();
     #[cfg(not(feature = "cuda"))]
     false
 }

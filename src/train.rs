@@ -45,13 +45,14 @@ pub struct Flags {
 
 pub fn run(flags: Flags, given: &[&str]) -> std::result::Result<(), Failure> {
     let launch = Launch::new(flags.run.compute.device, flags.run.step.ranks).map_err(Failure::BadInput)?;
+    let launch = launch.with_timeout(flags.run.step.ddp_timeout);
     let mut config = TrainConfig::new(&flags.model, "", &flags.output_dir);
     config.data = flags.data.clone();
     let deepspeed = flags.run.apply(&mut config, launch, given).map_err(Failure::BadInput)?;
     let is_stream = |file: &&PathBuf| launch.has_processes() && file.exists() && !file.is_file() && !file.is_dir();
     if let Some(stream) = config.data.iter().chain(&config.eval_data).find(is_stream) {
         let message =
-            format!("{} is not a regular file, but each GPU rank must read it: save it first", stream.display());
+            format!("{} is not a regular file, but each rank's process must read it: save it first", stream.display());
         return Err(Failure::BadInput(Error::Msg(message)));
     }
     let trainer = Trainer::new(config).map_err(Failure::BadInput)?;

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use candle_core::{Error, Result};
-use candle_zero::ZeroConfig;
+use candle_zero::{Launcher, ZeroConfig};
 
 use crate::Estimate;
 
@@ -21,6 +21,8 @@ pub struct Limits {
     pub host: Option<u64>,
     /// On `disk_bytes`.
     pub disk: Option<u64>,
+    /// If a launcher started this process as one of the ranks: how many of them are on this host.
+    pub(crate) launched_here: Option<usize>,
 }
 
 pub(crate) fn gib(bytes: u64) -> String {
@@ -31,27 +33,35 @@ impl Limits {
     /// What this machine has, within `config.memory_limit` and `host_limit`. Fails if the disk folder is not usable.
     pub fn of_machine(config: &ZeroConfig, on_gpu: bool, ranks: usize, host_limit: Option<u64>) -> Result<Self> {
         let host = host_limit.or_else(host_bytes);
-        let device = if on_gpu { gpu_bytes(ranks) } else { host };
+        let launcher = Launcher::from_env()?.filter(|launcher| launcher.size == ranks);
+        let device = if on_gpu { gpu_bytes(ranks, launcher.as_ref()) } else { host };
         let disk = config.disk_folder.as_deref().map(|folder| {
             let unusable = |error| Error::Msg(format!("cannot offload to {}: {error}", folder.display()));
             tempfile::tempfile_in(folder).map(|file| free_bytes(&file)).map_err(unusable)
         });
-        Ok(Self { peak: config.memory_limit.into_iter().chain(device).min(), host, disk: disk.transpose()?.flatten() })
+        let (peak, disk) = (config.memory_limit.into_iter().chain(device).min(), disk.transpose()?.flatten());
+        Ok(Self { peak, host, disk, launched_here: launcher.map(|launcher| launcher.local_size) })
     }
 
-    /// The host memory that each of a host's `ranks` ranks may take for a checkpoint's copy, after the first step.
+    /// How many of a run's `ranks` are on this host, and how many CPU ranks would be in this process.
+    pub(crate) fn ranks_here(&self, ranks: usize) -> (u64, u64) {
+        self.launched_here.map_or((ranks as u64, ranks as u64), |on_host| (on_host as u64, 1))
+    }
+
+    /// The host memory that each of a run's `ranks` ranks may take for a checkpoint's copy, after the first step.
     pub fn host_room(&self, estimate: &Estimate, on_gpu: bool, ranks: usize) -> u64 {
-        // The estimate lacks a stock model's activations. On the CPU this process has all ranks.
-        let (limit, taken) = match on_gpu {
-            true => (self.host, estimate.host_bytes),
-            false => (
-                self.host.into_iter().chain(self.peak).min(),
-                estimate.host_bytes.max(crate::host_peak_bytes().unwrap_or(0)),
-            ),
+        let (on_host, in_process) = self.ranks_here(ranks);
+        // The estimate lacks a stock model's activations.
+        let measured = if on_gpu { 0 } else { crate::host_peak_bytes().unwrap_or(0) };
+        let left = |limit: u64, planned: u64, ranks| {
+            limit.saturating_sub(planned.max(measured * (ranks / in_process))) / ranks
         };
-        let free = crate::memory::kibibyte_field("/proc/meminfo", "MemAvailable:");
-        let room = limit.map(|limit| limit.saturating_sub(taken)).into_iter().chain(free).min().unwrap_or(0);
-        room / 5 * 4 / ranks as u64
+        let rooms = [
+            self.host.map(|limit| left(limit, estimate.host_bytes, on_host)),
+            self.peak.filter(|_| !on_gpu).map(|limit| left(limit, estimate.peak_bytes, in_process)),
+            crate::memory::kibibyte_field("/proc/meminfo", "MemAvailable:").map(|free| free / on_host),
+        ];
+        rooms.into_iter().flatten().min().unwrap_or(0) / 5 * 4
     }
 
     /// Says which figure, times `factor`, is over its bound, if one is.
@@ -84,13 +94,15 @@ fn host_bytes() -> Option<u64> {
 }
 
 /// One rank's part of a GPU.
-fn gpu_bytes(ranks: usize) -> Option<u64> {
+fn gpu_bytes(ranks: usize, launcher: Option<&Launcher>) -> Option<u64> {
     #[cfg(feature = "cuda")]
     if let Some(total) = candle_zero_kernels::cuda::total_bytes() {
-        let sharing = ranks.div_ceil(candle_zero_kernels::cuda::device_count().max(1)) as u64;
+        let gpus = candle_zero_kernels::cuda::device_count().max(1);
+        let sharing =
+            if launcher.is_none_or(|launcher| launcher.shares(gpus)) { ranks.div_ceil(gpus) as u64 } else { 1 };
         return Some((total / sharing).saturating_sub(CONTEXT_BYTES));
     }
-    _ = ranks;
+    _ = (ranks, launcher);
     None
 }
 

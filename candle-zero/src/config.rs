@@ -47,6 +47,9 @@ pub enum Placement {
 pub struct ZeroConfig {
     /// What is sharded.
     pub stage: Stage,
+    /// Hybrid sharding: so many consecutive ranks share one copy of what is sharded, and each such group has its own.
+    /// By default all ranks are one group.
+    pub shard_group_size: Option<usize>,
     /// The type of weights and activations: f32, or bf16 on CUDA. Master weights and moments are always f32.
     pub dtype: DType,
     /// How many units ahead of the running one are being gathered at stage 3.
@@ -99,6 +102,7 @@ impl ZeroConfig {
     pub fn new(stage: Stage) -> Self {
         Self {
             stage,
+            shard_group_size: None,
             dtype: DType::F32,
             prefetch: 1,
             recompute: false,
@@ -135,6 +139,11 @@ impl ZeroConfig {
         Self { trains: false, ..Self::stage3() }
     }
 
+    /// How many of `ranks` ranks form a shard group.
+    pub(crate) fn shard_ranks(&self, ranks: usize) -> usize {
+        self.shard_group_size.filter(|_| self.stage != Stage::Replicated).map_or(ranks, |size| size.min(ranks))
+    }
+
     pub(crate) fn uses_disk(&self) -> bool {
         [self.offload_optimizer, self.offload_weights, self.offload_activations].contains(&Placement::Disk)
     }
@@ -157,6 +166,12 @@ impl ZeroConfig {
             notices.push("offload to host memory has no effect: a CPU rank's state is there already");
         }
         self.adapt_activations(on_cpu, ranks, &mut notices)?;
+        if (ranks == 1 || self.stage == Stage::Replicated) && self.shard_group_size.take().is_some() {
+            notices.push("the shard group size has no effect: nothing is sharded on one rank or at stage 0");
+        }
+        if let Some(size) = self.shard_group_size.filter(|&size| !ranks.is_multiple_of(size)) {
+            bail!("the shard group size, {size}, must divide the number of ranks, {ranks} (--shard-group-size)");
+        }
         if self.offload_weights != Placement::Device {
             if ranks > 1 && self.stage != Stage::Weights {
                 bail!("weights can be offloaded only at stage 3, where they are sharded");
@@ -198,6 +213,7 @@ impl ZeroConfig {
         self.lora.as_ref().map_or(Ok(()), Lora::check)?;
         let counts = [
             ("recompute_layers", self.recompute_layers),
+            ("shard_group_size", self.shard_group_size),
             ("tile_tokens", self.tile_tokens),
             ("sequence_parallel", Some(self.sequence_parallel)),
         ];

@@ -121,6 +121,7 @@ impl Engine {
         let is_only = is_last && self.tally.micro_batches == 0;
         let backward = Backward {
             gradient_dtype: self.runtime.config.gradient_dtype(self.group().size(), is_only),
+            is_last,
             defers: is_alone || (!is_last && self.runtime.config.stage < Stage::Gradients),
         };
         self.runtime.units()?.backward = Some(backward);

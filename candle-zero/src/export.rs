@@ -42,10 +42,11 @@ fn stream(
     is_wanted: impl Fn(usize) -> bool,
     mut sink: impl FnMut(Piece, Tensor) -> Result<()>,
 ) -> Result<()> {
-    let group = &runtime.group;
+    let units = runtime.units()?;
+    let group = &units.grid.shards;
     let has_wanted =
         |flat: &&Flat| content.is_in(flat) && flat.layout.entries.iter().any(|entry| is_wanted(entry.param));
-    for flat in runtime.units()?.flats.iter().filter(has_wanted) {
+    for flat in units.flats.iter().filter(has_wanted) {
         let (shard_len, owners) = (flat.layout.shard_len, flat.layout.partition.count);
         let chunk = CHUNK.div_ceil(owners);
         for start in (0..shard_len).step_by(chunk) {

@@ -51,6 +51,7 @@ impl Blueprint {
     pub fn state_bytes(&self, config: &ZeroConfig, ranks: usize, micro_batches: usize) -> StateBytes {
         let (compute, single) = (config.dtype.size_in_bytes(), DType::F32.size_in_bytes());
         let gradient = config.gradient_dtype(ranks, micro_batches == 1).size_in_bytes();
+        let ranks = config.shard_ranks(ranks);
         let shards = |from: Stage| config.stage >= from && ranks > 1;
         let mut bytes = StateBytes::default();
         // Each unit's whole weights and whole gradients, where they are on the device only for a while.

@@ -5,9 +5,9 @@ use std::ops::Range;
 use candle_core::{DType, Device, Result, Tensor};
 use candle_zero_kernels::{self as kernels, Target};
 
-use crate::Stage;
 use crate::group::{Group, Operation, Pending};
 use crate::layout::Layout;
+use crate::{Stage, ZeroConfig};
 
 /// This rank's gradients for the whole buffer. The first write to each entry overwrites, so nothing is zeroed ahead.
 struct Local {
@@ -40,18 +40,41 @@ impl Local {
 pub(crate) struct Reduction {
     shard: Tensor,
     pending: Pending,
+    lacks_replicas: bool,
 }
 
-impl Reduction {
-    /// This rank's shard of the sum.
-    pub fn finish(self) -> Result<Tensor> {
-        self.pending.wait().map(|()| self.shard)
+/// The ranks that gradients are summed over.
+///
+/// ```text
+/// shards    | rank 0 | rank 1 |      reduce-scatter along a row,
+/// shards    | rank 2 | rank 3 |      then all-reduce down a column, among replicas
+/// ```
+pub(crate) struct Grid {
+    /// The ranks that hold one copy of the state between them.
+    pub shards: Group,
+    /// Under hybrid sharding, the ranks that hold the same shard as this one.
+    replicas: Option<Group>,
+}
+
+impl Grid {
+    /// Every rank must call it.
+    pub fn new(group: &Group, config: &ZeroConfig) -> Result<Self> {
+        Ok(match config.shard_ranks(group.size()) {
+            all if all == group.size() => Self { shards: group.clone(), replicas: None },
+            row => Self { shards: group.split(group.rank() / row)?, replicas: Some(group.split(group.rank() % row)?) },
+        })
+    }
+
+    pub fn is_one_rank(&self) -> bool {
+        self.shards.size() == 1 && self.replicas.is_none()
     }
 }
 
 #[derive(Default)]
 pub(crate) struct Gradients {
     local: Option<Local>,
+    /// This rank's shard of its own shard group's sum so far, which the replicas have yet to add theirs to.
+    partial: Option<Tensor>,
 }
 
 impl Gradients {
@@ -75,16 +98,50 @@ impl Gradients {
         self.local.is_some()
     }
 
-    /// Starts to sum the ranks' local gradients. A rank that has none contributes zeros.
-    pub fn reduce(&mut self, unit: &str, layout: &Layout, stage: Stage, group: &Group) -> Result<Reduction> {
-        let local = self.local.take().map_or_else(|| Local::new(layout, DType::F32, group.device()), Ok)?;
-        let whole = local.complete(layout)?;
-        let (operation, shard) = match stage {
-            _ if layout.partition.count == 1 => (Operation::AllReduce, whole.clone()),
-            Stage::Optimizer => (Operation::ReduceScatter, whole.narrow(0, layout.shard().start, layout.shard_len)?),
-            _ => (Operation::ReduceScatter, kernels::empty(layout.shard_len, whole.dtype(), group.device())?),
+    pub fn has_partial(&self) -> bool {
+        self.partial.is_some()
+    }
+
+    /// Starts to sum the ranks' local gradients. A rank that has none contributes zeros. Unless `is_final`, the sum
+    /// stays within each shard group, so that the slow links between groups are crossed once a step.
+    pub fn reduce(
+        &mut self,
+        unit: &str,
+        layout: &Layout,
+        stage: Stage,
+        grid: &Grid,
+        is_final: bool,
+    ) -> Result<Reduction> {
+        let (subject, device) = (format!("the gradients of {unit}"), grid.shards.device());
+        let (shard, mut pending) = match (self.local.take(), self.partial.take()) {
+            (None, Some(partial)) => (partial, Pending::ready()),
+            (local, partial) => {
+                let whole = local.map_or_else(|| Local::new(layout, DType::F32, device), Ok)?.complete(layout)?;
+                let own = whole.narrow(0, layout.shard().start, layout.shard_len)?;
+                if let Some(partial) = partial {
+                    kernels::store(&partial, None, &Target { tensor: own.clone(), accumulate: true })?;
+                }
+                let (operation, shard) = match stage {
+                    _ if layout.partition.count == 1 => (Operation::AllReduce, whole.clone()),
+                    Stage::Optimizer => (Operation::ReduceScatter, own),
+                    _ => (Operation::ReduceScatter, kernels::empty(layout.shard_len, whole.dtype(), device)?),
+                };
+                (shard.clone(), grid.shards.start(operation, &subject, &whole, &shard)?)
+            }
         };
-        let pending = group.start(operation, &format!("the gradients of {unit}"), &whole, &shard)?;
-        Ok(Reduction { shard, pending })
+        if let Some(replicas) = grid.replicas.as_ref().filter(|_| is_final) {
+            pending = replicas.all_reduce_after(pending, subject, &shard)?;
+        }
+        Ok(Reduction { shard, pending, lacks_replicas: grid.replicas.is_some() && !is_final })
+    }
+
+    /// This rank's shard of the sum over all ranks, or `None` if that is left to a later reduction.
+    pub fn finish(&mut self, Reduction { shard, pending, lacks_replicas }: Reduction) -> Result<Option<Tensor>> {
+        pending.wait()?;
+        if !lacks_replicas {
+            return Ok(Some(shard));
+        }
+        self.partial = Some(shard);
+        Ok(None)
     }
 }

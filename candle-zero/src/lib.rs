@@ -63,9 +63,9 @@ pub use cuts::{sequence_group, tile_tokens};
 pub use dropout::{next_dropout, with_sample_keys};
 pub use engine::Engine;
 pub use footprint::{Bytes, StateBytes};
-pub use group::Group;
 #[cfg(feature = "nccl")]
 pub use group::NcclJob;
+pub use group::{Group, Launcher, Watchdog};
 pub use learning_rate::{Decay, DeepSpeedSchedule, LrSchedule};
 pub use loading::may_be_new;
 pub use lora::{Adapters, Lora};

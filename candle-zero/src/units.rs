@@ -8,7 +8,7 @@ use candle_zero_kernels::Target;
 
 use crate::blueprint::{Blueprint, FlatPlan, ROOT};
 use crate::flat::{Flat, Loader};
-use crate::gradients::Reduction;
+use crate::gradients::{Grid, Reduction};
 use crate::loading::Declared;
 use crate::offload::Offload;
 use crate::optimizer::Update;
@@ -47,6 +47,8 @@ pub(crate) struct Backward {
     pub gradient_dtype: DType,
     /// Whether gradients that stay on the device add up locally, whole, instead of being reduced.
     pub defers: bool,
+    /// Whether it is known to be the last of its step.
+    pub is_last: bool,
 }
 
 impl Backward {
@@ -56,7 +58,7 @@ impl Backward {
 }
 
 pub(crate) struct Units {
-    group: Group,
+    pub grid: Grid,
     stage: Stage,
     units: Vec<UnitState>,
     pub flats: Vec<Flat>,
@@ -85,7 +87,8 @@ impl Units {
         let places = blueprint.places(config);
         let offloads = places.iter().any(|places| places.shelf() != Placement::Device);
         let offload = offloads.then(|| Offload::new(config, group.device()).map(Arc::new)).transpose()?;
-        let loader = Loader { params, source, config, group, offload };
+        let grid = Grid::new(group, config)?;
+        let loader = Loader { params, source, config, group: &grid.shards, offload };
         let load = |(plan, places): (&FlatPlan, _)| Flat::load(plan, places, &unit_names[plan.unit], &loader);
         let flats = plans.iter().zip(places).map(load).collect::<Result<Vec<Flat>>>()?;
         let mut locations = vec![Location::default(); params.len()];
@@ -101,7 +104,7 @@ impl Units {
             awaited: Hold::default(),
         });
         let mut units = Self {
-            group: group.clone(),
+            grid,
             stage: config.stage,
             units: units.collect(),
             flats,
@@ -182,7 +185,7 @@ impl Units {
         self.used[params.clone()].fill(true);
         let Location { flat, entry } = self.locations[params.start];
         let Flat { gradients, layout, .. } = &mut self.flats[flat];
-        gradients.target(layout, entry..entry + params.len(), gradient_dtype, self.group.device())
+        gradients.target(layout, entry..entry + params.len(), gradient_dtype, self.grid.shards.device())
     }
 
     /// Starts the unit's reduction if the backward has no more to add to it.
@@ -190,34 +193,40 @@ impl Units {
         if unit == ROOT || self.units[unit].awaited.is_held() {
             return Ok(());
         }
-        let backward = self.backward;
-        self.reduce_where(|flat| flat.unit == unit && backward.is_some_and(|backward| backward.reduces(flat)))
+        let Some(backward) = self.backward else { return Ok(()) };
+        self.reduce_where(backward.is_last, |flat| flat.unit == unit && backward.reduces(flat))
     }
 
     /// Reduces what a backward has left: the root unit, and units with a node that the loss does not depend on.
     pub fn reduce_leftovers(&mut self, backward: Backward) -> Result<()> {
-        self.reduce_where(|flat| backward.reduces(flat) && (flat.unit == ROOT || flat.gradients.has_local()))
+        self.reduce_where(backward.is_last, |flat| {
+            backward.reduces(flat) && (flat.unit == ROOT || flat.gradients.has_local())
+        })
     }
 
     /// Leaves each rank with its shard of every gradient.
     pub fn complete_gradients(&mut self) -> Result<()> {
         self.finish_reduction()?;
-        self.reduce_where(|flat| flat.gradients.has_local() || !flat.has_gradient())?;
+        self.reduce_where(true, |flat| {
+            flat.gradients.has_local() || flat.gradients.has_partial() || !flat.has_gradient()
+        })?;
         self.finish_reduction()
     }
 
-    fn reduce_where(&mut self, is_due: impl Fn(&Flat) -> bool) -> Result<()> {
+    fn reduce_where(&mut self, is_last: bool, is_due: impl Fn(&Flat) -> bool) -> Result<()> {
         (0..self.flats.len())
             .rev()
-            .try_for_each(|flat| if is_due(&self.flats[flat]) { self.reduce(flat) } else { Ok(()) })
+            .try_for_each(|flat| if is_due(&self.flats[flat]) { self.reduce(flat, is_last) } else { Ok(()) })
     }
 
-    fn reduce(&mut self, index: usize) -> Result<()> {
+    fn reduce(&mut self, index: usize, is_last: bool) -> Result<()> {
         if self.flats[index].is_trainable() {
             self.finish_reduction()?;
+            let is_final = is_last || self.flats[index].is_offloaded();
             let Flat { gradients, layout, unit, .. } = &mut self.flats[index];
-            self.reduction = Some((index, gradients.reduce(&self.units[*unit].name, layout, self.stage, &self.group)?));
-            if self.group.size() == 1 {
+            self.reduction =
+                Some((index, gradients.reduce(&self.units[*unit].name, layout, self.stage, &self.grid, is_final)?));
+            if self.grid.is_one_rank() {
                 self.finish_reduction()?;
             }
         }
@@ -225,7 +234,8 @@ impl Units {
     }
 
     fn finish_reduction(&mut self) -> Result<()> {
-        self.reduction.take().map_or(Ok(()), |(flat, reduction)| self.flats[flat].add_gradient(reduction.finish()?))
+        let Some((flat, reduction)) = self.reduction.take() else { return Ok(()) };
+        self.flats[flat].gradients.finish(reduction)?.map_or(Ok(()), |shard| self.flats[flat].add_gradient(shard))
     }
 
     /// Releases every unit but the root, which leaves no gather under way.

@@ -7,6 +7,7 @@ mod commands;
 mod config_file;
 mod datasets;
 mod deepspeed;
+mod distributed;
 mod generation;
 #[cfg(feature = "cuda")]
 mod gpu;

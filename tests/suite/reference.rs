@@ -31,19 +31,25 @@ pub fn check(name: &str, flags: &str) {
 /// The same, with the model read from another folder.
 pub fn check_model(name: &str, model: &Path, flags: &str) {
     let (case, what) = (case(name), format!("{name} {flags}"));
-    let (data, expected) = (case.join("train.jsonl"), read_json(case.join("expected.json")));
+    let data = case.join("train.jsonl");
     let tensors = |file: &str| read_tensors(case.join(format!("{file}.safetensors")));
     assert_gradients(&first_gradients_from(&tensors("model"), model, &data, flags).1, &tensors("grads"), &what);
+    assert_follows(name, &Trained::new(model, &data, &format!("{RECIPE} {flags}")), &what);
+}
 
-    let trained = Trained::new(model, &data, &format!("{RECIPE} {flags}"));
+/// Checks the losses, norms and final weights of a run of case `name` with the reference's recipe.
+#[track_caller]
+pub fn assert_follows(name: &str, trained: &Trained, what: &str) {
+    let expected = read_json(case(name).join("expected.json"));
+    let tensors = |file: &str| read_tensors(case(name).join(format!("{file}.safetensors")));
     let series = |key: &str| serde_json::from_value::<Vec<f64>>(expected[key].clone()).unwrap();
-    trained.assert_series(&series("losses"), &series("grad_norms"), &what);
+    trained.assert_series(&series("losses"), &series("grad_norms"), what);
     // A key's bias has a true gradient of 0, and Adam magnifies the rounding that is left.
     let (mut actual, mut last) = (trained.weights(), tensors("final"));
     for name in expected["noise_floor"]["skip_in_final"].as_array().unwrap() {
         actual.remove(name.as_str().unwrap()).and(last.remove(name.as_str().unwrap())).unwrap();
     }
-    assert_weights(&actual, &last, &tensors("model"), &what);
+    assert_weights(&actual, &last, &tensors("model"), what);
 }
 
 fn check_every_layout(name: &str) {

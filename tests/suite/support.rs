@@ -166,6 +166,10 @@ impl Trained {
         let folder = TempDir::new().unwrap();
         let exit = run(&mut train_command(model, data, folder.path(), flags));
         assert_eq!(exit.code, Some(0), "{flags}: {}", exit.stderr);
+        Self::of(folder, exit)
+    }
+
+    pub fn of(folder: TempDir, exit: Exit) -> Self {
         Self { metrics: read_lines(folder.path().join("metrics.jsonl")), folder, exit }
     }
 

@@ -49,6 +49,7 @@ impl fmt::Display for Settings {
         let sharers = Some(zero.sequence_parallel).filter(|&size| size > 1);
         for (flag, count) in [
             ("recompute-layers", zero.recompute_layers),
+            ("shard-group-size", zero.shard_group_size),
             ("tile-tokens", zero.tile_tokens),
             ("sequence-parallel-size", sharers),
         ] {
@@ -94,9 +95,9 @@ impl RowTokens {
 pub struct Estimate {
     /// The peak of one rank's GPU pool, or on the CPU of the whole process.
     pub peak_bytes: u64,
-    /// The host's memory, for all ranks.
+    /// The host's memory, for all of its ranks.
     pub host_bytes: u64,
-    /// The disk, for all ranks.
+    /// The disk, for all of the host's ranks.
     pub disk_bytes: u64,
     /// One rank's activations at their most. `None` for a stock model: they are then missing from the peak.
     pub activation_bytes: Option<u64>,
@@ -118,7 +119,7 @@ pub struct Planner {
 }
 
 impl Planner {
-    /// For `ranks` ranks, all on this host.
+    /// For `ranks` ranks, all on this host unless `limits` are those of a process under a launcher.
     pub fn new(
         spec: ModelSpec,
         blueprint: Blueprint,
@@ -167,19 +168,22 @@ impl Planner {
         let most = activations.kept + activations.head.max(activations.layer);
         let passing = (state.early_gradients + most).max(state.gradients.device + activations.last_layer);
         let device = state.weights.device + state.optimizer.device + passing;
-        let (kinds, ranks) = ([state.weights, state.gradients, state.optimizer], self.ranks as u64);
+        let kinds = [state.weights, state.gradients, state.optimizer];
+        let (ranks, in_process) = self.limits.ranks_here(self.ranks);
         let offloaded_to = |place| if zero.offload_activations == place { activations.offloaded } else { 0 };
         let host = kinds.iter().map(|kind| kind.host).sum::<u64>() + offloaded_to(Placement::Host);
-        let host_bytes = match self.on_gpu {
-            true => ranks * (host + GPU_HOST_BASE_BYTES),
+        let (peak_bytes, host_bytes) = match self.on_gpu {
+            true => (device + GPU_BASE_BYTES, ranks * (host + GPU_HOST_BASE_BYTES)),
             false => {
                 // These are the buffers of an update on disk, which has ended before the loss is computed.
                 let beyond_device = (activations.kept + host).saturating_sub(passing);
-                self.process_bytes + CPU_BASE_BYTES + ranks * (device + beyond_device + CPU_RANK_BYTES)
+                let process =
+                    self.process_bytes + CPU_BASE_BYTES + in_process * (device + beyond_device + CPU_RANK_BYTES);
+                (process, process * (ranks / in_process))
             }
         };
         Estimate {
-            peak_bytes: if self.on_gpu { device + GPU_BASE_BYTES } else { host_bytes },
+            peak_bytes,
             host_bytes,
             disk_bytes: ranks * (kinds.iter().map(|kind| kind.disk).sum::<u64>() + offloaded_to(Placement::Disk)),
             activation_bytes: known.map(|_| most),

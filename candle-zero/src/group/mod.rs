@@ -1,12 +1,22 @@
 //! The ranks of a run, and the collectives between them.
 
 mod call;
+mod launcher;
+#[cfg(any(feature = "nccl", test))]
+mod meeting_point;
+#[cfg(any(feature = "nccl", feature = "mpi", test))]
+mod monitor;
+#[cfg(feature = "mpi")]
+mod mpi;
 #[cfg(feature = "nccl")]
 mod nccl;
 #[cfg(feature = "nccl")]
 mod nccl_job;
+#[cfg(any(feature = "nccl", test))]
+mod rendezvous;
 mod threads;
 mod traffic;
+mod watchdog;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -15,10 +25,12 @@ pub(crate) use call::Operation;
 use call::{Call, SAME_ORDER, digest};
 use candle_core::{Device, Result, Tensor, bail};
 use candle_zero_kernels::profile::{self, Kind};
+pub use launcher::Launcher;
 #[cfg(feature = "nccl")]
 pub use nccl_job::NcclJob;
 use parking_lot::Mutex;
 use traffic::Traffic;
+pub use watchdog::Watchdog;
 
 /// A way for ranks to exchange flat, contiguous tensors.
 ///
@@ -38,6 +50,11 @@ trait Collective: Send + Sync {
 
     /// The connection between `members`, which are ranks of this one. All ranks call it, with nothing under way.
     fn split(&self, call: Call, members: &[usize]) -> Result<Arc<dyn Collective>>;
+
+    /// Whether a collective reads its input only when those that were started before it have finished.
+    fn runs_in_order(&self) -> bool {
+        true
+    }
 
     /// Fails if a collective that was waited for did not succeed.
     fn check(&self) -> Result<()>;
@@ -83,35 +100,31 @@ impl Group {
     ///
     /// If a rank fails or panics, the others' collectives fail too, and the first cause is returned.
     pub fn threads<T: Send>(ranks: usize, work: impl Fn(Group) -> Result<T> + Sync) -> Result<Vec<T>> {
-        threads::run(ranks, work)
+        Self::watched_threads(ranks, &Watchdog::default(), work)
     }
 
-    /// The rank that this process was started as, with the environment of `NcclJob::environment`.
-    /// In any other process, a single rank on the first GPU, or on the CPU if there is no GPU.
+    /// [`threads`](Self::threads) with another timeout, or with a way to fail the run from outside.
+    pub fn watched_threads<T: Send>(
+        ranks: usize,
+        watchdog: &Watchdog,
+        work: impl Fn(Group) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        threads::run(ranks, watchdog, work)
+    }
+
+    /// The rank that `torchrun`, `mpirun`, `srun` or an `NcclJob` started this process as, once all ranks have come; in
+    /// any other process, a single rank. It is on a GPU if there is one. [`Launcher::connect`] gives more choice.
     pub fn from_env() -> Result<Self> {
-        #[cfg(feature = "nccl")]
-        if let Some(group) = nccl_job::join_from_env()? {
-            return Ok(group);
-        }
-        Self::refuse_foreign_launcher()?;
         #[cfg(feature = "cuda")]
-        if candle_zero_kernels::cuda::device_count() > 0 {
-            return Ok(Self::single(&candle_zero_kernels::cuda::open(0)?));
+        let on_gpu = candle_zero_kernels::cuda::device_count() > 0;
+        #[cfg(not(feature = "cuda"))]
+        let on_gpu = false;
+        match Launcher::from_env()?.filter(|launcher| launcher.size > 1) {
+            Some(launcher) => launcher.connect(on_gpu, &Watchdog::default()),
+            #[cfg(feature = "cuda")]
+            None if on_gpu => Ok(Self::single(&candle_zero_kernels::cuda::open(0)?)),
+            None => Ok(Self::single(&Device::Cpu)),
         }
-        Ok(Self::single(&Device::Cpu))
-    }
-
-    /// Fails if `torchrun`, `mpirun` or `srun` started this process as one of several: each would train alone.
-    pub fn refuse_foreign_launcher() -> Result<()> {
-        for variable in ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"] {
-            if let Some(size @ 2..) = std::env::var(variable).ok().and_then(|value| value.parse::<usize>().ok()) {
-                bail!(
-                    "{variable}={size} says that a launcher started several processes, but candle-zero cannot connect \
-                     them: start one process, and let it start the ranks"
-                );
-            }
-        }
-        Ok(())
     }
 
     /// This rank's number, from 0.
@@ -179,7 +192,6 @@ impl Group {
     /// The group of the ranks that give the same `color`, in their order here. Every rank must call it.
     ///
     /// A failure in either group fails both, and they count their bytes together.
-    #[allow(dead_code)]
     pub(crate) fn split(&self, color: usize) -> Result<Group> {
         // The sum also leaves nothing under way.
         let colors = self.sum(&self.in_own_place(color as f64))?;
@@ -225,6 +237,17 @@ impl Group {
         let operation = Operation::AllToAll { send: parts(send_counts), receive: parts(receive_counts) };
         self.start(operation, subject, send, &received)?.wait()?;
         Ok(received)
+    }
+
+    /// Starts to sum `tensor`, which `earlier`, a collective of any of this rank's groups, may still be writing.
+    pub(crate) fn all_reduce_after(&self, earlier: Pending, subject: String, tensor: &Tensor) -> Result<Pending> {
+        let (group, tensor) = (self.clone(), tensor.clone());
+        let start = move || group.start(Operation::AllReduce, &subject, &tensor, &tensor);
+        let started = self.peers.as_ref().is_some_and(|peers| peers.runs_in_order()).then(&start).transpose()?;
+        Ok(Pending(Box::new(move || {
+            earlier.wait()?;
+            started.map_or_else(start, Ok)?.wait()
+        })))
     }
 
     fn next_call(&self, label: String) -> Call {

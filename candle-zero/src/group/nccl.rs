@@ -2,13 +2,17 @@
 //!
 //! Collectives run on a stream of their own. An event makes it wait for the compute stream's work so far, and
 //! [`Pending::wait`] makes the compute stream wait for the collective. Buffers are freed in the compute stream's
-//! order, and only after that wait.
+//! order, and only after that wait. All of a rank's communicators share the stream: NCCL's kernels wait for their
+//! peers, so two of them that ran side by side in another order on another GPU could deadlock.
+//!
+//! NCCL forbids aborting a communicator while a call on it is under way. So a call that blocks on the host is timed
+//! and reported by the [`Monitor`], which takes none of the locks here, and it is for the program to end the process.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::{Arc, Weak, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::{CudaContext, CudaEvent, CudaStream};
@@ -16,12 +20,11 @@ use candle_core::cuda::cudarc::nccl::sys::{self, ncclDataType_t, ncclResult_t};
 use candle_core::{CudaDevice, DType, Error, Result, Tensor, bail};
 use candle_zero_kernels::cuda::address;
 use candle_zero_kernels::profile::{self, Kind};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
-use super::{Call, Collective, Operation, Pending, SAME_ORDER};
+use super::monitor::Monitor;
+use super::{Call, Collective, Operation, Pending};
 
-/// How long no collective may finish before the run is given up; PyTorch's default.
-const TIMEOUT: Duration = Duration::from_secs(600);
 /// How long a rank that has finished waits for the others to close their connections.
 const FAREWELL: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(200);
@@ -68,32 +71,63 @@ impl Drop for Communicator {
     }
 }
 
+/// Closes or aborts `communicators`. Either way NCCL may wait for the host's other ranks, which never come if this one
+/// leaves with an error.
+fn end(mut communicators: Vec<Communicator>, is_orderly: bool) {
+    let (running, all_ended) = mpsc::channel::<()>();
+    while !communicators.is_empty() {
+        // All ranks close in one order. Aborts go side by side, since each may wait for the kernels of the others.
+        let (batch, running) =
+            (communicators.split_off(if is_orderly { 0 } else { communicators.len() - 1 }), running.clone());
+        _ = std::thread::Builder::new().spawn(move || {
+            batch.into_iter().rev().for_each(if is_orderly { Communicator::close } else { drop });
+            drop(running);
+        });
+    }
+    drop(running);
+    _ = all_ended.recv_timeout(FAREWELL);
+}
+
 struct State {
-    /// The whole run's communicator and those split from it, or why they were given up.
-    communicators: std::result::Result<Vec<Communicator>, String>,
-    unfinished: VecDeque<(Arc<CudaEvent>, String)>,
-    last_progress: Instant,
+    /// The whole run's communicator and those split from it; none once the run has failed. Locked during any call.
+    communicators: Mutex<Vec<Communicator>>,
+    /// The ends of the collectives under way, with their labels.
+    unfinished: Mutex<VecDeque<(Arc<CudaEvent>, String)>>,
+    monitor: Monitor,
 }
 
 impl State {
-    /// Aborts on a failure or a stall, which frees a host that waits for the device.
-    fn inspect(&mut self) {
-        while self.unfinished.pop_front_if(|(done, _)| done.is_complete()).is_some() {
-            self.last_progress = Instant::now();
-        }
-        let (Ok(communicators), Some((_, subject))) = (&self.communicators, self.unfinished.front()) else { return };
-        let healthy = communicators.iter().try_for_each(|communicator| {
+    /// Aborts once the run has failed, which frees a host that waits for the device.
+    fn inspect(&self) {
+        let oldest = {
+            let mut unfinished = self.unfinished.lock();
+            while unfinished.pop_front_if(|(done, _)| done.is_complete()).is_some() {
+                self.monitor.finish();
+            }
+            unfinished.front().map(|(_, label)| label.clone())
+        };
+        let Some(mut communicators) = self.communicators.try_lock() else { return };
+        for communicator in communicators.iter() {
+            let Some(label) = &oldest else { break };
             let mut status = ncclResult_t::ncclSuccess;
-            // SAFETY: the communicator is live, and `status` is a valid place for the result.
+            // SAFETY: the communicator is live and locked, and `status` is a valid place for the result.
             unsafe { sys::ncclCommGetAsyncError(communicator.0, &mut status) };
-            checked(status, &format!("on {subject}"))
-        });
-        if let Err(error) = healthy {
-            self.communicators = Err(error.to_string());
-        } else if self.last_progress.elapsed() > TIMEOUT {
-            self.communicators =
-                Err(format!("the other ranks did not come for {subject} in {TIMEOUT:?}: {SAME_ORDER}"));
+            _ = self.watched(status, &format!("on {label}"));
         }
+        if self.monitor.watchdog.cause().is_some() {
+            end(std::mem::take(&mut communicators), false);
+        }
+    }
+
+    /// Fails the run unless `result` is success.
+    fn watched(&self, result: ncclResult_t, action: &str) -> Result<()> {
+        checked(result, action).map_err(|error| self.monitor.watchdog.fail(error))
+    }
+
+    /// The communicators, unless the run has failed.
+    fn live(&self) -> Result<MutexGuard<'_, Vec<Communicator>>> {
+        let communicators = self.communicators.lock();
+        self.monitor.watchdog.check().map(|()| communicators)
     }
 }
 
@@ -101,7 +135,7 @@ impl State {
 struct Shared {
     compute: Arc<CudaStream>,
     stream: Arc<CudaStream>,
-    state: Arc<Mutex<State>>,
+    state: Arc<State>,
 }
 
 pub(super) struct Nccl {
@@ -111,51 +145,38 @@ pub(super) struct Nccl {
 
 impl Nccl {
     /// Blocks until all ranks have come.
-    pub fn connect(id: UniqueId, rank: usize, size: usize, device: &CudaDevice) -> Result<Arc<Self>> {
+    pub fn connect(id: UniqueId, rank: usize, size: usize, device: &CudaDevice, monitor: Monitor) -> Result<Arc<Self>> {
         let compute = device.cuda_stream();
         let stream = compute.context().new_stream_with_priority(STREAM_PRIORITY).w()?;
         let (id, mut handle) = (sys::ncclUniqueId { internal: id.map(|byte| byte as c_char) }, std::ptr::null_mut());
+        monitor.begin(Call { label: "NCCL to connect the ranks".to_owned(), ..Call::default() });
         // SAFETY: `handle` is a valid place for the result, and making the stream bound the context to this thread.
         let joined = unsafe { sys::ncclCommInitRank(&mut handle, size as c_int, id, rank as c_int) };
-        checked(joined, "to connect the ranks")?;
-        let state = State {
-            communicators: Ok(vec![Communicator(handle)]),
-            unfinished: VecDeque::new(),
-            last_progress: Instant::now(),
-        };
-        let state = Arc::new(Mutex::new(state));
+        checked(joined, "to connect the ranks").map_err(|error| monitor.watchdog.fail(error))?;
+        monitor.finish();
+        let communicators = Mutex::new(vec![Communicator(handle)]);
+        let state = Arc::new(State { communicators, unfinished: Mutex::default(), monitor });
         let (watched, context) = (Arc::downgrade(&state), compute.context().clone());
         std::thread::Builder::new().name("NCCL watchdog".to_owned()).spawn(move || watch(watched, &context))?;
         Ok(Arc::new(Self { shared: Arc::new(Shared { compute, stream, state }), communicator: 0 }))
     }
 }
 
-fn watch(watched: Weak<Mutex<State>>, context: &CudaContext) {
+fn watch(watched: Weak<State>, context: &CudaContext) {
     context.record_err(context.bind_to_thread());
-    while watched.upgrade().map(|state| state.lock().inspect()).is_some() {
+    while watched.upgrade().map(|state| state.inspect()).is_some() {
         std::thread::sleep(POLL);
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        let mut state = self.state.lock();
-        state.inspect();
-        let communicators = std::mem::replace(&mut state.communicators, Err("the group has ended".to_owned()));
-        let is_idle = state.unfinished.is_empty();
-        if let Ok(communicators) = communicators {
-            // Either way NCCL may wait for the host's other ranks, which never come if this one leaves with an error.
-            let (ended, wait) = mpsc::channel();
-            _ = std::thread::Builder::new().spawn(move || {
-                if is_idle {
-                    communicators.into_iter().rev().for_each(Communicator::close)
-                } else {
-                    drop(communicators)
-                }
-                ended.send(())
-            });
-            _ = wait.recv_timeout(FAREWELL);
-        }
+        self.state.inspect();
+        let is_idle = self.state.unfinished.lock().is_empty();
+        end(
+            std::mem::take(&mut self.state.communicators.lock()),
+            is_idle && self.state.monitor.watchdog.cause().is_none(),
+        );
     }
 }
 
@@ -186,8 +207,9 @@ impl Collective for Nccl {
         let (count, sum) = (input.elem_count().min(output.elem_count()), sys::ncclRedOp_t::ncclSum);
         own_stream.wait(&compute.record_event(None).w()?).w()?;
 
-        let mut state = state.lock();
-        let communicator = state.communicators.as_ref().map_err(Error::msg)?[self.communicator].0;
+        let communicators = state.live()?;
+        let communicator = communicators[self.communicator].0;
+        state.monitor.begin(call.clone());
         let (stream, size) = (own_stream.cu_stream().cast(), input.dtype().size_in_bytes());
         // SAFETY: the communicator is live and locked. Both tensors are contiguous and of type `kind`; the smaller has
         // `count` elements and the larger as many for each rank, or they overlap as NCCL's in-place forms require (see
@@ -218,12 +240,9 @@ impl Collective for Nccl {
             }
         };
         let launched = profile::in_stream(own_stream, Kind::Collective, call.name(), launch);
-        checked(launched, &format!("on {}", call.label))?;
+        state.watched(launched, &format!("on {}", call.label))?;
         let done = Arc::new(own_stream.record_event(None).w()?);
-        if state.unfinished.is_empty() {
-            state.last_progress = Instant::now();
-        }
-        state.unfinished.push_back((done.clone(), call.label));
+        state.unfinished.lock().push_back((done.clone(), call.label));
         let buffers = Buffers { compute: compute.clone(), done, _tensors: [input.clone(), output.clone()] };
         Ok(Pending(Box::new(move || {
             drop(buffers);
@@ -231,20 +250,22 @@ impl Collective for Nccl {
         })))
     }
 
-    fn split(&self, _: Call, members: &[usize]) -> Result<Arc<dyn Collective>> {
-        let mut state = self.shared.state.lock();
-        let communicators = state.communicators.as_mut().map_err(Error::msg)?;
+    fn split(&self, call: Call, members: &[usize]) -> Result<Arc<dyn Collective>> {
+        let state = &self.shared.state;
+        let mut communicators = state.live()?;
+        state.monitor.begin(call);
         let (parent, color, mut handle) =
             (communicators[self.communicator].0, members[0] as c_int, std::ptr::null_mut());
         // SAFETY: the parent is live, locked and idle, and `handle` is a valid place for the result. Equal keys keep
         // the ranks' order, and no configuration means the parent's.
         let split = unsafe { sys::ncclCommSplit(parent, color, 0, &mut handle, std::ptr::null_mut()) };
-        checked(split, "to form a sub-group")?;
+        state.watched(split, "to form a sub-group")?;
+        state.monitor.finish();
         communicators.push(Communicator(handle));
         Ok(Arc::new(Self { shared: self.shared.clone(), communicator: communicators.len() - 1 }))
     }
 
     fn check(&self) -> Result<()> {
-        self.shared.state.lock().communicators.as_ref().map(drop).map_err(Error::msg)
+        self.shared.state.monitor.watchdog.check()
     }
 }

@@ -7,18 +7,22 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::time::Duration;
 
 use candle_core::{DType, Device, Error, Result, Tensor, WithDType, bail};
 use candle_zero_kernels::host;
 use parking_lot::{Condvar, Mutex};
 
-use super::{Call, Collective, Group, Operation, Pending, SAME_ORDER};
+use super::watchdog::did_not_come;
+use super::{Call, Collective, Group, Operation, Pending, SAME_ORDER, Watchdog};
 
 /// candle walks and drops its graph recursively.
 const STACK_BYTES: usize = 256 << 20;
 /// Elements moved at a time. They pass through a buffer that stays in the cache, so that no rank ever holds one
 /// tensor's lock while it waits for another's.
 const CHUNK: usize = 1 << 15;
+/// A wait is counted in these, so that time in which the whole process is suspended does not count.
+const SLICE: Duration = Duration::from_millis(100);
 
 /// A collective's group, and its number there.
 type Key = (u64, u64);
@@ -46,7 +50,6 @@ struct Posts {
     rounds: HashMap<Key, Round>,
     /// For each rank of the run.
     doing: Vec<Doing>,
-    failed: bool,
 }
 
 impl Posts {
@@ -61,6 +64,7 @@ impl Posts {
 struct Board {
     posts: Mutex<Posts>,
     changed: Condvar,
+    watchdog: Watchdog,
 }
 
 impl Board {
@@ -90,12 +94,15 @@ impl Ticket {
         let (ThreadRank { rank, members, board }, Call { group, number, label, .. }) = (&self.owner, &self.call);
         let (mut posts, own) = (board.posts.lock(), members[*rank]);
         posts.doing[own] = Doing::Waiting(self.call.clone());
+        let mut waited = Duration::ZERO;
         let complete = loop {
+            if let Some(cause) = board.watchdog.cause() {
+                break Err(cause.to_owned());
+            }
             let round = &posts.rounds[&(*group, *number)].posts;
-            let late = round.iter().position(Option::is_none).map(|late| members[late]);
+            let late: Vec<_> = members.iter().zip(round).filter(|(_, post)| post.is_none()).map(|(&m, _)| m).collect();
             let can_go_on = |rank| posts.doing[rank] != Doing::Finished && !posts.is_stuck(rank);
-            match late.map(|late| (late, &posts.doing[late])) {
-                _ if posts.failed => break Err("another rank failed".to_owned()),
+            match late.first().map(|&late| (late, &posts.doing[late])) {
                 None => break Ok(round.iter().flatten().cloned().collect::<Vec<_>>()),
                 Some((late, Doing::Finished)) => {
                     break Err(format!("rank {late} finished while the others wait for {label}: {SAME_ORDER}"));
@@ -106,7 +113,10 @@ impl Ticket {
                         other.label
                     ));
                 }
-                Some(_) => board.changed.wait(&mut posts),
+                Some(_) if waited >= board.watchdog.timeout() => {
+                    break Err(board.watchdog.overdue(own, label, &did_not_come(&late)));
+                }
+                Some(_) => waited += SLICE * u32::from(board.changed.wait_for(&mut posts, SLICE).timed_out()),
             }
         };
         posts.doing[own] = Doing::Work;
@@ -151,6 +161,10 @@ impl Collective for ThreadRank {
         let rank = members.partition_point(|&member| member < self.rank);
         let members = members.iter().map(|&member| self.members[member]).collect();
         Ok(Arc::new(Self { rank, members, board: self.board.clone() }))
+    }
+
+    fn runs_in_order(&self) -> bool {
+        false
     }
 
     fn check(&self) -> Result<()> {
@@ -201,16 +215,19 @@ fn sum_into<T: WithDType>(inputs: &[Tensor], offset: usize, output: &Tensor) -> 
     Ok(())
 }
 
-pub(super) fn run<T: Send>(size: usize, work: impl Fn(Group) -> Result<T> + Sync) -> Result<Vec<T>> {
+pub(super) fn run<T: Send>(
+    size: usize,
+    watchdog: &Watchdog,
+    work: impl Fn(Group) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
     if size == 0 {
         bail!("a run needs at least one rank");
     }
-    let posts = Posts { rounds: HashMap::new(), doing: vec![Doing::Work; size], failed: false };
-    let board = Arc::new(Board { posts: Mutex::new(posts), changed: Condvar::new() });
+    let posts = Posts { rounds: HashMap::new(), doing: vec![Doing::Work; size] };
+    let board = Arc::new(Board { posts: Mutex::new(posts), changed: Condvar::new(), watchdog: watchdog.clone() });
     let first_cause = Mutex::new(None);
     let fail = |error: Error| {
-        first_cause.lock().get_or_insert(error);
-        board.change(|posts| posts.failed = true);
+        watchdog.fail(first_cause.lock().get_or_insert(error));
     };
     let run_rank = |rank: usize| {
         let peers = Arc::new(ThreadRank { rank, members: (0..size).collect(), board: board.clone() });

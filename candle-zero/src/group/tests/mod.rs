@@ -1,3 +1,8 @@
+mod launchers;
+mod meeting;
+
+use std::time::Duration;
+
 use super::*;
 
 /// Rank `from` sends `(from + 2 * to) % 3` elements to rank `to`, each of which names both.
@@ -35,4 +40,35 @@ fn ranks_that_wait_for_each_other_in_different_groups_fail() {
         if group.rank() == 0 { pair.sum(&[]) } else { group.sum(&[]) }
     });
     assert!(outcome.unwrap_err().to_string().contains(SAME_ORDER));
+}
+
+#[test]
+fn a_stalled_thread_is_named() {
+    let watchdog = Watchdog::new(Duration::from_millis(200));
+    let outcome = Group::watched_threads(2, &watchdog, |group| {
+        while group.rank() == 1 && watchdog.cause().is_none() {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        group.sum(&[])
+    });
+    let message = outcome.unwrap_err().to_string();
+    assert!(message.starts_with("rank 0 waited 200ms") && message.ends_with("rank 1 did not come"), "{message}");
+}
+
+/// NCCL matches any two collectives, and leaves this to the sum of the balances.
+#[test]
+fn balances_cancel_only_if_ranks_agree() {
+    let input = Tensor::new(&[0f32; 2], &Device::Cpu).unwrap();
+    let total = |calls: [(&str, Operation); 2]| {
+        let balances = calls.iter().enumerate().map(|(rank, (label, operation))| {
+            let mut traffic = Traffic::default();
+            traffic.add(&Call::default().next(label.to_string()), operation, &input, (rank, 2));
+            traffic.balance
+        });
+        balances.fold(0, u32::wrapping_add)
+    };
+    let parts = |end| Operation::AllToAll { send: vec![0..1, 1..2], receive: vec![0..1, 1..end] };
+    assert_eq!(total([("a", parts(2)), ("a", parts(2))]), 0);
+    assert_ne!(total([("a", parts(3)), ("a", parts(2))]), 0);
+    assert_ne!(total([("a", Operation::AllGather), ("b", Operation::AllGather)]), 0);
 }
