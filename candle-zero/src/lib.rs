@@ -79,9 +79,9 @@ pub use step::Step;
 pub use unit::Unit;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/library.md")]
+#[doc = include_str!("../docs/library.md")]
 struct LibraryGuide;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/checkpoints.md")]
+#[doc = include_str!("../docs/checkpoints.md")]
 struct CheckpointGuide;
