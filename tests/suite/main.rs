@@ -15,6 +15,7 @@ mod heap;
 mod memory;
 mod monitor;
 mod offload;
+mod optimizers;
 mod own_model;
 mod reference;
 mod resume;

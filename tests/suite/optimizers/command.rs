@@ -28,7 +28,8 @@ impl Recorded {
     }
 
     fn run(&self, output: &Path, flags: &str) -> Exit {
-        let (case, flags) = (case(self.text("case")), format!("--no-shuffle --max-steps 8 {} {flags}", self.text("flags")));
+        let (case, flags) =
+            (case(self.text("case")), format!("--no-shuffle --max-steps 8 {} {flags}", self.text("flags")));
         run(&mut train_command(&case, &case.join("train.jsonl"), output, &flags))
     }
 
@@ -154,7 +155,9 @@ fn the_plan_knows_each_ones_bytes_for_a_parameter() {
     let tables = if config["tie_word_embeddings"] == true { 1.0 } else { 2.0 };
     let in_tables = tables * config["vocab_size"].as_f64().unwrap() * config["hidden_size"].as_f64().unwrap();
     let muon = 4.0 + 4.0 * in_tables / planned("sgd").1;
-    for (optim, bytes) in [("adamw", 8.0), ("adamw_8bit", 2.03), ("sgd", 0.0), ("lion", 4.0), ("adafactor", 0.0), ("muon", muon)] {
+    for (optim, bytes) in
+        [("adamw", 8.0), ("adamw_8bit", 2.03), ("sgd", 0.0), ("lion", 4.0), ("adafactor", 0.0), ("muon", muon)]
+    {
         let planned = planned(optim).0;
         assert!((planned - bytes).abs() < 0.01, "{optim}: {planned}");
     }
@@ -165,8 +168,10 @@ fn the_plan_knows_each_ones_bytes_for_a_parameter() {
 fn eight_bit_moments_take_a_quarter() {
     let moment_bytes = |name: &str| {
         let trained = Recorded::new(name).train("--ranks 3 --max-steps 1 --save-steps 1");
-        let files = std::fs::read_dir(trained.folder.path().join("checkpoint-1")).unwrap().map(|file| file.unwrap().path());
-        let arrays = files.filter(|file| file.extension().is_some_and(|end| end == "safetensors")).flat_map(read_tensors);
+        let files =
+            std::fs::read_dir(trained.folder.path().join("checkpoint-1")).unwrap().map(|file| file.unwrap().path());
+        let arrays =
+            files.filter(|file| file.extension().is_some_and(|end| end == "safetensors")).flat_map(read_tensors);
         let moments = arrays.filter(|(name, _)| name.contains("exp_avg"));
         moments.map(|(_, array)| array.elem_count() * array.dtype().size_in_bytes()).sum::<usize>() as f64
     };
@@ -176,13 +181,21 @@ fn eight_bit_moments_take_a_quarter() {
 
 fn dry_run(flags: &str) -> Exit {
     let (case, parent) = (case("llama"), TempDir::new().unwrap());
-    run(&mut train_command(&case, &case.join("train.jsonl"), &parent.path().join("out"), &format!("--dry-run --json {flags}")))
+    run(&mut train_command(
+        &case,
+        &case.join("train.jsonl"),
+        &parent.path().join("out"),
+        &format!("--dry-run --json {flags}"),
+    ))
 }
 
 #[test]
 fn settings_that_cannot_act_get_a_notice() {
     for (flags, notices) in [
-        ("--optim sgd --adam-beta1 0.9 --optim-args ns_steps=3", &["--adam-beta1 has no", "ns_steps has no effect"][..]),
+        (
+            "--optim sgd --adam-beta1 0.9 --optim-args ns_steps=3",
+            &["--adam-beta1 has no", "ns_steps has no effect"][..],
+        ),
         ("--optim paged_lion_32bit --adam-epsilon 1e-6", &["--adam-epsilon has no effect", "pages nothing"]),
         ("--loss-scale 128 --hysteresis 1", &["--hysteresis has no effect"]),
         ("--optim LAMB --adam-beta1 0.8 --optim-args max_coeff=10 --loss-scale dynamic --hysteresis 1", &[]),
@@ -246,7 +259,8 @@ mod gpu {
     fn each_stays_near_it_in_bf16() {
         for (name, offload) in MAIN.into_iter().flat_map(|name| [(name, "none"), (name, "cpu")]) {
             let recorded = Recorded::new(name);
-            let trained = recorded.train(&format!("--device cuda --offload-optimizer {offload} {}", layout(3, 1, false, false)));
+            let trained =
+                recorded.train(&format!("--device cuda --offload-optimizer {offload} {}", layout(3, 1, false, false)));
             for (loss, expected) in trained.series("loss").into_iter().zip(recorded.series("losses")) {
                 assert_close(loss, expected, 1e-2, &format!("{name}, offloaded to {offload}"));
             }

@@ -76,7 +76,9 @@ impl Bare {
     /// Only the last rank has a target.
     pub fn backward(&mut self, gradients: &Tensors) -> Result<()> {
         let mut terms = Vec::new();
-        for (name, held) in self.held.iter().filter(|(name, held)| gradients.contains_key(*name) && held.elem_count() > 0) {
+        for (name, held) in
+            self.held.iter().filter(|(name, held)| gradients.contains_key(*name) && held.elem_count() > 0)
+        {
             let gradient = gradients[*name].to_device(held.device())?.to_dtype(held.dtype())?;
             terms.push((held * gradient)?.flatten_all()?.sum(0)?);
         }
@@ -105,7 +107,10 @@ fn assert_same(algorithm: &dyn Optimizer, actual: &Tensors, expected: &Tensors, 
     let tolerance = if ["adafactor", "lamb"].contains(&algorithm.name()) { 1e-5 } else { 0.0 };
     for (name, expected) in expected.iter().filter(|(_, tensor)| tensor.elem_count() > 0) {
         let (error, moved) = (distance(&actual[name], expected), distance(expected, &start[name]));
-        assert!(moved > 0.0 && error <= tolerance * moved, "{algorithm:?}: {name} is off by {error} after moving {moved}");
+        assert!(
+            moved > 0.0 && error <= tolerance * moved,
+            "{algorithm:?}: {name} is off by {error} after moving {moved}"
+        );
     }
 }
 
@@ -143,7 +148,8 @@ fn adafactor_treats_a_stack_as_its_matrices() {
     const APART: &Shapes = &[("0", &[13, 7]), ("1", &[13, 7]), ("2", &[13, 7])];
     let unclipped: Arc<dyn Optimizer> = Arc::new(Adafactor { clip_threshold: 1e9, ..Adafactor::default() });
     let apart = |tensors: &Tensors| (0..3).map(|at| (at.to_string(), tensors["stack"].get(at).unwrap())).collect();
-    let (config, start, gradients) = (config(Stage::Weights, &unclipped), random(STACK, 0), [1, 2].map(|seed| random(STACK, seed)));
+    let (config, start, gradients) =
+        (config(Stage::Weights, &unclipped), random(STACK, 0), [1, 2].map(|seed| random(STACK, seed)));
     let expected = train(&config, 1, APART, &apart(&start), &gradients.each_ref().map(apart));
     assert_same(&*unclipped, &apart(&train(&config, 2, STACK, &start, &gradients)), &expected, &apart(&start));
 }

@@ -47,12 +47,15 @@ fn one_bad_element_on_one_rank_makes_all_skip_and_leaves_no_trace() {
         let mut config = config(Stage::ALL[3 - index % 4], algorithm);
         #[cfg(target_os = "linux")]
         if index % 3 == 0 {
-            (config.offload_optimizer, config.disk_folder) = (candle_zero::Placement::Disk, Some(disk.path().to_owned()));
+            (config.offload_optimizer, config.disk_folder) =
+                (candle_zero::Placement::Disk, Some(disk.path().to_owned()));
         }
         let clean = Group::threads(3, |group| with_bad_steps(&config, group, &[])).unwrap().remove(0);
         for scaling in [None, Some(LossScaling::default())] {
             config.loss_scaling = scaling;
-            for weights in Group::threads(3, |group| with_bad_steps(&config, group, &[f32::INFINITY, f32::NAN])).unwrap() {
+            for weights in
+                Group::threads(3, |group| with_bad_steps(&config, group, &[f32::INFINITY, f32::NAN])).unwrap()
+            {
                 assert_equal(&weights, &clean, &config);
             }
         }
@@ -89,7 +92,9 @@ fn the_scale_follows_its_window_hysteresis_and_minimum() {
         let steps = steps(&scaled(Some(scaling)), script).unwrap();
         assert_eq!(steps.iter().map(|step| step.loss_scale.unwrap() as i32).collect::<Vec<_>>(), scales, "{script}");
     }
-    assert!(steps(&scaled(Some(LossScaling::fixed(3.0))), "xxx.").unwrap().iter().all(|step| step.loss_scale == Some(3.0)));
+    assert!(
+        steps(&scaled(Some(LossScaling::fixed(3.0))), "xxx.").unwrap().iter().all(|step| step.loss_scale == Some(3.0))
+    );
 }
 
 #[test]
@@ -127,12 +132,14 @@ fn a_scaled_run_follows_the_reference() {
 
 #[test]
 fn the_scale_is_dynamic_for_f16_is_reported_and_is_resumed() {
-    let (case, flags) = (case("llama"), "--max-steps 6 --dtype f16 --initial-scale-power 3 --loss-scale-window 2 --save-steps 3");
+    let (case, flags) =
+        (case("llama"), "--max-steps 6 --dtype f16 --initial-scale-power 3 --loss-scale-window 2 --save-steps 3");
     let unbroken = Trained::new(&case, &case.join("train.jsonl"), flags);
     assert_eq!(unbroken.series("loss_scale"), [8.0, 8.0, 16.0, 16.0, 32.0, 32.0]);
     let folder = unbroken.folder.path();
     keep_only_checkpoint(folder, 3);
-    let exit = run(&mut train_command(&case, &case.join("train.jsonl"), folder, &format!("{flags} --resume"))).success();
+    let exit =
+        run(&mut train_command(&case, &case.join("train.jsonl"), folder, &format!("{flags} --resume"))).success();
     assert!(exit.stderr.contains("checkpoint-3"), "{}", exit.stderr);
     let scales = read_lines(folder.join("metrics.jsonl")).into_iter().map(|line| line["loss_scale"].as_f64().unwrap());
     assert_eq!(scales.collect::<Vec<_>>(), unbroken.series("loss_scale"));
@@ -141,7 +148,8 @@ fn the_scale_is_dynamic_for_f16_is_reported_and_is_resumed() {
 /// T5's feed-forward layers pass f16's largest number, and no scale of the loss helps a forward.
 #[test]
 fn f16_on_a_gpu_is_refused_early_with_the_advice_to_use_bf16() {
-    let exit = run(command().args(["plan", "--device", "cuda", "--ranks", "1", "--dtype", "f16", "--model"]).arg(case("t5")));
+    let exit =
+        run(command().args(["plan", "--device", "cuda", "--ranks", "1", "--dtype", "f16", "--model"]).arg(case("t5")));
     assert_refusal(&exit, &["f16 is not supported", "use bf16"]);
     let mut config = ZeroConfig::stage3();
     config.dtype = DType::F16;
