@@ -18,6 +18,7 @@ mod processes;
 mod run_flags;
 mod save_flags;
 mod schedule_flags;
+mod settings;
 mod signals;
 mod train;
 

@@ -4,19 +4,17 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use candle_core::{Error, Result};
-use candle_zero_train::{DeepSpeedReport, Monitor, Summary, TrainConfig, Trainer};
+use candle_zero_train::{Monitor, Summary, TrainConfig, Trainer};
 use clap::Args;
 use indicatif::HumanCount;
 use serde::Serialize;
-use serde_json::{Map, Value, json};
 
 use crate::console::{Progress, print_result};
 use crate::data_flags::one_or_list;
 use crate::failure::Failure;
 use crate::launch::Launch;
-use crate::memory_flags::place_name;
 use crate::run_flags::RunFlags;
-use crate::signals;
+use crate::{settings, signals};
 
 #[derive(Args, Serialize)]
 pub struct Flags {
@@ -56,9 +54,9 @@ pub fn run(flags: Flags, given: &[&str]) -> std::result::Result<(), Failure> {
         return Err(Failure::BadInput(Error::Msg(message)));
     }
     let trainer = Trainer::new(config).map_err(Failure::BadInput)?;
-    let settings = resolved_settings(&flags, launch, &trainer, deepspeed).map_err(Failure::BadInput)?;
+    let settings = settings::resolved(&flags, launch, &trainer, deepspeed);
     if flags.dry_run {
-        return print_dry_run(&flags, settings, &trainer).map_err(Failure::WhileRunning);
+        return settings::print_dry_run(settings, &trainer, flags.json).map_err(Failure::WhileRunning);
     }
     signals::catch(trainer.stop_flag()).map_err(|error| Failure::WhileRunning(error.into()))?;
     announce(launch, &trainer);
@@ -109,68 +107,4 @@ fn print_summary(Summary { first_eval_loss, last, is_finished, .. }: &Summary, t
         print_result(format_args!("eval loss {loss:.6}{before}"))?;
     }
     print_result(format_args!("saved the model to {folder} after {steps} steps"))
-}
-
-/// Each flag's value under its name, and what follows from them.
-fn resolved_settings(
-    flags: &Flags,
-    launch: Launch,
-    trainer: &Trainer,
-    deepspeed: DeepSpeedReport,
-) -> Result<Map<String, Value>> {
-    let (config, blueprint) = (trainer.config(), trainer.planner().blueprint());
-    let resolved = json!({
-        "device": launch.device,
-        "ranks": launch.ranks,
-        "stage": config.zero.stage as u8,
-        "prefetch": config.zero.prefetch,
-        "gradient_checkpointing": config.zero.recompute,
-        "recompute_layers": config.zero.recompute_layers,
-        "keep_attention": config.zero.keep_attention,
-        "offload_activations": place_name(config.zero.offload_activations),
-        "tile_tokens": config.zero.tile_tokens,
-        "sequence_parallel_size": config.zero.sequence_parallel,
-        "offload_optimizer": place_name(config.zero.offload_optimizer),
-        "offload_param": place_name(config.zero.offload_weights),
-        "offload_share": config.zero.offload_share,
-        "dtype": config.zero.dtype.as_str(),
-        "save_dtype": config.save_dtype.unwrap_or(config.zero.dtype).as_str(),
-        "implementation": trainer.implementation().name(),
-        "per_device_train_batch_size": config.batch_size,
-        "gradient_accumulation_steps": config.accumulation,
-        "num_train_epochs": config.max_steps.is_none().then_some(config.epochs),
-        "max_steps": trainer.total_steps(),
-        "global_batch": config.global_batch(),
-        "rows": trainer.rows(),
-        "rows_cut": trainer.data().row_counts().cut,
-        "rows_with_nothing_to_learn": trainer.data().row_counts().nothing_to_learn,
-        "parameters": blueprint.parameters(),
-        "trainable_parameters": blueprint.trainable_parameters(),
-        "deepspeed_keys": Some(deepspeed.keys).filter(|keys| !keys.is_empty()),
-    });
-    let sections = [serde_json::to_value(flags).map_err(Error::wrap)?, deepspeed.settings.into(), resolved];
-    Ok(sections.iter().filter_map(Value::as_object).flat_map(Clone::clone).collect())
-}
-
-fn print_dry_run(flags: &Flags, mut settings: Map<String, Value>, trainer: &Trainer) -> Result<()> {
-    let estimate = trainer.planner().estimate(&trainer.config().settings());
-    let example = trainer.preview()?;
-    if flags.json {
-        settings.insert("example".to_owned(), example.into());
-        settings.extend(
-            serde_json::to_value(estimate).map_err(Error::wrap)?.as_object().into_iter().flat_map(Clone::clone),
-        );
-        return print_result(Value::Object(settings));
-    }
-    let deepspeed_keys = settings.shift_remove("deepspeed_keys").unwrap_or_default();
-    for (name, value) in settings.iter().filter(|(_, value)| !value.is_null()) {
-        print_result(format_args!("{name:30}{}", value.as_str().map_or(value.to_string(), str::to_owned)))?;
-    }
-    if let Some(keys) = deepspeed_keys.as_object() {
-        print_result("\nthe DeepSpeed file's keys")?;
-        keys.iter()
-            .try_for_each(|(key, text)| print_result(format_args!("  {key} = {}", text.as_str().unwrap_or(""))))?;
-    }
-    print_result(format_args!("\na row as the model sees it, with what it learns ⟦marked⟧\n{example}\n"))?;
-    crate::plan::print_estimate(&estimate)
 }
