@@ -10,6 +10,7 @@ use clap::{Args, ValueEnum};
 use serde::Serialize;
 
 use crate::launch::Launch;
+use crate::lora_flags::LoraFlags;
 use crate::memory_flags::MemoryFlags;
 use crate::optimizer_flags::OptimizerFlags;
 use crate::schedule_flags::ScheduleFlags;
@@ -148,6 +149,9 @@ pub struct StepFlags {
     #[command(flatten)]
     #[serde(flatten)]
     schedule: ScheduleFlags,
+    #[command(flatten)]
+    #[serde(flatten)]
+    lora: LoraFlags,
 }
 
 impl StepFlags {
@@ -166,6 +170,7 @@ impl StepFlags {
         let accumulation = self.gradient_accumulation_steps.unwrap_or(config.accumulation);
         config.accumulation = self.memory.accumulation(accumulation, launch.ranks);
         config.warmup_steps = self.schedule.warmup();
+        config.additions.lora = self.lora.options();
 
         let zero = &mut config.zero;
         zero.stage = self.stage.map_or(zero.stage, |stage| Stage::ALL[usize::from(stage)]);

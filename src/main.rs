@@ -10,6 +10,7 @@ mod failure;
 mod flags;
 mod generate;
 mod launch;
+mod lora_flags;
 mod memory_flags;
 mod optimizer_flags;
 mod plan;
@@ -34,7 +35,7 @@ use failure::Failure;
 enum Command {
     /// Fine-tune a model on a JSON Lines file, and write it as a Hub folder
     Train(train::Flags),
-    /// Write a checkpoint as a Hub folder
+    /// Write a checkpoint as a Hub folder, or merge an adapter into its base
     Export(export::Flags),
     /// Print a model's answer to a prompt
     Generate(generate::Flags),

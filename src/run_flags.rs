@@ -8,6 +8,7 @@ use serde::Serialize;
 use crate::data_flags::DataFlags;
 use crate::flags::{Compute, StepFlags, Type, count};
 use crate::launch::Launch;
+use crate::lora_flags::AdditionFlags;
 use crate::save_flags::SaveFlags;
 
 #[derive(Args, Serialize)]
@@ -21,7 +22,7 @@ pub struct RunFlags {
     /// Train for this many steps, in place of a number of epochs
     #[arg(long, value_name = "N", value_parser = count)]
     max_steps: Option<usize>,
-    /// The type of the saved weights [default: the one trained in]
+    /// The type of the saved weights [default: the one trained in; f32 for an adapter]
     #[arg(long, ignore_case = true)]
     save_dtype: Option<Type>,
 
@@ -44,6 +45,9 @@ pub struct RunFlags {
     #[command(flatten)]
     #[serde(flatten)]
     save: SaveFlags,
+    #[command(flatten)]
+    #[serde(flatten)]
+    additions: AdditionFlags,
 }
 
 impl RunFlags {
@@ -54,6 +58,7 @@ impl RunFlags {
         config.model_options = self.compute.model_options(self.step.dropout);
         self.data.apply(config);
         self.save.apply(config);
+        self.additions.apply(&mut config.additions);
         config.from_scratch = self.from_scratch;
         config.epochs = self.num_train_epochs.unwrap_or(config.epochs);
         config.max_steps = self.max_steps.map(|steps| steps as u64);

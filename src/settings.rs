@@ -17,6 +17,7 @@ pub fn resolved(
     deepspeed: DeepSpeedReport,
 ) -> Map<String, Value> {
     let (config, blueprint) = (trainer.config(), trainer.planner().blueprint());
+    let lora = blueprint.lora();
     let resolved = json!({
         "device": launch.device,
         "ranks": launch.ranks,
@@ -33,6 +34,11 @@ pub fn resolved(
         "offload_share": config.zero.offload_share,
         "dtype": config.zero.dtype.as_str(),
         "save_dtype": config.save_dtype.unwrap_or(config.zero.dtype).as_str(),
+        "lora_r": lora.map(|lora| lora.rank),
+        "lora_alpha": lora.map(|lora| lora.alpha),
+        "lora_dropout": lora.map(|lora| lora.dropout),
+        "lora_target_modules": lora.map(|lora| &lora.target_modules),
+        "lora_modules_to_save": lora.map(|lora| &lora.modules_to_save),
         "implementation": trainer.implementation().name(),
         "per_device_train_batch_size": config.batch_size,
         "gradient_accumulation_steps": config.accumulation,

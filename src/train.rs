@@ -106,5 +106,6 @@ fn print_summary(Summary { first_eval_loss, last, is_finished, .. }: &Summary, t
         let before = first_eval_loss.map(|first| format!(" (before training: {first:.6})")).unwrap_or_default();
         print_result(format_args!("eval loss {loss:.6}{before}"))?;
     }
-    print_result(format_args!("saved the model to {folder} after {steps} steps"))
+    let saved = if trainer.config().zero.lora.is_some() { "adapter" } else { "model" };
+    print_result(format_args!("saved the {saved} to {folder} after {steps} steps"))
 }

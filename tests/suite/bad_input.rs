@@ -18,7 +18,7 @@ pub fn assert_refusal(exit: &Exit, words: &[&str]) {
 }
 
 #[track_caller]
-fn assert_refused(model: &Path, data: &Path, flags: &str, words: &[&str]) {
+pub fn assert_refused(model: &Path, data: &Path, flags: &str, words: &[&str]) {
     let parent = TempDir::new().unwrap();
     let mut command = train_command(model, data, &parent.path().join("out"), &format!("--ranks 3 {flags}"));
     assert_refusal(&run(command.env("RUST_BACKTRACE", "1")), words);

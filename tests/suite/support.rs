@@ -173,8 +173,10 @@ impl Trained {
         Self { metrics: read_lines(folder.path().join("metrics.jsonl")), folder, exit }
     }
 
+    /// The model's, or after LoRA the adapter's.
     pub fn weights(&self) -> Tensors {
-        read_tensors(self.folder.path().join("model.safetensors"))
+        let adapter = self.folder.path().join("adapter_model.safetensors");
+        read_tensors(if adapter.exists() { adapter } else { self.folder.path().join("model.safetensors") })
     }
 
     /// One field of every step.

@@ -78,6 +78,15 @@ impl Checkpoint {
 
     /// The model's tensors. Frozen ones that came from a file are taken from `source`, which must have the same file.
     pub fn weights(&self, source: &Weights) -> Result<Weights> {
+        self.weights_where(source, |_| true)
+    }
+
+    /// The tensors that it has the values of. After LoRA, those are the adapter's.
+    pub(crate) fn own_weights(&self) -> Result<Weights> {
+        self.weights_where(&Weights::random(), |entry| entry.source.is_none())
+    }
+
+    fn weights_where(&self, source: &Weights, is_wanted: impl Fn(&TensorEntry) -> bool) -> Result<Weights> {
         let tensor = |(name, entry): (&String, &TensorEntry)| {
             let shape = Shape::from(entry.shape.clone());
             let Some(then) = entry.source.and_then(|index| self.manifest.sources.get(index)) else {
@@ -97,7 +106,13 @@ impl Checkpoint {
             }
             Ok((name.clone(), shape, None))
         };
-        let tensors = self.manifest.tensors.iter().map(tensor).collect::<Result<Vec<_>>>()?;
+        let tensors = self
+            .manifest
+            .tensors
+            .iter()
+            .filter(|(_, entry)| is_wanted(entry))
+            .map(tensor)
+            .collect::<Result<Vec<_>>>()?;
         Ok(source.overlaid(tensors.into_iter(), &self.folder))
     }
 

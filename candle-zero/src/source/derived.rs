@@ -8,8 +8,8 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 
 use super::{CHUNK, Place, Stored, Weights};
-use crate::Lora;
 use crate::lora::{self, FILE_PREFIX, MATRICES};
+use crate::{Checkpoint, Group, Lora};
 
 impl Weights {
     /// Each tensor under the names that `names_of` gives it: none, one or several.
@@ -31,6 +31,9 @@ impl Weights {
     pub fn with_adapter(self, folder: &Path) -> Result<Self> {
         let own = match Lora::WEIGHTS.map(|name| folder.join(name)).into_iter().find(|file| file.is_file()) {
             Some(file) => Self::open(&[file])?,
+            None if Checkpoint::peek(folder)?.is_some() => {
+                Checkpoint::open(folder, &Group::single(&Device::Cpu))?.own_weights()?
+            }
             None => bail!("{} has no {}: give a folder with a whole adapter", folder.display(), Lora::WEIGHTS[0]),
         };
         let stored = own.stored.unwrap_or_default();
