@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use candle_core::{Error, Result, bail};
 use candle_zero::{Engine, Group, LrSchedule, Placement, Weights};
 use candle_zero_kernels::mix;
-use candle_zero_models::{ModelSpec, Sample};
+use candle_zero_models::{ModelSpec, Sample, Task};
 use candle_zero_train::{
     Limits, Planner, Profile, RowTokens, Settings, TrainConfig, host_peak_bytes, peak_bytes, train_step,
 };
@@ -134,6 +134,9 @@ impl<'a> Bench<'a> {
         if spec.is_encoder_decoder() != workload.target.is_some() {
             bail!("{}: the field target must be given for an encoder-decoder, and for no other model", flags.name);
         }
+        if let Some(positions) = spec.max_length().filter(|&positions| workload.seq.get() > positions) {
+            bail!("{}: seq is {}, but the model has {positions} positions", flags.name, workload.seq);
+        }
         if flags.slow_collectives.is_some_and(|share| {
             !(0.01..=100.0).contains(&share) || launch.device != DeviceKind::Cpu || launch.ranks == 1
         }) {
@@ -158,7 +161,12 @@ impl<'a> Bench<'a> {
         };
         let input_ids = tokens(key, self.workload.seq);
         let labels = self.workload.target.map_or_else(|| input_ids.clone(), |len| tokens(!key, len));
-        Sample::new(input_ids, labels.into_iter().map(Some).collect())
+        let task = self.planner.spec().task();
+        // About the 15% of the words that it is the custom to mask.
+        let every = if matches!(task, Task::MaskedWords | Task::PreTraining) { 7 } else { 1 };
+        let labels = labels.into_iter().enumerate().map(|(at, label)| (at % every == 0).then_some(label));
+        let labels = if matches!(task, Task::Classification { .. }) { Vec::new() } else { labels.collect() };
+        Sample { class: task.classes().map(|classes| (key % classes as u64) as u32), ..Sample::new(input_ids, labels) }
     }
 
     /// Training would wait for the two calls, and go on between them.
@@ -233,6 +241,7 @@ impl<'a> Bench<'a> {
             "forward_s": profile.phase_seconds("forward"),
             "backward_s": profile.phase_seconds("backward"),
             "update_s": profile.phase_seconds("update"),
+            "computing_share": profile.computing_share(),
             "bytes_sent": bytes_sent,
             "slowed_step_s": slowed_step_s,
         });

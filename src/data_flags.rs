@@ -2,11 +2,22 @@
 
 use std::path::PathBuf;
 
+use candle_zero_models::BertTask;
 use candle_zero_train::{DataOptions, TrainConfig};
-use clap::Args;
+use clap::{Args, ValueEnum};
 use serde::{Serialize, Serializer};
 
 use crate::flags::count;
+
+#[derive(Clone, Copy, ValueEnum, Serialize)]
+#[serde(rename_all = "kebab-case")]
+enum TaskName {
+    #[value(alias = "mlm")]
+    MaskedWords,
+    #[value(alias = "pre-training")]
+    Pretraining,
+    Classification,
+}
 
 #[derive(Args, Serialize)]
 #[command(next_help_heading = "Data")]
@@ -33,6 +44,13 @@ pub struct DataFlags {
     /// The column of a classifier's labels, if it has no usual name
     #[arg(long, value_name = "NAME")]
     label_column: Option<String>,
+    /// What a BERT learns [default: what its configuration's `architectures` says]
+    #[arg(long, ignore_case = true)]
+    task: Option<TaskName>,
+    /// Make a BERT a classifier with these classes [default for a new one: the data's labels]
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    #[serde(serialize_with = "one_or_list")]
+    labels: Vec<String>,
     /// The share of words that BERT predicts [default: 0.15]
     #[arg(long, value_name = "SHARE")]
     mlm_probability: Option<f64>,
@@ -59,6 +77,12 @@ impl DataFlags {
             mask_share: self.mlm_probability,
             cache_dir: self.cache_dir.clone(),
         };
+        config.additions.task = self.task.map(|name| match name {
+            TaskName::MaskedWords => BertTask::MaskedWords,
+            TaskName::Pretraining => BertTask::PreTraining,
+            TaskName::Classification => BertTask::Classification,
+        });
+        config.additions.labels = self.labels.iter().map(|name| name.trim().to_owned()).collect();
         config.shuffle = !self.no_shuffle;
         config.packing = self.packing;
         config.eval_data = self.eval_data.clone();

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use candle_core::{Error, Result, bail};
 use candle_zero::{Placement, Stage, Weights};
-use candle_zero_models::ModelFolder;
+use candle_zero_models::{ModelFolder, ModelSource, ModelSpec};
 use candle_zero_train::{Dataset, Estimate, Limits, Planner, RowTokens, Settings, TrainConfig};
 use clap::Args;
 use indicatif::HumanBytes;
@@ -53,7 +53,8 @@ struct Plan {
     rows: RowTokens,
 }
 
-fn row_tokens(flags: &Flags, config: &TrainConfig, folder: &ModelFolder, has_target: bool) -> Result<RowTokens> {
+fn row_tokens(flags: &Flags, config: &TrainConfig, folder: &ModelFolder, spec: &ModelSpec) -> Result<RowTokens> {
+    let has_target = spec.is_encoder_decoder();
     if flags.max_target_length.is_some() && !has_target {
         bail!("--max-target-length is for an encoder-decoder: this model's answers are part of --max-length");
     }
@@ -62,6 +63,7 @@ fn row_tokens(flags: &Flags, config: &TrainConfig, folder: &ModelFolder, has_tar
         return Ok(RowTokens::of((0..data.len()).map(|row| data.tokens(row..row + 1, has_target))));
     }
     let input = config.data_options.max_length.unwrap_or(ASSUMED_TOKENS);
+    let input = input.min(spec.max_length().filter(|_| !config.packing).unwrap_or(input));
     Ok(RowTokens::of([(input, if has_target { flags.max_target_length.unwrap_or(input) } else { 0 })]))
 }
 
@@ -86,9 +88,10 @@ impl Plan {
             }
         };
         config.zero.adapt(!config.on_gpu, launch.ranks)?.iter().for_each(|notice| tracing::warn!("{notice}"));
-        let folder = ModelFolder::open(&flags.model, false)?;
-        let spec = folder.spec(&config.model_options)?;
-        let rows = row_tokens(flags, &config, &folder, spec.is_encoder_decoder())?;
+        config.data = flags.data.clone();
+        let ModelSource { folder, spec, lora, .. } = config.open_model(false)?;
+        config.zero.lora = lora;
+        let rows = row_tokens(flags, &config, &folder, &spec)?;
         let blueprint = spec.blueprint(&config.zero, &Weights::random())?;
         let planner = Planner::new(spec, blueprint, config.on_gpu, launch.ranks, rows, limits);
         let settings = match planner.resolve(config.settings(), config.auto) {

@@ -27,4 +27,4 @@ pub use network::{Batch, Loss, Model, Score};
 pub use sample::Sample;
 pub use source::{Additions, ModelSource};
 pub use spec::{Implementation, ModelOptions, ModelSpec};
-pub use task::Task;
+pub use task::{BertTask, Task};

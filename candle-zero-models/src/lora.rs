@@ -4,7 +4,7 @@ use candle_core::{Result, bail};
 use candle_zero::{Lora, Weights};
 use serde_json::Value;
 
-use crate::Task;
+use crate::{BertTask, Task};
 
 /// The settings of a new adapter. With an existing one, only `dropout` may differ from what it has.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -95,9 +95,8 @@ impl LoraOptions {
         if let Some(classes) = rows(CLASSIFIER).filter(|_| config["model_type"] == "bert")
             && Task::of(config).ok() != Some(Task::Classification { classes })
         {
-            config["architectures"] = ["BertForSequenceClassification"].into();
-            config["id2label"] = (0..classes).map(|class| (class.to_string(), format!("LABEL_{class}"))).collect();
-            config["label2id"] = (0..classes).map(|class| (format!("LABEL_{class}"), class)).collect();
+            let labels: Vec<String> = (0..classes).map(|class| format!("LABEL_{class}")).collect();
+            BertTask::Classification.apply(&labels, config)?;
         }
         untie(&lora, config).map(|_| lora)
     }

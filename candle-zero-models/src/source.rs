@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use candle_core::{Result, bail};
 use candle_zero::{Lora, Weights};
 
-use crate::{LoraOptions, ModelFolder, ModelOptions, ModelSpec, added_tokens, folder, lora};
+use crate::{BertTask, LoraOptions, ModelFolder, ModelOptions, ModelSpec, added_tokens, folder, lora};
 
 /// What is added to a base model.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -19,6 +19,10 @@ pub struct Additions {
     pub tokens: Vec<String>,
     /// New tokens that decoding leaves out, such as a chat template's markers.
     pub special_tokens: Vec<String>,
+    /// Another task for a BERT. A head that the weights lack starts at random.
+    pub task: Option<BertTask>,
+    /// The names of a BERT's classes, which make it a classifier. By default they are the configuration's.
+    pub labels: Vec<String>,
 }
 
 /// A model's files with the [`Additions`] made. No file is changed, and no weights have been read.
@@ -49,7 +53,10 @@ impl ModelSource {
             })
         };
         // The configuration first, so that an unknown architecture is refused before its weights are downloaded.
-        let base = open_base(false)?;
+        let mut base = open_base(false)?;
+        if let Some(task) = additions.task.or((!additions.labels.is_empty()).then_some(BertTask::Classification)) {
+            task.apply(&additions.labels, base.config_mut())?;
+        }
         base.spec(options)?;
         let mut folder = base.clone();
         let mut lora = match &adapter {

@@ -1,8 +1,9 @@
 //! What a model learns, which follows from the class that its configuration names.
 
 use std::borrow::Borrow;
+use std::collections::HashSet;
 
-use candle_core::Result;
+use candle_core::{Result, bail};
 use serde_json::{Map, Value};
 
 use crate::Sample;
@@ -51,7 +52,8 @@ impl Task {
             Some(&(_, task)) => Ok(task),
             None => {
                 let ends = heads.iter().map(|(end, _)| *end).collect::<Vec<_>>().join(" or ");
-                let reason = format!("unknown architecture; this family trains as a class that ends in {ends}");
+                let advice = if family == "bert" { ", which --task chooses" } else { "" };
+                let reason = format!("unknown architecture; this family trains as a class that ends in {ends}{advice}");
                 Err(keys.refuse("architectures", &reason))
             }
         }
@@ -84,6 +86,50 @@ impl Task {
         }
         let words: Vec<usize> = samples.into_iter().map(|sample| Self::MaskedWords.targets(sample.borrow())).collect();
         words.len() as f64 / words.iter().sum::<usize>().max(1) as f64
+    }
+}
+
+/// A [`Task`] to give a BERT in place of the one that its configuration names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BertTask {
+    /// [`Task::MaskedWords`].
+    MaskedWords,
+    /// [`Task::PreTraining`].
+    PreTraining,
+    /// [`Task::Classification`].
+    Classification,
+}
+
+impl BertTask {
+    /// Writes the task into the contents of a `config.json`, and a classifier's `labels` if there are any.
+    pub(crate) fn apply(self, labels: &[String], config: &mut Value) -> Result<()> {
+        if config["model_type"] != "bert" {
+            bail!("--task and --labels are for BERT, and this model's type is {}", config["model_type"]);
+        }
+        config["architectures"] = match self {
+            Self::MaskedWords => ["BertForMaskedLM"].into(),
+            Self::PreTraining => ["BertForPreTraining"].into(),
+            Self::Classification => ["BertForSequenceClassification"].into(),
+        };
+        if labels.is_empty() {
+            return Ok(());
+        }
+        if self != Self::Classification {
+            bail!("--labels names a classifier's classes: leave it out, or give --task classification");
+        }
+        if labels.len() < 2 || labels.iter().any(String::is_empty) {
+            bail!("--labels needs the names of at least 2 classes, such as no,yes, but has {labels:?}");
+        }
+        // The data's labels are matched in any letter case.
+        let mut seen = HashSet::new();
+        if let Some(name) = labels.iter().find(|name| !seen.insert(name.to_lowercase())) {
+            bail!("--labels has {name} twice");
+        }
+        config["id2label"] =
+            labels.iter().enumerate().map(|(class, name)| (class.to_string(), name.as_str())).collect();
+        config["label2id"] = labels.iter().zip(0..).map(|(name, class)| (name.as_str(), class)).collect();
+        config.as_object_mut().map(|keys| keys.remove("num_labels"));
+        Ok(())
     }
 }
 

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use candle_core::{DType, Result, bail};
 use candle_zero::{Decay, ZeroConfig};
-use candle_zero_models::{Additions, ModelOptions};
+use candle_zero_models::{Additions, BertTask, ModelOptions, ModelSource, Task};
 
-use crate::{DataOptions, Settings};
+use crate::{DataOptions, Settings, class_names};
 
 /// What to train on what. The defaults are those of transformers' `TrainingArguments`, at stage 3.
 #[derive(Clone, Debug)]
@@ -106,6 +106,25 @@ impl TrainConfig {
             save_dtype: None,
             profile: None,
         }
+    }
+
+    /// Opens the model with its additions. A new classifier whose classes have no names yet gets those of the data.
+    pub fn open_model(&self, with_weights: bool) -> Result<ModelSource> {
+        let mut additions = self.additions.clone();
+        if additions.task == Some(BertTask::Classification) && additions.labels.is_empty() && !self.data.is_empty() {
+            let open = |task| {
+                let mut fewer = Additions::default();
+                (fewer.adapter, fewer.task) = (additions.adapter.clone(), task);
+                ModelSource::open(&self.model, &fewer, &self.model_options, false).map(|source| source.spec.task())
+            };
+            if !matches!(open(None), Ok(Task::Classification { .. })) {
+                // A model that cannot be a classifier is refused before the data is read.
+                open(additions.task)?;
+                additions.labels = class_names(&self.data, &self.data_options)?;
+                tracing::info!("the classes are {}", additions.labels.join(", "));
+            }
+        }
+        ModelSource::open(&self.model, &additions, &self.model_options, with_weights)
     }
 
     /// The rows of one step.

@@ -39,7 +39,7 @@ pub use output::Metrics;
 pub use plan::{Estimate, Planner, RowTokens, Settings};
 pub use profile::Profile;
 pub use run::Summary;
-pub use step::{evaluate, train_step};
+pub use step::{Evaluation, evaluate, train_step};
 pub use trainer::Trainer;
 
 #[cfg(doctest)]

@@ -24,6 +24,15 @@ impl Profile {
         self.of(Kind::Phase).filter(|span| span.name == phase).map(seconds).sum()
     }
 
+    /// The share of the step that the device spent in candle-zero's kernels, as opposed to idle or in candle's.
+    pub fn computing_share(&self) -> f64 {
+        self.ops().iter().map(|op| op.2).sum::<f64>() / self.step_seconds()
+    }
+
+    fn step_seconds(&self) -> f64 {
+        self.of(Kind::Phase).map(|span| span.seconds.end).fold(0.0, f64::max)
+    }
+
     fn of(&self, kind: Kind) -> impl Iterator<Item = &Timed> {
         self.spans.iter().filter(move |span| span.kind == kind)
     }
@@ -91,7 +100,7 @@ fn seconds(span: &Timed) -> f64 {
 
 impl fmt::Display for Profile {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let total = self.of(Kind::Phase).map(|span| span.seconds.end).fold(0.0, f64::max);
+        let total = self.step_seconds();
         let mut row = |name: &str, seconds: f64, calls: &dyn fmt::Display| {
             writeln!(out, "{name:26}{:>10.2} ms{:>7.1}%{calls:>7}", seconds * 1e3, 100.0 * seconds / total)
         };

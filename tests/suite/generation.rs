@@ -32,7 +32,7 @@ pub fn check(
     in_time(move || on_ranks(&generate)).unwrap();
 }
 
-pub const CASES: [&str; 6] = ["llama", "llama_tied", "mistral", "qwen3", "t5", "t5_gated"];
+pub const CASES: [&str; 8] = ["llama", "llama_tied", "mistral", "qwen3", "t5", "t5_gated", "gpt2", "rwkv"];
 
 #[test]
 fn sharded_ranks_give_transformers_answers() {

@@ -8,6 +8,7 @@ mod config_file;
 mod datasets;
 mod deepspeed;
 mod distributed;
+mod families;
 mod generation;
 #[cfg(feature = "cuda")]
 mod gpu;

@@ -24,7 +24,7 @@ impl Data {
     }
 }
 
-fn rows_of(name: &str) -> Vec<Value> {
+pub fn rows_of(name: &str) -> Vec<Value> {
     read_lines(case(name).join("train.jsonl"))
 }
 
@@ -44,7 +44,7 @@ fn assert_same_run(actual: &Trained, expected: &Trained, start: &Tensors, what: 
     assert_weights(&actual.weights(), &expected.weights(), start, what);
 }
 
-fn start(name: &str) -> Tensors {
+pub fn start(name: &str) -> Tensors {
     read_tensors(case(name).join("model.safetensors"))
 }
 
@@ -66,7 +66,7 @@ fn row_by_row(name: &str, rows: &[Value]) -> (f64, Tensors) {
 }
 
 #[track_caller]
-fn assert_row_by_row(name: &str, rows: &[Value], layouts: &[&str]) {
+pub fn assert_row_by_row(name: &str, rows: &[Value], layouts: &[&str]) {
     let (loss, gradients) = row_by_row(name, rows);
     for flags in layouts {
         let actual = first_gradients(&case(name), &Data::new(rows).path(), flags);
@@ -155,7 +155,7 @@ fn shuffling_clipping_and_schedules_do_not_depend_on_the_layout() {
 
 #[test]
 fn dropout_is_the_same_under_recompute_and_on_any_layout() {
-    for name in ["llama", "t5_gated"] {
+    for name in ["llama", "t5_gated", "gpt2", "bert_classify"] {
         let train =
             |flags: String| Trained::new(&case(name), &case(name).join("train.jsonl"), &format!("{RECIPE} {flags}"));
         let expected = train(format!("--dropout 0.5 {}", layout(0, 1, false, false)));
@@ -167,7 +167,7 @@ fn dropout_is_the_same_under_recompute_and_on_any_layout() {
 
 #[test]
 fn dropout_differs_between_samples_steps_and_seeds() {
-    for name in ["llama", "t5_gated"] {
+    for name in ["llama", "t5_gated", "gpt2", "bert_classify"] {
         let row = rows_of(name).remove(0);
         let losses = |copies: usize, flags: &str| {
             let flags = format!("--learning-rate 0 --max-steps 2 {flags}");
@@ -184,7 +184,7 @@ fn dropout_differs_between_samples_steps_and_seeds() {
 /// PyTorch's masks cannot be reproduced, so this gradient is held to the loss's own slope.
 #[test]
 fn the_gradient_with_dropout_is_the_slope_of_the_loss() {
-    for name in ["llama", "t5_gated"] {
+    for name in ["llama", "t5_gated", "gpt2", "bert_classify"] {
         let (data, flags) = (case(name).join("train.jsonl"), "--dropout 0.3");
         let (_, gradients) = first_gradients(&case(name), &data, flags);
         let length = gradients.values().map(|gradient| norm(gradient).powi(2)).sum::<f64>().sqrt();
@@ -206,7 +206,7 @@ fn the_gradient_with_dropout_is_the_slope_of_the_loss() {
 fn only_matrices_decay() {
     // So large an epsilon leaves the gradient no effect.
     let flags = "--ranks 3 --max-steps 1 --learning-rate 1 --weight-decay 0.1 --adam-epsilon 1e30";
-    for name in MAIN_CASES.into_iter().chain(["qwen2", "qwen3"]) {
+    for name in MAIN_CASES.into_iter().chain(["qwen2", "qwen3"]).chain(crate::families::CASES) {
         let exempt = read_json(case(name).join("expected.json"))["no_decay"].clone();
         let (trained, start) = (Trained::new(&case(name), &case(name).join("train.jsonl"), flags), start(name));
         for (tensor, after) in trained.weights() {
@@ -230,14 +230,14 @@ fn frozen_tensors_keep_their_bits_and_change_no_other_gradient() {
     }
 }
 
-fn eval_loss(model: &Path, data: &Path, flags: &str) -> f64 {
+pub fn eval_loss(model: &Path, data: &Path, flags: &str) -> f64 {
     let flags = format!("--max-steps 1 --learning-rate 0 --eval-data {} {flags}", data.display());
     Trained::new(model, data, &flags).series("eval_loss")[0]
 }
 
 #[test]
 fn evaluation_counts_each_sample_once_with_dropout_off() {
-    for name in ["llama", "t5"] {
+    for name in ["llama", "t5", "gpt2", "bert_pretraining"] {
         let data = Data::new(&rows_of(name)[..21]);
         let (expected, _) = first_gradients(&case(name), &data.path(), "--per-device-train-batch-size 21");
         for ranks in [1, 2, 4] {
