@@ -93,6 +93,9 @@ pub struct MemoryFlags {
     /// Run the feed-forward network and the loss on N tokens at a time
     #[arg(long, value_name = "N", value_parser = count)]
     tile_tokens: Option<usize>,
+    /// Gather, apply and reduce the embedding and the head N rows of the vocabulary at a time
+    #[arg(long, value_name = "N", value_parser = count)]
+    tile_rows: Option<usize>,
     /// All ranks share each micro-batch's tokens, and take their micro-batches in turn: the global batch stays
     #[arg(long)]
     partition_activations: bool,
@@ -119,6 +122,7 @@ impl MemoryFlags {
         (config.tile_tokens, config.sequence_parallel) = (self.tile_tokens, self.sharers(ranks));
         config.recompute = self.gradient_checkpointing;
         let saves_activations = *config != plain;
+        config.tile_rows = self.tile_rows;
         config.offload_optimizer = self.offload_optimizer.map_or(config.offload_optimizer, Into::into);
         config.offload_weights = self.offload_param.map_or(config.offload_weights, Into::into);
         config.offload_share = self.offload_share.unwrap_or(config.offload_share);

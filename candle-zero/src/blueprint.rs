@@ -20,6 +20,8 @@ pub(crate) struct FlatPlan {
     pub unit: usize,
     pub trainable: bool,
     sizes: Vec<(usize, usize)>,
+    /// See [`Layout::first`].
+    first: usize,
     /// Empty if they are frozen.
     pub state: Arc<StatePlan>,
 }
@@ -31,7 +33,10 @@ impl FlatPlan {
 
     pub fn layout(&self, stage: Stage, rank: usize, ranks: usize) -> Layout {
         let (index, count) = if stage == Stage::Replicated { (0, 1) } else { (rank, ranks) };
-        Layout::new(self.sizes.iter().copied(), Partition { index, count }, self.state.alignment())
+        Layout {
+            first: self.first,
+            ..Layout::new(self.sizes.iter().copied(), Partition { index, count }, self.state.alignment())
+        }
     }
 }
 
@@ -82,18 +87,31 @@ impl Blueprint {
         let mut unit_names = vec!["the root unit".to_owned()];
         let mut flats = Vec::<FlatPlan>::new();
         for (id, param) in params.iter().enumerate() {
+            let plan = |unit, len, first| FlatPlan {
+                unit,
+                trainable: param.trainable,
+                sizes: vec![(id, len)],
+                first,
+                state: Arc::default(),
+            };
+            let len = param.shape.elem_count();
+            if let Home::Tiles(rows) = param.home {
+                let (_, width) = param.shape.dims2()?;
+                for first in (0..len).step_by(rows * width) {
+                    flats.push(plan(unit_names.len(), (rows * width).min(len - first), first));
+                    unit_names.push(format!("{} from row {}", param.name, first / width));
+                }
+                continue;
+            }
             let unit = param.unit_name().map_or(ROOT, |name| {
                 unit_names.iter().position(|known| known == name).unwrap_or_else(|| {
                     unit_names.push(name.to_owned());
                     unit_names.len() - 1
                 })
             });
-            let size = (id, param.shape.elem_count());
             match flats.iter_mut().find(|flat| (flat.unit, flat.trainable) == (unit, param.trainable)) {
-                Some(flat) => flat.sizes.push(size),
-                None => {
-                    flats.push(FlatPlan { unit, trainable: param.trainable, sizes: vec![size], state: Arc::default() })
-                }
+                Some(flat) => flat.sizes.push((id, len)),
+                None => flats.push(plan(unit, len, 0)),
             }
         }
         let info = |param: &Declared| TensorInfo { name: param.name.clone(), shape: param.shape.clone() };
@@ -101,6 +119,9 @@ impl Blueprint {
         for flat in flats.iter_mut().filter(|flat| flat.trainable) {
             let tensors = flat.sizes.iter().map(|&(id, _)| info(&params[id]));
             flat.state = Arc::new(StatePlan::new(&*config.optimizer.algorithm, tensors)?);
+            if flat.first > 0 {
+                check_tile(flat, &info(&params[flat.sizes[0].0]), config)?;
+            }
         }
         // The root unit is updated first, so that its gather runs beside the other units' updates.
         flats.sort_by_key(|flat| flat.unit);
@@ -142,6 +163,18 @@ impl Blueprint {
     }
 }
 
+/// Each tile is updated on its own.
+fn check_tile(flat: &FlatPlan, matrix: &TensorInfo, config: &ZeroConfig) -> Result<()> {
+    let (optimizer, block) = (&config.optimizer.algorithm, flat.state.alignment());
+    if !optimizer.sums(matrix).is_empty() {
+        bail!("{} cannot be cut into tiles of rows: {} updates it as a whole", matrix.name, optimizer.name());
+    }
+    if !flat.first.is_multiple_of(block) {
+        bail!("tiles of rows would cut the blocks of {}'s state: give a multiple of {block} rows", optimizer.name());
+    }
+    Ok(())
+}
+
 fn check_patterns(params: &[Declared], config: &ZeroConfig) -> Result<()> {
     let Some(example) = params.last() else { bail!("the model loaded no tensors from its VarBuilder") };
     let settings = [("freeze", &config.freeze), ("no_decay", &config.no_decay), ("allow_unused", &config.allow_unused)];
@@ -149,6 +182,9 @@ fn check_patterns(params: &[Declared], config: &ZeroConfig) -> Result<()> {
         if let Some(idle) = patterns.iter().find(|pattern| !params.iter().any(|p| names::matches(pattern, &p.name))) {
             bail!("{setting} pattern \"{idle}\" names no tensor: give whole parts of a name such as {}", example.name);
         }
+    }
+    if config.tile_rows.is_some() && !params.iter().any(|param| matches!(param.home, Home::Tiles(_))) {
+        bail!("tile_rows cuts nothing: it needs a tuned decoder or T5 whose vocabulary has more rows than that");
     }
     if config.trains && !params.iter().any(|param| param.trainable) {
         bail!("nothing is left to train: freeze names every tensor");

@@ -64,6 +64,8 @@ pub struct ZeroConfig {
     pub offload_activations: Placement,
     /// Tuned blocks run their feed-forward network and their loss on so many tokens at a time.
     pub tile_tokens: Option<usize>,
+    /// A tuned model's embedding and head are gathered, applied and reduced so many rows at a time.
+    pub tile_rows: Option<usize>,
     /// So many consecutive ranks run the same micro-batch of a tuned model, each on a part of its tokens.
     pub sequence_parallel: usize,
     /// The place of master weights, moments and gradient shards. Off the device, the host does the update.
@@ -110,6 +112,7 @@ impl ZeroConfig {
             keep_attention: false,
             offload_activations: Placement::Device,
             tile_tokens: None,
+            tile_rows: None,
             sequence_parallel: 1,
             offload_optimizer: Placement::Device,
             offload_weights: Placement::Device,
@@ -150,7 +153,11 @@ impl ZeroConfig {
 
     /// Gradients are summed in f32. Where nothing is, over ranks, micro-batches or tiles, they stay in the compute type.
     pub(crate) fn gradient_dtype(&self, ranks: usize, is_only_micro_batch: bool) -> DType {
-        if ranks == 1 && is_only_micro_batch && self.tile_tokens.is_none() { self.dtype } else { DType::F32 }
+        if ranks == 1 && is_only_micro_batch && self.tile_tokens.or(self.tile_rows).is_none() {
+            self.dtype
+        } else {
+            DType::F32
+        }
     }
 
     /// Drops, with a notice each, the settings that cannot act on the CPU, and fails if the rest cannot run on `ranks`
@@ -215,6 +222,7 @@ impl ZeroConfig {
             ("recompute_layers", self.recompute_layers),
             ("shard_group_size", self.shard_group_size),
             ("tile_tokens", self.tile_tokens),
+            ("tile_rows", self.tile_rows),
             ("sequence_parallel", Some(self.sequence_parallel)),
         ];
         if let Some((name, _)) = counts.iter().find(|(_, count)| *count == Some(0)) {

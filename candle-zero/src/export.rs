@@ -79,7 +79,7 @@ pub(crate) fn to_memory(runtime: &Runtime, content: Content) -> Result<HashMap<S
     let mut tensors = HashMap::new();
     for entry in runtime.units()?.flats.iter().filter(|flat| content.is_in(flat)).flat_map(|flat| &flat.layout.entries)
     {
-        tensors.insert(entry.param, Tensor::zeros(entry.range.len(), DType::F32, &Device::Cpu)?);
+        tensors.insert(entry.param, Tensor::zeros(params[entry.param].shape.elem_count(), DType::F32, &Device::Cpu)?);
     }
     stream(
         runtime,

@@ -42,6 +42,8 @@ pub(crate) struct Layout {
     pub entries: Vec<Entry>,
     pub partition: Partition,
     pub shard_len: usize,
+    /// If the buffer holds one tile of a matrix, where that starts in the matrix.
+    pub first: usize,
 }
 
 impl Layout {
@@ -56,7 +58,7 @@ impl Layout {
         };
         let entries = sizes.into_iter().map(place).collect();
         let shard_len = end.max(1).div_ceil(partition.count).next_multiple_of(SHARD_ALIGNMENT.max(block));
-        Self { entries, partition, shard_len }
+        Self { entries, partition, shard_len, first: 0 }
     }
 
     pub fn len(&self) -> usize {
@@ -79,7 +81,7 @@ impl Layout {
             let (start, end) = (entry.range.start.max(range.start), entry.range.end.min(range.end));
             (start < end).then(|| Piece {
                 param: entry.param,
-                in_tensor: start - entry.range.start,
+                in_tensor: self.first + start - entry.range.start,
                 in_range: start - range.start,
                 len: end - start,
             })

@@ -20,6 +20,8 @@ pub(crate) enum Home {
     /// A layer gathers it: the unit of its name up to the first index, or the root unit if there is none.
     ByName,
     Unit(String),
+    /// Each so many of its rows are a unit.
+    Tiles(usize),
     Root,
 }
 
@@ -43,10 +45,10 @@ pub(crate) struct Declared {
 }
 
 impl Declared {
-    /// `None` is the root unit.
+    /// `None` for a tensor that may be tied: one of the root unit, or one in tiles.
     pub fn unit_name(&self) -> Option<&str> {
         match &self.home {
-            Home::Unclaimed | Home::Root => None,
+            Home::Unclaimed | Home::Root | Home::Tiles(_) => None,
             Home::ByName => names::indexed_prefix(&self.name),
             Home::Unit(name) => Some(name),
         }

@@ -106,7 +106,9 @@ impl Site {
             bail!("a block's parameters must belong to one engine");
         }
         let all = first.runtime.units()?;
-        let mut units: Vec<usize> = params.iter().map(|param| all.unit_of(param.ids.start)).collect();
+        // A block enters tiles by itself, one at a time.
+        let whole = params.iter().filter(|param| !param.is_tiled());
+        let mut units: Vec<usize> = whole.map(|param| all.unit_of(param.ids.start)).collect();
         units.sort_unstable();
         units.dedup();
         Ok(Self { runtime: first.runtime.clone(), units })

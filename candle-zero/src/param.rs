@@ -20,6 +20,10 @@ pub struct Param {
     pub(crate) ids: Range<usize>,
     shape: Shape,
     trainable: bool,
+    /// Of a matrix that is reached through [`for_tiles`](Self::for_tiles) alone.
+    tile_rows: Option<usize>,
+    /// Which of such a matrix's tiles this is.
+    tile: usize,
 }
 
 impl std::fmt::Debug for Param {
@@ -30,7 +34,15 @@ impl std::fmt::Debug for Param {
 
 impl Param {
     pub(crate) fn new(runtime: &Arc<Runtime>, id: usize, declared: &Declared) -> Self {
-        Self { runtime: runtime.clone(), ids: id..id + 1, shape: declared.shape.clone(), trainable: declared.trainable }
+        let Declared { shape, trainable, .. } = declared;
+        Self {
+            runtime: runtime.clone(),
+            ids: id..id + 1,
+            shape: shape.clone(),
+            trainable: *trainable,
+            tile_rows: None,
+            tile: 0,
+        }
     }
 
     /// Declares a tensor that is reached through this handle alone. `vb` must be the engine's.
@@ -86,6 +98,40 @@ impl Param {
         self
     }
 
+    /// While loading: if [`tile_rows`](crate::ZeroConfig::tile_rows) cuts this matrix, makes each tile a unit, with the
+    /// promise to reach it through [`for_tiles`](Self::for_tiles) alone.
+    pub fn in_tiles(mut self) -> Self {
+        let rows = self
+            .runtime
+            .config
+            .tile_rows
+            .filter(|&rows| matches!(*self.dims(), [all, width] if rows < all && width > 0));
+        self.tile_rows = rows.filter(|&rows| self.declare(|declared| declared.home = Home::Tiles(rows)));
+        self
+    }
+
+    /// Whether [`in_tiles`](Self::in_tiles) has cut it.
+    pub fn is_tiled(&self) -> bool {
+        self.tile_rows.is_some()
+    }
+
+    /// Gathers each tile in turn and gives it to `work`, with its rows. In a backward, each tile's gradient is then
+    /// reduced. A matrix that is not cut is its own only tile.
+    pub fn for_tiles(&self, mut work: impl FnMut(Range<usize>, &Param) -> Result<()>) -> Result<()> {
+        let (all, width) = self.shape.dims2()?;
+        let Some(tile_rows) = self.tile_rows else { return work(0..all, self) };
+        let first_unit = self.runtime.units()?.unit_of(self.ids.start);
+        let (count, is_backward) = (all.div_ceil(tile_rows), self.runtime.units()?.backward.is_some());
+        for tile in (0..count).map(|index| if is_backward { count - 1 - index } else { index }) {
+            let rows = tile * tile_rows..all.min((tile + 1) * tile_rows);
+            let running = self.runtime.units()?.enter(first_unit + tile)?;
+            work(rows.clone(), &Self { shape: (rows.len(), width).into(), tile_rows: None, tile, ..self.clone() })?;
+            drop(running);
+            self.runtime.units()?.after_backward_of(first_unit + tile)?;
+        }
+        Ok(())
+    }
+
     /// While loading: exempts the tensor from weight decay, whatever its name.
     pub fn without_decay(self) -> Self {
         self.declare(|declared| declared.decays = false);
@@ -121,7 +167,7 @@ impl Param {
 
     /// The gathered values, outside the graph. They are valid until the block's forward or backward returns.
     pub fn weight(&self) -> Result<Tensor> {
-        self.runtime.units()?.weight(&self.ids)?.reshape(&self.shape)
+        self.runtime.units()?.weight(&self.ids, self.tile)?.reshape(&self.shape)
     }
 
     /// In a block's backward: where the gradient goes, which the caller must then write whole. `None` if frozen.
@@ -129,7 +175,7 @@ impl Param {
         if !self.trainable {
             return Ok(None);
         }
-        let Target { tensor, accumulate } = self.runtime.units()?.gradient(&self.ids)?;
+        let Target { tensor, accumulate } = self.runtime.units()?.gradient(&self.ids, self.tile)?;
         Ok(Some(Target { tensor: tensor.reshape(&self.shape)?, accumulate }))
     }
 

@@ -89,7 +89,7 @@ impl Runtime {
         for &tensor in grads.get_ids() {
             let trainable = registry.by_tensor.get(&tensor).filter(|&&id| registry.params[id].trainable);
             if let (Some(&id), Some(grad)) = (trainable, grads.get_id(tensor)) {
-                let target = self.units()?.gradient(&(id..id + 1))?;
+                let target = self.units()?.gradient(&(id..id + 1), 0)?;
                 candle_zero_kernels::store(&grad.detach().flatten_all()?, None, &target)?;
             }
         }

@@ -34,7 +34,7 @@ struct UnitState {
     awaited: Hold,
 }
 
-/// Where a tensor lies.
+/// Where a tensor lies, or its first tile. Each further tile is in the next flat buffer, of the next unit.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Location {
     pub flat: usize,
@@ -92,7 +92,7 @@ impl Units {
         let load = |(plan, places): (&FlatPlan, _)| Flat::load(plan, places, &unit_names[plan.unit], &loader);
         let flats = plans.iter().zip(places).map(load).collect::<Result<Vec<Flat>>>()?;
         let mut locations = vec![Location::default(); params.len()];
-        for (flat, Flat { layout, .. }) in flats.iter().enumerate() {
+        for (flat, Flat { layout, .. }) in flats.iter().enumerate().rev() {
             for (entry, place) in layout.entries.iter().enumerate() {
                 locations[place.param] = Location { flat, entry };
             }
@@ -168,9 +168,9 @@ impl Units {
     }
 
     /// The gathered values of adjacent tensors, with no shape and no graph.
-    pub fn weight(&self, params: &Range<usize>) -> Result<Tensor> {
+    pub fn weight(&self, params: &Range<usize>, tile: usize) -> Result<Tensor> {
         let Location { flat, entry } = self.locations[params.start];
-        self.flats[flat].weight(entry..entry + params.len())
+        self.flats[flat + tile].weight(entry..entry + params.len())
     }
 
     /// Whether tensor `next` starts where the one before it ends, in a buffer that blocks read directly.
@@ -180,11 +180,11 @@ impl Units {
     }
 
     /// Where the gradient of adjacent trainable tensors goes.
-    pub fn gradient(&mut self, params: &Range<usize>) -> Result<Target> {
+    pub fn gradient(&mut self, params: &Range<usize>, tile: usize) -> Result<Target> {
         let Some(Backward { gradient_dtype, .. }) = self.backward else { bail!("gradients are written in a backward") };
         self.used[params.clone()].fill(true);
         let Location { flat, entry } = self.locations[params.start];
-        let Flat { gradients, layout, .. } = &mut self.flats[flat];
+        let Flat { gradients, layout, .. } = &mut self.flats[flat + tile];
         gradients.target(layout, entry..entry + params.len(), gradient_dtype, self.grid.shards.device())
     }
 

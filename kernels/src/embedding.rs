@@ -18,6 +18,7 @@ struct Sorted {
     /// starts, and where the last ends.
     indices: Tensor,
     tokens: usize,
+    rows: Vec<u32>,
     highest_row: Option<u32>,
 }
 
@@ -37,8 +38,14 @@ impl Lookup {
         Ok(Self(Arc::new(Sorted {
             indices: crate::memory::upload(&indices, device)?,
             tokens: rows.len(),
+            rows: rows.to_vec(),
             highest_row,
         })))
+    }
+
+    /// Each token's row.
+    pub fn rows(&self) -> &[u32] {
+        &self.0.rows
     }
 
     /// The number of tokens.

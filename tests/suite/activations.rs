@@ -11,12 +11,13 @@ use crate::support::*;
 use crate::training::Data;
 
 /// Each setting on its own, and then all together. `place` is where activations are offloaded to.
-fn settings(place: &str) -> [String; 6] {
+fn settings(place: &str) -> [String; 7] {
     let each = [
         "--recompute-layers 1",
         "--keep-attention",
         &format!("--offload-activations {place}"),
         "--tile-tokens 7",
+        "--tile-rows 40",
         "--partition-activations",
     ];
     std::array::from_fn(|index| each.get(index).map_or(each[1..].join(" "), |&one| one.to_owned()))
@@ -50,6 +51,38 @@ fn groups_of_ranks_share_beside_each_other() {
     for name in ["llama", "t5_gated"] {
         check(name, &format!("{} --partition-activations --keep-attention", layout(3, 6, false, false)));
     }
+}
+
+#[test]
+fn a_matrix_in_tiles_may_be_tied_offloaded_frozen_and_resumed_whole() {
+    let (disk, tiles) = (disk(), "--tile-rows 33 --tile-tokens 16");
+    for (name, stage) in [("llama_tied", 3), ("llama_tied", 1), ("t5", 2), ("gpt2", 0)] {
+        check(name, &format!("{} {tiles}", layout(stage, 3, stage != 1, false)));
+    }
+    check(
+        "llama_tied",
+        &format!("{} {tiles} {}", layout(3, 1, false, false), crate::offload::flags("nvme", "nvme", &disk)),
+    );
+    let (model, in_tiles) = (case("llama_tied"), format!("{} {tiles}", layout(3, 2, false, false)));
+    let data = model.join("train.jsonl");
+    assert_same_run(&model, &data, "--freeze embed_tokens", &[&in_tiles]);
+
+    let output = Trained::new(&model, &data, &format!("{RECIPE} {in_tiles} --max-steps 3 --save-steps 3"));
+    let whole = format!("{RECIPE} {} --resume", layout(1, 3, false, false));
+    run(&mut train_command(&model, &data, output.folder.path(), &whole)).success();
+    let [start, end] = ["model", "final"].map(|name| read_tensors(model.join(format!("{name}.safetensors"))));
+    assert_weights(&output.weights(), &end, &start, "resumed whole");
+}
+
+#[test]
+fn tiles_of_rows_spare_a_rank_the_whole_vocabulary() {
+    let (model, data) = (llama(1, 64, 65_536), rows(4, 4));
+    let [whole, tiled] = ["", "--tile-rows 4096"].map(|tiles| {
+        let flags = format!("--device cpu --ranks 4 --per-device-train-batch-size 1 --max-length 4 {tiles}");
+        (reported_peak(&model, &data, &format!("--from-scratch --max-steps 2 {flags}")), flags)
+    });
+    assert!(tiled.0 < 0.6 * whole.0, "{tiled:?} against {whole:?}");
+    assert_close(crate::offload::planned_peak(&model, &tiled.1), tiled.0, 0.1, &tiled.1);
 }
 
 #[track_caller]
@@ -99,6 +132,9 @@ fn a_setting_that_cannot_act_says_why() {
         ("--partition-activations", 0, "one rank has none to share"),
         ("--sequence-parallel-size 2", 0, "one rank has none to share"),
         ("--offload-activations", 0, "no effect on the CPU"),
+        ("--tile-rows 1000", 2, "cuts nothing"),
+        ("--tile-rows 40 --optim lamb", 2, "updates it as a whole"),
+        ("--tile-rows 33 --optim adamw_8bit", 2, "a multiple of 256 rows"),
         ("--ranks 3 --sequence-parallel-size 2", 2, "must divide the number of ranks"),
         #[cfg(feature = "stock")]
         ("--ranks 2 --partition-activations --implementation stock", 2, "--offload-activations work for any model"),
@@ -179,7 +215,7 @@ mod gpu {
     fn each_setting_follows_the_reference() {
         let settings = settings("cpu");
         for name in ["llama", "t5_gated"] {
-            check(name, &format!("{IN_F32} {} {}", layout(3, 1, false, false), settings[5]));
+            check(name, &format!("{IN_F32} {} {}", layout(3, 1, false, false), settings[6]));
             for setting in &settings {
                 check(name, &format!("{IN_F32} {} {setting}", layout(3, 2, false, false)));
             }

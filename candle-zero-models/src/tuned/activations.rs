@@ -94,9 +94,13 @@ fn total(stacks: &[Stack], vocab_size: usize, width: usize, load: &Load) -> Acti
 
 fn of_head(predicted: u64, vocab_size: usize, width: usize, load: &Load) -> u64 {
     let chunk = chunk_tokens(vocab_size, !load.on_gpu, load.zero.tile_tokens) as u64;
-    let (logits, rows) = (predicted.min(chunk) * vocab_size as u64, predicted * width as u64);
-    // The head's own gradient is summed over the chunks in f32.
-    load.zero.dtype.size_in_bytes() as u64 * (logits + 2 * rows) + 4 * vocab_size as u64 * width as u64
+    let (size, chunk, rows) = (load.zero.dtype.size_in_bytes() as u64, predicted.min(chunk), predicted * width as u64);
+    match load.zero.tile_rows {
+        // Three arrays of a tile's logits, and the input's gradient, are in f32.
+        Some(tile) => 4 * (3 * chunk * tile as u64 + rows) + size * 3 * rows,
+        // The head's own gradient is summed over the chunks in f32.
+        None => size * (chunk * vocab_size as u64 + 2 * rows) + 4 * vocab_size as u64 * width as u64,
+    }
 }
 
 pub(super) fn of_decoder(config: &DecoderConfig, load: &Load) -> Activations {

@@ -41,7 +41,9 @@ impl Architecture for DecoderConfig {
     }
 
     fn build(&self, vb: VarBuilder<'static>) -> Result<Box<dyn Network>> {
-        let table = |name| load_table(&vb.pp(name), (self.vocab_size, self.width), self.init_std, self.tied);
+        let table = |name| {
+            load_table(&vb.pp(name), (self.vocab_size, self.width), self.init_std, self.tied).map(Param::in_tiles)
+        };
         // Of two tied names, a safetensors file keeps either one.
         let only_head =
             self.tied && !vb.contains_tensor("model.embed_tokens.weight") && vb.contains_tensor("lm_head.weight");

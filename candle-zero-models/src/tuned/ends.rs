@@ -6,6 +6,7 @@ use candle_zero::{Block, Needs, Param};
 use candle_zero_kernels::{self as kernels, Dropout, HeadLoss, HeadOptions, Lookup, Target};
 
 use super::norm::{Norm, NormSaved, Normed};
+use super::tiled_vocabulary::{self, TiledHead};
 use super::tokens::{Tokens, dropped};
 
 /// A `[vocabulary, width]` matrix. Unless something else uses it too, it is a unit of its own.
@@ -35,14 +36,19 @@ impl Block for Embed {
     }
 
     fn forward(&self, inputs: &[Tensor], _: &Needs) -> Result<(Vec<Tensor>, ())> {
-        let rows = kernels::embedding(&self.table.weight()?, &self.ids)?;
+        let rows = match self.table.is_tiled() {
+            true => tiled_vocabulary::embedding(&self.table, &self.ids)?,
+            false => kernels::embedding(&self.table.weight()?, &self.ids)?,
+        };
         inputs.iter().try_for_each(|input| super::add_to(&rows, input))?;
         Ok((vec![dropped(rows, &self.dropout)?], ()))
     }
 
     fn backward(&self, (): (), output_grads: Vec<Option<Tensor>>) -> Result<Vec<Option<Tensor>>> {
         let dy = dropped(super::only(output_grads)?, &self.dropout)?;
-        if let Some(target) = self.table.gradient()? {
+        if self.table.is_tiled() {
+            tiled_vocabulary::embedding_backward(&dy, &self.table, &self.ids, self.padding_id)?;
+        } else if let Some(target) = self.table.gradient()? {
             kernels::embedding_backward(&dy, &self.ids, self.padding_id, &target)?;
         }
         Ok(vec![Some(dy)])
@@ -104,14 +110,16 @@ impl Head {
         let (rows, labels): (Vec<u32>, _) = (0..).zip(labels).filter_map(|(row, &label)| Some((row, label?))).unzip();
         let chunk = chunk_tokens(self.weight.dims()[0], hidden.device().is_cpu(), tile);
         let call = HeadCall { head: self.clone(), rows: Lookup::new(&rows, hidden.device())?, labels, chunk };
-        super::run(call, &[hidden])
+        if self.weight.is_tiled() { super::run(TiledHead(call), &[hidden]) } else { super::run(call, &[hidden]) }
     }
 
     /// Outside training.
     pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
         self.weight.expose()?;
-        let logits = kernels::matmul(hidden, &self.weight.weight()?.t()?, None)?;
-        let biased = self.bias.iter().try_fold(logits, |logits, bias| logits.broadcast_add(&bias.weight()?))?;
+        let mut tiles = Vec::new();
+        self.weight.for_tiles(|_, tile| kernels::matmul(hidden, &tile.weight()?.t()?, None).map(|z| tiles.push(z)))?;
+        let biased =
+            self.bias.iter().try_fold(Tensor::cat(&tiles, 1)?, |logits, bias| logits.broadcast_add(&bias.weight()?))?;
         biased * f64::from(self.logit_scale)
     }
 
@@ -128,14 +136,14 @@ pub(super) fn chunk_tokens(vocab_size: usize, on_cpu: bool, tile: Option<usize>)
 }
 
 /// Its forward already works out the gradients, while each chunk of logits exists; the backward only scales them.
-struct HeadCall {
-    head: Head,
-    rows: Lookup,
-    labels: Vec<u32>,
-    chunk: usize,
+pub(super) struct HeadCall {
+    pub head: Head,
+    pub rows: Lookup,
+    pub labels: Vec<u32>,
+    pub chunk: usize,
 }
 
-struct HeadSaved {
+pub(super) struct HeadSaved {
     tokens: usize,
     input_grad: Option<Tensor>,
     weight_grad: Option<Tensor>,

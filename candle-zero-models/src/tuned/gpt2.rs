@@ -103,7 +103,9 @@ impl Architecture for Gpt2Config {
 
     fn build(&self, vb: VarBuilder<'static>) -> Result<Box<dyn Network>> {
         let body = super::body(&vb, "transformer", "wpe.weight");
-        let table = |vb: VarBuilder| load_table(&vb, (self.vocab_size, self.width), self.init_std, self.tied);
+        let table = |vb: VarBuilder| {
+            load_table(&vb, (self.vocab_size, self.width), self.init_std, self.tied).map(candle_zero::Param::in_tiles)
+        };
         // Of two tied names, a safetensors file keeps either one.
         let only_head = self.tied && !body.contains_tensor("wte.weight") && vb.contains_tensor("lm_head.weight");
         let embedding = table(if only_head { vb.pp("lm_head") } else { body.pp("wte") })?;

@@ -25,6 +25,7 @@ mod rwkv_config;
 mod rwkv_layer;
 mod t5;
 mod t5_config;
+mod tiled_vocabulary;
 mod tokens;
 
 use std::sync::Arc;

@@ -45,8 +45,9 @@ impl Architecture for T5Config {
     }
 
     fn build(&self, vb: VarBuilder<'static>) -> Result<Box<dyn Network>> {
-        let table =
-            |name, is_shared| load_table(&vb.pp(name), (self.vocab_size, self.width), self.init_factor, is_shared);
+        let table = |name, is_shared| {
+            load_table(&vb.pp(name), (self.vocab_size, self.width), self.init_factor, is_shared).map(Param::in_tiles)
+        };
         // Of several tied names, a safetensors file keeps any one.
         let names = ["shared", "encoder.embed_tokens", "decoder.embed_tokens"];
         let embedding =

@@ -9,6 +9,7 @@ mod descent;
 mod dropout;
 mod embedding;
 mod head_loss;
+mod large;
 mod layer_norm;
 mod matmul;
 mod memory;
