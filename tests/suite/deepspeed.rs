@@ -52,20 +52,13 @@ impl Config {
     /// Through the library, for two GPUs.
     fn apply(&self) -> Result<TrainConfig, String> {
         let mut config = TrainConfig::new("", "", "");
-        (config.ranks, config.on_gpu) = (2, true);
+        (config.ranks, config.on_gpu, config.zero.dtype) = (2, true, DType::BF16);
         config.apply_deepspeed(self.path(), &Map::new()).map(|_| config).map_err(|error| error.to_string())
     }
 }
 
 fn train(flags: &str) -> Trained {
     Trained::new(&case("llama"), &case("llama").join("train.jsonl"), flags)
-}
-
-#[track_caller]
-fn assert_same_run(by_file: &Trained, by_flags: &Trained, what: &str) {
-    assert_eq!(by_file.series("loss"), by_flags.series("loss"), "{what}");
-    let expected = by_flags.weights();
-    assert!(by_file.weights().iter().all(|(name, tensor)| distance(tensor, &expected[name]) == 0.0), "{what}");
 }
 
 #[test]
@@ -111,11 +104,8 @@ fn each_optimizer_is_the_one_that_deepspeed_would_run() {
             Config::new(json!({ "optimizer": { "type": kind, "params": params } })),
             "--max-steps 3 --per-device-train-batch-size 1",
         );
-        assert_same_run(
-            &train(&config.flags(common)),
-            &train(&format!("{common} --learning-rate 1e-3 {flags}")),
-            flags,
-        );
+        let by_flags = train(&format!("{common} --learning-rate 1e-3 {flags}"));
+        assert_identical(&train(&config.flags(common)).weights(), &by_flags.weights(), flags);
     }
 }
 
@@ -162,6 +152,26 @@ fn schedulers_give_deepspeeds_values() {
         let is_close = |step: usize| (rates[step] * 1e3 - expected[step]).abs() < 1e-6;
         assert!((0..9).all(is_close), "{kind} {params}: {rates:?}");
     }
+}
+
+/// The rates are transformers', for a peak of 1.
+#[test]
+fn schedule_flags_take_transformers_arguments() {
+    for (flags, expected) in [
+        (r#"cosine_with_min_lr --lr-scheduler-kwargs {"min_lr":1e-4}"#, [1.0, 0.868_198, 0.55, 0.231_802]),
+        (r#"cosine_with_restarts --lr-scheduler-kwargs {"num_cycles":2}"#, [1.0, 0.5, 1.0, 0.5]),
+        (r#"polynomial --lr-scheduler-kwargs {"power":2,"lr_end":1e-4}"#, [1.0, 0.606_25, 0.325, 0.156_25]),
+        ("inverse_sqrt", [1.0, 0.816_497, 0.5f64.sqrt(), 0.632_456]),
+    ] {
+        // The file's rate is the peak that `min_lr` is a share of.
+        let config =
+            Config::new(json!({ "train_batch_size": 1, "optimizer": { "type": "Adam", "params": { "lr": 1e-3 } } }));
+        let rates = train(&config.flags(&format!("--max-steps 6 --warmup-ratio 0.3 --lr-scheduler-type {flags}")))
+            .series("learning_rate");
+        assert!((0..4).all(|step| (rates[step + 2] * 1e3 - expected[step]).abs() < 1e-6), "{flags}: {rates:?}");
+    }
+    let exit = Config::new(json!({ "train_batch_size": 1 })).dry_run(r#"--lr-scheduler-kwargs {"power":2}"#);
+    assert!(exit.code == Some(2) && exit.stderr.contains("does not take `power`"), "{}", exit.stderr);
 }
 
 #[test]
@@ -253,6 +263,13 @@ fn flags_win_and_the_dry_run_accounts_for_every_key() {
     ] {
         assert!(listing.contains(line), "{line}: {listing}");
     }
+    let hybrid =
+        Config::new(json!({ "zero_optimization": { "stage": 3, "mics_shard_size": 2 }, "sequence_parallel_size": 2 }));
+    hybrid.assert_resolves(
+        "--ranks 4",
+        json!({ "shard_group_size": 2, "sequence_parallel_size": 2, "global_batch": 16 }),
+    );
+    assert_eq!(hybrid.apply().unwrap().zero.shard_group_size, Some(2));
     let mut plan = command();
     plan.args(["plan", "--json", "--device", "cuda", "--model"])
         .arg(case("llama"))
@@ -281,7 +298,22 @@ fn old_names_and_hjson_give_the_clean_files_settings() {
         assert_eq!(config.apply().unwrap().zero, zero);
     }
     assert_eq!(zero.disk_folder.as_deref(), Some(Path::new("盘")));
-    assert_eq!(Config::new(r#"{"zero_optimization": true}"#).apply().unwrap().zero.stage as u8, 1);
+    assert_eq!(
+        Config::new(r#"{"zero_optimization": true, "_notes": {"by": "me"}}"#).apply().unwrap().zero.stage as u8,
+        1
+    );
+}
+
+#[test]
+fn a_gpu_computes_in_the_files_type_or_else_the_flags() {
+    for (file, expected) in [
+        (json!({ "bf16": { "enabled": "auto" }, "fp16": { "enabled": false } }), DType::BF16),
+        (json!({ "fp16": { "enabled": "auto" } }), DType::BF16),
+        (json!({ "bf16": { "enabled": false }, "fp16": { "enabled": "auto" } }), DType::F32),
+        (json!({ "gradient_clipping": 1 }), DType::F32),
+    ] {
+        assert_eq!(Config::new(&file).apply().unwrap().zero.dtype, expected, "{file}");
+    }
 }
 
 #[test]

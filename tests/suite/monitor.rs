@@ -46,19 +46,24 @@ fn events_have_the_numbers_of_the_metrics() {
 fn the_report_stands_alone_and_keeps_html_as_text() {
     let folder = TempDir::new().unwrap();
     let [model, data] = ["<script>model", "\"><img src=x onerror=alert(1)>.jsonl"].map(|name| folder.path().join(name));
-    fs::rename(case_with_config("llama", &read_json(case("llama").join("config.json"))).keep(), &model).unwrap();
-    fs::copy(case("llama").join("train.jsonl"), &data).unwrap();
-    let trained = Trained::new(&model, &data, "--max-steps 3 --learning-rate 0.00123");
+    let mut config = read_json(case("llama").join("config.json"));
+    config["vocab_size"] = 1024.into();
+    fs::rename(case_with_config("llama", &config).keep(), &model).unwrap();
+    fs::copy("candle-zero-train/tests/data/recorded/tokenizer.json", model.join("tokenizer.json")).unwrap();
+    fs::write(&data, r#"{"text": "<img src=x> private words"}"#).unwrap();
+    let trained = Trained::new(&model, &data, "--from-scratch --max-steps 3 --learning-rate 0.00123");
     let page = fs::read_to_string(trained.folder.path().join("report.html")).unwrap();
     for text in
         ["&lt;script&gt;model", "&quot;&gt;&lt;img src=x", "All 3 steps", "<dd>0.00123</dd>", "<th>optimizer</th>"]
     {
         assert!(page.contains(text), "{text}: {page}");
     }
-    for markup in ["<script", "<img", "<link", "href=", "url(", "NaN"] {
+    // The folder may be published, so no sample is in it, even as text.
+    for markup in ["<script", "<img", "<link", "href=", "url(", "NaN", "private words"] {
         assert!(!page.contains(markup), "{markup}: {page}");
     }
     assert_eq!(page.matches("<circle").count(), 4 * 3);
+    assert!(page.contains("<rect class=\"device\" height=\"1\" width=\"100.0\"/>"), "{page}");
 }
 
 #[test]
@@ -69,4 +74,25 @@ fn a_run_that_fails_leaves_a_report() {
     let steps = read_lines(output.path().join("metrics.jsonl")).len();
     let page = fs::read_to_string(output.path().join("report.html")).unwrap();
     assert!(steps > 1 && page.contains(&format!("Step {steps} of 100")) && !page.contains("NaN"), "{page}");
+}
+
+#[test]
+fn a_resumed_run_tells_tensorboard_where_it_starts_and_reports_all_steps() {
+    let (model, output) = (case("llama"), TempDir::new().unwrap());
+    let train = |flags| run(&mut train_command(&model, &model.join("train.jsonl"), output.path(), flags)).success();
+    train("--max-steps 2 --save-steps 2");
+    train("--max-steps 3 --resume");
+    let files = event_files(output.path());
+    assert_eq!(files.iter().map(Vec::len).collect::<Vec<_>>(), [2 + 2, 2 + 1]);
+    // The step is 3, and the session's status is START.
+    assert!(files[1][1].ends_with(&[0x10, 3, 0x3a, 2, 0x08, 1]), "{:?}", files[1][1]);
+    assert_eq!(fs::read_to_string(output.path().join("report.html")).unwrap().matches("<circle").count(), 4 * 3);
+}
+
+#[test]
+fn files_that_cannot_be_written_cost_a_notice_and_not_the_run() {
+    let (model, output) = (case("llama"), TempDir::new().unwrap());
+    fs::write(output.path().join("runs"), "the user's own").unwrap();
+    let exit = run(&mut train_command(&model, &model.join("train.jsonl"), output.path(), "--max-steps 3")).success();
+    assert_eq!(exit.stderr.matches("the run is not affected").count(), 1, "{}", exit.stderr);
 }

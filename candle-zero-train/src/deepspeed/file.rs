@@ -134,7 +134,7 @@ impl<'a> File<'a> {
 
     /// Gives the outcome of all keys of a block that have not been read.
     pub fn note_rest(&mut self, block: &str, outcome: Outcome) {
-        for entry in self.entries.iter_mut().filter(|entry| is_inside(&entry.key, block)) {
+        for entry in self.entries.iter_mut().filter(|entry| entry.key == block || is_inside(&entry.key, block)) {
             entry.outcome.get_or_insert(outcome);
         }
     }
@@ -165,16 +165,16 @@ impl Entry {
         };
         let idle = |reason| Ok(entry(name, None, Some(Outcome::NoEffect(reason))));
         let (found, is_block) = (keys::find(name), keys::is_block(name));
-        let last_part = name.rsplit('.').next().unwrap_or(name);
+        let is_comment = name.split('.').any(|part| part.starts_with(['_', '#', '/']) || part == "comment");
         match found {
-            None if last_part.starts_with(['_', '#', '/']) || last_part == "comment" => idle("it is a comment"),
+            None if is_comment => idle("it is a comment"),
             None if !is_block => {
                 let hint = keys::closest(name).map(|meant| format!(": did you mean `{meant}`?")).unwrap_or_default();
                 Err(format!("`{name}` is not a key that candle-zero knows{hint}"))
             }
             _ if written.is_null() => idle("it is null"),
             _ if name == "activation_checkpointing" && written.is_object() => {
-                Ok(entry(name, None, Some(Outcome::Applied(""))))
+                Ok(entry(name, Some(written.clone()), None))
             }
             _ if is_block && written.is_object() => idle("it is empty"),
             None => Err(format!("`{name}` must be a block in braces, not {written}")),

@@ -105,7 +105,7 @@ const KEYS: &[(&str, &str, Rule)] = &[
 
     ("", ZERO, Old("zero_optimization.stage", ["0", "1"])),
     (ZERO, "stage", Sets(Whole(0, 3), "stage auto")),
-    (ZERO, "mics_shard_size", Only("-1 0", "all ranks are one shard group")),
+    (ZERO, "mics_shard_size", Sets(Whole(-1, u32::MAX as i64), "shard_group_size")),
     (ZERO, "overlap_comm contiguous_gradients reduce_scatter allgather_partitions use_multi_rank_bucket_allreduce \
             round_robin_gradients mics_hierarchical_params_gather stage3_use_all_reduce_for_fetch_params",
         Inert("collectives always run on flat buffers, beside the computation")),

@@ -29,6 +29,10 @@ fn stage(file: &mut File, config: &mut TrainConfig) {
             file.note(STAGE, ONE_RANK);
         }
     }
+    if let Some(size) = file.whole("zero_optimization.mics_shard_size").filter(|&size| size > 0) {
+        config.zero.shard_group_size = Some(size as usize);
+        file.set("shard_group_size", size);
+    }
 }
 
 fn offload(file: &mut File, config: &mut TrainConfig) {
@@ -80,6 +84,7 @@ fn recompute(file: &mut File, config: &mut TrainConfig) {
             config.zero.recompute = true;
         }
     }
+    file.note(BLOCK, Outcome::Applied(""));
     match file.switch(OFFLOAD) {
         Some(true) if config.on_gpu => config.zero.offload_activations = Placement::Host,
         Some(true) => file.note(OFFLOAD, IN_HOST_MEMORY),

@@ -10,6 +10,8 @@ use serde_json::{Map, Value};
 
 const MAX_BYTES: u64 = 64 << 10;
 const MAX_DEPTH: usize = 16;
+/// A block's name is repeated for each key inside it.
+const MAX_KEY_BYTES: usize = 256;
 
 /// deser-hjson panics on some strings that are not ASCII, so it gets each such character as its number between two of these.
 const ESCAPE: char = '\u{1}';
@@ -126,6 +128,9 @@ impl<'de> Visitor<'de> for AtDepth {
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
         let mut block = Map::new();
         while let Some(name) = entries.next_key::<String>()?.as_deref().map(unescape) {
+            if name.len() > MAX_KEY_BYTES {
+                return Err(de::Error::custom(format!("a key has more than {MAX_KEY_BYTES} bytes")));
+            }
             if block.contains_key(&name) {
                 return Err(de::Error::custom(format!("`{name}` is there twice")));
             }

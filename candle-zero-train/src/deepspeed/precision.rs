@@ -11,7 +11,8 @@ const BF16: &str = "bf16.enabled";
 
 pub(super) fn apply(file: &mut File, config: &mut TrainConfig) -> Result<(), String> {
     let [fp16, bf16] = [FP16, BF16].map(|key| file.switch(key) == Some(true));
-    let is_left_to_flags = file.winner(BF16).is_some() || file.is_auto(FP16) || file.is_auto(BF16);
+    let is_left_to_flags =
+        file.winner(BF16).is_some() || file.is_auto(BF16) || (file.is_auto(FP16) && file.peek(BF16).is_none());
     match (fp16, bf16) {
         (true, true) => return Err(format!("`{FP16}` and `{BF16}` cannot both be true")),
         (true, _) if config.on_gpu => {
