@@ -106,7 +106,7 @@ struct Bench<'a> {
 impl<'a> Bench<'a> {
     fn new(flags: &'a Flags, given: &[&str]) -> Result<Self> {
         let started = Instant::now();
-        let workload = Workload::read(flags)?;
+        let mut workload = Workload::read(flags)?;
         // A GPU's workload is never moved to the CPU unasked: one step could take hours.
         let launch =
             Launch::new(flags.compute.device.or(workload.device).or(Some(DeviceKind::Cuda)), flags.step.ranks)?
@@ -129,6 +129,7 @@ impl<'a> Bench<'a> {
         if rows.saturating_mul(workload.tokens_a_row()) > MAX_TOKENS {
             bail!("{}: a step can have at most {MAX_TOKENS} tokens", flags.name);
         }
+        config.lora = run.additions.lora.resolve(&mut workload.config)?;
         let spec = ModelSpec::new(&workload.config, &flags.compute.model_options(flags.step.dropout))
             .map_err(|error| error.context(format!("the config of {}", flags.name)))?;
         if spec.is_encoder_decoder() != workload.target.is_some() {

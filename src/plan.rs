@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use candle_core::{Error, Result, bail};
-use candle_zero::{Placement, Stage, Weights};
+use candle_zero::{Placement, Stage};
 use candle_zero_models::{ModelFolder, ModelSource, ModelSpec};
 use candle_zero_train::{Dataset, Estimate, Limits, Planner, RowTokens, Settings, TrainConfig};
 use clap::Args;
@@ -89,10 +89,10 @@ impl Plan {
         };
         config.zero.adapt(!config.on_gpu, launch.ranks)?.iter().for_each(|notice| tracing::warn!("{notice}"));
         config.data = flags.data.clone();
-        let ModelSource { folder, spec, lora, .. } = config.open_model(false)?;
+        let ModelSource { folder, spec, weights, lora, .. } = config.open_model(false)?;
         config.zero.lora = lora;
         let rows = row_tokens(flags, &config, &folder, &spec)?;
-        let blueprint = spec.blueprint(&config.zero, &Weights::random())?;
+        let blueprint = spec.blueprint(&config.zero, &weights)?;
         let planner = Planner::new(spec, blueprint, config.on_gpu, launch.ranks, rows, limits);
         let settings = match planner.resolve(config.settings(), config.auto) {
             Err(too_large) if !config.auto => {
@@ -137,6 +137,7 @@ impl Plan {
         };
         let mut plan = describe(settings, planner.estimate(settings))?;
         plan["parameters"] = json!(planner.blueprint().parameters());
+        plan["trainable_parameters"] = json!(planner.blueprint().trainable_parameters());
         plan["alternatives"] = self.alternatives().iter().map(|(s, e)| describe(s, *e)).collect::<Result<_>>()?;
         print_result(plan)
     }

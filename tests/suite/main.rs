@@ -1,6 +1,7 @@
 //! End-to-end tests: the command, and the libraries as users call them. One binary, to keep the build short.
 
 mod activations;
+mod additions;
 mod bad_input;
 mod checkpoint;
 mod commands;
@@ -13,6 +14,7 @@ mod generation;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod heap;
+mod lora;
 mod memory;
 mod monitor;
 mod offload;
