@@ -76,6 +76,7 @@ impl DataFlags {
             label_column: self.label_column.clone(),
             mask_share: self.mlm_probability,
             cache_dir: self.cache_dir.clone(),
+            time: None,
         };
         config.additions.task = self.task.map(|name| match name {
             TaskName::MaskedWords => BertTask::MaskedWords,

@@ -56,18 +56,28 @@ struct Unusable {
     reason: String,
 }
 
-/// What can be told of a resume without reading the weights.
-pub(crate) fn check_resume(folder: &Path, recipe: &Recipe, total_steps: u64) -> Result<()> {
-    let Some((path, (steps, state))) = newest(folder, Checkpoint::peek)?.found else { return Ok(()) };
-    let changes = recipe.compare(&state, &path)?;
-    if steps > total_steps {
-        bail!(
-            "{} is past the end of this run of {total_steps} steps: make the run longer, or `export` it",
-            path.display()
-        );
+/// What the manifest says of the checkpoint that a run will go on from, unless its checksums fail.
+pub(crate) struct Earlier {
+    path: PathBuf,
+    steps: u64,
+    pub recipe: Recipe,
+}
+
+impl Earlier {
+    pub fn find(folder: &Path) -> Result<Option<Self>> {
+        let Some((path, (steps, state))) = newest(folder, Checkpoint::peek)?.found else { return Ok(None) };
+        Ok(Some(Self { recipe: Recipe::of_checkpoint(&state, &path)?, path, steps }))
     }
-    changes.iter().for_each(|change| tracing::warn!("from step {} on, {change}", steps + 1));
-    Ok(())
+
+    /// Fails unless a run of this recipe and length can go on from it.
+    pub fn check(&self, recipe: &Recipe, total_steps: u64) -> Result<()> {
+        let (changes, path) = (recipe.compare(&self.recipe, &self.path)?, self.path.display());
+        if self.steps > total_steps {
+            bail!("{path} is past the end of this run of {total_steps} steps: make the run longer, or `export` it");
+        }
+        changes.iter().for_each(|change| tracing::warn!("from step {} on, {change}", self.steps + 1));
+        Ok(())
+    }
 }
 
 /// One rank's part in the checkpoints of a run that holds the lock of its output folder.
@@ -96,7 +106,9 @@ impl<'a> Checkpoints<'a> {
             _ => Checkpoint::open(path, &self.group).map(Some),
         };
         let Search { found, unusable } = newest(self.folder, open)?;
-        found.iter().try_for_each(|(path, checkpoint)| self.recipe.compare(checkpoint.state(), path).map(drop))?;
+        if let Some((path, checkpoint)) = &found {
+            self.recipe.compare(&Recipe::of_checkpoint(checkpoint.state(), path)?, path)?;
+        }
         if self.group.rank() == 0 {
             for Unusable { path, reason } in &unusable {
                 tracing::warn!("{reason}. It is passed over, and becomes {}", aside(path).display());

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 use std::path::Path;
+use std::time::SystemTime;
 
 use candle_core::{Error, Result, bail};
 use candle_zero::Weights;
@@ -18,6 +19,8 @@ type Values = BTreeMap<String, String>;
 
 #[derive(serde::Serialize, serde::Deserialize)]
 pub(crate) struct Recipe {
+    /// Some chat templates write the date, so only this time gives the same tokens again.
+    pub time: Option<SystemTime>,
     model_config: Values,
     /// With another value, the checkpoint's state or its place in the data would mean something else.
     fixed: Values,
@@ -26,7 +29,9 @@ pub(crate) struct Recipe {
 }
 
 fn values(named: &[(&str, &dyn Debug)]) -> Values {
-    named.iter().map(|(name, value)| ((*name).to_owned(), format!("{value:?}"))).collect()
+    let plain =
+        |text: String| text.strip_prefix("Some(").and_then(|inner| inner.strip_suffix(')')).unwrap_or(&text).to_owned();
+    named.iter().map(|(name, value)| ((*name).to_owned(), plain(format!("{value:?}")))).collect()
 }
 
 impl Recipe {
@@ -66,22 +71,25 @@ impl Recipe {
             ("the tensors without decay", &zero.no_decay),
         ]);
         let model_config = model_config.map(|(key, value)| (key.clone(), value.to_string())).collect();
-        Self { model_config, fixed, adjustable }
+        Self { time: config.data_options.time, model_config, fixed, adjustable }
+    }
+
+    pub fn of_checkpoint(state: &str, checkpoint: &Path) -> Result<Self> {
+        let checkpoint = checkpoint.display();
+        let foreign = |_| format!("{checkpoint} was written by another program's loop, which alone can resume it");
+        serde_json::from_str(state).map_err(foreign).map_err(Error::Msg)
     }
 
     pub fn to_state(&self) -> Result<String> {
         serde_json::to_string(self).map_err(Error::wrap)
     }
 
-    /// Fails unless this run can go on from `checkpoint`, which has this `state`. Returns what else has changed.
-    pub fn compare(&self, state: &str, checkpoint: &Path) -> Result<Vec<String>> {
+    /// Fails unless this run can go on from `checkpoint`, whose run was `then`. Returns what else has changed.
+    pub fn compare(&self, then: &Self, checkpoint: &Path) -> Result<Vec<String>> {
         let checkpoint = checkpoint.display();
-        let Ok(then) = serde_json::from_str::<Self>(state) else {
-            bail!("{checkpoint} was written by another program's training loop, which alone can resume it")
-        };
         let keys: BTreeSet<_> = then.model_config.keys().chain(self.model_config.keys()).collect();
         let in_config = keys.into_iter().filter_map(|key| {
-            let [then, now] = [&then, self].map(|of| of.model_config.get(key).map_or("absent", String::as_str));
+            let [then, now] = [then, self].map(|of| of.model_config.get(key).map_or("absent", String::as_str));
             change(&format!("`{key}` in the model's config.json"), then, now)
         });
         let refused: Vec<_> = in_config.chain(changes(&then.fixed, &self.fixed)).collect();

@@ -3,20 +3,21 @@
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use candle_core::{DType, Result, bail};
 use candle_zero::{Engine, Group, LrSchedule, Step, Weights};
 use candle_zero_kernels::mix;
 use candle_zero_models::{Implementation, Model, ModelFolder, ModelSource};
 
+use crate::checkpoints::Earlier;
 use crate::data::training_and_evaluation;
 use crate::order::{self, Row, Rows};
 use crate::recipe::Recipe;
 use crate::run::Run;
 use crate::{
-    Dataset, Limits, Metrics, Planner, Profile, RowTokens, Settings, Summary, TrainConfig, checkpoints, output,
-    peak_bytes, train_step,
+    Dataset, Limits, Metrics, Planner, Profile, RowTokens, Settings, Summary, TrainConfig, output, peak_bytes,
+    train_step,
 };
 
 /// A fine-tune whose model, data and output folder have been checked.
@@ -42,6 +43,9 @@ impl Trainer {
         config.zero.adapt(!config.on_gpu, config.ranks)?.iter().for_each(|notice| tracing::warn!("{notice}"));
         let limits = Limits::of_machine(&config.zero, config.on_gpu, config.ranks, config.host_memory_limit)?;
         output::check(&config.output_dir, config.resume)?;
+        let earlier = if config.resume { Earlier::find(&config.output_dir)? } else { None };
+        let first_start = earlier.as_ref().and_then(|earlier| earlier.recipe.time);
+        config.data_options.time.get_or_insert(first_start.unwrap_or_else(SystemTime::now));
         config.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
         let ModelSource { folder, spec, weights, lora, .. } =
             ModelSource::open(&config.model, &config.additions, &config.model_options, !config.from_scratch)?;
@@ -66,9 +70,7 @@ impl Trainer {
         Settings { zero: config.zero, batch_size: config.batch_size, accumulation: config.accumulation } =
             planner.resolve(config.settings(), config.auto)?;
         let recipe = Recipe::new(&config, &folder, &weights, &data, total_steps);
-        if config.resume {
-            checkpoints::check_resume(&config.output_dir, &recipe, total_steps)?;
-        }
+        earlier.map_or(Ok(()), |earlier| earlier.check(&recipe, total_steps))?;
         Ok(Self {
             config,
             folder,

@@ -1,5 +1,7 @@
 //! Makes a row into samples that fit the model: its task, its vocabulary and its length.
 
+use std::time::SystemTime;
+
 use candle_core::{Error, Result, bail};
 use candle_zero_models::{ModelFolder, ModelOptions, Sample, Task};
 
@@ -30,6 +32,7 @@ pub(super) struct Encoder<'a> {
     fit: Fit,
     /// Opened when it is first needed.
     tokenizer: Option<Tokenizer>,
+    time: SystemTime,
 }
 
 pub(super) struct Encoded {
@@ -66,7 +69,12 @@ impl<'a> Encoder<'a> {
             _ => {}
         }
         let (token_types, classes) = (number("type_vocab_size").unwrap_or(2), Classes::of(config, task));
-        Ok(Self { model, fit: Fit { task, vocab_size, token_types, classes, max_length }, tokenizer: None })
+        Ok(Self {
+            model,
+            fit: Fit { task, vocab_size, token_types, classes, max_length },
+            tokenizer: None,
+            time: options.time.unwrap_or_else(SystemTime::now),
+        })
     }
 
     pub fn fit(&self) -> &Fit {
@@ -148,7 +156,7 @@ impl<'a> Encoder<'a> {
     fn open_tokenizer(&mut self) -> Result<&Tokenizer> {
         match &mut self.tokenizer {
             Some(tokenizer) => Ok(tokenizer),
-            none => Ok(none.insert(Tokenizer::open(self.model)?)),
+            none => Ok(none.insert(Tokenizer::open_at(self.model, self.time)?)),
         }
     }
 

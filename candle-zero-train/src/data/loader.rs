@@ -49,7 +49,8 @@ impl<'a> Loader<'a> {
         let files = Files::list(paths)?;
         let (model, options) = (self.model, self.options);
         // Masks are made later, so the same tokens serve any share of them.
-        let choices = DataOptions { max_length: None, mask_share: None, cache_dir: None, ..options.clone() };
+        let choices =
+            DataOptions { max_length: None, mask_share: None, cache_dir: None, time: None, ..options.clone() };
         let settings = format!("{choices:?} {:?}", self.encoder.fit());
         let tokenise = |sink: &mut dyn Sink| self.tokenise(&files, sink);
         let store = cache::store(&files, options.cache_dir.as_deref(), || recipe(model, &settings), tokenise)?;

@@ -1,6 +1,7 @@
 //! How a dataset is read.
 
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use candle_core::{Result, bail};
 use candle_zero_models::Task;
@@ -23,6 +24,8 @@ pub struct DataOptions {
     /// Keep the tokens of any dataset in this folder. By default only those of large ones are kept, in
     /// `~/.cache/candle-zero/tokens`.
     pub cache_dir: Option<PathBuf>,
+    /// What a chat template that writes the date takes for the present. For a resumed run, that run's first start.
+    pub time: Option<SystemTime>,
 }
 
 impl DataOptions {

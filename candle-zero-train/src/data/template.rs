@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::ErrorKind::NotFound;
 use std::ops::Range;
+use std::time::SystemTime;
 
 use candle_core::{Error, Result, bail};
 use candle_zero_models::ModelFolder;
@@ -34,6 +35,7 @@ impl Template {
         model: &ModelFolder,
         config: &Value,
         special_tokens: &BTreeMap<String, String>,
+        time: SystemTime,
     ) -> Result<Option<Self>> {
         let file = model.path().join("chat_template.jinja");
         let (source, file) = match std::fs::read_to_string(&file) {
@@ -55,13 +57,17 @@ impl Template {
             Err(error) => bail!("cannot read {}: {error}", file.display()),
         };
         let invalid = |error| Error::msg(format!("{}: the chat template is invalid: {error}", file.display()));
-        Self::compile(&source, special_tokens).map(Some).map_err(invalid)
+        Self::compile(&source, special_tokens, time).map(Some).map_err(invalid)
     }
 
-    fn compile(source: &str, special_tokens: &BTreeMap<String, String>) -> std::result::Result<Self, minijinja::Error> {
+    fn compile(
+        source: &str,
+        special_tokens: &BTreeMap<String, String>,
+        time: SystemTime,
+    ) -> std::result::Result<Self, minijinja::Error> {
         let failure = |message: String| minijinja::Error::new(ErrorKind::InvalidOperation, message);
         // A chat is rendered several times and the results are compared, so the clock must stand still.
-        let now = jiff::Zoned::now();
+        let now = jiff::Zoned::try_from(time).map_err(|error| failure(error.to_string()))?;
 
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);

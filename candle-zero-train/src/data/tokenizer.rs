@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::time::SystemTime;
 
 use candle_core::{Error, Result, bail};
 use candle_zero_models::{ModelFolder, Sample, Task};
@@ -31,6 +32,11 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// Reads `tokenizer.json` and the files beside it. Truncation and padding stored there are switched off.
     pub fn open(model: &ModelFolder) -> Result<Self> {
+        Self::open_at(model, SystemTime::now())
+    }
+
+    /// The chat template takes `time` for the present.
+    pub(super) fn open_at(model: &ModelFolder, time: SystemTime) -> Result<Self> {
         let file = model.path().join("tokenizer.json");
         let Some(contents) = model.read("tokenizer.json")? else {
             bail!(
@@ -47,7 +53,7 @@ impl Tokenizer {
         let config = model.json("tokenizer_config.json")?.unwrap_or_default();
         let named = named_tokens(&[&model.json("special_tokens_map.json")?.unwrap_or_default(), &config]);
         let encoder_decoder = Task::of(model.config())? == Task::SequenceToSequence;
-        let template = if encoder_decoder { None } else { Template::open(model, &config, &named)? };
+        let template = if encoder_decoder { None } else { Template::open(model, &config, &named, time)? };
         let special = special_tokens(&inner);
         let special_ids = special.iter().filter_map(|token| inner.token_to_id(token)).collect();
         let chat = template.map(|template| ChatFormat::new(template, special));

@@ -1,8 +1,5 @@
 //! Where the starting weights come from.
 
-// The checkpoints that read these land next.
-#![allow(dead_code)]
-
 mod derived;
 mod origin;
 mod pickle;

@@ -1,125 +1,21 @@
 //! The command's checkpoints: killed, stopped and damaged runs go on, and `export`.
 
+mod output;
+
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
 
 use candle_core::DType;
 use candle_zero_kernels::mix;
+use output::*;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::bad_input::assert_refusal;
 use crate::reference::{RECIPE, layout};
 use crate::support::*;
-
-/// An output folder that several commands write in turn.
-struct Output {
-    folder: TempDir,
-    model: PathBuf,
-    data: PathBuf,
-    flags: String,
-}
-
-impl Output {
-    fn new(name: &str, flags: &str) -> Self {
-        let (folder, model) = (TempDir::new().unwrap(), case(name));
-        Self { folder, data: model.join("train.jsonl"), model, flags: flags.to_owned() }
-    }
-
-    fn join(&self, name: &str) -> PathBuf {
-        self.folder.path().join(name)
-    }
-
-    fn command(&self, flags: &str) -> Command {
-        train_command(&self.model, &self.data, self.folder.path(), &format!("{} {flags}", self.flags))
-    }
-
-    fn train(&self, flags: &str) -> Exit {
-        run(&mut self.command(flags))
-    }
-
-    fn start(&self, flags: &str) -> Running {
-        Running(self.command(flags).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
-    }
-
-    fn steps(&self) -> usize {
-        fs::read_to_string(self.join("metrics.jsonl")).unwrap_or_default().lines().count()
-    }
-
-    fn checkpoints(&self) -> Vec<String> {
-        names_in(self.folder.path()).into_iter().filter(|name| name.contains("checkpoint")).collect()
-    }
-
-    fn copy(&self) -> Self {
-        let copy = Self {
-            folder: TempDir::new().unwrap(),
-            model: self.model.clone(),
-            data: self.data.clone(),
-            flags: self.flags.clone(),
-        };
-        run(Command::new("cp").arg("-R").arg(self.join(".")).arg(copy.folder.path())).success();
-        copy
-    }
-
-    #[track_caller]
-    fn finish(self, flags: &str) -> Trained {
-        let exit = self.train(flags).success();
-        assert!(names_in(self.folder.path()).iter().all(|name| !name.contains("unfinished")));
-        Trained { metrics: read_lines(self.join("metrics.jsonl")), folder: self.folder, exit }
-    }
-}
-
-/// Is killed when it is dropped.
-struct Running(Child);
-
-impl Running {
-    /// Or until it has ended.
-    fn wait_until(&mut self, has_come: impl Fn() -> bool) {
-        let started = Instant::now();
-        while !has_come() && self.0.try_wait().unwrap().is_none() {
-            assert!(started.elapsed() < Duration::from_secs(900), "the run hangs");
-            std::thread::sleep(Duration::from_micros(300));
-        }
-    }
-
-    fn signal(&self, name: &str) {
-        run(Command::new("sh").arg("-c").arg(format!("kill -{name} {}", self.0.id()))).success();
-    }
-
-    fn code(mut self) -> Option<i32> {
-        self.wait_until(|| false);
-        self.0.wait().unwrap().code()
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        _ = self.0.kill();
-        _ = self.0.wait();
-    }
-}
-
-#[track_caller]
-fn assert_same_run(actual: &Trained, expected: &Trained, what: &str) {
-    let results = |run: &Trained| -> Vec<_> {
-        let fields = ["step", "loss", "grad_norm", "learning_rate", "loss_scale", "eval_loss"];
-        run.metrics.iter().map(|line| fields.map(|field| line[field].clone())).collect()
-    };
-    assert_eq!(results(actual), results(expected), "{what}");
-    assert_identical(&actual.weights(), &expected.weights(), what);
-}
-
-#[track_caller]
-fn assert_follows_reference(trained: &Trained, what: &str) {
-    let (case, expected) = (case("llama"), read_json(case("llama").join("expected.json")));
-    let series = |key: &str| serde_json::from_value::<Vec<f64>>(expected[key].clone()).unwrap();
-    trained.assert_series(&series("losses"), &series("grad_norms"), what);
-    assert_eq!(trained.series("step"), [1., 2., 3., 4., 5., 6., 7., 8.], "{what}");
-    let [start, end] = ["model.safetensors", "final.safetensors"].map(|name| read_tensors(case.join(name)));
-    assert_weights(&trained.weights(), &end, &start, what);
-}
 
 #[test]
 fn a_run_that_is_killed_at_any_moment_resumes() {
@@ -149,18 +45,6 @@ fn a_run_that_is_killed_at_any_moment_resumes() {
         assert_same_run(&resumed, &unbroken, &what);
     }
     assert!(inside_a_save > 0);
-}
-
-/// Leaves what a run that was killed after `checkpoint-STEP` would have, and a metrics file that goes on too long.
-fn cut_back(output: &Output, step: usize) {
-    for name in names_in(output.folder.path()).iter().filter(|name| *name != "metrics.jsonl") {
-        match name.strip_prefix("checkpoint-") {
-            Some(number) if number.parse::<usize>().unwrap() <= step => {}
-            _ => fs::remove_file(output.join(name)).or_else(|_| fs::remove_dir_all(output.join(name))).unwrap(),
-        }
-    }
-    let metrics = fs::read(output.join("metrics.jsonl")).unwrap();
-    fs::write(output.join("metrics.jsonl"), &metrics[..metrics.len() - 9]).unwrap();
 }
 
 /// Four steps an epoch, so the checkpoint is in the middle of the second.
@@ -237,23 +121,6 @@ fn without_a_checkpoint_only_an_unfinished_model_is_replaced() {
     let again = output.finish("");
     assert_follows_reference(&again, "afresh");
     assert!(read_json(again.folder.path().join("config.json")).is_object());
-}
-
-fn edit(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
-    let mut bytes = fs::read(path).unwrap();
-    change(&mut bytes);
-    fs::write(path, bytes).unwrap();
-}
-
-fn replace(path: &Path, old: &str, new: &str) {
-    let text = fs::read_to_string(path).unwrap();
-    assert!(text.contains(old));
-    fs::write(path, text.replace(old, new)).unwrap();
-}
-
-fn export(checkpoint: &Path, flags: &[&str]) -> (Exit, TempDir) {
-    let folder = TempDir::new().unwrap();
-    (run(command().arg("export").arg(checkpoint).arg("--output-dir").arg(folder.path()).args(flags)), folder)
 }
 
 #[test]
@@ -341,6 +208,55 @@ fn a_changed_dataset_model_or_setting_is_named() {
     fs::write(moved.path().join("config.json"), config.to_string()).unwrap();
     assert_refusal(&output.train(""), &["the model's weights (--model) changed", "`rms_norm_eps`", "to 0.5"]);
     assert_eq!(output.steps(), 1);
+}
+
+/// Llama 3's writes the day; this one spells out the nanosecond.
+#[test]
+fn a_chat_template_that_writes_the_date_is_no_change_of_the_data() {
+    let model = case_with_config("llama", &read_json(case("llama").join("config.json")));
+    let words = ["?", "</s>", "user", "assistant", "0", "1", "2", "3", "4", "5", "6", "7", "8", "9"];
+    let vocab: Value = words.into_iter().zip(0..).collect();
+    let tokenizer = json!({
+        "pre_tokenizer": { "type": "WhitespaceSplit" },
+        "model": { "type": "WordLevel", "unk_token": "?", "vocab": vocab },
+    });
+    let template = "{{ strftime_now('%S%f') | list | join(' ') }}{% for m in messages %} {{ m.role }} {{ m.content }} </s>\
+                    {% endfor %}{% if add_generation_prompt %} assistant{% endif %}";
+    fs::write(model.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    fs::write(model.path().join("chat_template.jinja"), template).unwrap();
+    let mut output = Output::new("llama", "--resume --save-steps 1");
+    (output.model, output.data) = (model.path().to_owned(), model.path().join("rows.jsonl"));
+    fs::write(&output.data, json!({ "prompt": "1 2", "completion": "3 4" }).to_string()).unwrap();
+    for steps in 1..=3 {
+        output.train(&format!("--max-steps {steps}")).success();
+    }
+    assert_eq!(output.checkpoints(), ["checkpoint-1", "checkpoint-2", "checkpoint-3"]);
+}
+
+/// `tests/fixtures/checkpoint_v1` was written with these flags and `--ranks 2 --per-device-train-batch-size 1
+/// --max-steps 2`. It is never written again: a later format must still read it.
+#[test]
+fn a_checkpoint_of_format_version_1_resumes() {
+    let fixture = Path::new("tests/fixtures/checkpoint_v1");
+    let new = || Output {
+        folder: TempDir::new().unwrap(),
+        model: fixture.join("checkpoint-2"),
+        data: fixture.join("train.jsonl"),
+        flags: "--from-scratch --learning-rate 1e-2 --lr-scheduler-type constant --save-steps 2".to_owned(),
+    };
+    let (output, flags) = (new(), "--per-device-train-batch-size 2 --max-steps 4 --resume");
+    run(Command::new("cp").arg("-R").arg(fixture.join(".")).arg(output.folder.path())).success();
+    let (resumed, unbroken) = (output.finish(flags), new().finish(flags));
+    assert!(resumed.exit.stderr.contains("resuming from"), "{}", resumed.exit.stderr);
+    resumed.assert_series(&unbroken.series("loss"), &unbroken.series("grad_norm"), "resumed");
+    let (exit, start) = export(&fixture.join("checkpoint-2"), &[]);
+    exit.success();
+    assert_weights(
+        &resumed.weights(),
+        &unbroken.weights(),
+        &read_tensors(start.path().join("model.safetensors")),
+        "resumed",
+    );
 }
 
 #[cfg(unix)]
