@@ -90,6 +90,13 @@ fn each_follows_it_on_disk() {
 }
 
 #[test]
+fn each_follows_it_with_hybrid_sharding() {
+    for name in MAIN {
+        check(name, &format!("{} --shard-group-size 2", layout(3, 4, false, false)));
+    }
+}
+
+#[test]
 fn so_do_their_settings_at_stages_1_and_2() {
     let variants = ["sgd_plain", "sgd_nesterov", "adafactor_scaled", "lamb_bounded", "muon_matched"];
     for (name, stage) in variants.into_iter().zip([1, 2].into_iter().cycle()) {
@@ -138,7 +145,7 @@ pub fn keep_only_checkpoint(folder: &Path, step: u64) {
 fn another_optimizers_checkpoint_is_refused() {
     let folder = Recorded::new("lion").train("--max-steps 1 --save-steps 1").folder;
     let exit = Recorded::new("lion").run(folder.path(), "--resume --optim lamb");
-    assert!(exit.code != Some(0) && exit.stderr.contains("optimizer lion, which lamb cannot"), "{}", exit.stderr);
+    assert_refusal(&exit, &["--optim changed from lion to lamb"]);
 }
 
 #[test]

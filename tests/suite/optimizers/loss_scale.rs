@@ -125,6 +125,15 @@ fn endless_skipping_is_an_error() {
 }
 
 #[test]
+fn the_command_reports_each_skip_and_gives_up() {
+    let (case, output) = (case("llama"), tempfile::TempDir::new().unwrap());
+    let flags = "--ranks 2 --per-device-train-batch-size 1 --max-steps 100 --learning-rate 1e30";
+    let Exit { code, stderr, .. } = run(&mut train_command(&case, &case.join("train.jsonl"), output.path(), flags));
+    assert_eq!(stderr.matches("made no update: its gradient is not finite").count(), 19, "{stderr}");
+    assert!(code == Some(1) && stderr.contains("not finite in the last 20 steps"), "{stderr}");
+}
+
+#[test]
 fn a_scaled_run_follows_the_reference() {
     check("t5", &format!("{} --loss-scale 1000", layout(2, 3, true, true)));
     check("llama", &format!("{} --loss-scale dynamic --loss-scale-window 2", layout(3, 1, false, false)));
