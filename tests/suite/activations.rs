@@ -81,7 +81,9 @@ fn tiles_of_rows_spare_a_rank_the_whole_vocabulary() {
         let flags = format!("--device cpu --ranks 4 --per-device-train-batch-size 1 --max-length 4 {tiles}");
         (reported_peak(&model, &data, &format!("--from-scratch --max-steps 2 {flags}")), flags)
     });
-    assert!(tiled.0 < 0.6 * whole.0, "{tiled:?} against {whole:?}");
+    // The shards of the embedding and the head are the same either way.
+    let shards = baseline() + 16.0 * 2.0 * 64.0 * 65_536.0;
+    assert!(tiled.0 - shards < 0.25 * (whole.0 - shards), "{tiled:?} against {whole:?}");
     assert_close(crate::offload::planned_peak(&model, &tiled.1), tiled.0, 0.1, &tiled.1);
 }
 
