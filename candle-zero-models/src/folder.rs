@@ -154,12 +154,12 @@ impl ModelFolder {
 
     /// Copies the tokenizer's files, the chat templates and `generation_config.json`, those that exist, into `to`.
     pub fn copy_companions(&self, to: &Path) -> Result<()> {
-        let mut names = COMPANIONS.map(PathBuf::from).to_vec();
+        let mut names: BTreeSet<_> = COMPANIONS.iter().chain(self.replaced.keys()).map(PathBuf::from).collect();
         let templates = self.path.join(NAMED_TEMPLATES);
         if templates.is_dir() {
             let unreadable = |error| Error::msg(format!("cannot read {}: {error}", templates.display()));
             for entry in fs::read_dir(&templates).map_err(unreadable)? {
-                names.push(Path::new(NAMED_TEMPLATES).join(entry.map_err(unreadable)?.file_name()));
+                names.insert(Path::new(NAMED_TEMPLATES).join(entry.map_err(unreadable)?.file_name()));
             }
         }
         for name in names {
@@ -215,7 +215,7 @@ fn read_file(file: &Path) -> Result<Option<Vec<u8>>> {
     }
 }
 
-fn read_object(file: &Path) -> Result<Option<Value>> {
+pub(crate) fn read_object(file: &Path) -> Result<Option<Value>> {
     read_file(file)?.map(|bytes| parse_object(&bytes, file)).transpose()
 }
 

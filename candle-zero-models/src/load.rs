@@ -15,6 +15,8 @@ pub struct Load<'a> {
     pub zero: &'a ZeroConfig,
     /// Whether it runs on a GPU.
     pub on_gpu: bool,
+    /// [`Blueprint::largest_trainable`](candle_zero::Blueprint::largest_trainable), which shows a frozen head.
+    pub largest_trainable: usize,
 }
 
 /// One rank's bytes. The peak is `kept` plus the larger of `head` and `layer`.

@@ -1,10 +1,13 @@
 //! What LoRA needs to know of a family: PEFT's defaults, and transformers' names.
 
+use std::path::Path;
+
 use candle_core::{Result, bail};
 use candle_zero::{Lora, Weights};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::{BertTask, Task};
+use crate::keys::Keys;
+use crate::{BertTask, ModelFolder, Task, folder};
 
 /// The settings of a new adapter. With an existing one, only `dropout` may differ from what it has.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -105,6 +108,24 @@ impl LoraOptions {
 const CLASSIFICATION: &str = "SEQ_CLS";
 const CLASSIFIER: &str = "classifier";
 
+/// An adapter's folder has no `config.json`, since transformers would then look for a whole model in it.
+const LABELS: &str = "labels.json";
+
+/// Has the names of a classifier's classes written beside its adapter.
+pub(crate) fn store_labels(folder: &mut ModelFolder, task: Task) {
+    let Task::Classification { classes } = task else { return };
+    let name = |class: usize| folder.config()["id2label"][class.to_string()].as_str();
+    if let Some(labels) = (0..classes).map(name).collect::<Option<Vec<_>>>() {
+        folder.replace(LABELS, format!("{:#}\n", json!({ "labels": labels })));
+    }
+}
+
+pub(crate) fn stored_labels(adapter: &Path) -> Result<Vec<String>> {
+    let file = adapter.join(LABELS);
+    let stored = folder::read_object(&file)?.unwrap_or_default();
+    Keys(&stored).or("labels", Vec::new()).map_err(|error| error.with_path(file))
+}
+
 #[derive(Clone, Copy)]
 struct Family {
     targets: &'static [&'static str],
@@ -140,9 +161,9 @@ impl Family {
 }
 
 fn is_tied(config: &Value) -> bool {
-    // transformers 5 calls every T5 tied, and marks one that has a head of its own by not scaling its output.
     let has_head = !matches!(Task::of(config), Ok(Task::Classification { .. }));
     let is_tied = config["tie_word_embeddings"].as_bool().unwrap_or(Family::of(config).is_tied_by_default);
+    // transformers 5 calls every T5 tied, and marks one that has a head of its own by not scaling its output.
     has_head && is_tied && config["scale_decoder_outputs"] != false
 }
 

@@ -41,3 +41,7 @@ pub use self::group_norm::{GroupNorm, group_norm};
 pub use self::layer_norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
 pub use self::linear::{Linear, linear, linear_b, linear_no_bias};
 pub use self::ops::Dropout;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/lora.md")]
+struct LoraGuide;

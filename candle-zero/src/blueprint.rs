@@ -148,6 +148,17 @@ impl Blueprint {
         self.flats.iter().filter(|flat| flat.trainable).map(FlatPlan::elements).sum()
     }
 
+    /// The number of elements of the largest tensor that is not frozen.
+    pub fn largest_trainable(&self) -> usize {
+        self.flats
+            .iter()
+            .filter(|flat| flat.trainable)
+            .flat_map(|flat| &flat.sizes)
+            .map(|&(_, len)| len)
+            .max()
+            .unwrap_or(0)
+    }
+
     /// For each flat buffer. The units loaded last are offloaded: the host updates them while the first ones run.
     pub(crate) fn places(&self, config: &ZeroConfig) -> Vec<Places> {
         let mut left = self.parameters() as f64 * config.offload_share;

@@ -3,9 +3,6 @@
 use std::fs;
 use std::path::Path;
 
-use candle_core::{Result, Tensor};
-use candle_nn::VarBuilder;
-use candle_zero::{Engine, Group, Lora, Weights, ZeroConfig, may_be_new};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -49,7 +46,7 @@ fn train_on_text(model: &TempDir, flags: &str) -> Trained {
 fn added_tokens_keep_the_old_rows_and_start_the_same_on_any_layout() {
     let model = model_with_text("llama");
     let start = read_tensors(model.path().join("model.safetensors"));
-    let [one, three] = [layout(3, 1, false, false), layout(3, 3, false, false)]
+    let [one, three] = [layout(3, 1, false, false), layout(3, 3, false, false) + " --tile-rows 44"]
         .map(|layout| train_on_text(&model, &format!("{TOKENS} --max-steps 1 --learning-rate 0 {layout}")));
     let (grown, sharded) = (one.weights(), three.weights());
     for name in ["model.embed_tokens.weight", "lm_head.weight"] {
@@ -86,49 +83,6 @@ fn added_tokens_are_learned_under_lora_and_a_tied_table_stays_tied() {
 
     let again = Trained::new(trained.folder.path(), &data, &format!("{flags} --learning-rate 0"));
     assert_close(again.series("eval_loss")[1], trained.series("eval_loss")[1], 1e-6, "the adapter's folder");
-}
-
-#[test]
-fn a_new_head_is_the_same_on_any_layout_and_any_other_missing_tensor_is_an_error() {
-    let load = |ranks: usize, lora: Option<Lora>, stored: Tensors| {
-        let load = move |group: Group| -> Result<(Tensors, Tensors)> {
-            let mut config = ZeroConfig::stage3();
-            config.lora = lora.clone();
-            let mut engine = Engine::new(config, group)?;
-            engine.load(&Weights::from_tensors(stored.clone()), |vb: VarBuilder| {
-                Ok([
-                    candle_zero_nn::linear(9, 9, vb.pp("body"))?,
-                    candle_zero_nn::linear(9, 30, may_be_new(vb.pp("classifier")))?,
-                ])
-            })?;
-            let folder = TempDir::new()?;
-            engine.save(folder.path(), engine.dtype())?;
-            let saved = Some(folder.path().join(ADAPTER)).filter(|file| file.exists());
-            Ok((engine.weights()?, saved.map(read_tensors).unwrap_or_default()))
-        };
-        in_time(move || Group::threads(ranks, load)).map(|mut ranks| ranks.remove(0))
-    };
-    let ones = |(name, shape): (&str, &[usize])| {
-        (name.to_owned(), Tensor::ones(shape, candle_core::DType::F32, &candle_core::Device::Cpu).unwrap())
-    };
-    let body: Tensors = [("body.weight", &[9, 9][..]), ("body.bias", &[9])].map(ones).into();
-    let (one, three) = (load(1, None, body.clone()).unwrap().0, load(3, None, body.clone()).unwrap().0);
-    assert!(
-        one.len() == 4 && one.iter().all(|(name, values)| distance(values, &three[name]) == 0.0 && norm(values) > 0.0)
-    );
-    assert_eq!(distance(&one["body.weight"], &body["body.weight"]), 0.0);
-
-    let saved = load(1, Some(Lora::new(2, &[Lora::ALL_LINEAR])), body.clone()).unwrap().1;
-    let mut names: Vec<&str> = saved.keys().map(|name| &name[PREFIX.len()..]).collect();
-    names.sort_unstable();
-    assert_eq!(names, ["body.lora_A.weight", "body.lora_B.weight", "classifier.bias", "classifier.weight"]);
-
-    let without_bias: Tensors = [ones(("body.weight", &[9, 9]))].into();
-    let half_a_head = body.into_iter().chain([ones(("classifier.bias", &[30]))]).collect();
-    for (stored, missing) in [(without_bias, "body.bias"), (half_a_head, "classifier.weight")] {
-        let error = load(3, None, stored).unwrap_err().to_string();
-        assert!(error.contains(&format!("tensor {missing} is not in")), "{error}");
-    }
 }
 
 fn export(source: &Path, flags: &str) -> TempDir {
@@ -212,4 +166,17 @@ fn a_lora_run_resumes_on_another_layout_and_its_checkpoint_exports() {
     train(&resume).success();
     let unbroken = train_on_text(&model, &format!("{flags} --max-steps 4 {}", layout(0, 1, false, false)));
     assert_weights(&adapter(output.path()), &unbroken.weights(), &early, "the resumed run");
+}
+
+#[test]
+fn a_new_classifier_is_saved_with_the_adapter_and_keeps_its_labels() {
+    let (base, data) = (case("bert_pretraining"), case("bert_classify").join("train.jsonl"));
+    let flags = format!("--max-steps 1 --eval-data {}", data.display());
+    let trained =
+        Trained::new(&base, &data, &format!("{flags} --labels bad,fair,good --lora-r 2 --learning-rate 1e-2"));
+    assert_eq!(trained.weights()[&format!("{PREFIX}classifier.weight")].dims(), [3, 35]);
+    let merged = export(trained.folder.path(), "--merge-adapter");
+    assert_eq!(read_json(merged.path().join("config.json"))["id2label"], json!({"0": "bad", "1": "fair", "2": "good"}));
+    let reloaded = Trained::new(merged.path(), &data, &format!("{flags} --learning-rate 0"));
+    assert_close(reloaded.series("eval_loss")[0], trained.series("eval_loss")[0], 1e-5, "the merged classifier");
 }

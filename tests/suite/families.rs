@@ -196,8 +196,14 @@ fn an_answer_ends_with_the_positions_and_bert_gives_none() -> Result<()> {
 fn one_step(config: Value, rows: usize, length: usize, tile_tokens: Option<usize>) -> Result<[f64; 3]> {
     let (spec, mut zero) = (ModelSpec::new(&config, &Default::default())?, ZeroConfig::stage3());
     zero.tile_tokens = tile_tokens;
-    let load =
-        Load { rows: rows as u64, input_tokens: (rows * length) as u64, target_tokens: 0, zero: &zero, on_gpu: false };
+    let load = Load {
+        rows: rows as u64,
+        input_tokens: (rows * length) as u64,
+        target_tokens: 0,
+        zero: &zero,
+        on_gpu: false,
+        largest_trainable: usize::MAX,
+    };
     let planned = spec.activations(&load).map(|bytes| bytes.kept + bytes.head.max(bytes.layer)).unwrap();
     let mut engine = Engine::new(zero, Group::single(&Device::Cpu))?;
     let model = engine.load(&Weights::random(), |vb| spec.build(vb))?;

@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use candle_core::{DType, Device, Module, Result, Tensor};
-use candle_zero::{Engine, Group, Lora, Stage, Unit, Weights, ZeroConfig};
+use candle_core::{Device, Result, Tensor};
+use candle_zero::Lora;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -18,7 +18,7 @@ fn reference_adapter() -> PathBuf {
     case("llama_lora").join("adapter")
 }
 
-pub fn train_reference(flags: &str) -> Trained {
+fn train_reference(flags: &str) -> Trained {
     Trained::new(&case("llama_lora"), &case("llama_lora").join("train.jsonl"), flags)
 }
 
@@ -340,67 +340,4 @@ fn settings_that_fit_nothing_are_refused() {
         let adapter = adapter_with(changes);
         assert_refused(&llama, &format!("--adapter {}", adapter.path().display()), &[words]);
     }
-}
-
-/// A frozen embedding, then residual blocks of candle-zero-nn's layers: its gradients, and its weights before and after.
-fn train_own_model(stage: Stage, ranks: usize, recompute: bool, saved: &Path) -> [Tensors; 3] {
-    let saved = saved.to_owned();
-    let train = move |group: Group| {
-        let mut config = ZeroConfig::new(stage);
-        let mut lora = Lora::new(2, &["up", "head"]);
-        (lora.dropout, config.optimizer.learning_rate, config.optimizer.weight_decay) = (0.2, 0.1, 0.1);
-        (config.lora, config.recompute) = (Some(lora), recompute);
-        let mut engine = Engine::new(config, group.clone())?;
-        let (table, blocks, head) = engine.load(&Weights::random(), |vb| {
-            let block = |vb: candle_nn::VarBuilder| {
-                Ok((candle_zero_nn::linear(5, 7, vb.pp("up"))?, candle_zero_nn::linear_no_bias(7, 5, vb.pp("down"))?))
-            };
-            let blocks = (0..2).map(|index| Unit::new(vb.pp("blocks").pp(index), block)).collect::<Result<Vec<_>>>()?;
-            Ok((
-                candle_zero_nn::embedding(9, 5, vb.pp("table"))?,
-                blocks,
-                candle_zero_nn::linear_no_bias(5, 9, vb.pp("head"))?,
-            ))
-        })?;
-        let (before, mut gradients) = (engine.weights()?, Tensors::new());
-        for _ in 0..2 {
-            for batch in engine.micro_batches(&[1u32, 2, 3, 5, 7, 8], 6 / ranks) {
-                let keys: Vec<u64> = batch.rows().iter().map(|&token| token.into()).collect();
-                let loss_sum = candle_zero::with_sample_keys(&keys, || {
-                    let mut x = table.forward(&Tensor::new(batch.rows(), &Device::Cpu)?)?;
-                    for block in &blocks {
-                        x = block
-                            .run(&[&x], |(up, down), x| {
-                                Ok(vec![(&x[0] + down.forward(&up.forward(&x[0])?.tanh()?)?)?])
-                            })?
-                            .remove(0);
-                    }
-                    head.cross_entropy_sum(&x, &batch.rows().iter().map(|token| Some(token - 1)).collect::<Vec<_>>())
-                })?;
-                engine.backward(&loss_sum, keys.len())?;
-            }
-            gradients = engine.gradients()?;
-            engine.step()?;
-        }
-        engine.save(&saved, DType::F32)?;
-        Ok([gradients, before, engine.weights()?])
-    };
-    in_time(move || Group::threads(ranks, train)).unwrap().remove(0)
-}
-
-#[test]
-fn adapters_behind_a_frozen_input_train_under_recompute_and_the_base_stays() {
-    let folder = TempDir::new().unwrap();
-    let [expected, ..] = train_own_model(Stage::Replicated, 1, false, folder.path());
-    assert!(expected.len() == 6 && expected.values().all(|gradient| norm(gradient) > 1e-3));
-    let [gradients, before, after] = train_own_model(Stage::Weights, 3, true, folder.path());
-    assert_gradients(&gradients, &expected, "recompute");
-    for (name, after) in &after {
-        assert_eq!(distance(after, &before[name]) > 0.0, name.contains(".lora_"), "{name}");
-    }
-    let saved = read_tensors(folder.path().join(ADAPTER));
-    assert!(
-        saved.len() == 6 && saved.iter().all(|(name, saved)| distance(saved, &after[&name[PREFIX.len()..]]) == 0.0)
-    );
-    assert_eq!(Lora::open(folder.path()).unwrap().target_modules, ["up", "head"]);
 }

@@ -19,6 +19,7 @@ mod memory;
 mod monitor;
 mod offload;
 mod optimizers;
+mod own_lora;
 mod own_model;
 mod reference;
 mod resume;

@@ -155,7 +155,8 @@ impl Planner {
         };
         let (input_tokens, target_tokens) =
             (tokens(self.rows.longest.0, others.0), tokens(self.rows.longest.1, others.1));
-        self.spec.activations(&Load { rows, input_tokens, target_tokens, zero, on_gpu: self.on_gpu })
+        let (on_gpu, largest_trainable) = (self.on_gpu, self.blueprint.largest_trainable());
+        self.spec.activations(&Load { rows, input_tokens, target_tokens, zero, on_gpu, largest_trainable })
     }
 
     fn estimate_with(&self, settings: &Settings, others: (usize, usize)) -> Estimate {

@@ -41,7 +41,7 @@ impl Lora {
             let text = std::fs::read_to_string(&file)?;
             Self::from_keys(Keys(serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(Error::wrap)?))
         };
-        read().map_err(|error| Error::Msg(format!("{}: {error}", file.display())))
+        read().map_err(|error| error.with_path(&file))
     }
 
     fn from_keys(mut keys: Keys) -> Result<Self> {
