@@ -48,7 +48,7 @@ def main() -> None:
     config, on_gpu = work["config"], work.get("device") != "cpu"
     layers = sum(config.get(key, 0) for key in ("num_hidden_layers", "num_layers", "num_decoder_layers"))
     bench = [args.binary, "bench", str(WORKLOADS), args.workload, "--set", '{"recompute": false}']
-    results = {}
+    results, failed = {}, []
     print("| Setting | Peak, GiB | Planned | Step, s |\n| --- | --- | --- | --- |")
     # In the working folder, since the system's folder for temporary files may be in memory.
     with tempfile.TemporaryDirectory(dir=".") as disk:
@@ -58,12 +58,16 @@ def main() -> None:
             run, name = subprocess.run(command, capture_output=True, text=True), setting or "none"
             if run.returncode:
                 print(f"| `{name}` | {run.stderr.strip().splitlines()[-1]} | | |", flush=True)
+                # A setting that does not fit is refused with code 2, which is a result too.
+                failed += [name] if run.returncode != 2 else []
                 continue
             result = json.loads(run.stdout.splitlines()[-1])
             peak, seconds = results[name] = result["gpu_peak_gib" if on_gpu else "host_peak_gib"], result["step_s"]
             print(f"| `{name}` | {peak:.2f} | {result['planned_peak_gib']:.2f} | {seconds:.2f} |", flush=True)
     if args.plot:
         plot(results, args.plot)
+    if failed or not results:
+        raise SystemExit(f"failed: {failed or 'every run'}")
 
 
 if __name__ == "__main__":
