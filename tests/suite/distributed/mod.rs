@@ -88,8 +88,8 @@ fn replicas_exchange_gradients_once_a_step() {
         let accumulation = format!("--gradient-accumulation-steps {passes}");
         sent(&format!("--ranks 4 --shard-group-size 2 {accumulation}")) - sent(&format!("--ranks 2 {accumulation}"))
     };
-    // Half of the model's 33,000 gradients, all-reduced between two ranks.
-    assert_close(between_groups(1), 4.0 * 33_000.0 / 2.0, 0.01, "one micro-batch");
+    // Half of the model's 37,056 gradients, all-reduced between two ranks.
+    assert_close(between_groups(1), 4.0 * 37_056.0 / 2.0, 0.01, "one micro-batch");
     assert_eq!(between_groups(3), between_groups(1));
 }
 
