@@ -56,12 +56,12 @@ impl Job {
         Self { launcher, output, notes, ranks }
     }
 
-    /// Returns once `file` is in the output folder, and not empty.
+    /// Returns once the output folder has the folder `file`, or such a file that is not empty.
     #[track_caller]
     pub fn after(self, file: &str) -> Self {
         until(file, || {
             assert!(!self.errors(0).contains("error:"), "{}", self.errors(0));
-            self.output.path().join(file).metadata().is_ok_and(|file| file.len() > 0)
+            self.output.path().join(file).metadata().is_ok_and(|file| file.is_dir() || file.len() > 0)
         });
         self
     }
@@ -75,7 +75,7 @@ impl Job {
     }
 
     /// A process that has ended has no command line, and one that took over its id has another.
-    pub fn is_running(&self, rank: usize) -> bool {
+    fn is_running(&self, rank: usize) -> bool {
         let file: PathBuf = ["/proc", self.note(rank, "pid").trim(), "cmdline"].iter().collect();
         fs::read_to_string(file).is_ok_and(|line| line.contains(self.output.path().to_str().unwrap()))
     }
@@ -84,17 +84,12 @@ impl Job {
         Command::new("sh").args(["-c", &format!("kill -{signal} {}", self.note(rank, "pid"))]).status().unwrap();
     }
 
-    #[track_caller]
-    pub fn assert_ranks_end(&self) {
-        until("all ranks have ended", || !(0..self.ranks).any(|rank| self.is_running(rank)));
-    }
-
     /// The launcher fails, and leaves no rank behind.
     #[track_caller]
     pub fn assert_fails(&mut self) {
         until("the launcher has ended", || self.launcher.try_wait().unwrap().is_some());
         assert!(!self.launcher.wait().unwrap().success());
-        self.assert_ranks_end();
+        until("all ranks have ended", || !(0..self.ranks).any(|rank| self.is_running(rank)));
     }
 
     #[track_caller]

@@ -29,7 +29,7 @@ fn hybrid_sharding_follows_the_reference() {
     for (name, layout, more) in [
         ("llama", layout(3, 4, false, false), "2".to_owned()),
         ("llama_tied", layout(3, 4, true, true), "2".to_owned()),
-        ("t5", layout(2, 4, true, false), "2".to_owned()),
+        ("t5", layout(2, 4, true, false), "2 --tile-tokens 16".to_owned()),
         ("t5_gated", layout(1, 4, true, false), "2".to_owned()),
         ("llama", layout(3, 3, true, false), "1".to_owned()),
         (

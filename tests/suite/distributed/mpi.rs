@@ -15,7 +15,8 @@ fn mpirun(ranks: usize) -> Command {
     let mut command = Command::new("mpirun");
     // A container may not let one process read another's memory.
     let flags = format!("{ANYWHERE} --mca btl self,vader --mca btl_vader_single_copy_mechanism none -n {ranks}");
-    command.args(flags.split(' '));
+    // The ranks of a failed job get a few seconds to say why, before they are killed.
+    command.args(flags.split(' ')).args(["--mca", "odls_base_sigkill_timeout", "3"]);
     command
 }
 
@@ -86,6 +87,20 @@ fn a_killed_rank_or_launcher_leaves_no_orphans() {
     job.assert_fails();
 
     let mut job = Job::start(mpirun(2), 2, ENDLESS).after("metrics.jsonl");
+    job.launcher.kill().unwrap();
+    job.assert_fails();
+}
+
+/// Open MPI's processes notice that by themselves. torchrun's would train on, so a shell stands in for it.
+#[test]
+fn a_rank_does_not_outlive_its_launcher() {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", "\"$@\"; exit", "sh"]).envs([
+        ("RANK", "0"),
+        ("WORLD_SIZE", "1"),
+        ("TORCHELASTIC_RUN_ID", "none"),
+    ]);
+    let mut job = Job::start(shell, 1, ENDLESS).after("metrics.jsonl");
     job.launcher.kill().unwrap();
     job.assert_fails();
     job.assert_says(0, &["the launcher has ended"]);
