@@ -79,6 +79,7 @@ impl Progress {
             metrics.peak_bytes.map(|bytes| HumanBytes(bytes).to_string()),
             (metrics.step < self.total && !is_resumed).then(|| format!("{} left", HumanDuration(self.bar.eta()))),
             metrics.eval_loss.map(|loss| format!("eval loss {loss:.4}")),
+            metrics.eval_accuracy.map(|share| format!("accuracy {share:.4}")),
         ];
         let status = status.into_iter().flatten().collect::<Vec<_>>().join("  ");
         let is_due = metrics.step == self.total || self.last_line.is_none_or(|last| last.elapsed() >= LINE_INTERVAL);

@@ -106,6 +106,9 @@ fn print_summary(Summary { first_eval_loss, last, is_finished, .. }: &Summary, t
         let before = first_eval_loss.map(|first| format!(" (before training: {first:.6})")).unwrap_or_default();
         print_result(format_args!("eval loss {loss:.6}{before}"))?;
     }
+    if let Some(share) = last.as_ref().and_then(|last| last.eval_accuracy) {
+        print_result(format_args!("eval accuracy {share:.4}"))?;
+    }
     let saved = if trainer.config().zero.lora.is_some() { "adapter" } else { "model" };
     print_result(format_args!("saved the {saved} to {folder} after {steps} steps"))
 }

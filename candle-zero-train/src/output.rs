@@ -44,6 +44,9 @@ pub struct Metrics {
     /// After a step that is followed by an evaluation.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_loss: Option<f64>,
+    /// Likewise, if the task has classes: the share of the samples whose class is the likeliest.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_accuracy: Option<f64>,
 }
 
 pub(crate) fn failed(path: &Path, error: std::io::Error) -> Error {

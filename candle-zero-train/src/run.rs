@@ -8,8 +8,7 @@ use candle_zero_models::Model;
 
 use crate::checkpoints::Checkpoints;
 use crate::output::Output;
-use crate::step::Evaluation;
-use crate::{Metrics, Trainer, evaluate};
+use crate::{Evaluation, Metrics, Trainer, evaluate};
 
 /// The first two steps load kernels and fill the memory pool.
 const PROFILED_STEP: u64 = 3;
@@ -97,7 +96,9 @@ impl<'a> Run<'a> {
                 self.save_model()?;
             }
             let is_due = |every: Option<u64>| every.is_some_and(|every| is_last || number.is_multiple_of(every));
-            metrics.eval_loss = self.evaluate(is_last || is_due(config.eval_steps))?.map(|evaluation| evaluation.loss);
+            if let Some(Evaluation { loss, accuracy }) = self.evaluate(is_last || is_due(config.eval_steps))? {
+                (metrics.eval_loss, metrics.eval_accuracy) = (Some(loss), accuracy);
+            }
             if let Some(output) = &mut self.output {
                 output.record(&metrics)?;
                 on_step(&metrics);

@@ -47,8 +47,7 @@ impl Trainer {
         let first_start = earlier.as_ref().and_then(|earlier| earlier.recipe.time);
         config.data_options.time.get_or_insert(first_start.unwrap_or_else(SystemTime::now));
         config.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
-        let ModelSource { folder, spec, weights, lora, .. } =
-            ModelSource::open(&config.model, &config.additions, &config.model_options, !config.from_scratch)?;
+        let ModelSource { folder, spec, weights, lora, .. } = config.open_model(!config.from_scratch)?;
         if lora.is_some() {
             config.save_dtype.get_or_insert(DType::F32);
             if config.from_scratch {
@@ -191,6 +190,7 @@ impl Trainer {
             implementation: self.implementation().name(),
             loss_scale: step.loss_scale,
             eval_loss: None,
+            eval_accuracy: None,
         };
         Ok((step, metrics))
     }

@@ -98,6 +98,21 @@ fn masked_words_alone_give_their_head_the_gradient_of_pre_training() {
 }
 
 #[test]
+fn accuracy_is_the_share_of_rows_that_transformers_gets_right() {
+    let (name, likeliest) = ("bert_classify", read_json("tests/fixtures/classes.json"));
+    let mut rows = rows_of(name)[..23].to_vec();
+    for (index, row) in rows.iter_mut().enumerate() {
+        row["label"] = json!((likeliest[index].as_u64().unwrap() + u64::from(index % 4 == 0)) % 3);
+    }
+    let data = Data::new(&rows);
+    for layout in ["--ranks 1", "--ranks 4 --per-device-train-batch-size 5", "--ranks 3 --partition-activations"] {
+        let flags =
+            format!("{layout} --max-steps 1 --learning-rate 0 --dropout 0.5 --eval-data {}", data.path().display());
+        assert_eq!(Trained::new(&case(name), &data.path(), &flags).series("eval_accuracy"), [17.0 / 23.0], "{layout}");
+    }
+}
+
+#[test]
 fn the_hubs_older_tensor_names_are_read_and_kept() {
     let renames: [(_, &[_]); 2] = [
         ("bert_pretraining", &[("LayerNorm.weight", "LayerNorm.gamma"), ("LayerNorm.bias", "LayerNorm.beta")]),
@@ -182,6 +197,27 @@ fn what_cannot_be_honoured_is_refused_before_training() {
 }
 
 #[test]
+fn a_pretrained_bert_gets_a_classifier_for_the_datas_classes() {
+    let mut rows = rows_of("bert_classify");
+    rows.iter_mut()
+        .for_each(|row| row["label"] = json!(["no", "yes", "maybe"][row["label"].as_u64().unwrap() as usize]));
+    let (base, data) = (case("bert_pretraining"), Data::new(&rows));
+    for (flags, names) in
+        [("--task classification", ["maybe", "no", "yes"]), ("--labels no,yes,maybe", ["no", "yes", "maybe"])]
+    {
+        let flags = format!("{flags} --max-steps 1 --learning-rate 0 --ranks 2 --eval-data {}", data.path().display());
+        let trained = Trained::new(&base, &data.path(), &flags);
+        let config = read_json(trained.folder.path().join("config.json"));
+        assert_eq!(config["architectures"], json!(["BertForSequenceClassification"]));
+        assert_eq!(config["id2label"], json!({ "0": names[0], "1": names[1], "2": names[2] }));
+        assert_same_names(&trained.weights(), &start("bert_classify"), &flags);
+        let pooler = "bert.pooler.dense.weight";
+        assert_eq!(distance(&trained.weights()[pooler], &start("bert_pretraining")[pooler]), 0.0);
+        assert_close(eval_loss(trained.folder.path(), &data.path(), ""), trained.series("eval_loss")[0], 1e-6, &flags);
+    }
+}
+
+#[test]
 fn an_answer_ends_with_the_positions_and_bert_gives_none() -> Result<()> {
     let spec = |name| ModelSpec::new(&config_with(name, json!({})), &Default::default());
     let mut engine = Engine::new(ZeroConfig::inference(), Group::single(&Device::Cpu))?;
@@ -234,8 +270,7 @@ fn the_plan_knows_each_familys_activations() {
     alone(|| {
         for name in ["bert_pretraining", "gpt2", "rwkv"] {
             let config = config_with(name, json!({ "num_hidden_layers": 6, "intermediate_size": 140 }));
-            let [_, taken, planned] = one_step(config, 100, 40, Some(4000)).unwrap();
-            println!("{name}: {taken} {planned}");
+            let [_, taken, planned] = one_step(config, 50, 40, Some(2000)).unwrap();
             assert_close(planned, taken, 0.1, name);
         }
     });
