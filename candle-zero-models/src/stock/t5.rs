@@ -1,6 +1,6 @@
 //! Stock T5 as a [`Network`].
 
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, bail};
 use candle_zero_kernels::Activation as Fused;
 use candle_zero_nn::{Activation, VarBuilder};
 use candle_zero_transformers::models::t5::{self, ActivationWithOptionalGating, T5ForConditionalGeneration};
@@ -32,6 +32,7 @@ impl Architecture for T5 {
             Fused::Relu => Activation::Relu,
             Fused::Gelu => Activation::Gelu,
             Fused::GeluTanh => Activation::NewGelu,
+            other => bail!("the stock T5 has no activation {other:?}"),
         };
         let config = t5::Config {
             vocab_size: own.vocab_size,
