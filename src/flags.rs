@@ -54,7 +54,7 @@ enum ImplementationName {
 #[derive(Args, Serialize)]
 #[command(next_help_heading = "Device")]
 pub struct Compute {
-    /// [default: cuda if there is a GPU, else cpu]
+    /// What computes [default: cuda if there is a GPU, else cpu]
     #[arg(long, ignore_case = true)]
     pub device: Option<DeviceKind>,
     /// The type of weights and activations [default: bf16 on CUDA, f32 on the CPU]
@@ -104,7 +104,7 @@ pub fn count(text: &str) -> Result<usize, String> {
 #[command(next_help_heading = "Step")]
 pub struct StepFlags {
     /// A DeepSpeed configuration; flags that are given win, and fill in its "auto"
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", help_heading = None)]
     deepspeed: Option<PathBuf>,
     /// Threads on the CPU, or processes on CUDA [default: the launcher's, else every visible GPU, else 1]
     #[arg(long, value_parser = count)]
@@ -118,13 +118,13 @@ pub struct StepFlags {
     /// What is sharded: 0 nothing, 1 optimizer state, 2 also gradients, 3 also weights [default: 3]
     #[arg(long, value_parser = clap::value_parser!(u8).range(0..=3))]
     stage: Option<u8>,
-    /// Units that are gathered ahead of the running one at stage 3 [default: 1]
-    #[arg(long, value_name = "UNITS")]
+    /// Blocks that are gathered ahead of the running one at stage 3 [default: 1]
+    #[arg(long, value_name = "BLOCKS")]
     prefetch: Option<usize>,
-    /// Rows in one forward pass of one rank [default: 8, or the workload's]
+    /// Rows in one forward pass of one rank [default: 8; in bench, the workload's]
     #[arg(long, value_name = "ROWS", value_parser = count)]
     per_device_train_batch_size: Option<usize>,
-    /// Forward passes of each rank in one step [default: 1, or the workload's]
+    /// Forward passes of each rank in one step [default: 1; in bench, the workload's]
     #[arg(long, value_name = "N", value_parser = count)]
     gradient_accumulation_steps: Option<usize>,
     /// Replaces every dropout rate of the model's configuration

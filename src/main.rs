@@ -29,11 +29,11 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 
 use failure::Failure;
 
-/// Fine-tunes LLaMA and T5 with weights, gradients and optimizer state sharded over ranks.
+/// Fine-tunes language models with weights, gradients and optimizer state sharded over ranks.
 #[derive(Parser)]
 #[command(name = "candle-zero", version, args_override_self = true)]
 enum Command {
-    /// Fine-tune a model on a JSON Lines file, and write it as a Hub folder
+    /// Fine-tune a model on a dataset, and write it as a Hub folder
     Train(train::Flags),
     /// Write a checkpoint as a Hub folder, or merge an adapter into its base
     Export(export::Flags),

@@ -64,10 +64,10 @@ pub struct MemoryFlags {
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub host_memory_limit: Option<u64>,
     /// Where master weights, moments and gradient shards are kept [default: none]
-    #[arg(long, ignore_case = true)]
+    #[arg(long, value_name = "PLACE", ignore_case = true)]
     offload_optimizer: Option<Place>,
     /// Where the weights' shards are kept [default: none]
-    #[arg(long, ignore_case = true)]
+    #[arg(long, value_name = "PLACE", ignore_case = true)]
     offload_param: Option<Place>,
     /// The share of the model that is offloaded; its first layers stay [default: 1]
     #[arg(long, value_name = "SHARE")]
@@ -88,7 +88,7 @@ pub struct MemoryFlags {
     #[arg(long)]
     keep_attention: bool,
     /// Recompute, and keep the layers' inputs there until their backward [default: none, or cpu without a value]
-    #[arg(long, ignore_case = true, num_args = 0..=1, default_missing_value = "cpu")]
+    #[arg(long, value_name = "PLACE", ignore_case = true, num_args = 0..=1, default_missing_value = "cpu")]
     offload_activations: Option<Place>,
     /// Run the feed-forward network and the loss on N tokens at a time
     #[arg(long, value_name = "N", value_parser = count)]

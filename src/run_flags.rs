@@ -16,17 +16,17 @@ pub struct RunFlags {
     /// Start from random weights; the folder needs only config.json
     #[arg(long)]
     from_scratch: bool,
-    /// [default: 3]
+    /// Passes over the data [default: 3]
     #[arg(long, value_name = "N")]
     num_train_epochs: Option<f64>,
     /// Train for this many steps, in place of a number of epochs
     #[arg(long, value_name = "N", value_parser = count)]
     max_steps: Option<usize>,
     /// The type of the saved weights [default: the one trained in; f32 for an adapter]
-    #[arg(long, ignore_case = true)]
+    #[arg(long, value_name = "DTYPE", ignore_case = true)]
     save_dtype: Option<Type>,
 
-    /// Evaluate every so many steps too
+    /// Evaluate every so many steps, and not only after the last
     #[arg(long, value_name = "N", value_parser = count)]
     eval_steps: Option<usize>,
     /// Evaluate before the first step too

@@ -7,6 +7,7 @@ use serde::Serialize;
 use crate::flags::count;
 
 #[derive(Args, Serialize)]
+#[command(next_help_heading = "Checkpoints")]
 pub struct SaveFlags {
     /// Write OUTPUT_DIR/checkpoint-STEP every so many steps, and after the last
     #[arg(long, value_name = "N", value_parser = count)]

@@ -44,7 +44,7 @@ pub struct ScheduleFlags {
     /// Steps over which the rate rises from 0; below 1, their share of all steps
     #[arg(long, value_name = "N", default_value_t = 0.0)]
     warmup_steps: f64,
-    /// The same as a share of all steps
+    /// The warm-up's share of all steps
     #[arg(long, value_name = "SHARE", value_parser = share)]
     warmup_ratio: Option<f64>,
 }

@@ -82,19 +82,19 @@ const KEYS: &str = "sgd takes momentum and nesterov; adafactor scale_parameter, 
 
 #[derive(Args)]
 pub struct AlgorithmFlags {
-    /// transformers' names for these work too. The decay of adam and sgd is an L2 penalty
+    /// The optimizer; transformers' names work too. The decay of adam and sgd is an L2 penalty
     #[arg(long, default_value = "adamw", ignore_case = true, value_parser = choices())]
     optim: Choice,
     #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = setting, help = KEYS)]
     optim_args: Vec<(String, Value)>,
-    /// [default: 0.9]
-    #[arg(long)]
+    /// Decay of the first moment [default: 0.9]
+    #[arg(long, value_name = "X")]
     adam_beta1: Option<f64>,
-    /// [default: 0.999, or 0.99 for lion]
-    #[arg(long)]
+    /// Decay of the second moment [default: 0.999, or 0.99 for lion]
+    #[arg(long, value_name = "X")]
     adam_beta2: Option<f64>,
-    /// [default: 1e-8]
-    #[arg(long)]
+    /// Added to the root of the second moment [default: 1e-8]
+    #[arg(long, value_name = "X")]
     adam_epsilon: Option<f64>,
 }
 
