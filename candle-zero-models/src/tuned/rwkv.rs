@@ -38,7 +38,7 @@ struct Rwkv {
 
 impl Architecture for RwkvConfig {
     fn activations(&self, load: &Load) -> Option<Activations> {
-        self.check(load.zero).is_ok().then(|| super::activations::of_rwkv(self, load))
+        (load.zero.sequence_parallel == 1).then(|| super::activations::of_rwkv(self, load))
     }
 
     fn check(&self, config: &ZeroConfig) -> Result<()> {
@@ -46,6 +46,11 @@ impl Architecture for RwkvConfig {
             bail!(
                 "RWKV cannot partition its activations: each token needs the state that the one before it leaves, so \
                  the ranks would take turns. It runs long rows in segments instead, whose size --tile-tokens sets"
+            );
+        }
+        if config.keep_attention {
+            tracing::warn!(
+                "--keep-attention only turns recompute on: RWKV has no attention whose output could be kept"
             );
         }
         Ok(())
