@@ -53,6 +53,41 @@ fn a_dry_run_counts_the_rows_and_shows_one() {
     assert_eq!([&settings["rows_cut"], &settings["rows_with_nothing_to_learn"]], [1, 1]);
 }
 
+/// A BERT without weights, whose tokenizer takes any text.
+fn bert() -> TempDir {
+    let mut config = read_json(case("bert_pretraining").join("config.json"));
+    config["vocab_size"] = 400.into();
+    let model = case_with_config("bert_pretraining", &config);
+    fs::copy("candle-zero-train/tests/data/recorded/tokenizer.json", model.path().join("tokenizer.json")).unwrap();
+    let tokens = json!({"cls_token": "<s>", "sep_token": "</s>", "mask_token": "<|eot|>"});
+    fs::write(model.path().join("tokenizer_config.json"), tokens.to_string()).unwrap();
+    model
+}
+
+#[test]
+fn bert_gets_new_masks_each_epoch_and_the_same_on_any_layout() {
+    let model = bert();
+    let text = model.path().join("text.txt");
+    fs::write(&text, "One. Two, three.\nFour five.\n\nSix seven!\nEight.\n\n".repeat(3)).unwrap();
+    // Each step is an epoch, and changes no weight.
+    let flags = "--from-scratch --learning-rate 0 --max-steps 2 --no-shuffle --per-device-train-batch-size";
+    let one = Trained::new(model.path(), &text, &format!("{flags} 12"));
+    let losses = one.series("loss");
+    assert!((losses[0] - losses[1]).abs() > 1e-3, "{losses:?}");
+    let several = Trained::new(model.path(), &text, &format!("{flags} 2 --ranks 3 --gradient-accumulation-steps 2"));
+    several.assert_series(&losses, &one.series("grad_norm"), "three ranks");
+}
+
+#[test]
+fn a_tables_labels_reach_the_classifiers_configuration() {
+    let model = bert();
+    let table = model.path().join("mail.csv");
+    fs::write(&table, "Body;Kind\nWin now;spam\nSee you at six;ham\nFree;Spam\n").unwrap();
+    let flags = "--from-scratch --max-steps 1 --task classification --text-column body --label-column kind";
+    let trained = Trained::new(model.path(), &table, flags);
+    assert_eq!(read_json(trained.folder.path().join("config.json"))["id2label"], json!({"0": "ham", "1": "spam"}));
+}
+
 #[test]
 fn a_safetensors_header_past_the_limit_is_refused_unread() {
     let model = case_with_config("llama", &read_json(case("llama").join("config.json")));

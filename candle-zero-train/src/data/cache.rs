@@ -84,7 +84,7 @@ fn key(mut key: blake3::Hasher, files: &Files) -> Result<String> {
 }
 
 /// Of a file's contents.
-pub(super) fn digest(file: &Path) -> Result<blake3::Hash> {
+fn digest(file: &Path) -> Result<blake3::Hash> {
     let hash = |contents| Ok(blake3::Hasher::new().update_reader(contents)?.finalize());
     File::open(file).and_then(hash).map_err(|error| unreadable(file, error))
 }

@@ -110,6 +110,12 @@ impl Chat {
         self.messages.iter().any(|message| message["tool_calls"].as_array().is_some_and(|calls| !calls.is_empty()))
     }
 
+    /// Whether an answer to learn has neither text nor a call.
+    pub fn has_empty_answer(&self) -> bool {
+        let is_empty = |message: &Value| message["content"] == "" && message["tool_calls"].is_null();
+        self.answers.iter().any(|&index| is_empty(&self.messages[index]))
+    }
+
     pub fn has_reasoning(&self) -> bool {
         self.messages.iter().any(|message| reasoning(message).is_some())
     }

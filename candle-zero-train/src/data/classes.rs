@@ -53,6 +53,9 @@ pub(super) fn label(column: &str, value: &Value) -> RowResult<String> {
         (name, Some(_)) if value.is_number() => {
             Err(format!("`{column}` is {name}, but a class is a name or a whole number: regression cannot be trained"))
         }
+        (name, _) if name.contains(char::is_control) => {
+            Err(format!("`{column}` has a line break or a control character, which a class's name cannot have"))
+        }
         (name, _) => Ok(name.to_owned()),
     }
 }

@@ -159,6 +159,14 @@ impl Columns {
             Self::Pair { prompt, response, with_context } => {
                 let mut question = required(prompt)?.clone();
                 let unused = |name: &&str| *with_context && ![prompt, response].iter().any(|used| same(used, name));
+                // A first row without its `instruction` would otherwise make every row's `input` the prompt.
+                if PROMPTS[1].iter().any(|name| same(name, prompt))
+                    && let Some((name, _)) = PROMPTS[0].iter().copied().filter(unused).find_map(optional)
+                {
+                    return Err(format!(
+                        "the row has `{name}`, which the first row lacks: fill that one in, or use --prompt-column"
+                    ));
+                }
                 for (name, context) in CONTEXTS.into_iter().filter(unused).filter_map(optional) {
                     question = format!("{}\n\n{}", row::text(prompt, &question)?, row::text(name, context)?).into();
                 }

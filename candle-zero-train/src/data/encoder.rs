@@ -42,6 +42,7 @@ pub(super) struct Encoded {
     pub are_pairs: bool,
     pub was_cut: bool,
     pub has_target: bool,
+    pub has_empty_answer: bool,
 }
 
 impl<'a> Encoder<'a> {
@@ -123,6 +124,7 @@ impl<'a> Encoder<'a> {
         let bert = || Bert::new(tokenizer()?, self.fit.max_length);
         let one = |(sample, was_cut)| (vec![sample], was_cut);
         let are_pairs = self.task() == Task::PreTraining && !matches!(row, Row::Tokens(_));
+        let has_empty_answer = matches!(&row, Row::Chat(chat) if chat.has_empty_answer());
         let (samples, was_cut) = match (row, self.task()) {
             (Row::Tokens(tokens), _) => one(self.cut(self.unpadded(tokens)?, 0)),
             (Row::Labelled { texts, label }, _) => {
@@ -142,7 +144,7 @@ impl<'a> Encoder<'a> {
         };
         samples.iter().try_for_each(|sample| self.check(sample))?;
         let has_target = samples.iter().any(|sample| self.has_target(sample));
-        Ok(Encoded { samples, are_pairs, was_cut, has_target })
+        Ok(Encoded { samples, are_pairs, was_cut, has_target, has_empty_answer })
     }
 
     fn learns_masked_words(&self) -> bool {

@@ -78,10 +78,11 @@ impl<'a> Loader<'a> {
             let encoder = &self.encoder;
             reader.for_each(
                 |record| encoder.encode(columns.read(record)?),
-                |Encoded { samples, are_pairs, was_cut, has_target }| {
+                |Encoded { samples, are_pairs, was_cut, has_target, has_empty_answer }| {
                     counts.read += 1;
                     counts.cut += u64::from(was_cut);
                     counts.nothing_to_learn += u64::from(!has_target);
+                    counts.empty_answers += u64::from(has_empty_answer);
                     if are_pairs { pairs.add(samples) } else { samples }.iter().try_for_each(&mut push)
                 },
             )?;
@@ -104,7 +105,11 @@ fn recipe(model: &ModelFolder, settings: &str) -> Result<blake3::Hasher> {
     Ok(recipe)
 }
 
-fn report(files: &Files, RowCounts { read, cut, nothing_to_learn }: RowCounts, limit: usize) -> Result<()> {
+fn report(files: &Files, counts: RowCounts, limit: usize) -> Result<()> {
+    let RowCounts { read, cut, nothing_to_learn, empty_answers } = counts;
+    if empty_answers > 0 {
+        tracing::warn!("{files}: {empty_answers} of {read} rows have an empty answer, which teaches the model to stop");
+    }
     let were_cut = format!("{cut} of {read} rows were cut to {limit} tokens");
     match (cut, nothing_to_learn) {
         (0, 0) => {}

@@ -5,7 +5,7 @@
 //!
 //! sample  u32s: the class, the number of token types, then the input ids, the labels and the token types
 //! index   for each sample: its offset as a u64, and the numbers of its input ids and labels as u32s
-//! counts  u64s: the samples, then the rows that were read, were cut and had nothing to learn
+//! counts  u64s: the samples, then the rows that were read, were cut, had nothing to learn and had an empty answer
 //! digest  BLAKE3 of all that comes before it
 //! mark    the format's name and version
 //! ```
@@ -20,11 +20,11 @@ use candle_zero_models::Sample;
 use super::mapped::Mapped;
 
 /// Its last byte is the version. Raise it whenever the layout changes, or the tokens that a row gives.
-pub(super) const MARK: [u8; 8] = *b"czTOKEN1";
+pub(super) const MARK: [u8; 8] = *b"czTOKEN2";
 /// How a label or a class of `None` is stored.
 pub(super) const NONE: u32 = u32::MAX;
 const ENTRY_BYTES: usize = 16;
-const COUNTS_BYTES: usize = 32;
+const COUNTS_BYTES: usize = 40;
 const SEAL_BYTES: usize = blake3::OUT_LEN + MARK.len();
 
 /// What became of the rows of a dataset's files.
@@ -37,6 +37,8 @@ pub struct RowCounts {
     pub cut: u64,
     /// Those that have no target, also after being cut.
     pub nothing_to_learn: u64,
+    /// Those with an answer of which only the end is learned.
+    pub empty_answers: u64,
 }
 
 enum Bytes {
@@ -69,12 +71,13 @@ impl Store {
     }
 
     pub fn counts(&self) -> RowCounts {
-        RowCounts { read: self.trailer(1), cut: self.trailer(2), nothing_to_learn: self.trailer(3) }
+        let [read, cut, nothing_to_learn, empty_answers] = [1, 2, 3, 4].map(|number| self.trailer(number));
+        RowCounts { read, cut, nothing_to_learn, empty_answers }
     }
 
     /// The start of the digest.
     pub fn fingerprint(&self) -> u64 {
-        self.trailer(4)
+        self.trailer(5)
     }
 
     /// The numbers of a sample's input ids and labels.
@@ -163,7 +166,7 @@ impl<W: Read + Write + Seek> Writer<W> {
         let mut index = self.index.into_inner().map_err(io::IntoInnerError::into_error)?;
         index.rewind()?;
         io::copy(&mut index, &mut self.samples)?;
-        let counts = [self.len, counts.read, counts.cut, counts.nothing_to_learn];
+        let counts = [self.len, counts.read, counts.cut, counts.nothing_to_learn, counts.empty_answers];
         self.samples.write_all(counts.map(u64::to_le_bytes).as_flattened())?;
         let mut whole = self.samples.into_inner().map_err(io::IntoInnerError::into_error)?;
         whole.rewind()?;

@@ -12,7 +12,7 @@ const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 /// `h = (h * 1000003 + value) % 2**64` over each row's `input_ids + labels`, from 0.
 fn digest(model: &str, file: &str, options: &DataOptions) -> u64 {
-    let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(file);
+    let file = Path::new("..").join(file);
     let dataset = Dataset::load(&file, &ModelFolder::open(model, false).unwrap(), options).unwrap();
     let values = samples(&dataset).into_iter().flat_map(|row| row.input_ids.into_iter().map(Some).chain(row.labels));
     values.fold(0, |h, value| h.wrapping_mul(1_000_003).wrapping_add_signed(value.map_or(-100, i64::from)))

@@ -5,6 +5,7 @@ use candle_zero_train::DataOptions;
 use serde_json::json;
 
 use crate::model::{Model, assert_refused, marked, max_length, spelled};
+use crate::notices::notices;
 
 fn source_and_target(sample: &Sample) -> [String; 2] {
     [spelled(&sample.input_ids), spelled(&sample.labels.iter().map(|label| label.unwrap()).collect::<Vec<_>>())]
@@ -59,6 +60,14 @@ fn an_instruction_keeps_its_input() {
     let row = |input: &str| json!({"instruction": "a", "input": input, "output": "c", "text": "all of it"});
     assert_eq!(model.show(&row("b")), "<s>a\n\nb« c</s>»");
     assert_eq!(model.show(&row("")), "<s>a« c</s>»");
+    let first_lacks_it = format!("{}\n{}", json!({"input": "b", "output": "c"}), row("b"));
+    assert_refused(model.load(first_lacks_it), "line 2: the row has `instruction`, which the first row lacks");
+}
+
+#[test]
+fn a_notice_counts_empty_answers() {
+    let (_, said) = notices(|| Model::decoder().load_named("a.csv", "question,answer\na,b\nc,\n").unwrap());
+    assert!(said.contains("1 of 2 rows have an empty answer"), "{said}");
 }
 
 #[test]

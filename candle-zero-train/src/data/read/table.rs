@@ -74,7 +74,7 @@ impl Table {
             }
             // Who types "a, b" in the header types the rows so too.
             let is_spaced = columns > 1 && header[1..].iter().all(|name| name.starts_with(' '));
-            let values = cells.iter().map(|cell| if is_spaced { cell.trim_matches(' ') } else { cell }.into());
+            let values = cells.iter().map(|cell| cell.strip_prefix(' ').filter(|_| is_spaced).unwrap_or(cell).into());
             let record = header.iter().map(|name| name.trim().to_owned()).zip(values).collect();
             // Every row holds a copy of the names.
             let bytes = cells.as_slice().len() + header.iter().map(|name| name.len() + 64).sum::<usize>();

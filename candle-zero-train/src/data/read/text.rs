@@ -80,7 +80,8 @@ impl Text {
         }
         String::from_utf8(bytes).ok().filter(|text| !text.contains('\0')).ok_or_else(|| {
             io::Error::other(format!(
-                "this is not UTF-8 text: save it as UTF-8. A data file's name ends in one of {}, perhaps with .gz",
+                "this is not UTF-8 text, or has a NUL byte: save it as UTF-8. A data file's name ends in one of {}, \
+                 perhaps with .gz",
                 Format::endings()
             ))
         })

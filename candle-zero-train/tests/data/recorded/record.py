@@ -56,7 +56,8 @@ def record_chats(name: str, tokenizer: Any, template: str, chats: list[Row]) -> 
 def record_styles(chats: list[Row]) -> None:
     trained = ByteLevelBPETokenizer()
     texts = [message["content"] for chat in chats for message in chat["messages"]]
-    trained.train_from_iterator(texts + ["user\n\nassistant\n\nsystem"] * 2, special_tokens=SPECIAL, show_progress=False)
+    texts += ["user\n\nassistant\n\nsystem"] * 2
+    trained.train_from_iterator(texts, special_tokens=SPECIAL, show_progress=False)
     trained.save(str(HERE / "tokenizer.json"), pretty=False)
     tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(HERE / "tokenizer.json"), bos_token="<s>", eos_token="</s>")
     for style in sorted((HERE / "styles").glob("*.jinja")):
