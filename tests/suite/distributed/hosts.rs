@@ -71,9 +71,10 @@ fn two_hosts_follow_the_reference_and_end_when_their_link_is_cut() {
     check(hosts.mpirun(1), "llama", &layout(3, 2, true, false));
     check(hosts.mpirun(2), "t5", &format!("{} --shard-group-size 2", layout(3, 4, true, false)));
 
-    let mut job = Job::start(hosts.mpirun(1), 2, &format!("{ENDLESS} --ddp-timeout 8")).after("metrics.jsonl");
+    let job = Job::start(hosts.mpirun(1), 2, &format!("{ENDLESS} --ddp-timeout 8")).after("metrics.jsonl");
     ip(&format!("-n {} link set dev wire down", hosts.names[1]));
-    job.assert_fails();
+    // `mpirun` itself goes on waiting for its daemon on the other host.
+    job.assert_ranks_end();
     job.assert_says(0, &["waited 8s", "rank 1 did not come"]);
     job.assert_says(1, &["waited 8s", "rank 0 does not answer"]);
 }

@@ -84,12 +84,17 @@ impl Job {
         Command::new("sh").args(["-c", &format!("kill -{signal} {}", self.note(rank, "pid"))]).status().unwrap();
     }
 
+    #[track_caller]
+    pub fn assert_ranks_end(&self) {
+        until("all ranks have ended", || !(0..self.ranks).any(|rank| self.is_running(rank)));
+    }
+
     /// The launcher fails, and leaves no rank behind.
     #[track_caller]
     pub fn assert_fails(&mut self) {
         until("the launcher has ended", || self.launcher.try_wait().unwrap().is_some());
         assert!(!self.launcher.wait().unwrap().success());
-        until("all ranks have ended", || !(0..self.ranks).any(|rank| self.is_running(rank)));
+        self.assert_ranks_end();
     }
 
     #[track_caller]
