@@ -96,9 +96,7 @@ impl Ticket {
         posts.doing[own] = Doing::Waiting(self.call.clone());
         let mut waited = Duration::ZERO;
         let complete = loop {
-            if let Some(cause) = board.watchdog.cause() {
-                break Err(cause.to_owned());
-            }
+            board.watchdog.check()?;
             let round = &posts.rounds[&(*group, *number)].posts;
             let late: Vec<_> = members.iter().zip(round).filter(|(_, post)| post.is_none()).map(|(&m, _)| m).collect();
             let can_go_on = |rank| posts.doing[rank] != Doing::Finished && !posts.is_stuck(rank);
