@@ -108,7 +108,7 @@ fn check_contents(folder: &Path, resume: bool) -> Result<()> {
     if !(resume && (can_redo_model || folder.join(UNFINISHED).exists())) {
         check_holds_no_model(folder)?;
     }
-    // A run that failed before its first step can simply be started again.
+    // A run that was killed before its first step can simply be started again.
     if !resume && fs::metadata(folder.join(METRICS)).is_ok_and(|metrics| metrics.len() > 0) {
         let folder = folder.display();
         bail!("{folder} already holds the {METRICS} of another run: choose another output folder, or remove that file");
@@ -134,6 +134,8 @@ impl Output {
             fs::create_dir_all(folder).and_then(|()| File::options().read(true).append(true).create(true).open(&path));
         let metrics = opened.map_err(|error| failed(&path, error))?;
         match metrics.try_lock() {
+            // The run that held the lock has removed the file, so a third could lock a new one.
+            Ok(()) if !path.exists() => return Err(in_use(folder)),
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => return Err(in_use(folder)),
             Err(TryLockError::Error(error)) => {
@@ -205,6 +207,10 @@ impl Drop for Output {
     fn drop(&mut self) {
         if check_holds_no_model(&self.folder).is_ok() {
             _ = self.mark_finished();
+        }
+        // A run that ends before its first step leaves nothing.
+        if self.metrics.metadata().is_ok_and(|metrics| metrics.len() == 0) {
+            _ = fs::remove_file(self.folder.join(METRICS));
         }
         // Closing is not enough while a process that another thread is starting has a copy of the descriptor.
         _ = self.metrics.unlock();
