@@ -26,10 +26,7 @@ pub fn run() -> Result<()> {
     ];
     #[cfg(feature = "cuda")]
     lines.extend(gpus());
-    lines.push((
-        "MPI",
-        feature(cfg!(feature = "mpi"), "mpi", Some(("mpicc", "Open MPI's or MPICH's development files"))),
-    ));
+    lines.push(("MPI", feature(cfg!(feature = "mpi"), "mpi", Some(("mpicc", "MPI's development files and libclang")))));
     let launchers: Vec<_> = ["torchrun", "mpirun", "srun"].into_iter().filter(|name| on_path(name).is_some()).collect();
     lines.push(("launchers", if launchers.is_empty() { "none on PATH".to_owned() } else { launchers.join(", ") }));
     // Names only: a token is a secret, and an endpoint may hold one.

@@ -1,5 +1,6 @@
 //! `--config`, and the commands that describe the program.
 
+use std::collections::BTreeSet;
 use std::fs;
 
 use serde_json::json;
@@ -99,4 +100,26 @@ fn doctor_names_the_command_that_builds_a_missing_feature() {
         assert_eq!(report.contains(&format!("--features {feature}`")), !is_built, "{report}");
     }
     assert!(report.contains("HF_TOKEN") && !report.contains("a-secret"), "{report}");
+}
+
+#[test]
+fn the_reference_has_every_command_and_flag() {
+    let reference = fs::read_to_string("docs/reference.md").unwrap();
+    let flags_in = |text: &str| -> BTreeSet<String> {
+        let words = text.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '-');
+        words.filter(|word| word.starts_with("--") && word.len() > 3).map(str::to_owned).collect()
+    };
+    let overview = run(command().arg("--help")).success().stdout;
+    let listed = overview
+        .lines()
+        .skip_while(|line| *line != "Commands:")
+        .skip(1)
+        .map_while(|line| line.split_whitespace().next());
+    let mut flags = BTreeSet::new();
+    for name in listed.filter(|name| *name != "help") {
+        assert!(reference.contains(&format!("## `{name}`")), "{name}");
+        flags.extend(flags_in(&run(command().args([name, "--help"])).success().stdout));
+    }
+    assert!(flags.remove("--help") && flags.contains("--stage"));
+    assert_eq!(Vec::from_iter(flags.difference(&flags_in(&reference))), [""; 0]);
 }
