@@ -31,7 +31,7 @@ def encode(tokenizer: Any, row: dict[str, Any]) -> tuple[list[int], list[int]]:
 
 def load_model(folder: Path) -> Any:
     is_t5 = transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder
-    auto = transformers.AutoModelForSeq2SeqLM if is_t5 else transformers.AutoModelForCausalLM
+    auto: Any = transformers.AutoModelForSeq2SeqLM if is_t5 else transformers.AutoModelForCausalLM
     model, problems = auto.from_pretrained(folder, output_loading_info=True)
     if any(problems.values()):
         sys.exit(f"{folder} does not load cleanly: {problems}")

@@ -11,7 +11,6 @@ use crate::group::Operation;
 use crate::layout::Piece;
 use crate::loading::Registry;
 use crate::runtime::Runtime;
-use crate::source::Wanted;
 use crate::writer::Writer;
 use crate::{Weights, lora};
 
@@ -149,11 +148,7 @@ impl Weights {
         let mut writer = form.writer(folder, &tensors, dtype)?;
         for (id, name, shape) in tensors {
             self.check(name, shape)?;
-            for first in (0..shape.elem_count()).step_by(CHUNK) {
-                let values = kernels::empty(CHUNK.min(shape.elem_count() - first), DType::F32, &Device::Cpu)?;
-                self.read(&Wanted { name, shape, init: Default::default(), seed: 0 }, first, &values)?;
-                writer.write(id, first, &values.to_dtype(dtype)?)?;
-            }
+            self.for_chunks(name, CHUNK, |first, values| writer.write(id, first, &values.to_dtype(dtype)?))?;
         }
         writer.finish(folder, form.stem)
     }

@@ -180,3 +180,20 @@ fn a_new_classifier_is_saved_with_the_adapter_and_keeps_its_labels() {
     let reloaded = Trained::new(merged.path(), &data, &format!("{flags} --learning-rate 0"));
     assert_close(reloaded.series("eval_loss")[0], trained.series("eval_loss")[0], 1e-5, "the merged classifier");
 }
+
+#[test]
+fn a_base_in_an_older_form_gets_pefts_names_and_merges() {
+    let bare = case_with_config("gpt2", &read_json(case("gpt2").join("config.json")));
+    let tensors = read_tensors(case("gpt2").join("model.safetensors")).into_iter();
+    let tensors: Tensors = tensors.map(|(name, values)| (name.replace("transformer.", ""), values)).collect();
+    candle_core::safetensors::save(&tensors, bare.path().join("model.safetensors")).unwrap();
+    for (name, older) in [("gpt2", bare.path()), ("llama_tied", Path::new("tests/fixtures/pytorch_single"))] {
+        let [usual, older] = [&case(name), older].map(|base| {
+            let trained =
+                Trained::new(base, &case(name).join("train.jsonl"), "--lora-r 2 --max-steps 1 --learning-rate 1e-2");
+            let merged = export(trained.folder.path(), "--merge-adapter");
+            [trained.weights(), read_tensors(merged.path().join("model.safetensors"))]
+        });
+        usual.iter().zip(&older).for_each(|(usual, older)| assert_identical(older, usual, name));
+    }
+}

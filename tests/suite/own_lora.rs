@@ -114,3 +114,24 @@ fn a_new_head_is_the_same_on_any_layout_and_any_other_missing_tensor_is_an_error
         assert!(error.contains(&format!("tensor {missing} is not in")), "{error}");
     }
 }
+
+#[test]
+fn a_merge_is_right_where_shards_begin_inside_a_row() -> Result<()> {
+    let matrix = |rows: usize, columns: usize| {
+        Tensor::from_iter((0..rows * columns).map(|at| ((at * at + rows) as f32).sin()), &Device::Cpu)?
+            .reshape((rows, columns))
+    };
+    let (weight, a, b) = (matrix(30, 11)?, matrix(2, 11)?, matrix(30, 2)?);
+    let expected = (&weight + (b.matmul(&a)? * 4.0)?)?;
+    let stored = [("fc.weight", weight), ("fc.lora_A.weight", a), ("fc.lora_B.weight", b)];
+    let stored = Weights::from_tensors(stored.map(|(name, values)| (name.to_owned(), values)).into());
+    let build = |vb: VarBuilder| candle_zero_nn::linear_no_bias(11, 30, vb.pp("fc"));
+    let merged = Lora::new(2, &["fc"]).merge(&stored, build)?;
+    let load = move |group: Group| {
+        let mut engine = Engine::new(ZeroConfig::inference(), group)?;
+        engine.load(&merged, build).and_then(|_| engine.weights())
+    };
+    let loaded = in_time(move || Group::threads(3, load))?.remove(0);
+    assert!(distance(&loaded["fc.weight"], &expected) < 1e-6 * norm(&expected));
+    Ok(())
+}

@@ -224,6 +224,18 @@ impl Weights {
         Ok(())
     }
 
+    /// Gives `sink` the stored tensor `name` on the CPU, `len` elements at a time, each with the index of its first.
+    pub(crate) fn for_chunks(
+        &self,
+        name: &str,
+        len: usize,
+        mut sink: impl FnMut(usize, Tensor) -> Result<()>,
+    ) -> Result<()> {
+        let Some(stored) = self.stored(name).map(Stored::opened).transpose()? else { return Ok(()) };
+        let end = stored.shape.elem_count();
+        (0..end).step_by(len).try_for_each(|first| sink(first, stored.values(first..end.min(first + len))?))
+    }
+
     /// Fills the f32 view `out` with a tensor's elements from `first` on.
     pub(crate) fn read(&self, tensor: &Wanted, first: usize, out: &Tensor) -> Result<()> {
         let Some(stored) = self.stored(tensor.name) else { return draw(tensor, first, out) };
