@@ -1,5 +1,6 @@
 //! The `candle-zero` command.
 
+mod allocator;
 mod bench;
 mod config_file;
 mod console;

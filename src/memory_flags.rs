@@ -127,6 +127,9 @@ impl MemoryFlags {
         config.offload_weights = self.offload_param.map_or(config.offload_weights, Into::into);
         config.offload_share = self.offload_share.unwrap_or(config.offload_share);
         (config.disk_folder, config.memory_limit) = (self.nvme_path.clone(), self.memory_limit);
+        if self.memory_limit.is_some() {
+            crate::allocator::return_freed_memory();
+        }
         let places_given =
             self.offload_optimizer.is_some() || self.offload_param.is_some() || self.offload_share.is_some();
         if self.auto && (places_given || stage_given || saves_activations) {

@@ -5,7 +5,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::memory::{baseline, llama, reported_peak, rows};
-use crate::offload::disk;
+use crate::offload::{disk, plan};
 use crate::reference::{RECIPE, check, layout};
 use crate::support::*;
 use crate::training::Data;
@@ -84,7 +84,7 @@ fn tiles_of_rows_spare_a_rank_the_whole_vocabulary() {
     // The shards of the embedding and the head are the same either way.
     let shards = baseline() + 16.0 * 2.0 * 64.0 * 65_536.0;
     assert!(tiled.0 - shards < 0.25 * (whole.0 - shards), "{tiled:?} against {whole:?}");
-    assert_close(crate::offload::planned_peak(&model, &tiled.1), tiled.0, 0.1, &tiled.1);
+    assert_close(plan(&model, &tiled.1)["peak_bytes"].as_f64().unwrap(), tiled.0, 0.1, &tiled.1);
 }
 
 #[track_caller]
@@ -169,27 +169,33 @@ fn stock_models_offload_and_recompute_some_layers() {
     assert!(kept.exit.stderr.contains("keeping attention has no effect"), "{}", kept.exit.stderr);
 }
 
-/// The rows are short, since attention's time grows with their square and the memory does not.
+/// The rows are short, since attention's time grows with their square and the memory does not. There is one rank, since
+/// the peaks of several need not fall together.
 #[test]
 fn each_setting_lowers_the_peak_as_planned() {
+    const STATE_BYTES: f64 = 16.0 * 430e3;
     let (model, data, disk, baseline) = (llama(8, 64, 256), rows(128, 128), disk(), baseline());
-    let offload = format!("--offload-activations {}", on_disk(&disk));
-    let mut before = f64::INFINITY;
+    let activations = |flags: &str| {
+        reported_peak(&model, &data, &format!("--from-scratch --max-steps 1 {flags}")) - baseline - STATE_BYTES
+    };
+    let mut peaks = vec![f64::INFINITY];
     for setting in [
         "",
-        "--partition-activations",
+        "--recompute-layers 4",
+        "--keep-attention",
         "--gradient-checkpointing",
         "--gradient-checkpointing --tile-tokens 256",
-        &format!("--tile-tokens 256 {offload}"),
+        &format!("--tile-tokens 256 --offload-activations {}", on_disk(&disk)),
     ] {
-        let flags = format!("--device cpu --ranks 2 --per-device-train-batch-size 64 --max-length 128 {setting}");
-        let measured = reported_peak(&model, &data, &format!("--from-scratch --max-steps 1 {flags}"));
-        let planned = crate::offload::planned_peak(&model, &flags);
+        let flags = format!("--device cpu --per-device-train-batch-size 128 --max-length 128 {setting}");
+        let (measured, planned) = (activations(&flags), plan(&model, &flags)["activation_bytes"].as_f64().unwrap());
         println!("{setting}: {measured} bytes, planned {planned}");
-        assert!(measured - baseline < 0.9 * (before - baseline), "{setting}: {measured} bytes after {before}");
-        assert_close(planned, measured, 0.1, setting);
-        before = measured;
+        assert!(peaks.iter().all(|before| measured < 0.9 * before), "{setting}: {measured} bytes after {peaks:?}");
+        assert_close(baseline + STATE_BYTES + planned, baseline + STATE_BYTES + measured, 0.1, setting);
+        peaks.push(measured);
     }
+    let halved = activations("--ranks 2 --per-device-train-batch-size 64 --partition-activations");
+    assert!(halved < 0.6 * peaks[1], "{halved} bytes on two ranks that share, {} on one", peaks[1]);
 }
 
 #[test]

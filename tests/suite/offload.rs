@@ -6,7 +6,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::memory::{baseline, llama, reported_peak, rows, with_weights};
+use crate::memory::{baseline, llama, rows, with_weights};
 use crate::reference::{MAIN_CASES, check, layout};
 use crate::support::*;
 
@@ -126,11 +126,11 @@ fn a_disk_that_cannot_take_the_state_is_named() {
     assert_eq!([disk.path(), output.path()].map(|folder| fs::read_dir(folder).unwrap().count()), [0, 0]);
 }
 
-pub fn planned_peak(model: &TempDir, flags: &str) -> f64 {
-    let plan = run(command().args(["plan", "--json", "--model"]).arg(model.path()).args(flags.split_whitespace()));
-    plan.success().json()["peak_bytes"].as_f64().unwrap()
+pub fn plan(model: &TempDir, flags: &str) -> serde_json::Value {
+    run(command().args(["plan", "--json", "--model"]).arg(model.path()).args(flags.split_whitespace())).success().json()
 }
 
+/// With the allocator as users have it.
 #[test]
 fn the_plan_is_within_a_tenth_of_the_peak() {
     let (model, disk) = (llama(24, 256, 4096), disk());
@@ -142,8 +142,10 @@ fn the_plan_is_within_a_tenth_of_the_peak() {
         (256, flags("nvme", "none", &disk)),
     ] {
         let flags = format!("--device cpu --per-device-train-batch-size 2 --max-length {tokens} {more}");
-        let planned = planned_peak(&model, &flags);
-        let measured = reported_peak(&model, &rows(16, tokens), &format!("--from-scratch --max-steps 2 {flags}"));
+        let planned = plan(&model, &flags)["peak_bytes"].as_f64().unwrap();
+        let measured =
+            Trained::new(model.path(), &rows(16, tokens).path(), &format!("--from-scratch --max-steps 2 {flags}"))
+                .series("peak_bytes")[1];
         println!("{flags}: planned {planned}, measured {measured}");
         assert_close(planned, measured, 0.1, &flags);
     }

@@ -319,9 +319,9 @@ fn weights_load_from_indexed_parts_and_from_pytorch_files() {
 
 #[test]
 fn broken_weights_are_not_saved() {
-    for (flags, cause) in [
-        ("--learning-rate 1e30", "gradient was not finite"),
-        ("--learning-rate 1e6 --max-steps 1 --save-dtype f16", "not finite in f16"),
+    for (flags, cause, left) in [
+        ("--learning-rate 1e30", "gradient was not finite", &["metrics.jsonl", "report.html", "runs"][..]),
+        ("--learning-rate 1e6 --max-steps 1 --save-dtype f16", "not finite in f16", &[]),
     ] {
         let (case, output) = (case("llama"), TempDir::new().unwrap());
         let exit = run(&mut train_command(
@@ -331,10 +331,7 @@ fn broken_weights_are_not_saved() {
             &format!("--ranks 2 --max-steps 6 {flags}"),
         ));
         assert!(exit.code == Some(1) && exit.stderr.contains(cause), "{}", exit.stderr);
-        assert_eq!(
-            fs::read_dir(output.path()).unwrap().map(|file| file.unwrap().file_name()).collect::<Vec<_>>(),
-            ["metrics.jsonl"]
-        );
+        assert_eq!(names_in(output.path()), left);
     }
 }
 

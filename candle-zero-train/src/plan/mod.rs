@@ -15,6 +15,8 @@ const MARGIN: f64 = 0.05;
 /// What a CPU run takes beside its tensors: code that has not run yet, and for each rank its stack and packing buffers.
 const CPU_BASE_BYTES: u64 = 3 << 20;
 const CPU_RANK_BYTES: u64 = 1 << 20;
+/// The most freed memory that glibc was seen to keep for a CPU rank. Larger buffers go back at once.
+const CPU_SLACK_BYTES: u64 = 26 << 20;
 /// cuBLAS's workspace, and the pool's rounding.
 const GPU_BASE_BYTES: u64 = 96 << 20;
 /// A process that has loaded CUDA's libraries.
@@ -178,8 +180,9 @@ impl Planner {
             false => {
                 // These are the buffers of an update on disk, which has ended before the loss is computed.
                 let beyond_device = (activations.kept + host).saturating_sub(passing);
-                let process =
-                    self.process_bytes + CPU_BASE_BYTES + in_process * (device + beyond_device + CPU_RANK_BYTES);
+                let slack = CPU_SLACK_BYTES.min(device / 20 + most / 6);
+                let rank = device + beyond_device + slack + CPU_RANK_BYTES;
+                let process = self.process_bytes + CPU_BASE_BYTES + in_process * rank;
                 (process, process * (ranks / in_process))
             }
         };
