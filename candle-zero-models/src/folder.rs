@@ -15,6 +15,9 @@ pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
 
+/// What a BERT's adapter learns. It gets no `config.json`, since transformers would then look for a whole model there.
+pub(crate) const ADAPTER_TASK: &str = "adapter_task.json";
+
 /// Where weights may be, best first. An index names the shards that hold them.
 pub(crate) const WEIGHTS: [&str; 4] =
     ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
@@ -86,7 +89,7 @@ impl ModelFolder {
 
     /// Whether [`copy_companions`](Self::copy_companions) may write a file or folder with this name.
     pub fn is_companion(name: &str) -> bool {
-        COMPANIONS.contains(&name) || name == NAMED_TEMPLATES
+        COMPANIONS.contains(&name) || [NAMED_TEMPLATES, ADAPTER_TASK].contains(&name)
     }
 
     /// The object in the folder's JSON file `name`, or `None` if there is no such file.

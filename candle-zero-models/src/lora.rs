@@ -6,8 +6,9 @@ use candle_core::{Result, bail};
 use candle_zero::{Lora, Weights};
 use serde_json::{Value, json};
 
+use crate::folder::{ADAPTER_TASK, read_object};
 use crate::keys::Keys;
-use crate::{BertTask, ModelFolder, Task, folder};
+use crate::{BertTask, ModelFolder, Task};
 
 /// The settings of a new adapter. With an existing one, only `dropout` may differ from what it has.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -108,22 +109,26 @@ impl LoraOptions {
 const CLASSIFICATION: &str = "SEQ_CLS";
 const CLASSIFIER: &str = "classifier";
 
-/// An adapter's folder has no `config.json`, since transformers would then look for a whole model in it.
-const LABELS: &str = "labels.json";
-
-/// Has the names of a classifier's classes written beside its adapter.
-pub(crate) fn store_labels(folder: &mut ModelFolder, task: Task) {
-    let Task::Classification { classes } = task else { return };
+/// Has a BERT's task, which need not be its base's, written beside its adapter, with the names of any classes.
+pub(crate) fn store_task(folder: &mut ModelFolder, task: Task) {
     let name = |class: usize| folder.config()["id2label"][class.to_string()].as_str();
-    if let Some(labels) = (0..classes).map(name).collect::<Option<Vec<_>>>() {
-        folder.replace(LABELS, format!("{:#}\n", json!({ "labels": labels })));
-    }
+    let (task, labels) = match task {
+        Task::MaskedWords => (BertTask::MaskedWords, None),
+        Task::PreTraining => (BertTask::PreTraining, None),
+        Task::Classification { classes } => {
+            (BertTask::Classification, (0..classes).map(name).collect::<Option<Vec<_>>>())
+        }
+        Task::Causal | Task::SequenceToSequence => return,
+    };
+    folder.replace(ADAPTER_TASK, format!("{:#}\n", json!({ "task": task, "labels": labels })));
 }
 
-pub(crate) fn stored_labels(adapter: &Path) -> Result<Vec<String>> {
-    let file = adapter.join(LABELS);
-    let stored = folder::read_object(&file)?.unwrap_or_default();
-    Keys(&stored).or("labels", Vec::new()).map_err(|error| error.with_path(file))
+/// What [`store_task`] wrote, if anything.
+pub(crate) fn stored_task(adapter: &Path) -> Result<(Option<BertTask>, Vec<String>)> {
+    let file = adapter.join(ADAPTER_TASK);
+    let stored = read_object(&file)?.unwrap_or_default();
+    let read = |keys: Keys| Result::Ok((keys.optional("task")?, keys.or("labels", Vec::new())?));
+    read(Keys(&stored)).map_err(|error| error.with_path(file))
 }
 
 #[derive(Clone, Copy)]

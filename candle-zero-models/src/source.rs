@@ -54,11 +54,12 @@ impl ModelSource {
         };
         // The configuration first, so that an unknown architecture is refused before its weights are downloaded.
         let mut base = open_base(false)?;
-        let labels = match &adapter {
-            Some(adapter) if additions.labels.is_empty() => lora::stored_labels(adapter)?,
-            _ => additions.labels.clone(),
+        let (task, labels) = match &adapter {
+            _ if !additions.labels.is_empty() => (Some(BertTask::Classification), additions.labels.clone()),
+            Some(adapter) => lora::stored_task(adapter)?,
+            None => (None, Vec::new()),
         };
-        if let Some(task) = additions.task.or((!labels.is_empty()).then_some(BertTask::Classification)) {
+        if let Some(task) = additions.task.or(task) {
             task.apply(&labels, base.config_mut())?;
         }
         base.spec(options)?;
@@ -81,7 +82,7 @@ impl ModelSource {
             if with_weights { Weights::open(&open_base(true)?.weight_files()?)? } else { Weights::random() };
         if let Some(lora) = &mut lora {
             weights = lora::as_transformers_names(weights, base.config(), folder.config());
-            lora::store_labels(&mut folder, spec.task());
+            lora::store_task(&mut folder, spec.task());
             // The adapter must find its base from any working directory.
             let local = std::fs::canonicalize(&base_name).map(|path| path.to_string_lossy().into_owned());
             lora.base_model = Some(local.unwrap_or(base_name.clone()));

@@ -4,6 +4,7 @@ use std::borrow::Borrow;
 use std::collections::HashSet;
 
 use candle_core::{Result, bail};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::Sample;
@@ -90,7 +91,8 @@ impl Task {
 }
 
 /// A [`Task`] to give a BERT in place of the one that its configuration names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum BertTask {
     /// [`Task::MaskedWords`].
     MaskedWords,

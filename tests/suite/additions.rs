@@ -182,6 +182,21 @@ fn a_new_classifier_is_saved_with_the_adapter_and_keeps_its_labels() {
 }
 
 #[test]
+fn a_berts_adapter_keeps_a_task_that_is_not_its_bases() {
+    let (mut config, data) =
+        (read_json(case("bert_pretraining").join("config.json")), case("bert_pretraining").join("train.jsonl"));
+    for (of_base, task, class) in
+        [("BertForMaskedLM", "pretraining", "BertForPreTraining"), ("BertModel", "masked-words", "BertForMaskedLM")]
+    {
+        config["architectures"] = json!([of_base]);
+        let base = case_with_config("bert_pretraining", &config);
+        let trained = Trained::new(base.path(), &data, &format!("--task {task} --lora-r 2 --max-steps 1"));
+        let merged = export(trained.folder.path(), "--merge-adapter");
+        assert_eq!(read_json(merged.path().join("config.json"))["architectures"], json!([class]));
+    }
+}
+
+#[test]
 fn a_base_in_an_older_form_gets_pefts_names_and_merges() {
     let bare = case_with_config("gpt2", &read_json(case("gpt2").join("config.json")));
     let tensors = read_tensors(case("gpt2").join("model.safetensors")).into_iter();
