@@ -11,6 +11,7 @@ use candle_zero::{Engine, Group, Unit, Weights, ZeroConfig};
 /// `torch.optim.Adagrad`.
 #[derive(Debug)]
 pub struct Adagrad {
+    /// Added to the root of the summed squares.
     pub eps: f64,
 }
 

@@ -136,7 +136,7 @@ impl ModelSpec {
     }
 
     /// Fails unless the model can learn from this sample.
-    pub fn check_sample(&self, Sample { input_ids, labels, token_types, class }: &Sample) -> Result<()> {
+    pub(crate) fn check_sample(&self, Sample { input_ids, labels, token_types, class }: &Sample) -> Result<()> {
         self.check_input(input_ids)?;
         self.check_range(labels.iter().flatten())?;
         let labels_fit = match self.task {

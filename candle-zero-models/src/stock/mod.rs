@@ -35,7 +35,9 @@ pub(crate) fn architecture(family: &str, keys: Keys, options: &ModelOptions) -> 
     }
     let Some((_, read)) = DECODERS.iter().find(|(name, _)| *name == family) else {
         let known = DECODERS.map(|(name, _)| name).join(", ");
-        return Err(keys.refuse("model_type", &format!("unknown architecture; the families are {known} and t5")));
+        let tuned = crate::tuned::FAMILIES.join(", ");
+        let reason = format!("unknown architecture; the stock families are {known}, t5; the tuned ones are {tuned}");
+        return Err(keys.refuse("model_type", &reason));
     };
     read(keys, Shape::new(family, keys, options)?)
 }

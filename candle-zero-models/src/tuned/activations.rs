@@ -36,7 +36,7 @@ fn held(tokens: u64, load: &Load) -> u64 {
 
 impl Stack {
     /// `mlp` is the feed-forward network's width, and whether it is gated.
-    pub fn new(layers: usize, tokens: u64, width: usize, heads: Heads, mlp: (usize, bool), load: &Load) -> Self {
+    fn new(layers: usize, tokens: u64, width: usize, heads: Heads, mlp: (usize, bool), load: &Load) -> Self {
         let (width, query, (mlp, gated)) = (width as u64, heads.query_width() as u64, (mlp.0 as u64, mlp.1));
         let (qkv, up) = (query + 2 * heads.key_width() as u64, mlp * (1 + u64::from(gated)));
         let (row, tokens) = (tokens / load.rows.max(1), held(tokens, load));

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use candle_core::{DType, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 use candle_zero::{Block, Needs, Param, may_be_new};
-use candle_zero_kernels::{self as kernels, Activation, Lookup, Target};
+use candle_zero_kernels::{self as kernels, Activation, Lookup};
 
 use super::bert_config::BertConfig;
-use super::ends::{Head, load_table};
+use super::ends::{Head, among_all_tokens, load_table};
 use super::norm::{Norm, NormSaved, Normed};
 use super::projection::Projection;
 use super::tokens::{Noise, Place, Tokens, dropped};
@@ -141,9 +141,6 @@ impl Block for TransformCall {
         let d_activated = norm.backward(saved.norm, &dy, None)?;
         let d_projected = kernels::activate_backward(&saved.projected, &d_activated, *activation, false)?;
         let d_picked = dense.backward(&saved.picked, &d_projected, &self.noise)?;
-        let tensor = kernels::empty((saved.tokens, dy.dim(1)?), dy.dtype(), dy.device())?;
-        let d_hidden = Target { tensor, accumulate: false };
-        kernels::embedding_backward(&d_picked, &self.rows, None, &d_hidden)?;
-        Ok(vec![Some(d_hidden.tensor)])
+        Ok(vec![Some(among_all_tokens(&d_picked, &self.rows, saved.tokens)?)])
     }
 }

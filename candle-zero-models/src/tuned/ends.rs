@@ -184,13 +184,16 @@ impl Block for HeadCall {
             }
         }
         let Some(d_rows) = saved.input_grad else { return Ok(Vec::new()) };
-        let fresh = |rows: usize| {
-            let tensor = kernels::empty((rows, d_rows.dim(1)?), d_rows.dtype(), d_rows.device())?;
-            Result::Ok(Target { tensor, accumulate: false })
-        };
-        let (scaled, d_hidden) = (fresh(self.rows.len())?, fresh(saved.tokens)?);
+        let scaled =
+            Target { tensor: kernels::empty(d_rows.shape(), d_rows.dtype(), d_rows.device())?, accumulate: false };
         kernels::store(&d_rows, Some(&scale), &scaled)?;
-        kernels::embedding_backward(&scaled.tensor, &self.rows, None, &d_hidden)?;
-        Ok(vec![Some(d_hidden.tensor)])
+        Ok(vec![Some(among_all_tokens(&scaled.tensor, &self.rows, saved.tokens)?)])
     }
+}
+
+/// The gradient of all `tokens` from that of their picked `rows`, with zeros for the others.
+pub(super) fn among_all_tokens(d_rows: &Tensor, rows: &Lookup, tokens: usize) -> Result<Tensor> {
+    let tensor = kernels::empty((tokens, d_rows.dim(1)?), d_rows.dtype(), d_rows.device())?;
+    let all = Target { tensor, accumulate: false };
+    kernels::embedding_backward(d_rows, rows, None, &all).map(|()| all.tensor)
 }

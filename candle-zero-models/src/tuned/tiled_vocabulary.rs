@@ -9,7 +9,7 @@ use candle_core::{DType, Device, Error, Result, Tensor};
 use candle_zero::{Block, Needs, Param};
 use candle_zero_kernels::{self as kernels, Lookup, Target};
 
-use super::ends::HeadCall;
+use super::ends::{HeadCall, among_all_tokens};
 
 fn within(tile: &Range<usize>, row: u32) -> Option<u32> {
     tile.contains(&(row as usize)).then(|| row - tile.start as u32)
@@ -141,9 +141,8 @@ impl Block for TiledHead {
             }
             Ok(())
         })?;
-        let (d_rows, d_hidden) = (fresh(x.dims2()?)?, fresh((tokens, x.dim(1)?))?);
+        let d_rows = fresh(x.dims2()?)?;
         kernels::store(&dx, None, &d_rows)?;
-        kernels::embedding_backward(&d_rows.tensor, &self.0.rows, None, &d_hidden)?;
-        Ok(vec![Some(d_hidden.tensor)])
+        Ok(vec![Some(among_all_tokens(&d_rows.tensor, &self.0.rows, tokens)?)])
     }
 }
