@@ -1,4 +1,4 @@
-//! Tensors of more than 2³¹ elements, where a 32-bit index would wrap.
+//! Tensors of more than 2³¹ elements, and on a GPU 2³², where a 32-bit index would wrap.
 
 use candle_core::{Result, Tensor};
 use candle_zero_kernels::{self as kernels, Activation, Attention, Dropout, Lookup, Qkv, Rotation, Segments, Target};
@@ -6,9 +6,8 @@ use candle_zero_kernels::{self as kernels, Activation, Attention, Dropout, Looku
 use crate::support::*;
 
 const WIDTH: usize = 1 << 14;
-/// The rows that lie past 2³¹ elements.
+/// The rows that lie past that.
 const TAIL: usize = 64;
-const ROWS: usize = (1 << 31) / WIDTH + TAIL;
 
 type Op<'a> = Box<dyn Fn(&Tensor) -> Result<Tensor> + 'a>;
 
@@ -81,16 +80,22 @@ fn ops(backend: &Backend) -> Vec<(&'static str, Op<'_>)> {
 }
 
 #[test]
-#[ignore = "takes 9 GB of memory, and 18 of a GPU's"]
+#[ignore = "takes 9 GB of memory, and 35 of a GPU's"]
 fn rows_past_two_billion_elements_get_what_they_get_alone() -> Result<()> {
     for backend in backends()? {
-        let large = kernels::empty((ROWS, WIDTH), backend.dtype, &backend.device)?;
+        let rows = (1 << if backend.device.is_cpu() { 31 } else { 32 }) / WIDTH + TAIL;
+        let large = kernels::empty((rows, WIDTH), backend.dtype, &backend.device)?;
         let alone = backend.random((TAIL, WIDTH), 1)?;
         // The CPU's untouched pages are zeros that take no memory.
         if !backend.device.is_cpu() {
             kernels::fill(&large, 0.0)?;
         }
         kernels::store(&alone, None, &overwritten(&tail(&large)?))?;
+        let [squares, expected] = [&large, &alone].map(|x| {
+            let total = Tensor::new(&[0f64], &backend.device)?;
+            kernels::add_squares(x, &total).map(|()| total)
+        });
+        assert_close(&format!("squares on {backend:?}"), &squares?, &expected?, 1e-6)?;
         for (name, op) in ops(&backend) {
             let expected = op(&alone.copy()?)?;
             // A view would bring its whole storage to the host.

@@ -115,29 +115,3 @@ fn host_access_sees_a_view_and_checks_it() -> Result<()> {
     assert_refused(host::read(&buffer.t()?, <[u32]>::len), "contiguous");
     Ok(())
 }
-
-#[cfg(feature = "cuda")]
-#[test]
-#[ignore = "needs 28 GiB of GPU memory"]
-fn indices_past_32_bits_are_right() -> Result<()> {
-    use candle_zero_kernels::{Activation, Lookup, activate, cuda, embedding, rms_norm};
-    let backend = Backend { device: cuda::open(0)?, dtype: DType::BF16 };
-    let (tokens, width) = ((1 << 21) + 3, 2048);
-    let x = empty((tokens, width), backend.dtype, &backend.device)?;
-    let last = |tensor: &Tensor| tensor.narrow(0, tokens - 1, 1);
-    let row = backend.random((1, width), 1)?;
-    fill(&x, 2.0)?;
-    let total = Tensor::new(&[0f64], &backend.device)?;
-    add_squares(&x, &total)?;
-    assert_eq!(total.to_vec1::<f64>()?, [4.0 * x.elem_count() as f64]);
-    assert!(cuda::peak_bytes(&backend.device)? >= 2 * x.elem_count() as u64);
-
-    store(&row, None, &Target { tensor: last(&x)?, accumulate: false })?;
-    // Only a row is fetched, because a copy to the host takes a view's whole storage.
-    let fetch = |tensor: &Tensor| embedding(tensor, &Lookup::new(&[tokens as u32 - 1], &backend.device)?);
-    assert_close("embedding", &fetch(&x)?, &row, 0.0)?;
-    let gated = |x| activate(x, Activation::Silu, true);
-    assert_close("activate", &fetch(&gated(&x)?)?, &gated(&row)?, 0.0)?;
-    let normed = |x| Ok::<_, candle_core::Error>(rms_norm(x, &row.flatten_all()?, 1e-5)?.0);
-    assert_close("rms_norm", &fetch(&normed(&x)?)?, &normed(&row)?, 0.0)
-}
