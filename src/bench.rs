@@ -119,17 +119,16 @@ impl<'a> Bench<'a> {
             Offload::All => [Placement::Host; 2],
         };
         flags.step.apply(&mut run, &flags.compute, launch, given)?;
-        let TrainConfig { zero: mut config, on_gpu, batch_size: rows_each, accumulation, .. } = run;
-        config.recompute |= workload.recompute;
-        config.adapt(!on_gpu, launch.ranks)?.iter().for_each(|notice| tracing::warn!("{notice}"));
+        run.zero.recompute |= workload.recompute && !given.contains(&"gradient_checkpointing");
+        run.adapt()?;
         // The timed steps, perhaps twice, and one that is profiled.
         let steps = usize::from(flags.warmup) + flags.steps * (1 + usize::from(flags.slow_collectives.is_some())) + 1;
-        config.schedule = LrSchedule::new(run.decay, run.warmup_steps, steps as u64)?;
-        let rows = rows_each.saturating_mul(accumulation).saturating_mul(launch.ranks / config.sequence_parallel);
+        run.zero.schedule = LrSchedule::new(run.decay, run.warmup_steps, steps as u64)?;
+        let rows = run.global_batch();
         if rows.saturating_mul(workload.tokens_a_row()) > MAX_TOKENS {
             bail!("{}: a step can have at most {MAX_TOKENS} tokens", flags.name);
         }
-        config.lora = run.additions.lora.resolve(&mut workload.config)?;
+        run.zero.lora = run.additions.lora.resolve(&mut workload.config)?;
         let spec = ModelSpec::new(&workload.config, &flags.compute.model_options(flags.step.dropout))
             .map_err(|error| error.context(format!("the config of {}", flags.name)))?;
         if spec.is_encoder_decoder() != workload.target.is_some() {
@@ -148,11 +147,10 @@ impl<'a> Bench<'a> {
         }
         flags.step.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
         let tokens = RowTokens::of([(workload.seq.get(), workload.target.map_or(0, NonZeroUsize::get))]);
-        let limits = Limits::of_machine(&config, on_gpu, launch.ranks, flags.step.memory.host_memory_limit)?;
-        let blueprint = spec.blueprint(&config, &Weights::random())?;
-        let planner = Planner::new(spec, blueprint, on_gpu, launch.ranks, tokens, limits);
-        let settings =
-            planner.resolve(Settings { zero: config, batch_size: rows_each, accumulation }, flags.step.memory.auto)?;
+        let limits = Limits::of_machine(&run.zero, run.on_gpu, run.ranks, run.host_memory_limit)?;
+        let blueprint = spec.blueprint(&run.zero, &Weights::random())?;
+        let planner = Planner::new(spec, blueprint, run.on_gpu, run.ranks, tokens, limits);
+        let settings = planner.resolve(run.settings(), run.auto)?;
         Ok(Self { flags, workload, launch, settings, planner, limits, rows, started })
     }
 
@@ -184,8 +182,7 @@ impl<'a> Bench<'a> {
         let written = started.elapsed();
         saving.finish()?;
         let total = started.elapsed();
-        let growth =
-            host_peak_bytes().zip(peak_before).map(|(after, before)| (after - before) as f64 / f64::from(1 << 30));
+        let growth = host_peak_bytes().zip(peak_before).map(|(after, before)| gib(after - before));
         Ok(json!({
             "snapshot": is_snapshot,
             "pause_s": (copied + total - written).as_secs_f64(),
@@ -225,7 +222,7 @@ impl<'a> Bench<'a> {
         let (_, profile) = Profile::record(group.device(), step)?;
 
         let tokens = rows * self.workload.tokens_a_row();
-        let largest_gib = |bytes: Option<u64>| bytes.map(|own| group.max(own as f64 / f64::from(1 << 30))).transpose();
+        let largest_gib = |bytes: Option<u64>| bytes.map(|own| group.max(gib(own))).transpose();
         let peak = gpu_peak(&group)?;
         let mut result = json!({
             "workload": flags.name,
@@ -235,7 +232,7 @@ impl<'a> Bench<'a> {
             "tokens_per_s": (tokens as f64 / step_s).round(),
             "loss": loss,
             "gpu_peak_gib": largest_gib(peak)?,
-            "planned_peak_gib": self.planner.estimate(&self.settings).peak_bytes as f64 / f64::from(1 << 30),
+            "planned_peak_gib": gib(self.planner.estimate(&self.settings).peak_bytes),
             "gpu_growth_gib": largest_gib(peak.zip(warm_peak).map(|(peak, warm)| peak - warm))?,
             "host_peak_gib": largest_gib(host_peak_bytes())?,
             "first_step_after_s": first_step_after,
@@ -260,6 +257,10 @@ impl<'a> Bench<'a> {
     }
 }
 
+fn gib(bytes: u64) -> f64 {
+    bytes as f64 / f64::from(1 << 30)
+}
+
 fn gpu_peak(group: &Group) -> Result<Option<u64>> {
     if group.device().is_cuda() { peak_bytes(group.device()) } else { Ok(Some(0)) }
 }
@@ -273,8 +274,5 @@ fn median_of(count: usize, step: &mut impl FnMut() -> Result<(f64, Option<f64>)>
 
 pub fn run(flags: Flags, given: &[&str]) -> std::result::Result<(), Failure> {
     let bench = Bench::new(&flags, given).map_err(Failure::BadInput)?;
-    bench
-        .launch
-        .run(|group| bench.run(group).map_err(|error| bench.planner.explain(error, &bench.settings)))
-        .map_err(Failure::WhileRunning)
+    bench.launch.run(|group| bench.run(group).map_err(|error| bench.planner.explain(error, &bench.settings)))
 }

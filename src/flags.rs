@@ -189,6 +189,10 @@ impl StepFlags {
         if !matches!(config.decay, Decay::DeepSpeed(_)) {
             config.decay = self.schedule.decay(config.zero.optimizer.learning_rate)?;
         }
+        // A file that chooses the optimizer has said itself what that does not use.
+        if given.contains(&"optim") || !report.settings.contains_key("optim") {
+            self.optimizer.algorithm.note_idle_flags();
+        }
         self.note_idle_flags(&config.zero, launch.ranks);
         Ok(report)
     }

@@ -77,5 +77,5 @@ impl Request {
 
 pub fn run(flags: Flags) -> std::result::Result<(), Failure> {
     let request = Request::new(&flags).map_err(Failure::BadInput)?;
-    request.launch.run(|group| request.answer(group, flags.max_new_tokens)).map_err(Failure::WhileRunning)
+    request.launch.run(|group| request.answer(group, flags.max_new_tokens))
 }

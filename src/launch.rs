@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use candle_core::{Error, Result, bail};
 use candle_zero::{Group, Launcher, Watchdog};
 
+use crate::failure::Failure;
 use crate::flags::DeviceKind;
 use crate::{console, failure};
 
@@ -80,20 +81,30 @@ impl Launch {
 
     /// Runs `work` on every rank: in threads, for several GPU ranks in copies of this process, or under a launcher as
     /// the rank that this process is.
-    pub fn run(self, work: impl Fn(Group) -> Result<()> + Sync) -> Result<()> {
+    pub fn run(self, work: impl Fn(Group) -> Result<()> + Sync) -> std::result::Result<(), Failure> {
+        #[cfg(feature = "cuda")]
+        if self.has_processes() && !self.is_rank {
+            let has_stopped =
+                self.guarded(|_| crate::processes::supervise(self.ranks)).map_err(Failure::WhileRunning)?;
+            return if has_stopped { Err(Failure::Stopped) } else { Ok(()) };
+        }
+        // A lone thread rank lends its stack: candle's graph is walked recursively.
+        let outcome = self.guarded(|watchdog| match (Launcher::from_env()?.filter(|_| self.is_rank), self.device) {
+            (Some(launcher), _) => Group::threads(1, |_| self.run_as_rank(&launcher, watchdog, &work)),
+            (None, DeviceKind::Cuda) => Group::threads(1, |_| work(Group::from_env()?)),
+            (None, DeviceKind::Cpu) => Group::watched_threads(self.ranks, watchdog, &work),
+        });
+        outcome.map(drop).map_err(Failure::WhileRunning)
+    }
+
+    /// Runs `work` beside the [`guard`](Self::guard).
+    fn guarded<T>(self, work: impl FnOnce(&Watchdog) -> Result<T>) -> Result<T> {
         let (watchdog, (running, ended)) = (Watchdog::new(self.timeout), mpsc::channel::<()>());
         let guarded = watchdog.clone();
         std::thread::Builder::new().name("guard".to_owned()).spawn(move || self.guard(&guarded, &ended))?;
-        // A lone thread rank lends its stack: candle's graph is walked recursively.
-        let outcome = match (Launcher::from_env()?.filter(|_| self.is_rank), self.device) {
-            (Some(launcher), _) => Group::threads(1, |_| self.run_as_rank(&launcher, &watchdog, &work)),
-            #[cfg(feature = "cuda")]
-            (None, DeviceKind::Cuda) if self.ranks > 1 => return crate::processes::supervise(self.ranks),
-            (None, DeviceKind::Cuda) => Group::threads(1, |_| work(Group::from_env()?)),
-            (None, DeviceKind::Cpu) => Group::watched_threads(self.ranks, &watchdog, work),
-        };
+        let outcome = work(&watchdog);
         drop(running);
-        outcome.map(drop)
+        outcome
     }
 
     fn run_as_rank(self, launcher: &Launcher, watchdog: &Watchdog, work: impl Fn(Group) -> Result<()>) -> Result<()> {

@@ -15,7 +15,7 @@ use serde::Serialize;
 pub struct OptimizerFlags {
     #[command(flatten)]
     #[serde(flatten)]
-    algorithm: AlgorithmFlags,
+    pub algorithm: AlgorithmFlags,
     /// The peak rate
     #[arg(long, default_value = "5e-5")]
     learning_rate: f64,

@@ -23,7 +23,7 @@ const ASSUMED_TOKENS: usize = 2048;
 #[derive(Args)]
 pub struct Flags {
     /// A folder or a Hub id; only config.json is read, and with --data the tokenizer
-    #[arg(long, value_name = "DIR_OR_HUB_ID")]
+    #[arg(long, alias = "model-name-or-path", value_name = "DIR_OR_HUB_ID")]
     model: String,
     /// Take the rows' lengths from these files
     #[arg(long, value_name = "FILE", num_args = 1..)]
@@ -87,7 +87,7 @@ impl Plan {
                 limits
             }
         };
-        config.zero.adapt(!config.on_gpu, launch.ranks)?.iter().for_each(|notice| tracing::warn!("{notice}"));
+        config.adapt()?;
         config.data = flags.data.clone();
         let ModelSource { folder, spec, weights, lora, .. } = config.open_model(false)?;
         config.zero.lora = lora;

@@ -60,7 +60,8 @@ impl Drop for Rank {
     }
 }
 
-pub fn supervise(ranks: usize) -> Result<()> {
+/// Returns whether the ranks stopped for a signal, and did not finish.
+pub fn supervise(ranks: usize) -> Result<bool> {
     let job = NcclJob::new(ranks)?;
     if ranks > cuda::device_count() {
         note_shared_gpus(ranks);
@@ -77,16 +78,17 @@ pub fn supervise(ranks: usize) -> Result<()> {
                 .filter_map(|Rank(child)| child.stdin.as_mut())
                 .for_each(|pipe| _ = pipe.write_all(&[0]));
         }
-        let mut running = 0;
+        let (mut running, mut has_stopped) = (0, false);
         for (rank, Rank(child)) in children.iter_mut().enumerate() {
             match child.try_wait()? {
+                Some(status) if status.code().is_some_and(signals::is_stopped_code) => has_stopped = true,
                 Some(status) if !status.success() => bail!("rank {rank} ended ({status}), so the others were stopped"),
                 Some(_) => {}
                 None => running += 1,
             }
         }
         if running == 0 {
-            return Ok(());
+            return Ok(has_stopped);
         }
         std::thread::sleep(POLL);
     }

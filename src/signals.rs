@@ -8,6 +8,7 @@ use std::time::Duration;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
+const STOPPING: [i32; 2] = [SIGINT, SIGTERM];
 /// Signals that come closer together than this are one: `timeout` sends its own to the process and to its group.
 const SAME_SIGNAL: Duration = Duration::from_millis(20);
 
@@ -30,7 +31,7 @@ pub fn is_started_rank() -> bool {
 /// from the command, and ends when that does, so it does not count them.
 pub fn catch(stop: &Arc<AtomicBool>) -> std::io::Result<()> {
     let is_second = Arc::<AtomicBool>::default();
-    for signal in [SIGINT, SIGTERM] {
+    for signal in STOPPING {
         flag::register_conditional_shutdown(signal, exit_code(signal), is_second.clone())?;
         flag::register_usize(signal, RECEIVED.clone(), signal as usize)?;
         flag::register(signal, stop.clone())?;
@@ -59,4 +60,10 @@ pub fn received() -> Option<i32> {
 /// What the command exits with after it has stopped for a signal.
 pub fn stopped_code() -> u8 {
     exit_code(received().unwrap_or(SIGTERM)) as u8
+}
+
+/// Whether a rank's process that exits with `code` has stopped for a signal, in good order.
+#[cfg(feature = "cuda")]
+pub fn is_stopped_code(code: i32) -> bool {
+    STOPPING.map(exit_code).contains(&code)
 }

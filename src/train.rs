@@ -60,7 +60,7 @@ pub fn run(flags: Flags, given: &[&str]) -> std::result::Result<(), Failure> {
     }
     signals::catch(trainer.stop_flag()).map_err(|error| Failure::WhileRunning(error.into()))?;
     announce(launch, &trainer);
-    let is_finished = AtomicBool::new(false);
+    let has_stopped = AtomicBool::new(false);
     let train = |group: candle_zero::Group| {
         let mut progress = (group.rank() == 0).then(|| Progress::new(trainer.total_steps()));
         let mut monitor = Monitor::new(&trainer, settings.clone());
@@ -68,13 +68,11 @@ pub fn run(flags: Flags, given: &[&str]) -> std::result::Result<(), Failure> {
             monitor.record(metrics);
             progress.iter_mut().for_each(|progress| progress.show(metrics));
         })?;
-        is_finished.store(summary.is_finished, Ordering::Relaxed);
+        has_stopped.store(!summary.is_finished, Ordering::Relaxed);
         progress.map(drop).map_or(Ok(()), |()| print_summary(&summary, &trainer))
     };
-    launch.run(train).map_err(Failure::WhileRunning)?;
-    // A started rank that failed would have the others killed. The command that started it gives the exit code.
-    let has_stopped = signals::received().is_some() && !is_finished.into_inner() && !signals::is_started_rank();
-    if has_stopped { Err(Failure::Stopped) } else { Ok(()) }
+    launch.run(train)?;
+    if has_stopped.into_inner() { Err(Failure::Stopped) } else { Ok(()) }
 }
 
 fn announce(launch: Launch, trainer: &Trainer) {

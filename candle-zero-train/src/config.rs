@@ -127,6 +127,12 @@ impl TrainConfig {
         ModelSource::open(&self.model, &additions, &self.model_options, with_weights)
     }
 
+    /// Fits `zero` to the ranks and their device, with a notice for each setting that has no effect there.
+    pub fn adapt(&mut self) -> Result<()> {
+        self.zero.adapt(!self.on_gpu, self.ranks)?.iter().for_each(|notice| tracing::warn!("{notice}"));
+        Ok(())
+    }
+
     /// The rows of one step.
     pub fn global_batch(&self) -> usize {
         self.batch_size

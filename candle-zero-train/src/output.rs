@@ -12,7 +12,7 @@ use crate::checkpoints;
 
 pub(crate) const CONFIG: &str = "config.json";
 /// The run that writes the folder holds this file's lock, which ends with its process, however that comes about.
-const METRICS: &str = "metrics.jsonl";
+pub(crate) const METRICS: &str = "metrics.jsonl";
 /// Is there from before the model's first file until the run's end, and says that a resumed run may replace the model.
 const UNFINISHED: &str = ".model.unfinished";
 

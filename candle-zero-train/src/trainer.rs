@@ -40,12 +40,16 @@ impl Trainer {
     /// nothing but the cache of tokens.
     pub fn new(mut config: TrainConfig) -> Result<Self> {
         config.check()?;
-        config.zero.adapt(!config.on_gpu, config.ranks)?.iter().for_each(|notice| tracing::warn!("{notice}"));
+        config.adapt()?;
         let limits = Limits::of_machine(&config.zero, config.on_gpu, config.ranks, config.host_memory_limit)?;
         output::check(&config.output_dir, config.resume)?;
         let earlier = if config.resume { Earlier::find(&config.output_dir)? } else { None };
         let first_start = earlier.as_ref().and_then(|earlier| earlier.recipe.time);
         config.data_options.time.get_or_insert(first_start.unwrap_or_else(SystemTime::now));
+        // A job that is queued again repeats its command, so its first start may have written the profile.
+        if let Some(path) = config.profile.take_if(|path| config.resume && path.is_file()) {
+            tracing::warn!("--profile has no effect: {} exists already, and is kept", path.display());
+        }
         config.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
         let ModelSource { folder, spec, weights, lora, .. } = config.open_model(!config.from_scratch)?;
         if lora.is_some() {

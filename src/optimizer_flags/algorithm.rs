@@ -131,11 +131,11 @@ impl AlgorithmFlags {
         }
     }
 
-    /// With a notice for each setting that it does not use.
-    pub fn algorithm(&self) -> Arc<dyn Optimizer> {
-        let (Choice { kind, name, given }, moments) = (&self.optim, self.moments());
+    /// With the `--optim-args` that it does not use.
+    fn build(&self) -> (Arc<dyn Optimizer>, Unused<'_>) {
+        let moments = self.moments();
         let mut args = Unused(self.optim_args.iter().map(|(key, value)| (key.as_str(), value)).collect());
-        let algorithm: Arc<dyn Optimizer> = match kind {
+        let algorithm: Arc<dyn Optimizer> = match self.optim.kind {
             Kind::AdamW => Arc::new(AdamW(moments)),
             Kind::Adam => Arc::new(Adam(moments)),
             Kind::AdamW8bit => Arc::new(AdamW8bit(moments)),
@@ -152,6 +152,15 @@ impl AlgorithmFlags {
             }),
             Kind::Muon => Arc::new(muon(&mut args, moments)),
         };
+        (algorithm, args)
+    }
+
+    pub fn algorithm(&self) -> Arc<dyn Optimizer> {
+        self.build().0
+    }
+
+    pub fn note_idle_flags(&self) {
+        let (Choice { kind, name, given }, (_, args)) = (&self.optim, self.build());
         let has_betas = !matches!(kind, Kind::Sgd | Kind::Adafactor);
         let flags = [
             ("--adam-beta1", self.adam_beta1, has_betas),
@@ -166,7 +175,6 @@ impl AlgorithmFlags {
         if given.starts_with("paged_") {
             tracing::warn!("--optim {given} runs as {name}, and pages nothing: --offload-optimizer moves its state");
         }
-        algorithm
     }
 }
 

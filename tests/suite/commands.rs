@@ -78,6 +78,20 @@ fn bench_llama(changes: serde_json::Value, flags: &str) -> Exit {
 }
 
 #[test]
+fn a_flag_turns_a_workloads_recompute_off() {
+    let matmuls = |recompute: bool, flags: &str| {
+        let (folder, config) = (TempDir::new().unwrap(), read_json(case("llama").join("config.json")));
+        let set = json!({ "config": config, "rows": 1, "seq": 4, "recompute": recompute }).to_string();
+        let (mut command, trace) = (command(), folder.path().join("trace.json"));
+        command.args(["bench", "benches/peers/workloads.json", "llama-135m-cpu", "--steps", "1", "--set", &set]);
+        run(command.args(flags.split_whitespace()).arg("--profile").arg(&trace)).success();
+        read_json(trace)["traceEvents"].as_array().unwrap().iter().filter(|event| event["name"] == "matmul").count()
+    };
+    assert!(matmuls(true, "") > matmuls(false, ""));
+    assert_eq!(matmuls(true, "--gradient-checkpointing false"), matmuls(false, ""));
+}
+
+#[test]
 fn bench_saves_a_checkpoint_and_says_how() {
     let folder = tempfile::TempDir::new().unwrap();
     let saved = folder.path().join("saved");

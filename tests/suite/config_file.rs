@@ -47,6 +47,7 @@ fn a_file_gives_what_its_flags_give_and_flags_win() {
 fn one_file_serves_plan_and_bench() {
     let text = format!("{RUN}ranks = 2\nstage = 1\ngradient_checkpointing = true\n");
     assert_eq!(with_config(&text, "plan --json").success().json()["stage"], 1);
+    with_config(format!("model_name_or_path = '{}'", case("llama").display()), "plan").success();
     let set = json!({ "config": read_json(case("llama").join("config.json")), "rows": 1, "seq": 4 });
     let bench = with_config(&text, &format!("bench benches/peers/workloads.json llama-135m-cpu --set {set}")).success();
     assert_eq!(bench.json()["ranks"], 2);

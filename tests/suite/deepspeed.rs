@@ -109,6 +109,24 @@ fn each_optimizer_is_the_one_that_deepspeed_would_run() {
     }
 }
 
+#[test]
+fn flags_beside_a_file_win_or_are_said_not_to() {
+    let sgd = Config::new(json!({ "optimizer": { "type": "SGD", "params": { "momentum": 0.5, "nesterov": true } } }));
+    let beside = train(&sgd.flags("--max-steps 2 --optim-args momentum=0.9,ns_steps=3"));
+    let alone = train("--max-steps 2 --learning-rate 1e-3 --optim sgd --optim-args momentum=0.9,nesterov=true");
+    assert_identical(&beside.weights(), &alone.weights(), "--optim-args");
+    let notices = beside.exit.stderr;
+    let said =
+        ["momentum: overridden by --optim-args", "ns_steps has no effect: the DeepSpeed file's optimizer is sgd"];
+    assert!(said.iter().all(|words| notices.contains(words)) && !notices.contains("adamw"), "{notices}");
+
+    let cycle = json!({ "type": "OneCycle", "params": { "cycle_min_lr": 1e-4, "cycle_max_lr": 1e-3 } });
+    let notices = Config::new(json!({ "scheduler": cycle, "sequence_parallel_size": 2 }))
+        .assert_resolves("--ranks 2 --auto --adam-beta1 0.5", json!({ "global_batch": 8 }));
+    let said = ["OneCycle replaces --adam-beta1", "sequence_parallel_size: overridden by --auto"];
+    assert!(said.iter().all(|words| notices.contains(words)), "{notices}");
+}
+
 /// The rates are worked out from DeepSpeed's formulas, for a peak of 1.
 #[test]
 fn schedulers_give_deepspeeds_values() {

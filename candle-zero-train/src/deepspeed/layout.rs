@@ -7,6 +7,7 @@ use crate::TrainConfig;
 
 const STAGE: &str = "zero_optimization.stage";
 const PARTITION: &str = "activation_checkpointing.partition_activations";
+const SHARERS: &str = "sequence_parallel_size";
 const TOTAL: &str = "train_batch_size";
 const MICRO: &str = "train_micro_batch_size_per_gpu";
 const ACCUMULATION: &str = "gradient_accumulation_steps";
@@ -100,7 +101,11 @@ fn batch(file: &mut File, config: &mut TrainConfig) -> Result<(), String> {
         // What the flag did to it is done again below.
         config.accumulation /= config.zero.sequence_parallel.clamp(1, ranks);
     }
-    let size = file.whole("sequence_parallel_size").map(|size| size as usize);
+    let size = file.whole(SHARERS).map(|size| size as usize);
+    if file.flag("auto").is_some() {
+        // It still decides the global batch, which the planner keeps.
+        file.note(SHARERS, Outcome::Overridden("auto"));
+    }
     config.zero.sequence_parallel = size.or(by_file.then_some(ranks)).unwrap_or(config.zero.sequence_parallel);
     if by_file {
         file.set("partition_activations", true);

@@ -47,23 +47,23 @@ pub(super) fn apply(file: &mut File, config: &mut TrainConfig) -> Result<(), Str
             Some(Arc::new(Lion { beta1, beta2 }))
         }
         "lamb" => {
-            let min_coeff = file.number("optimizer.params.min_coeff").unwrap_or(0.01);
-            let max_coeff = file.number("optimizer.params.max_coeff").unwrap_or(10.0);
+            let min_coeff = own(file, "min_coeff", "min_coeff").as_f64().unwrap_or(0.01);
+            let max_coeff = own(file, "max_coeff", "max_coeff").as_f64().unwrap_or(10.0);
             file.set("optim_args", json!({ "min_coeff": min_coeff, "max_coeff": max_coeff }));
             Some(Arc::new(Lamb { moments: moments(file), min_coeff, max_coeff }))
         }
         "muon" => {
             let rate = optimizer.learning_rate;
             optimizer.learning_rate = file.number("optimizer.params.muon_lr").unwrap_or(rate);
-            let adamw_rate = file.number("optimizer.params.adam_lr").unwrap_or(rate);
-            let momentum = file.number("optimizer.params.momentum").unwrap_or(0.95);
+            let adamw_rate = own(file, "adam_lr", "adamw_lr").as_f64().unwrap_or(rate);
+            let momentum = own(file, "momentum", "momentum").as_f64().unwrap_or(0.95);
             file.set("optim_args", json!({ "momentum": momentum, "adamw_lr": adamw_rate, "adjust_lr_fn": "original" }));
             let (adamw, adamw_learning_rate, scaling) = (moments(file), Some(adamw_rate), MuonScaling::Original);
             Some(Arc::new(Muon { momentum, adamw, adamw_learning_rate, scaling, ..Muon::default() }))
         }
         _ => {
-            let momentum = file.number("optimizer.params.momentum").unwrap_or(0.0);
-            let nesterov = file.switch("optimizer.params.nesterov").unwrap_or(false);
+            let momentum = own(file, "momentum", "momentum").as_f64().unwrap_or(0.0);
+            let nesterov = own(file, "nesterov", "nesterov").as_bool().unwrap_or(false);
             file.set("optim_args", json!({ "momentum": momentum, "nesterov": nesterov }));
             Some(Arc::new(Sgd { momentum, nesterov }))
         }
@@ -72,14 +72,38 @@ pub(super) fn apply(file: &mut File, config: &mut TrainConfig) -> Result<(), Str
         Some(algorithm) => optimizer.algorithm = algorithm,
         None => file.note_rest("optimizer", Outcome::Overridden("optim")),
     }
-    let is_idle = |flag: &&str| is_from_file && file.flag(flag).is_some() && !file.settings.contains_key(*flag);
-    for flag in ["adam_beta1", "adam_beta2", "adam_epsilon"].into_iter().filter(is_idle) {
-        tracing::warn!("--{} has no effect: the DeepSpeed file's optimizer is {kind}", flag.replace('_', "-"));
+    if is_from_file {
+        note_idle_flags(file, kind);
     }
     file.set("optim", kind);
     file.set("learning_rate", optimizer.learning_rate);
     file.set("weight_decay", optimizer.weight_decay);
     Ok(())
+}
+
+/// A setting that only some optimizers have: `argument` of `--optim-args`, or else the file's `param`, or else null.
+fn own(file: &mut File, param: &str, argument: &str) -> Value {
+    let key = format!("optimizer.params.{param}");
+    match file.flag("optim_args").and_then(|given| given.get(argument)) {
+        Some(given) => {
+            file.note(&key, Outcome::Overridden("optim_args"));
+            given.clone()
+        }
+        None => file.read(&key).unwrap_or_default(),
+    }
+}
+
+fn note_idle_flags(file: &File, kind: &str) {
+    let is_idle = |flag: &&str| file.flag(flag).is_some() && !file.settings.contains_key(*flag);
+    let flags = ["adam_beta1", "adam_beta2", "adam_epsilon"].into_iter().filter(is_idle);
+    let used = file.settings.get("optim_args").unwrap_or(&Value::Null);
+    let arguments = file.flag("optim_args").and_then(Value::as_object).into_iter().flatten();
+    let arguments = arguments.filter(|(key, value)| used.get(key) != Some(value));
+    for flag in flags.map(|flag| flag.replace('_', "-")).chain(arguments.map(|(key, _)| format!("optim-args {key}"))) {
+        tracing::warn!(
+            "--{flag} has no effect: the DeepSpeed file's optimizer is {kind} (--optim hands it to the flags)"
+        );
+    }
 }
 
 fn betas(file: &mut File) -> [f64; 2] {

@@ -93,6 +93,17 @@ fn one_cycle(file: &mut File, share: impl Fn(f64) -> f64) -> Result<DeepSpeedSch
     let (legs, stairs) = (pair("step_size", 2000), pair("stair_count", 0));
     let decay_steps = file.number(&param("decay_step_size")).filter(|&steps| steps > 0.0);
     let cycles_momentum = file.switch(&param("cycle_momentum")).unwrap_or(true);
+    if cycles_momentum {
+        let momentum = file.flag("optim_args").and_then(|given| given.get("momentum"));
+        for (flag, _) in [("--adam-beta1", file.flag("adam_beta1")), ("--optim-args momentum", momentum)]
+            .into_iter()
+            .filter(|(_, given)| given.is_some())
+        {
+            tracing::warn!(
+                "the DeepSpeed file's OneCycle replaces {flag} in every step: set `cycle_momentum` to false"
+            );
+        }
+    }
     let mut number = |name, default| file.number(&param(name)).unwrap_or(default);
     let momentum = cycles_momentum.then(|| [number("cycle_min_mom", 0.8), number("cycle_max_mom", 0.9)]);
     let mut each_step = |name| decay_steps.map_or(0.0, |steps| number(name, 0.0) / steps);

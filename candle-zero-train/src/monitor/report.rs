@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 
 use super::chart::{Chart, Series, short};
 use crate::Trainer;
-use crate::output::failed;
+use crate::output::{METRICS, failed};
 
 /// The ending also makes minijinja escape every value.
 const NAME: &str = "report.html";
@@ -36,7 +36,7 @@ fn read(path: &Path) -> std::io::Result<Vec<Line>> {
 pub(super) fn write(trainer: &Trainer, settings: &Map<String, Value>) -> Result<()> {
     let folder = &trainer.config().output_dir;
     let (path, partial) = (folder.join(NAME), folder.join(".report.partial"));
-    let lines = read(&folder.join("metrics.jsonl")).map_err(|error| failed(&path, error))?;
+    let lines = read(&folder.join(METRICS)).map_err(|error| failed(&path, error))?;
     let page = render(trainer, settings, &lines).map_err(Error::wrap)?;
     std::fs::write(&partial, page).and_then(|()| std::fs::rename(&partial, &path)).map_err(|error| failed(&path, error))
 }

@@ -112,6 +112,17 @@ fn a_finished_run_gets_its_output_again_or_goes_on_for_longer() {
 }
 
 #[test]
+fn the_profile_of_the_first_start_is_kept() {
+    let output = Output::new("llama", "--resume --save-steps 1");
+    let path = output.join("trace.json");
+    output.train(&format!("--max-steps 1 --profile {}", path.display())).success();
+    let first = fs::read(&path).unwrap();
+    let exit = output.train(&format!("--max-steps 2 --profile {}", path.display())).success();
+    assert!(exit.stderr.contains("--profile has no effect"), "{}", exit.stderr);
+    assert_eq!((output.steps(), fs::read(path).unwrap()), (2, first));
+}
+
+#[test]
 fn without_a_checkpoint_only_an_unfinished_model_is_replaced() {
     let output = Output::new("llama", &format!("{RECIPE} {} --resume", layout(3, 1, false, false)));
     output.train("").success();
@@ -346,6 +357,20 @@ mod gpu {
             cut_back(&resumed, 6);
             assert_follows_reference(&resumed.finish(&layout(0, 1, false, false)), &other);
         }
+    }
+
+    /// The signal comes during the evaluation before the only step.
+    #[test]
+    fn a_signal_in_the_last_step_lets_gpu_ranks_finish() {
+        let (output, scratch) =
+            (Output::new("llama", "--device cuda --ranks 2 --max-steps 1 --eval-on-start"), TempDir::new().unwrap());
+        let rows = scratch.path().join("rows.jsonl");
+        fs::write(&rows, "{\"input_ids\": [3, 4]}\n".repeat(2000)).unwrap();
+        let mut running = output.start(&format!("--eval-data {}", rows.display()));
+        running.wait_until(|| output.join("metrics.jsonl").exists());
+        running.signal("TERM");
+        assert_eq!(running.code(), Some(0));
+        assert!(output.join("config.json").exists());
     }
 
     #[test]
