@@ -87,7 +87,7 @@ pub struct MemoryFlags {
     /// Recompute, but keep attention's output, so that attention runs once
     #[arg(long)]
     keep_attention: bool,
-    /// Recompute, and keep the layers' inputs there until their backward [default: none, or cpu without a value]
+    /// Recompute, and keep the layers' inputs in this place until their backward [default: none, or cpu without a value]
     #[arg(long, value_name = "PLACE", ignore_case = true, num_args = 0..=1, default_missing_value = "cpu")]
     offload_activations: Option<Place>,
     /// Run the feed-forward network and the loss on N tokens at a time

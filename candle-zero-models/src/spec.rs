@@ -78,7 +78,10 @@ impl ModelSpec {
             #[cfg(feature = "stock")]
             Implementation::Stock => crate::stock::architecture(&family, keys, options)?,
             #[cfg(not(feature = "stock"))]
-            Implementation::Stock => bail!("running {family} as a stock model needs a build with the `stock` feature"),
+            Implementation::Stock => {
+                let reason = "unknown architecture for stock models in this build, which lacks the `stock` feature";
+                return Err(keys.refuse("model_type", reason));
+            }
             Implementation::Tuned => {
                 let reason = format!("unknown architecture; the tuned families are {}", tuned::FAMILIES.join(", "));
                 return Err(keys.refuse("model_type", &reason));
