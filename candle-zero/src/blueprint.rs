@@ -225,7 +225,7 @@ pub(crate) fn notices(params: &[Declared], config: &ZeroConfig, weights: &Weight
     let mut notices = Vec::new();
     let unread = unread(weights.names(), params, weights)?;
     if config.trains && config.lora.is_none() && !unread.is_empty() {
-        let sample = names::sample_of(&unread.iter().map(String::as_str).collect::<Vec<_>>());
+        let sample = names::sample_of(&unread);
         notices.push(format!("the model does not read these stored tensors, and they will not be saved: {sample}"));
     }
     let new = params.iter().filter(|param| param.is_new && weights.shape(&param.name).is_none());

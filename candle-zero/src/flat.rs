@@ -12,7 +12,7 @@ use crate::gradients::Gradients;
 use crate::layout::Layout;
 use crate::loading::Declared;
 use crate::offload::{Offload, OffloadedState, Shelf};
-use crate::optimizer::{Buffer, ShardState, StateArray, Update, Window, Work};
+use crate::optimizer::{Buffer, ShardState, StateArray, Update, WEIGHT, Window, Work};
 use crate::residency::{Kept, Residency};
 use crate::source::Wanted;
 use crate::{Group, Placement, Stage, Weights, ZeroConfig};
@@ -222,7 +222,7 @@ impl Flat {
             _ => bail!("there is nothing to read"),
         };
         let pieces = self.layout.pieces(self.layout.shard()).collect();
-        let mut arrays = vec![StateArray { name: "weight", buffer: weights, pieces }];
+        let mut arrays = vec![StateArray { name: WEIGHT, buffer: weights, pieces }];
         arrays.extend(self.state.as_ref().map_or_else(Vec::new, |state| state.arrays(common)));
         Ok(arrays)
     }

@@ -43,6 +43,16 @@ pub(crate) struct Reduction {
     lacks_replicas: bool,
 }
 
+/// How far one reduction goes. It follows from what all ranks know, so that they start the same collectives.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Reach {
+    /// The sum stays within each shard group, so that the slow links between groups are crossed once a step.
+    ShardGroup,
+    AllRanks,
+    /// After the backwards: whatever they have left undone.
+    Rest,
+}
+
 /// The ranks that gradients are summed over.
 ///
 /// ```text
@@ -102,19 +112,18 @@ impl Gradients {
         self.partial.is_some()
     }
 
-    /// Starts to sum the ranks' local gradients. A rank that has none contributes zeros. Unless `is_final`, the sum
-    /// stays within each shard group, so that the slow links between groups are crossed once a step.
+    /// Starts to sum the ranks' local gradients. A rank that has none contributes zeros.
     pub fn reduce(
         &mut self,
         unit: &str,
         layout: &Layout,
         stage: Stage,
         grid: &Grid,
-        is_final: bool,
+        reach: Reach,
     ) -> Result<Reduction> {
         let (subject, device) = (format!("the gradients of {unit}"), grid.shards.device());
         let (shard, mut pending) = match (self.local.take(), self.partial.take()) {
-            (None, Some(partial)) => (partial, Pending::ready()),
+            (None, Some(partial)) if reach == Reach::Rest => (partial, Pending::ready()),
             (local, partial) => {
                 let whole = local.map_or_else(|| Local::new(layout, DType::F32, device), Ok)?.complete(layout)?;
                 let own = whole.narrow(0, layout.shard().start, layout.shard_len)?;
@@ -129,6 +138,7 @@ impl Gradients {
                 (shard.clone(), grid.shards.start(operation, &subject, &whole, &shard)?)
             }
         };
+        let is_final = reach != Reach::ShardGroup;
         if let Some(replicas) = grid.replicas.as_ref().filter(|_| is_final) {
             pending = replicas.all_reduce_after(pending, subject, &shard)?;
         }

@@ -8,6 +8,8 @@ use candle_core::{Result, bail};
 
 pub use deepspeed::DeepSpeedSchedule;
 
+use crate::optimizer::check_not_negative;
+
 /// What the rate does after the warm-up. A `floor` is a share of the peak rate.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -50,9 +52,7 @@ pub struct LrSchedule {
 impl LrSchedule {
     /// A schedule for a run of `total_steps` steps. `warmup` is a number of steps or, below 1, their share of all.
     pub fn new(decay: Decay, warmup: f64, total_steps: u64) -> Result<Self> {
-        if !(warmup.is_finite() && warmup >= 0.0) {
-            bail!("warmup_steps must be a number of at least 0, not {warmup}");
-        }
+        check_not_negative("warmup_steps", warmup)?;
         let warmup_steps = (warmup * if warmup < 1.0 { total_steps as f64 } else { 1.0 }).ceil() as u64;
         let schedule = Self { decay, warmup_steps, total_steps };
         let ends = [0, warmup_steps, total_steps];

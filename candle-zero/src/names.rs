@@ -1,5 +1,7 @@
 //! What a tensor's dotted name says about it.
 
+use std::borrow::Borrow;
+
 /// Whether `pattern`'s parts stand one after another in `name`. The part `*` stands for any one.
 pub(crate) fn matches(pattern: &str, name: &str) -> bool {
     let pattern: Vec<&str> = pattern.split('.').collect();
@@ -39,7 +41,7 @@ pub(crate) fn is_expert(name: &str) -> bool {
 }
 
 /// The first few of `names`, for a message.
-pub(crate) fn sample_of(names: &[&str]) -> String {
+pub(crate) fn sample_of(names: &[impl Borrow<str>]) -> String {
     const SHOWN: usize = 4;
     match names.len().saturating_sub(SHOWN) {
         0 => names.join(", "),

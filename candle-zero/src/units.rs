@@ -8,7 +8,7 @@ use candle_zero_kernels::Target;
 
 use crate::blueprint::{Blueprint, FlatPlan, ROOT};
 use crate::flat::{Flat, Loader};
-use crate::gradients::{Grid, Reduction};
+use crate::gradients::{Grid, Reach, Reduction};
 use crate::loading::Declared;
 use crate::offload::Offload;
 use crate::optimizer::Update;
@@ -54,6 +54,10 @@ pub(crate) struct Backward {
 impl Backward {
     fn reduces(self, flat: &Flat) -> bool {
         !self.defers || flat.is_offloaded()
+    }
+
+    fn reach(self, flat: &Flat) -> Reach {
+        if self.is_last || flat.is_offloaded() { Reach::AllRanks } else { Reach::ShardGroup }
     }
 }
 
@@ -194,12 +198,12 @@ impl Units {
             return Ok(());
         }
         let Some(backward) = self.backward else { return Ok(()) };
-        self.reduce_where(backward.is_last, |flat| flat.unit == unit && backward.reduces(flat))
+        self.reduce_where(Some(backward), |flat| flat.unit == unit && backward.reduces(flat))
     }
 
     /// Reduces what a backward has left: the root unit, and units with a node that the loss does not depend on.
     pub fn reduce_leftovers(&mut self, backward: Backward) -> Result<()> {
-        self.reduce_where(backward.is_last, |flat| {
+        self.reduce_where(Some(backward), |flat| {
             backward.reduces(flat) && (flat.unit == ROOT || flat.gradients.has_local())
         })
     }
@@ -207,25 +211,25 @@ impl Units {
     /// Leaves each rank with its shard of every gradient.
     pub fn complete_gradients(&mut self) -> Result<()> {
         self.finish_reduction()?;
-        self.reduce_where(true, |flat| {
+        self.reduce_where(None, |flat| {
             flat.gradients.has_local() || flat.gradients.has_partial() || !flat.has_gradient()
         })?;
         self.finish_reduction()
     }
 
-    fn reduce_where(&mut self, is_last: bool, is_due: impl Fn(&Flat) -> bool) -> Result<()> {
+    fn reduce_where(&mut self, backward: Option<Backward>, is_due: impl Fn(&Flat) -> bool) -> Result<()> {
         (0..self.flats.len())
             .rev()
-            .try_for_each(|flat| if is_due(&self.flats[flat]) { self.reduce(flat, is_last) } else { Ok(()) })
+            .try_for_each(|flat| if is_due(&self.flats[flat]) { self.reduce(flat, backward) } else { Ok(()) })
     }
 
-    fn reduce(&mut self, index: usize, is_last: bool) -> Result<()> {
+    fn reduce(&mut self, index: usize, backward: Option<Backward>) -> Result<()> {
         if self.flats[index].is_trainable() {
             self.finish_reduction()?;
-            let is_final = is_last || self.flats[index].is_offloaded();
+            let reach = backward.map_or(Reach::Rest, |backward| backward.reach(&self.flats[index]));
             let Flat { gradients, layout, unit, .. } = &mut self.flats[index];
             self.reduction =
-                Some((index, gradients.reduce(&self.units[*unit].name, layout, self.stage, &self.grid, is_final)?));
+                Some((index, gradients.reduce(&self.units[*unit].name, layout, self.stage, &self.grid, reach)?));
             if self.grid.is_one_rank() {
                 self.finish_reduction()?;
             }

@@ -16,12 +16,10 @@ use manifest::{Manifest, TensorEntry};
 pub use saving::Saving;
 
 use crate::dropout::Stream;
-use crate::optimizer::StateArray;
+use crate::optimizer::{StateArray, WEIGHT};
 use crate::source::Pieces;
 use crate::{Engine, Group, Weights};
 
-/// The slot of the master weights.
-const WEIGHT: &str = "weight";
 /// Elements of the optimizer's state that are read at a time.
 const CHUNK: usize = 1 << 22;
 

@@ -115,7 +115,7 @@ impl Lora {
             bail!(
                 "the model has no place for the adapter's {}: check that it belongs to this model, and that its \
                  target_modules are linear layers other than lm_head",
-                names::sample_of(&unread.iter().map(String::as_str).collect::<Vec<_>>())
+                names::sample_of(&unread)
             );
         }
         let mut stored = params.iter().filter(|param| self.saves(&param.name) || is_matrix(&param.name));

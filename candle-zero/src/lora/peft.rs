@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
 use super::Lora;
+use crate::writer::failed;
 
 pub(crate) const WEIGHTS_STEM: &str = "adapter_model";
 /// What PEFT puts before a model's own tensor names.
@@ -107,8 +108,7 @@ impl Lora {
             "inference_mode": true,
         });
         let file = folder.join(Self::CONFIG);
-        std::fs::write(&file, format!("{config:#}\n"))
-            .map_err(|error| Error::Msg(format!("cannot write {}: {error}", file.display())))
+        std::fs::write(&file, format!("{config:#}\n")).map_err(|error| failed(&file, error))
     }
 }
 

@@ -90,7 +90,8 @@ impl OffloadedState {
     pub fn update(&mut self, offload: &Offload, mut work: Work, weights: &Arc<Shelf>, group: &Group) -> Result<()> {
         let Some(gradient) = self.gradient.clone() else { return Ok(()) };
         let shelves = Shelves { master: self.master.clone(), gradient, common: self.common.clone(), copy: None };
-        // The norm has waited for the gradient's deposit, and so for every earlier job.
+        // The norm has waited for the deposit only on the one rank that counts this shard in it.
+        self.gradient_squares()?;
         work.measure(group, || shelves.master.chunks().map(|(index, range)| shelves.read(index, range)))?;
         let has_totals = work.rounds() > 0;
         let shelves =

@@ -87,7 +87,7 @@ pub(super) fn check_pattern(setting: &str, pattern: &str, tensors: &[TensorInfo]
     }
 }
 
-pub(super) fn check_not_negative(name: &str, value: f64) -> Result<()> {
+pub(crate) fn check_not_negative(name: &str, value: f64) -> Result<()> {
     if !(value.is_finite() && value >= 0.0) {
         bail!("{name} must be a number of at least 0, not {value}");
     }

@@ -28,13 +28,13 @@ use std::fmt::Debug;
 pub use adafactor::Adafactor;
 pub use adam::{Adam, AdamW, AdamW8bit, Moments};
 use candle_core::{DType, Result, Shape, Tensor, bail};
-pub(crate) use config::check_positive;
 pub use config::{OptimizerConfig, ParamGroup};
+pub(crate) use config::{check_not_negative, check_positive};
 pub use lamb::Lamb;
 pub use momentum::{Lion, Sgd};
 pub use muon::{Muon, MuonScaling};
 pub(crate) use plan::StatePlan;
-pub(crate) use state::{Buffer, ShardState, StateArray};
+pub(crate) use state::{Buffer, ShardState, StateArray, WEIGHT};
 pub(crate) use work::{Window, Work};
 
 /// A rule that updates sharded tensors. The engine keeps its state, and shards, offloads and saves it.

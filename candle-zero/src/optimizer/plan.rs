@@ -11,7 +11,7 @@ use std::ops::Range;
 use candle_core::{DType, Result, bail};
 use candle_zero_kernels::BLOCK;
 
-use super::{Extent, Optimizer, Slot, TensorInfo};
+use super::{Extent, Optimizer, Slot, TensorInfo, WEIGHT};
 use crate::layout::Layout;
 
 /// Elements. Longer tensors are updated in parts, which bounds an optimizer's temporaries.
@@ -80,11 +80,11 @@ impl StatePlan {
         let mut common = Vec::new();
         for Member { slots, .. } in &members {
             for (index, slot) in slots.iter().enumerate() {
-                let is_taken = slot.name == "weight" || slots[..index].iter().any(|other| other.name == slot.name);
+                let is_taken = slot.name == WEIGHT || slots[..index].iter().any(|other| other.name == slot.name);
                 if is_taken || !matches!(slot.dtype, DType::F32 | DType::BF16 | DType::U8) {
                     bail!(
                         "the optimizer {} asks for {slot:?}, but a slot must be f32, bf16 or u8, and have a name of its \
-                         own other than \"weight\"",
+                         own other than {WEIGHT:?}",
                         optimizer.name()
                     );
                 }

@@ -8,6 +8,9 @@ use super::{Optimizer, Slot, StatePlan};
 use crate::layout::{Layout, Piece};
 use crate::offload::Shelf;
 
+/// The name of the master weights among a tensor's slots.
+pub(crate) const WEIGHT: &str = "weight";
+
 /// A flat array, wherever it lies.
 #[derive(Clone)]
 pub(crate) enum Buffer {

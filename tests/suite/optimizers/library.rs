@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Device, Result, Tensor, Var};
 use candle_zero::optimizer::*;
 use candle_zero::{Engine, Group, Stage, Step, Weights, ZeroConfig};
 use candle_zero_kernels::{Distribution, empty, fill_random};
@@ -93,12 +93,23 @@ impl Bare {
 }
 
 fn train(config: &ZeroConfig, ranks: usize, shapes: &Shapes, start: &Tensors, gradients: &[Tensors]) -> Tensors {
+    train_each(config, ranks, shapes, start, gradients).remove(0)
+}
+
+/// Each rank's weights.
+fn train_each(
+    config: &ZeroConfig,
+    ranks: usize,
+    shapes: &Shapes,
+    start: &Tensors,
+    gradients: &[Tensors],
+) -> Vec<Tensors> {
     let work = |group| {
         let mut bare = Bare::new(config, group, shapes, start)?;
         gradients.iter().try_for_each(|gradients| bare.step(gradients).map(drop))?;
         bare.zero.weights()
     };
-    Group::threads(ranks, work).unwrap().remove(0)
+    Group::threads(ranks, work).unwrap()
 }
 
 /// Bit for bit, unless the optimizer adds up floats in an order that depends on the cuts.
@@ -140,6 +151,42 @@ fn nor_do_parts_and_chunks() {
         (config.offload_optimizer, config.disk_folder) = (candle_zero::Placement::Disk, Some(disk.path().to_owned()));
         assert_same(&**algorithm, &train(&config, 2, LARGE, &start, &gradients), &in_memory, &start);
     }
+}
+
+/// Only one copy of a shard counts in the norm, so nothing else makes the others wait for their gradients.
+#[test]
+#[cfg(target_os = "linux")]
+fn every_replica_measures_its_whole_offloaded_gradient() {
+    let (lamb, disk): (Arc<dyn Optimizer>, _) = (Arc::new(Lamb::default()), crate::offload::disk());
+    let (start, gradients) = (random(ODD, 0), (1..=12).map(|seed| random(ODD, seed)).collect::<Vec<_>>());
+    let expected = train(&config(Stage::Replicated, &lamb), 1, ODD, &start, &gradients);
+    for (stage, shard_group_size) in [(Stage::Replicated, None), (Stage::Weights, Some(2))] {
+        let mut config = config(stage, &lamb);
+        config.shard_group_size = shard_group_size;
+        (config.offload_optimizer, config.disk_folder) = (candle_zero::Placement::Disk, Some(disk.path().to_owned()));
+        for weights in train_each(&config, 6, ODD, &start, &gradients) {
+            assert_same(&*lamb, &weights, &expected, &start);
+        }
+    }
+}
+
+#[test]
+fn a_rank_of_a_shard_group_may_go_without_gradients_in_a_later_micro_batch() {
+    let (sgd, start, gradients): (Arc<dyn Optimizer>, _, _) =
+        (Arc::new(Sgd::default()), random(ODD, 0), random(ODD, 1));
+    let mut config = config(Stage::Gradients, &sgd);
+    let expected = train(&config, 1, ODD, &start, std::slice::from_ref(&gradients));
+    config.shard_group_size = Some(2);
+    let work = |group: Group| {
+        let (is_idle, mut bare) = (group.rank() == 0, Bare::new(&config, group, ODD, &start)?);
+        bare.backward(&gradients)?;
+        match is_idle {
+            true => bare.zero.backward(Var::new(0f32, &Device::Cpu)?.as_tensor(), 0)?,
+            false => bare.backward(&gradients)?,
+        }
+        bare.zero.step().and_then(|_| bare.zero.weights())
+    };
+    Group::threads(4, work).unwrap().iter().for_each(|weights| assert_same(&*sgd, weights, &expected, &start));
 }
 
 #[test]
