@@ -31,5 +31,5 @@ pub fn run(flags: Flags) -> Result<(), Failure> {
     let export = Export::new(&flags.checkpoint, flags.model.as_deref(), flags.merge_adapter, &flags.output_dir)
         .map_err(Failure::BadInput)?;
     export.write(flags.dtype.map(Into::into)).map_err(Failure::WhileRunning)?;
-    print_result(format_args!("saved the model to {}", flags.output_dir.display())).map_err(Failure::WhileRunning)
+    print_result(format_args!("exported to {}", flags.output_dir.display())).map_err(Failure::WhileRunning)
 }

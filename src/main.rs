@@ -9,6 +9,7 @@ mod doctor;
 mod export;
 mod failure;
 mod flags;
+mod foreign_flags;
 mod generate;
 mod launch;
 mod lora_flags;
@@ -69,7 +70,10 @@ fn run() -> Result<(), Failure> {
     let program =
         Command::command().mut_subcommands(|command| config_file::with_flag(command).mut_args(with_underscores));
     let arguments = config_file::expand(&program, std::env::args_os().collect()).map_err(Failure::BadInput)?;
-    let matches = program.clone().get_matches_from(arguments);
+    let matches = match program.clone().try_get_matches_from(arguments) {
+        Ok(matches) => matches,
+        Err(error) => return Err(Failure::BadInput(foreign_flags::explain(&error).unwrap_or_else(|| error.exit()))),
+    };
     let given = matches.subcommand().map(|(_, matches)| config_file::given(matches)).unwrap_or_default();
     match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Command::Train(flags) => train::run(flags, &given),

@@ -30,3 +30,7 @@ pub use sample::Sample;
 pub use source::{Additions, ModelSource};
 pub use spec::{Implementation, ModelOptions, ModelSpec};
 pub use task::{BertTask, Task};
+
+#[cfg(all(doctest, feature = "stock"))]
+#[doc = include_str!("../docs/models.md")]
+struct StockModelsGuide;

@@ -195,7 +195,9 @@ fn check_patterns(params: &[Declared], config: &ZeroConfig) -> Result<()> {
         }
     }
     if config.tile_rows.is_some() && !params.iter().any(|param| matches!(param.home, Home::Tiles(_))) {
-        bail!("tile_rows cuts nothing: it needs a tuned decoder or T5 whose vocabulary has more rows than that");
+        bail!(
+            "tile_rows cuts nothing: it needs a tuned LLaMA-like model, GPT-2 or T5 whose vocabulary has more rows than that"
+        );
     }
     if config.trains && !params.iter().any(|param| param.trainable) {
         bail!("nothing is left to train: freeze names every tensor");

@@ -130,7 +130,7 @@ impl Engine {
         self.runtime.units()?.backward = None;
         collected?;
         self.runtime.units()?.reduce_leftovers(backward)?;
-        if self.progress.steps == 0 && self.tally.micro_batches == 0 && self.group().rank() == 0 {
+        if self.group().rank() == 0 {
             self.runtime.recompute.idle_setting(&self.runtime.config).inspect(|notice| tracing::warn!("{notice}"));
         }
         self.tally.micro_batches += 1;

@@ -15,6 +15,7 @@ pub(crate) struct Recompute {
     stash: Option<Arc<Stash>>,
     has_acted: AtomicBool,
     has_kept_attention: AtomicBool,
+    has_been_judged: AtomicBool,
 }
 
 enum Place {
@@ -39,6 +40,7 @@ impl Recompute {
             stash: offloads.then(|| Stash::new(config, device)),
             has_acted: false.into(),
             has_kept_attention: false.into(),
+            has_been_judged: false.into(),
         }
     }
 
@@ -59,8 +61,11 @@ impl Recompute {
         Ok(Kept { place, inputs: inputs.len(), _waiting: self.waiting.clone() })
     }
 
-    /// After the first backward: says which setting has done nothing, if one has.
+    /// After a backward: says which setting has done nothing, if one has, and only the first time.
     pub fn idle_setting(&self, config: &ZeroConfig) -> Option<&'static str> {
+        if self.has_been_judged.swap(true, Ordering::Relaxed) {
+            return None;
+        }
         if config.recompute && !self.has_acted.load(Ordering::Relaxed) {
             return Some("recompute has no effect: the model ran none of its blocks through `Unit::run`");
         }

@@ -144,3 +144,12 @@ fn an_output_folder_that_is_taken() {
     assert_refusal(&run(&mut train_command(&case, &data, &folder.join("config.json/out"), "")), &["cannot write"]);
     assert!(before == contents());
 }
+
+#[test]
+fn a_flag_of_the_trainer_is_answered_with_its_form_here() {
+    for (flag, advice) in [("--local_rank=0", "give --ranks"), ("--bf16 True", "--dtype bf16"), ("--stge 2", "--stage")]
+    {
+        let exit = run(&mut train_command(&case("llama"), "rows.jsonl".as_ref(), "unwritten".as_ref(), flag));
+        assert!(exit.code == Some(2) && exit.stderr.contains(advice), "{flag}: {}", exit.stderr);
+    }
+}

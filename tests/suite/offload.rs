@@ -54,7 +54,8 @@ fn at_every_stage_with_any_share_window_and_implementation() {
             check("t5_gated", &format!("{} {}", layout(stage, 3, accumulate, false), flags("nvme", "none", &disk)));
         }
     }
-    for more in ["--offload-share 0.5", "--prefetch 0", "--prefetch 2", "--implementation stock"] {
+    let stock = cfg!(feature = "stock").then_some("--implementation stock");
+    for more in ["--offload-share 0.5", "--prefetch 0", "--prefetch 2"].into_iter().chain(stock) {
         check("llama", &format!("{} {} {more}", layout(3, 2, true, true), flags("nvme", "nvme", &disk)));
     }
     check("qwen3_moe", &format!("{} {}", layout(3, 3, false, false), flags("nvme", "nvme", &disk)));
