@@ -75,6 +75,16 @@ fn a_matrix_in_tiles_may_be_tied_offloaded_frozen_and_resumed_whole() {
 }
 
 #[test]
+fn the_padding_row_gets_no_gradient_in_whichever_tile_it_lies() {
+    let mut config = read_json(case("llama").join("config.json"));
+    config["pad_token_id"] = json!(50);
+    let (model, data) = (case_with_config("llama", &config), Data::new(&[json!({ "input_ids": [10, 50, 90, 7] })]));
+    let gradients = first_gradients(model.path(), &data.path(), "--tile-rows 40").1;
+    let learns = |row| norm(&gradients["model.embed_tokens.weight"].get(row).unwrap()) > 0.0;
+    assert_eq!([10, 50, 90].map(learns), [true, false, true]);
+}
+
+#[test]
 fn tiles_of_rows_spare_a_rank_the_whole_vocabulary() {
     let (model, data) = (llama(1, 64, 65_536), rows(4, 4));
     let [whole, tiled] = ["", "--tile-rows 4096"].map(|tiles| {
