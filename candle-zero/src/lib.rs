@@ -21,6 +21,7 @@ mod blueprint;
 mod chain;
 mod checkpoint;
 mod config;
+mod convert;
 mod cuts;
 mod dropout;
 mod engine;

@@ -61,7 +61,6 @@ impl Shape {
         } else {
             ("hidden_act", Activation::Silu)
         };
-        let padding_id = keys.optional::<i64>("pad_token_id")?.or(is_gemma.then_some(0));
         Ok(Self {
             vocab_size,
             width,
@@ -75,7 +74,7 @@ impl Shape {
             eps: keys.or("rms_norm_eps", if family == "phi3" { 1e-5 } else { 1e-6 })?,
             tied: keys.or("tie_word_embeddings", is_gemma)?,
             // Old configurations have -1, which PyTorch counts from the end.
-            padding_id: padding_id.map(|id| id.rem_euclid(vocab_size as i64) as u32),
+            padding_id: keys.padding_id(vocab_size)?.or(is_gemma.then_some(0)),
             init_std: keys.or("initializer_range", 0.02)?,
         })
     }

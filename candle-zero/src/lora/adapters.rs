@@ -5,6 +5,7 @@ use candle_nn::Init;
 use candle_zero_kernels::{self as kernels, Dropout, Target};
 
 use super::MATRICES;
+use crate::convert::converted;
 use crate::loading::Home;
 use crate::{Param, dropout, source};
 
@@ -188,7 +189,6 @@ impl Adapters {
         let (product, scale) = (kernels::empty(shape, DType::F32, device)?, kernels::empty(1, DType::F32, device)?);
         write(&product)?;
         kernels::fill(&scale, self.scale)?;
-        let target = Target { tensor: kernels::empty(shape, like.dtype(), device)?, accumulate: false };
-        kernels::store(&product, Some(&scale), &target).map(|()| target.tensor)
+        converted(&product, Some(&scale), like.dtype())
     }
 }

@@ -33,6 +33,7 @@ pub(crate) use state::OffloadedState;
 pub(crate) use worker::Ticket;
 use worker::Worker;
 
+use crate::convert::converted;
 use crate::{Placement, ZeroConfig};
 
 /// One rank's means of offload.
@@ -119,7 +120,7 @@ impl Offload {
     pub fn deposit(&self, values: &Tensor, shelf: &Arc<Shelf>, accumulate: bool) -> Result<Ticket<f64>> {
         // Sums are worked out in f32.
         let dtype = if accumulate { DType::F32 } else { shelf.dtype() };
-        let values = if values.dtype() == dtype { values.clone() } else { converted(values, dtype)? };
+        let values = if values.dtype() == dtype { values.clone() } else { converted(values, None, dtype)? };
         let (transfer, shelf, mut last) = (self.transfer()?, shelf.clone(), self.last_deposit.lock());
         last.wait("waiting for a download")?;
         *last = self.storer.run("download", move || {
@@ -152,10 +153,4 @@ impl Offload {
             shelf.for_chunks(upload).map(drop)
         }))
     }
-}
-
-fn converted(values: &Tensor, dtype: DType) -> Result<Tensor> {
-    let tensor = kernels::empty(values.shape(), dtype, values.device())?;
-    kernels::store(values, None, &Target { tensor: tensor.clone(), accumulate: false })?;
-    Ok(tensor)
 }

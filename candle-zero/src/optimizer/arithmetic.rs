@@ -3,15 +3,11 @@
 use candle_core::{DType, Result, Tensor};
 use candle_zero_kernels::{self as kernels, Descent, Target};
 
-/// A new tensor with `values * factor`. The factor is one f32 on their device.
-pub(super) fn scaled_by(values: &Tensor, factor: &Tensor, dtype: DType) -> Result<Tensor> {
-    let tensor = kernels::empty(values.shape(), dtype, values.device())?;
-    kernels::store(values, Some(factor), &Target { tensor: tensor.clone(), accumulate: false })?;
-    Ok(tensor)
-}
+use crate::convert::converted;
 
+/// A new tensor with `values * factor`.
 pub(super) fn scaled(values: &Tensor, factor: f64, dtype: DType) -> Result<Tensor> {
-    scaled_by(values, &Tensor::new(&[factor as f32], values.device())?, dtype)
+    converted(values, Some(&Tensor::new(&[factor as f32], values.device())?), dtype)
 }
 
 /// `target = keep * target + factor * values`, in place.

@@ -3,10 +3,11 @@
 use candle_core::{Result, Tensor, bail};
 use candle_zero_kernels::{self as kernels, Descent};
 
-use super::arithmetic::{blend, scaled, scaled_by, squares};
+use super::arithmetic::{blend, scaled, squares};
 use super::config::{check_fraction, check_not_negative, check_pattern};
 use super::momentum::decoupled;
 use super::{Moments, Optimizer, Part, Slot, TensorInfo, Update};
+use crate::convert::converted;
 use crate::names;
 
 /// Of the Newton-Schulz polynomial, from the lowest power.
@@ -108,7 +109,7 @@ impl Optimizer for Muon {
     fn conclude(&self, step: &Update, tensor: &TensorInfo, _: usize, sum: Tensor, _: &[Tensor]) -> Result<Tensor> {
         let (dtype, (rows, columns)) = (step.compute_dtype, tensor.shape.dims2()?);
         let shrink = squares(&sum)?.sqrt()?.maximum(SMALLEST_NORM)?.recip()?;
-        let mut matrix = scaled_by(&sum.reshape((rows, columns))?, &shrink, dtype)?;
+        let mut matrix = converted(&sum.reshape((rows, columns))?, Some(&shrink), dtype)?;
         drop(sum);
         // From the side on which the Gram matrix is smaller.
         let product = |left: &Tensor, right: &Tensor, addend: Option<&Tensor>| match rows > columns {
