@@ -50,7 +50,7 @@ pub(super) struct Link {
     up: Arc<CudaStream>,
     down: Arc<CudaStream>,
     chunk_len: usize,
-    /// Pinned f32 chunks that are not in use. There are never more than lanes have been under way at once.
+    /// Pinned chunks, of the one type that is staged, that are not in use. There are never more than lanes have been under way at once.
     staging: Mutex<Vec<(Pin, Tensor)>>,
 }
 
@@ -101,11 +101,11 @@ impl Turn {
         }
     }
 
-    /// Gives `work` a passing copy on the host of `from`, a chunk in f32.
-    pub fn staged(&self, from: &Tensor, work: impl FnOnce(&Tensor) -> Result<()>) -> Result<()> {
+    /// Gives `work` a passing copy on the host of `from`, a chunk.
+    pub fn staged<T>(&self, from: &Tensor, work: impl FnOnce(&Tensor) -> Result<T>) -> Result<T> {
         let Link { staging, chunk_len, compute, .. } = &*self.link;
         let spare = staging.lock().pop();
-        let buffer = spare.map_or_else(|| pinned(*chunk_len, DType::F32, compute.context()), Ok)?;
+        let buffer = spare.map_or_else(|| pinned(*chunk_len, from.dtype(), compute.context()), Ok)?;
         let values = buffer.1.narrow(0, 0, from.elem_count())?;
         let result = self.copy(from, &values).and_then(|()| work(&values));
         staging.lock().push(buffer);

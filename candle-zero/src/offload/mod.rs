@@ -40,6 +40,9 @@ use crate::{Placement, ZeroConfig};
 pub(crate) struct Offload {
     device: Device,
     chunk_len: usize,
+    /// The type in which a gradient travels to a sum, which is in f32. The host's memory bus bounds the adding, so
+    /// what was computed in bf16 is rounded to that once more, as a step's only micro-batch is.
+    addend_dtype: DType,
     #[cfg(target_os = "linux")]
     disk: Option<Arc<disk::Disk>>,
     #[cfg(feature = "cuda")]
@@ -69,14 +72,13 @@ impl Transfer {
         kernels::store(from, None, &Target { tensor: to.clone(), accumulate: false })
     }
 
-    /// Adds `from`, on the device, to `to`, on the CPU.
-    fn add(&self, from: &Tensor, to: &Tensor) -> Result<()> {
-        let add = |values: &Tensor| kernels::store(values, None, &Target { tensor: to.clone(), accumulate: true });
+    /// Adds `from`, on the device, to `to`, on the CPU, and returns the sum of the result's squares.
+    fn add(&self, from: &Tensor, to: &Tensor) -> Result<f64> {
         #[cfg(feature = "cuda")]
         if let Some(turn) = &self.on_gpu {
-            return turn.staged(from, add);
+            return turn.staged(from, |staged| kernels::add_on_host(staged, to));
         }
-        add(from)
+        kernels::add_on_host(from, to)
     }
 }
 
@@ -85,6 +87,7 @@ impl Offload {
         Ok(Self {
             device: device.clone(),
             chunk_len: chunk_len(config),
+            addend_dtype: if config.dtype == DType::BF16 { DType::BF16 } else { DType::F32 },
             #[cfg(target_os = "linux")]
             disk: config.disk_folder.as_deref().filter(|_| config.uses_disk()).map(disk::Disk::open).transpose()?,
             #[cfg(feature = "cuda")]
@@ -118,8 +121,7 @@ impl Offload {
     ///
     /// It first waits for the deposit before it, which bounds the device memory that deposits hold.
     pub fn deposit(&self, values: &Tensor, shelf: &Arc<Shelf>, accumulate: bool) -> Result<Ticket<f64>> {
-        // Sums are worked out in f32.
-        let dtype = if accumulate { DType::F32 } else { shelf.dtype() };
+        let dtype = if accumulate { self.addend_dtype } else { shelf.dtype() };
         let values = if values.dtype() == dtype { values.clone() } else { converted(values, None, dtype)? };
         let (transfer, shelf, mut last) = (self.transfer()?, shelf.clone(), self.last_deposit.lock());
         last.wait("waiting for a download")?;
@@ -127,15 +129,16 @@ impl Offload {
             let squares = shelf.for_chunks(|index, range| {
                 let part = values.narrow(0, range.start, range.len())?;
                 let chunk = if accumulate { shelf.read(index)? } else { shelf.blank(index)? };
-                if accumulate {
+                let squares = if accumulate {
                     transfer.add(&part, &chunk)?
                 } else {
-                    transfer.copy(&part, &chunk)?
+                    transfer.copy(&part, &chunk)?;
+                    let squares = Tensor::zeros(1, DType::F64, &Device::Cpu)?;
+                    kernels::add_squares(&chunk, &squares)?;
+                    squares.to_vec1::<f64>()?[0]
                 };
-                let squares = Tensor::zeros(1, DType::F64, &Device::Cpu)?;
-                kernels::add_squares(&chunk, &squares)?;
                 shelf.write(index, &chunk)?;
-                Ok(squares.to_vec1::<f64>()?[0])
+                Ok(squares)
             })?;
             Ok(squares.iter().sum())
         });

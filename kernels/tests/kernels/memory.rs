@@ -1,5 +1,5 @@
 use candle_core::{DType, Device, Result, Tensor};
-use candle_zero_kernels::{Target, add_squares, empty, fill, host, store};
+use candle_zero_kernels::{Target, add_on_host, add_squares, empty, fill, host, store};
 
 use crate::support::*;
 
@@ -101,6 +101,19 @@ fn squares_add_to_one_element_of_the_total() -> Result<()> {
             assert!((got[1] - expected).abs() < 1e-7 * expected, "{backend:?}, {count}: {got:?} for {expected}");
             assert_eq!((got[0], got[2]), (1.0, got[1]));
         }
+    }
+    Ok(())
+}
+
+#[test]
+fn the_host_adds_in_f32_and_squares_the_sum() -> Result<()> {
+    let [narrow, wide] = &storages()?[0];
+    for (from, (count, offset)) in [narrow, wide].into_iter().flat_map(|from| FLAT_CASES.map(|case| (from, case))) {
+        let (addend, sum) = (from.place_at(&random(count, 1)?, offset)?, Output::new(wide, count, offset, true)?);
+        let got = add_on_host(&addend, &sum.target.tensor)?;
+        sum.assert_got(&format!("{from:?}, {count}"), &on_host(&addend)?, 0.0)?;
+        let expected: f64 = values(&sum.target.tensor)?.iter().map(|&x| f64::from(x).powi(2)).sum();
+        assert!((got - expected).abs() <= 1e-12 * expected, "{from:?}, {count}: {got} for {expected}");
     }
     Ok(())
 }
