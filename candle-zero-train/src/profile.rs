@@ -24,9 +24,10 @@ impl Profile {
         self.of(Kind::Phase).filter(|span| span.name == phase).map(seconds).sum()
     }
 
-    /// The share of the step that the device spent in candle-zero's kernels, as opposed to idle or in candle's.
+    /// The share of the step that the device spent in candle-zero's kernels, and not waiting, idle or in candle's.
     pub fn computing_share(&self) -> f64 {
-        self.ops().iter().map(|op| op.2).sum::<f64>() / self.step_seconds()
+        let waiting: f64 = self.of(Kind::Wait).map(seconds).sum();
+        (self.ops().iter().map(|op| op.2).sum::<f64>() - waiting) / self.step_seconds()
     }
 
     fn step_seconds(&self) -> f64 {
@@ -37,10 +38,10 @@ impl Profile {
         self.spans.iter().filter(move |span| span.kind == kind)
     }
 
-    /// Each op's calls and seconds, without those of the ops inside it, the longest first.
+    /// Each op's and wait's calls and seconds, without those of the ops inside it, the longest first.
     fn ops(&self) -> Vec<(&str, usize, f64)> {
         let (mut totals, mut open) = (Vec::<(&str, usize, f64)>::new(), Vec::<(usize, f64)>::new());
-        for span in self.of(Kind::Op) {
+        for span in self.spans.iter().filter(|span| matches!(span.kind, Kind::Op | Kind::Wait)) {
             open.retain(|&(_, end)| end > span.seconds.start);
             if let Some(&(outer, _)) = open.last() {
                 totals[outer].2 -= seconds(span);

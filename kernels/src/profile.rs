@@ -12,7 +12,7 @@ use {
     candle_core::cuda::cudarc::driver::{CudaEvent, CudaStream, sys::CUevent_flags},
 };
 
-/// What a span's time is spent on. The first three nest in this order and share a lane.
+/// What a span's time is spent on. Phases, units and ops nest in this order, and share a lane with the waits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Kind {
@@ -20,8 +20,10 @@ pub enum Kind {
     Phase,
     /// One unit's forward or backward.
     Unit,
-    /// A kernel, or a wait for a collective.
+    /// A kernel.
     Op,
+    /// In place of a kernel, a wait for a collective, a copy or the host's update.
+    Wait,
     /// A collective, from its start to its end.
     Collective,
     /// A copy between the device and the host or the disk, or the host's update.

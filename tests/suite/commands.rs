@@ -1,5 +1,7 @@
 //! What the commands print.
 
+use candle_zero_kernels::profile::{self, Kind};
+use candle_zero_train::Profile;
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -124,6 +126,25 @@ fn each_stage_sends_what_its_formula_says() {
             assert_close(sent, 4.0 * elements * f64::from(ranks - 1) / f64::from(ranks), 1e-3, &flags);
         }
     }
+}
+
+#[test]
+fn waiting_does_not_count_as_computing() {
+    let step = || {
+        let _phase = profile::span(Kind::Phase, "forward");
+        drop(profile::span(Kind::Op, "matmul"));
+        let _wait = profile::span(Kind::Wait, "waiting for an upload");
+        std::thread::sleep(std::time::Duration::from_millis(1));
+        Ok(())
+    };
+    let ((), spans) = Profile::record(&candle_core::Device::Cpu, step).unwrap();
+    let table = spans.to_string();
+    let percent = |row: &str| -> f64 {
+        let line = table.lines().find(|line| line.contains(row)).unwrap();
+        line.split_whitespace().find_map(|word| word.strip_suffix('%')).unwrap().parse().unwrap()
+    };
+    assert!((100.0 * spans.computing_share() - percent("matmul")).abs() < 0.06, "{table}");
+    assert!(percent("waiting for an upload") > 0.0, "{table}");
 }
 
 #[test]

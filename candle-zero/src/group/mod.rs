@@ -271,7 +271,7 @@ impl Group {
         let span = self.device.is_cpu().then(|| profile::span(Kind::Collective, call.name()));
         let pending = peers.start(call, operation, input, output)?;
         Ok(Pending(Box::new(move || {
-            let _spans = (profile::span(Kind::Op, "waiting for collectives"), span);
+            let _spans = (profile::span(Kind::Wait, "waiting for collectives"), span);
             pending.wait()?;
             std::thread::sleep(slowed_until.map_or_else(Default::default, |until| until - Instant::now()));
             Ok(())

@@ -28,7 +28,7 @@ impl<T: Clone> Ticket<T> {
 
     /// `purpose` names the wait in a profile.
     pub fn wait(&self, purpose: &str) -> Result<T> {
-        let _span = profile::span(Kind::Op, purpose);
+        let _span = profile::span(Kind::Wait, purpose);
         let outcome = self.0.wait();
         if profile::is_recording() && outcome.drawn.set(()).is_ok() {
             profile::add_from_host(Kind::Copy, outcome.name, outcome.ran.clone());
