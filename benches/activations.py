@@ -14,8 +14,8 @@ from pathlib import Path
 WORKLOADS = Path(__file__).with_name("peers") / "workloads.json"
 
 
-def settings(layers: int, on_gpu: bool, ranks: int) -> list[str]:
-    tiles = f"--tile-tokens {8192 if on_gpu else 256}"
+def settings(layers: int, tokens: int, on_gpu: bool, ranks: int) -> list[str]:
+    tiles = f"--tile-tokens {min(tokens // 4, 8192 if on_gpu else 256)}"
     offload = "--offload-activations" if on_gpu else "--offload-activations nvme"
     each = ["", tiles, f"--recompute-layers {layers // 2}", "--keep-attention", "--gradient-checkpointing", offload]
     partitioned = ["--partition-activations", "--partition-activations --gradient-checkpointing"]
@@ -52,7 +52,7 @@ def main() -> None:
     print("| Setting | Peak, GiB | Planned | Step, s |\n| --- | --- | --- | --- |")
     # In the working folder, since the system's folder for temporary files may be in memory.
     with tempfile.TemporaryDirectory(dir=".") as disk:
-        for setting in settings(layers, on_gpu, args.ranks):
+        for setting in settings(layers, work["rows"] * work["seq"], on_gpu, args.ranks):
             folder = ["--nvme-path", disk] if "nvme" in setting else []
             command = [*bench, "--ranks", str(args.ranks), *setting.split(), *folder, *more]
             run, name = subprocess.run(command, capture_output=True, text=True), setting or "none"

@@ -82,8 +82,6 @@ def print_table(results: dict[str, Result]) -> None:
             print(f"| `{workload}` | {program} | {speed} | {memory} | {r['first_step_after_s']:.1f} |")
     for workload, programs in results.items():
         ours = programs["candle-zero"]
-        phases = ", ".join(f"{phase} {ours[phase + '_s']:.3f} s" for phase in ("forward", "backward", "update"))
-        print(f"{workload}: {phases}")
         if mixed := ours.get("mixed_tokens_per_s"):
             share = mixed / ours["tokens_per_s"]
             print(f"{workload}: train on mixed lengths, {mixed:,.0f} tokens/s, {share:.0%} of bench")

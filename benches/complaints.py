@@ -8,6 +8,7 @@ Each case needs one 80 GB GPU, which two ranks share, and prints a table. Times 
 import argparse
 import bisect
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,8 @@ WORKLOADS = [HERE / "complaints.json", HERE / "peers" / "workloads.json"]
 GIB = 1 << 30
 # The share of the memory that the planner keeps free when it chooses.
 MARGIN = 1.05
+# Ranks that share a GPU talk by socket. These double its speed.
+SOCKETS = {"NCCL_SOCKET_NTHREADS": "4", "NCCL_NSOCKS_PERTHREAD": "1", "NCCL_BUFFSIZE": str(32 << 20)}
 TOY_SIZES = {
     "num_hidden_layers": 2, "n_layer": 2, "num_layers": 2, "num_decoder_layers": 2, "vocab_size": 128,
     "hidden_size": 96, "n_embd": 96, "d_model": 32, "intermediate_size": 128, "d_ff": 128, "num_heads": 2, "d_kv": 16,
@@ -49,15 +52,15 @@ class Runner:
 
     def call(self, *arguments: str | Path, flags: str) -> Json:
         command = [self.binary, *map(str, arguments), "--device", "cpu" if self.toy else "cuda", *flags.split()]
-        run = subprocess.run(command, capture_output=True, text=True)
+        run = subprocess.run(command, capture_output=True, text=True, env=SOCKETS | os.environ)
         if run.returncode:
             sys.exit(f"{' '.join(command)} ended with code {run.returncode}:\n{run.stderr}")
         return json.loads(run.stdout.splitlines()[-1])
 
-    def bench(self, work: Json, flags: str) -> Json:
+    def bench(self, work: Json, flags: str, warmup: int = 1, steps: int = 2) -> Json:
         file = self.scratch / "workload.json"
         file.write_text(json.dumps({"case": work}))
-        result = self.call("bench", file, "case", flags=f"--steps 3 {flags}")
+        result = self.call("bench", file, "case", flags=f"--warmup {warmup} --steps {steps} {flags}")
         return result | {"peak_gib": result["host_peak_gib" if self.toy else "gpu_peak_gib"]}
 
     def plan(self, work: Json, flags: str) -> Json:
@@ -94,8 +97,8 @@ def bert(runner: Runner) -> None:
         width = widths[max(bisect.bisect_left(widths, True, key=is_too_wide) - 1, 0)]
         plan = runner.plan(of_width(width), flags)
         # At a toy's size the allocator's slack is past the margin.
-        limited = f"{flags} --memory-limit {1 if runner.toy else rank_gib}GiB --warmup 1 --steps 1"
-        measured = "not run" if runner.plan_only else runner.bench(of_width(width), limited)["peak_gib"]
+        limited = f"{flags} --memory-limit {1 if runner.toy else rank_gib}GiB"
+        measured = "not run" if runner.plan_only else runner.bench(of_width(width), limited, 0, 1)["peak_gib"]
         print_row(f"`{setting}`", width, plan["parameters"] / 1e9, plan["peak_bytes"] / GIB, measured)
 
 
@@ -106,7 +109,7 @@ def rwkv(runner: Runner) -> None:
     offloaded = [f"--stage 2 {runner.offload('optimizer')}", f"--stage 3 {runner.offload('optimizer', 'param')}"]
     for setting in ["--stage 2", "--stage 3", *offloaded]:
         work = runner.workload("rwkv")
-        shared = runner.bench(work, f"--ranks 2 --memory-limit 23GiB {setting}")
+        shared = runner.bench(work, f"--ranks 2 --memory-limit 23GiB {setting}", warmup=0)
         seconds.append(runner.bench(work | {"accumulate": 2 * work["accumulate"]}, f"--ranks 1 {setting}")["step_s"])
         print_row(f"`{setting}`", f"{shared['loss']:.5f}", shared["peak_gib"], seconds[-1], seconds[-1] / seconds[0])
 
@@ -128,13 +131,16 @@ def t5(runner: Runner) -> None:
     print_row("`t5-11b`", int(result["tokens_per_s"]), result["peak_gib"], result["host_peak_gib"])
     print(flush=True)
     toy = ["--device", "cpu", "--set", json.dumps(runner.workload("t5-3b", recompute=False))] if runner.toy else []
-    subprocess.run([sys.executable, HERE / "activations.py", "t5-3b", "--binary", runner.binary, *toy], check=True)
+    # With one micro-batch, recompute alone brings the peak down to that of the state as the backward ends.
+    flags = ["--binary", runner.binary, "--gradient-accumulation-steps", "2", "--warmup", "1", "--steps", "2", *toy]
+    subprocess.run([sys.executable, HERE / "activations.py", "t5-3b", *flags], check=True)
 
 
 def idle(runner: Runner) -> None:
     """The share of a profiled step that the GPU spends in kernels, with one long row a micro-batch."""
     print_header("Step, s", "Tokens/s", "Computing")
-    result = runner.bench(runner.workload("llama-3b-offload", rows=1, seq=16384, accumulate=8), "--ranks 1")
+    work = runner.workload("llama-3b-offload", rows=1, seq=16384, accumulate=8)
+    result = runner.bench(work, f"--ranks 1 --profile {runner.scratch.name}/trace.json", steps=1)
     print_row(result["step_s"], int(result["tokens_per_s"]), f"{result['computing_share']:.1%}")
 
 

@@ -121,8 +121,8 @@ impl<'a> Bench<'a> {
         flags.step.apply(&mut run, &flags.compute, launch, given)?;
         run.zero.recompute |= workload.recompute && !given.contains(&"gradient_checkpointing");
         run.adapt()?;
-        // The timed steps, perhaps twice, and one that is profiled.
-        let steps = usize::from(flags.warmup) + flags.steps * (1 + usize::from(flags.slow_collectives.is_some())) + 1;
+        let timed = flags.steps * (1 + usize::from(flags.slow_collectives.is_some()));
+        let steps = usize::from(flags.warmup) + timed + usize::from(flags.step.profile.is_some());
         run.zero.schedule = LrSchedule::new(run.decay, run.warmup_steps, steps as u64)?;
         let rows = run.global_batch();
         if rows.saturating_mul(workload.tokens_a_row()) > MAX_TOKENS {
@@ -219,7 +219,9 @@ impl<'a> Bench<'a> {
             median_of(flags.steps, &mut step).map(|(seconds, _)| seconds)
         });
         let slowed_step_s = slowed.transpose()?;
-        let (_, profile) = Profile::record(group.device(), step)?;
+        let profile = flags.step.profile.as_ref().map(|_| Profile::record(group.device(), step));
+        let profile = profile.transpose()?.map(|(_, profile)| profile);
+        let phase_seconds = |phase| profile.as_ref().map(|profile| profile.phase_seconds(phase));
 
         let tokens = rows * self.workload.tokens_a_row();
         let largest_gib = |bytes: Option<u64>| bytes.map(|own| group.max(gib(own))).transpose();
@@ -236,10 +238,10 @@ impl<'a> Bench<'a> {
             "gpu_growth_gib": largest_gib(peak.zip(warm_peak).map(|(peak, warm)| peak - warm))?,
             "host_peak_gib": largest_gib(host_peak_bytes())?,
             "first_step_after_s": first_step_after,
-            "forward_s": profile.phase_seconds("forward"),
-            "backward_s": profile.phase_seconds("backward"),
-            "update_s": profile.phase_seconds("update"),
-            "computing_share": profile.computing_share(),
+            "forward_s": phase_seconds("forward"),
+            "backward_s": phase_seconds("backward"),
+            "update_s": phase_seconds("update"),
+            "computing_share": profile.as_ref().map(Profile::computing_share),
             "bytes_sent": bytes_sent,
             "slowed_step_s": slowed_step_s,
         });
@@ -249,7 +251,7 @@ impl<'a> Bench<'a> {
         if group.rank() > 0 {
             return Ok(());
         }
-        if let Some(path) = &flags.step.profile {
+        if let Some((path, profile)) = flags.step.profile.as_ref().zip(profile) {
             profile.write_trace(path)?;
             print_result(profile)?;
         }
