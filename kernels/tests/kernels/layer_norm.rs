@@ -7,8 +7,9 @@ const EPS: f32 = 1e-2;
 
 #[test]
 fn matches_its_twin() -> Result<()> {
-    // Among these: rows that take a CUDA block several rounds, aligned or not, and more rows than strips.
-    let cases = [(1, 3, 0), (7, 57, 3), (5, 64, 1), (130, 576, 8), (3, 1501, 0), (3, 4104, 0), (9001, 16, 0)];
+    // Among these: rows that take a CUDA block several rounds, aligned or not, and more rows than strips. None is
+    // narrower: the mean and the variance take two of a row's directions, and the rest of its gradient is then rounding.
+    let cases = [(1, 7, 0), (7, 57, 3), (5, 64, 1), (130, 576, 8), (3, 1501, 0), (3, 4104, 0), (9001, 16, 0)];
     for backend in backends()? {
         for (tokens, width, offset) in cases {
             let place = |seed| backend.place_at(&(random((tokens, width), seed)? + 0.5)?, offset);

@@ -10,9 +10,10 @@ use tempfile::TempDir;
 use crate::reference::{RECIPE, assert_follows};
 use crate::support::*;
 
-/// Notes the rank's process id, keeps its standard error apart, and adds the flags in `FLAGS_OF_<rank>`.
-const WRAPPER: &str = r#"rank=${RANK:-$OMPI_COMM_WORLD_RANK}; echo $$ > "$0/$rank.pid"
-exec "$@" $(printenv FLAGS_OF_$rank) 2> "$0/$rank.err""#;
+/// Notes the rank's process id, keeps its standard error apart, and adds the flags in `FLAGS_OF_<rank>`. It is run from
+/// a file, because `torchrun` turns `$$` in an argument into `$`.
+const WRAPPER: &str = r#"rank=${RANK:-$OMPI_COMM_WORLD_RANK}; echo $$ > "$0.$rank.pid"
+exec "$@" $(printenv FLAGS_OF_$rank) 2> "$0.$rank.err""#;
 
 /// Trains under `launcher`, to its end.
 #[track_caller]
@@ -51,7 +52,9 @@ impl Job {
     pub fn start(mut launcher: Command, ranks: usize, flags: &str) -> Self {
         let [output, notes] = [(); 2].map(|()| TempDir::new().unwrap());
         let train = super::llama(&output, &flags.replace("OUTPUT", output.path().to_str().unwrap()));
-        launcher.args(["sh", "-c", WRAPPER]).arg(notes.path()).arg(train.get_program()).args(train.get_args());
+        let wrapper = notes.path().join("rank");
+        fs::write(&wrapper, WRAPPER).unwrap();
+        launcher.arg("sh").arg(wrapper).arg(train.get_program()).args(train.get_args());
         let launcher = launcher.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
         Self { launcher, output, notes, ranks }
     }
@@ -67,7 +70,7 @@ impl Job {
     }
 
     fn note(&self, rank: usize, kind: &str) -> String {
-        fs::read_to_string(self.notes.path().join(format!("{rank}.{kind}"))).unwrap_or_default()
+        fs::read_to_string(self.notes.path().join(format!("rank.{rank}.{kind}"))).unwrap_or_default()
     }
 
     pub fn errors(&self, rank: usize) -> String {
