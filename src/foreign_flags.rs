@@ -3,8 +3,9 @@
 
 use clap::error::{ContextKind, ErrorKind};
 
-const ADVICE: [(&[&str], &str); 7] = [
-    (&["bf16", "fp16"], "give --dtype bf16"),
+const ADVICE: [(&[&str], &str); 8] = [
+    (&["bf16"], "give --dtype bf16"),
+    (&["fp16"], "give --dtype f16"),
     (&["local_rank", "num_gpus"], "give --ranks, or start the command with torchrun, mpirun or srun"),
     (&["save_strategy"], "give --save-steps"),
     (&["eval_strategy", "evaluation_strategy"], "give --eval-steps"),

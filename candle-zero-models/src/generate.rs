@@ -1,6 +1,6 @@
 //! Greedy generation.
 
-use candle_core::{DType, Result};
+use candle_core::{DType, Result, bail};
 use candle_zero::Engine;
 
 use crate::Model;
@@ -24,8 +24,11 @@ impl Model {
             let (mut answer, mut next_input) = (Vec::new(), prompt.to_vec());
             let mut is_open = max_new_tokens > 0;
             while engine.group().max(is_open.into())? > 0.0 {
-                let logits = decoder.next_logits(&next_input)?;
-                let token = logits.to_dtype(DType::F32)?.argmax(0)?.to_scalar::<u32>()?;
+                let logits = decoder.next_logits(&next_input)?.to_dtype(DType::F32)?;
+                if engine.dtype() == DType::F16 && !logits.sum_all()?.to_scalar::<f32>()?.is_finite() {
+                    bail!("the logits are not finite in f16. Activations may pass 65504, as T5's often do: use bf16");
+                }
+                let token = logits.argmax(0)?.to_scalar::<u32>()?;
                 is_open &= !stop_tokens.contains(&token);
                 answer.extend(is_open.then_some(token));
                 is_open &= answer.len() < max_new_tokens;

@@ -13,7 +13,7 @@ pub use crate::varlen_attention::{flash_attn_varlen_cpu, flash_attn_varlen_unfus
 /// may have fewer heads than the queries.
 ///
 /// With `causal`, the last query sits at the last key, and a `window` lets each query see only that many keys, its own
-/// included. The kernels compute in f32, and in bf16 on CUDA: other types go through f32.
+/// included. The kernels compute in f32, and in bf16 or f16 on CUDA: other types go through f32.
 pub fn fused(q: &Tensor, k: &Tensor, v: &Tensor, scale: f32, causal: bool, window: Option<usize>) -> Result<Tensor> {
     if !fits_kernels(q) && q.dtype() != DType::F32 {
         let [wide_q, k, v] = [q, k, v].map(|part| part.to_dtype(DType::F32));

@@ -12,7 +12,7 @@ pub(crate) fn any_tracked(tensors: &[&Tensor]) -> bool {
 pub(crate) fn fits_kernels(tensor: &Tensor) -> bool {
     match tensor.dtype() {
         DType::F32 => !tensor.device().is_metal(),
-        DType::BF16 => tensor.device().is_cuda(),
+        DType::BF16 | DType::F16 => tensor.device().is_cuda(),
         _ => false,
     }
 }

@@ -13,6 +13,9 @@ use crate::{Evaluation, Metrics, Trainer, evaluate};
 /// The first two steps load kernels and fill the memory pool.
 const PROFILED_STEP: u64 = 3;
 
+const OUTGROWS_F16: &str = "its loss is not finite in f16, which no loss scale can mend. Activations may pass 65504, as \
+                            T5's often do: use --dtype bf16";
+
 /// How a run ended.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -80,13 +83,17 @@ impl<'a> Run<'a> {
         for number in self.resumed_steps + 1..=total {
             let (step, mut metrics) = self.trainer.step(&mut self.engine, &self.model, number, number == profiled)?;
             self.checkpoints.finish_if_written()?;
+            // One bad gradient at the end leaves good weights; a loss that is not finite does not.
+            let is_broken = step.loss.is_some_and(|loss| !loss.is_finite());
+            let outgrows_f16 = is_broken && self.engine.dtype() == DType::F16;
+            if outgrows_f16 && number == 1 {
+                bail!("the first step failed: {OUTGROWS_F16}");
+            }
             if self.output.is_some() {
-                report_if_skipped(&step);
+                report_if_skipped(&step, outgrows_f16);
             }
             skipped = if step.updated { 0 } else { skipped + u64::from(step.targets > 0) };
             let is_last = number == total;
-            // One bad gradient at the end leaves good weights; a loss that is not finite does not.
-            let is_broken = step.loss.is_some_and(|loss| !loss.is_finite());
             let has_diverged = is_last && (is_broken || skipped == number);
             if is_last {
                 self.checkpoints.finish()?;
@@ -155,9 +162,13 @@ impl<'a> Run<'a> {
     }
 }
 
-fn report_if_skipped(step: &Step) {
-    if !step.updated {
-        let reason = if step.targets == 0 { "its rows have nothing to learn" } else { "its gradient is not finite" };
-        tracing::warn!("step {} made no update: {reason}", step.number);
-    }
+fn report_if_skipped(step: &Step, outgrows_f16: bool) {
+    let reason = match step.loss_scale {
+        _ if step.updated => return,
+        _ if step.targets == 0 => "its rows have nothing to learn",
+        _ if outgrows_f16 => OUTGROWS_F16,
+        Some(scale) => &format!("its gradient is not finite at a loss scale of {scale}"),
+        None => "its gradient is not finite",
+    };
+    tracing::warn!("step {} made no update: {reason}", step.number);
 }

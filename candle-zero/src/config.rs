@@ -50,7 +50,7 @@ pub struct ZeroConfig {
     /// Hybrid sharding: so many consecutive ranks share one copy of what is sharded, and each such group has its own.
     /// By default all ranks are one group.
     pub shard_group_size: Option<usize>,
-    /// The type of weights and activations: f32, or bf16 on CUDA. Master weights and moments are always f32.
+    /// The type of weights and activations: f32, or on CUDA bf16 or f16. Master weights and moments are always f32.
     pub dtype: DType,
     /// How many units ahead of the running one are being gathered at stage 3.
     pub prefetch: usize,
@@ -82,7 +82,7 @@ pub struct ZeroConfig {
     pub max_grad_norm: Option<f64>,
     /// The optimizer.
     pub optimizer: OptimizerConfig,
-    /// Multiplies the loss before the backward. Only f16 needs it.
+    /// Multiplies the loss before the backward. Set it for f16, whose small gradients would vanish.
     pub loss_scaling: Option<LossScaling>,
     /// How the rate changes with the step.
     pub schedule: LrSchedule,
@@ -152,12 +152,10 @@ impl ZeroConfig {
     }
 
     /// Gradients are summed in f32. Where nothing is, over ranks, micro-batches or tiles, they stay in the compute type.
+    /// But not in f16: a sum over many tokens would overflow there, and the layout would decide which steps are skipped.
     pub(crate) fn gradient_dtype(&self, ranks: usize, is_only_micro_batch: bool) -> DType {
-        if ranks == 1 && is_only_micro_batch && self.tile_tokens.or(self.tile_rows).is_none() {
-            self.dtype
-        } else {
-            DType::F32
-        }
+        let is_whole = ranks == 1 && is_only_micro_batch && self.tile_tokens.or(self.tile_rows).is_none();
+        if is_whole && self.dtype != DType::F16 { self.dtype } else { DType::F32 }
     }
 
     /// Drops, with a notice each, the settings that cannot act on the CPU, and fails if the rest cannot run on `ranks`
@@ -166,7 +164,7 @@ impl ZeroConfig {
         self.check()?;
         let mut notices = Vec::new();
         if on_cpu && std::mem::replace(&mut self.dtype, DType::F32) != DType::F32 {
-            notices.push("the CPU computes in f32: it has no fast bf16 matrix product");
+            notices.push("the CPU computes in f32: it has no fast 16-bit matrix product");
         }
         let places = [&mut self.offload_optimizer, &mut self.offload_weights];
         if places.into_iter().filter(|place| on_cpu && **place == Placement::Host).map(std::mem::take).count() > 0 {
@@ -234,8 +232,8 @@ impl ZeroConfig {
         self.optimizer.check()?;
         self.max_grad_norm.map_or(Ok(()), |norm| optimizer::check_positive("max_grad_norm", norm))?;
         self.loss_scaling.as_ref().map_or(Ok(()), LossScaling::check)?;
-        if !matches!(self.dtype, DType::F32 | DType::BF16) {
-            bail!("training in {} is not supported: use bf16 or f32", self.dtype.as_str());
+        if !matches!(self.dtype, DType::F32 | DType::BF16 | DType::F16) {
+            bail!("training in {} is not supported: use bf16, f16 or f32", self.dtype.as_str());
         }
         Ok(())
     }

@@ -36,7 +36,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// An engine with no model yet. On the CPU, bf16 is replaced by f32, with a notice.
+    /// An engine with no model yet. On the CPU, bf16 and f16 are replaced by f32, with a notice.
     pub fn new(mut config: ZeroConfig, group: Group) -> Result<Self> {
         let notices = config.adapt(group.device().is_cpu(), group.size())?;
         notices.iter().filter(|_| group.rank() == 0).for_each(|notice| tracing::warn!("{notice}"));
@@ -126,7 +126,7 @@ impl Engine {
         };
         self.runtime.units()?.backward = Some(backward);
         // A rank without targets still goes through every unit, since the others need it in the collectives.
-        let collected = self.propagate(loss_sum, if targets > 0 { self.loss_scale() as f32 } else { 0.0 });
+        let collected = self.propagate(loss_sum, if targets > 0 { self.loss_factor() as f32 } else { 0.0 });
         self.runtime.units()?.backward = None;
         collected?;
         self.runtime.units()?.reduce_leftovers(backward)?;
@@ -161,7 +161,7 @@ impl Engine {
     /// Between a backward and the step: the unclipped gradient of the mean loss, in the form of [`weights`](Self::weights).
     pub fn gradients(&self) -> Result<HashMap<String, Tensor>> {
         self.runtime.units()?.complete_gradients()?;
-        let divisor = self.group().sum(&[self.tally.targets as f64])?[0].max(1.0) * self.loss_scale();
+        let divisor = self.group().sum(&[self.tally.targets as f64])?[0].max(1.0) * self.loss_factor();
         let sums = export::to_memory(&self.runtime, Content::Gradients)?;
         sums.into_iter().map(|(name, sum)| Ok((name, (sum / divisor)?))).collect()
     }

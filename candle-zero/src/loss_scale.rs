@@ -8,7 +8,12 @@ const MAX_SKIPPED_STEPS: u32 = 20;
 /// 2⁶⁴. The update divides by the scale in f32, which far beyond this would lose digits.
 const MAX_SCALE: f64 = (1u128 << 64) as f64;
 
-/// The loss is multiplied by a scale before the backward, and the gradient divided by it before clipping.
+/// A scale multiplies the summed loss over this. PyTorch's multiplies a mean, so its usual values would overflow on a
+/// sum. The true count of targets is not known before a step's last backward, and a micro-batch's depends on the layout.
+const NOMINAL_TARGETS: f64 = 4096.0;
+
+/// The loss is multiplied by a scale before the backward, and the gradient divided by it before clipping. The scale
+/// applies to the summed loss over 4096, so it means what it does in PyTorch for a batch of that many targets.
 ///
 /// The scale halves when the gradient overflows, and doubles after a run of good steps. A step that overflows changes no
 /// weight and does not move the schedule. The default is DeepSpeed's; PyTorch's has a window of 2000 and a hysteresis of 1.
@@ -87,6 +92,11 @@ impl Scaler {
             Some(LossScaling { dynamic: true, initial, minimum, .. }) => self.scale.unwrap_or(initial).max(minimum),
             fixed => fixed.map_or(1.0, |scaling| scaling.initial),
         }
+    }
+
+    /// What a backward multiplies the summed loss by.
+    pub fn factor(&self, scaling: Option<LossScaling>) -> f64 {
+        scaling.map_or(1.0, |_| self.scale(scaling) / NOMINAL_TARGETS)
     }
 
     pub fn note_good_step(&mut self, scaling: Option<LossScaling>) {

@@ -24,7 +24,7 @@ pub struct Step {
     pub grad_norm: Option<f64>,
     /// The scheduled rate, of the tensors that are in no group with a rate of its own.
     pub learning_rate: f64,
-    /// What the step's backwards multiplied the loss by, under loss scaling. The fields above are without it.
+    /// The scale of the step's backwards, under [loss scaling](crate::LossScaling). The fields above are without it.
     pub loss_scale: Option<f64>,
     /// False if the weights stayed as they were, since there were no targets or the gradient was not finite.
     pub updated: bool,
@@ -68,15 +68,15 @@ impl Engine {
             audit(&registry.params, users)?;
         }
 
-        let loss_scale = self.loss_scale();
-        let grad_norm = (targets > 0.0).then(|| squares.sqrt() / (targets * loss_scale));
+        let (loss_scale, loss_factor) = (self.progress.scaler.scale(config.loss_scaling), self.loss_factor());
+        let grad_norm = (targets > 0.0).then(|| squares.sqrt() / (targets * loss_factor));
         let scheduled_steps = self.progress.steps.saturating_sub(self.progress.scaler.overflows);
         let factor = config.schedule.factor(scheduled_steps);
         let learning_rate = config.optimizer.learning_rate * factor;
         let usable_norm = grad_norm.filter(|norm| norm.is_finite());
         if let Some(norm) = usable_norm {
             let clipping = config.max_grad_norm.map_or(1.0, |limit| (limit / (norm + 1e-6)).min(1.0));
-            let grad_scale = clipping / (targets * loss_scale);
+            let grad_scale = clipping / (targets * loss_factor);
             self.updates.iter_mut().zip(users).for_each(|(count, &users)| *count += u64::from(users > 0.0));
             units.update(config.dtype, |id| {
                 let (Declared { name, decays, .. }, optimizer) = (&registry.params[id], &config.optimizer);
@@ -111,8 +111,8 @@ impl Engine {
     }
 
     /// What the backwards of the present step multiply the loss by.
-    pub(crate) fn loss_scale(&self) -> f64 {
-        self.progress.scaler.scale(self.runtime.config.loss_scaling)
+    pub(crate) fn loss_factor(&self) -> f64 {
+        self.progress.scaler.factor(self.runtime.config.loss_scaling)
     }
 }
 

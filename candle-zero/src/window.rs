@@ -19,6 +19,7 @@ pub(crate) fn open(device: &CudaDevice, view: &Tensor) -> Result<Storage> {
         match view.dtype() {
             DType::F32 => CudaStorageSlice::F32(stream.upgrade_device_ptr(address, len)),
             DType::BF16 => CudaStorageSlice::BF16(stream.upgrade_device_ptr(address, len)),
+            DType::F16 => CudaStorageSlice::F16(stream.upgrade_device_ptr(address, len)),
             other => bail!("weights cannot be {other:?}"),
         }
     };
@@ -30,6 +31,7 @@ pub(crate) fn close(window: Storage) {
     match window {
         Storage::Cuda(CudaStorage { slice: CudaStorageSlice::F32(slice), .. }) => _ = slice.leak(),
         Storage::Cuda(CudaStorage { slice: CudaStorageSlice::BF16(slice), .. }) => _ = slice.leak(),
+        Storage::Cuda(CudaStorage { slice: CudaStorageSlice::F16(slice), .. }) => _ = slice.leak(),
         _ => {}
     }
 }

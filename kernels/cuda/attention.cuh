@@ -16,13 +16,11 @@
 // use the rounded output, and it is spread over the keys in proportion to their probabilities. That is nothing to an
 // entry of the bias that has one key, but the two ends have most of the keys: their shares of it are taken out again.
 #pragma once
-#include <cuda_bf16.h>
 #include <math_constants.h>
 #include <stdint.h>
 
 #include "dropout.cuh"
-
-#define INLINE __device__ __forceinline__
+#include "types.cuh"
 
 constexpr int TILE = 128;
 constexpr unsigned WARP = 0xffffffffu;

@@ -1,14 +1,24 @@
 // Operands and results of the tensor cores, which `mma` and `wgmma` lay out alike.
 //
 // A warp has 16 rows of the held tile. Of a 16 x N f32 result, the thread of quad g (lane / 4) and place t (lane % 4)
-// has N / 2 elements: element 4j + 2h + e is in row g + 8h and column 8j + 2t + e. Neighbours rounded to bf16 and
+// has N / 2 elements: element 4j + 2h + e is in row g + 8h and column 8j + 2t + e. Neighbours rounded to `Half` and
 // packed in pairs are, in that order, the left operand of the next product.
 #pragma once
 #include "attention.cuh"
 
 #define UNROLL _Pragma("unroll")
 
-using bf16 = __nv_bfloat16;
+// The operands' type, its name in instructions, and the power of two up to which it takes a softmax's weights. Each type
+// has modules of its own, so that they compile side by side and a run loads only what it uses.
+#ifdef IN_F16
+using Half = f16;
+#define HALF "f16"
+constexpr float LARGE_WEIGHT = 32768.f;
+#else
+using Half = bf16;
+#define HALF "bf16"
+constexpr float LARGE_WEIGHT = 65536.f;
+#endif
 
 // What a kernel has code for: neither the bias nor dropout, the bias, or both. Even unused, such code takes registers.
 enum Extras { NONE, BIAS, ALL };
@@ -34,18 +44,12 @@ INLINE float fast_exp2(float x) {
     return x;
 }
 
-INLINE uint32_t pack(float low, float high) {
-    uint32_t pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-}
-
 template <int PAIRS>
 INLINE void pack(uint32_t (&pairs)[PAIRS], const float (&values)[2 * PAIRS]) {
-    UNROLL for (int i = 0; i < PAIRS; ++i) pairs[i] = pack(values[2 * i], values[2 * i + 1]);
+    UNROLL for (int i = 0; i < PAIRS; ++i) pairs[i] = Half::round(values[2 * i], values[2 * i + 1]);
 }
 
-// A tile of bf16 in shared memory: panels of 64 columns, in which a row's eight 16-byte chunks are permuted by the
+// A tile of `Half` in shared memory: panels of 64 columns, in which a row's eight 16-byte chunks are permuted by the
 // row's low bits. That spares `ldmatrix` bank conflicts, and is what Hopper calls the 128-byte swizzle.
 template <int ROWS>
 struct Swizzled {
@@ -78,10 +82,10 @@ INLINE void write_rows(const Problem& p, const View& view, int head, int token, 
     const bool odd = place() & 1;
     const int column = odd * 8 + place() / 2 * 4;
     UNROLL for (int h = 0; h < 2; ++h) {
-        bf16* to = view.at<bf16>(token + quad() + 8 * h, head * p.head_dim + column);
+        Half* to = view.at<Half>(token + quad() + 8 * h, head * p.head_dim + column);
         UNROLL for (int i = 2 * h; i < COUNT; i += 8) {
-            const uint32_t left = pack(sums[i] * factors[h], sums[i + 1] * factors[h]);
-            const uint32_t right = pack(sums[i + 4] * factors[h], sums[i + 5] * factors[h]);
+            const uint32_t left = Half::round(sums[i] * factors[h], sums[i + 1] * factors[h]);
+            const uint32_t right = Half::round(sums[i + 4] * factors[h], sums[i + 5] * factors[h]);
             const uint32_t traded = __shfl_xor_sync(WARP, odd ? left : right, 1);
             if (quad() + 8 * h < rows && i / 8 * 16 + column < p.head_dim)
                 *reinterpret_cast<uint2*>(to + i / 8 * 16) = odd ? make_uint2(traded, right) : make_uint2(left, traded);

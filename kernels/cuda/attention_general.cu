@@ -1,8 +1,11 @@
-// Attention in true f32 arithmetic, for f32 or bf16 of any head size and alignment.
+// Attention in true f32 arithmetic, for any type, head size and alignment.
 //
 // A block holds 32 rows, 4 to a warp, and streams 32 at a time. While it scores, a lane stands for a streamed row;
 // while it sums, for columns of the result. Wide heads are staged 128 columns at a time, and each such slice of the
 // result has its own block. The grid is (work items, parts of a tile, slices).
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
 #include "attention.cuh"
 
 namespace {
@@ -265,3 +268,4 @@ INLINE void key_grad(const Problem& p) {
 
 KERNELS(f32, float)
 KERNELS(bf16, __nv_bfloat16)
+KERNELS(f16, __half)

@@ -74,16 +74,16 @@ INLINE uint64_t describe(Swizzled<ROWS> tile, int row, int column) {
 #define SECOND_32                                                                       \
     "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
     "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define WGMMA_OF(N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." HALF "." HALF
 // Overwriting declares the result as output only, so that what its registers held before counts as dead.
-#define WGMMA_AS(kind, operands_64, operands_128, ...)                                                       \
-    if constexpr (COUNT == 32)                                                                               \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FIRST_32 "}, " operands_64 ";" \
-                     : REGISTERS_32(kind, 0)                                                                 \
-                     : __VA_ARGS__);                                                                         \
-    else                                                                                                     \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" FIRST_32 ", " SECOND_32       \
-                     "}, " operands_128 ";"                                                                  \
-                     : REGISTERS_32(kind, 0), REGISTERS_32(kind, 32)                                         \
+#define WGMMA_AS(kind, operands_64, operands_128, ...)                                 \
+    if constexpr (COUNT == 32)                                                         \
+        asm volatile(WGMMA_OF(64) " {" FIRST_32 "}, " operands_64 ";"                  \
+                     : REGISTERS_32(kind, 0)                                           \
+                     : __VA_ARGS__);                                                   \
+    else                                                                               \
+        asm volatile(WGMMA_OF(128) " {" FIRST_32 ", " SECOND_32 "}, " operands_128 ";" \
+                     : REGISTERS_32(kind, 0), REGISTERS_32(kind, 32)                   \
                      : __VA_ARGS__)
 #define WGMMA(...) if constexpr (ADD) { WGMMA_AS("+f", __VA_ARGS__); } else { WGMMA_AS("=f", __VA_ARGS__); }
 

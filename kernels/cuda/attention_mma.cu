@@ -1,4 +1,4 @@
-// Attention in bf16 on the tensor cores of compute capability 8.0 and later, within 99 KB of shared memory.
+// Attention in 16 bits on the tensor cores of compute capability 8.0 and later, within 99 KB of shared memory.
 //
 // A block of 8 warps takes one work item. It copies the next step's two tiles while it works on this step's. Heads
 // narrower than D, and rows past the sample's end, are padded with zeros on the way.
@@ -38,7 +38,7 @@ template <int D, int ROWS>
 INLINE void copy_tile(Swizzled<ROWS> to, const Problem& p, const View& view, int head, int token, int rows) {
     constexpr int CHUNKS = D / 8, ROWS_AT_ONCE = THREADS / CHUNKS;
     const int chunk = threadIdx.x % CHUNKS, row = threadIdx.x / CHUNKS;
-    const bf16* from = view.at<bf16>(token + row, head * p.head_dim + chunk * 8);
+    const Half* from = view.at<Half>(token + row, head * p.head_dim + chunk * 8);
     UNROLL for (int i = 0; i < ROWS; i += ROWS_AT_ONCE) {
         const bool present = row + i < rows && chunk * 8 < p.head_dim;
         copy_chunk(to.chunk(row, chunk) + i * 128, present ? from + i * view.stride : view.data, present);
@@ -51,7 +51,7 @@ INLINE void await_copies() {
 }
 
 INLINE void mma(float* d, const uint32_t* a, uint32_t b0, uint32_t b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32"
         " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
@@ -158,7 +158,7 @@ INLINE void query_grad(const Problem& p) {
     uint32_t q[D / 4], out[D / 4], d_out[D / 4];
     UNROLL for (int i = 0; i < D / 4; ++i) {
         const int query = rows.row + quad() + i % 2 * 8, column = i / 2 * 8 + 2 * place();
-        const bf16* pair = p.out.at<bf16>(w.query_start + query, w.head * p.head_dim + column);
+        const Half* pair = p.out.at<Half>(w.query_start + query, w.head * p.head_dim + column);
         out[i] = query < w.query_length && column < p.head_dim ? *reinterpret_cast<const uint32_t*>(pair) : 0;
     }
     await_copies();

@@ -14,7 +14,6 @@ INLINE uint32_t row_seed(const Problem& p, const Work& w, int query) {
 // block, and looks for a new one, and rescales its sums, only when the weights grow large. That is rare.
 template <int N, Extras EXTRAS>
 struct ForwardRows {
-    static constexpr float LARGE_WEIGHT = 65536.f;
     const Problem& p;
     const Work& w;
     int row;
@@ -57,7 +56,7 @@ struct ForwardRows {
             const float low = fast_exp2(fmaf(s[2 * i], scale, -(maxima[i % 2] - shift)));
             const float high = fast_exp2(fmaf(s[2 * i + 1], scale, -(maxima[i % 2] - shift)));
             added[i % 2] = i < 2 ? low + high : added[i % 2] + (low + high);
-            weights[i] = pack(low, high);
+            weights[i] = Half::round(low, high);
         }
     }
 
@@ -192,8 +191,9 @@ struct QueryGradRows {
     template <int PAIRS>
     INLINE void find_deltas(const uint32_t (&out)[PAIRS], const uint32_t (&d_out)[PAIRS]) {
         UNROLL for (int i = 0; i < PAIRS; ++i) {
-            deltas[i % 2] += __uint_as_float(out[i] << 16) * __uint_as_float(d_out[i] << 16);
-            deltas[i % 2] += __uint_as_float(out[i] & 0xffff0000u) * __uint_as_float(d_out[i] & 0xffff0000u);
+            const float2 values = Half::widen(out[i]), grads = Half::widen(d_out[i]);
+            deltas[i % 2] += values.x * grads.x;
+            deltas[i % 2] += values.y * grads.y;
         }
         UNROLL for (int h = 0; h < 2; ++h) deltas[h] = quad_sum(deltas[h]);
     }

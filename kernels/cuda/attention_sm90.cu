@@ -1,4 +1,4 @@
-// Attention in bf16 on Hopper.
+// Attention in 16 bits on Hopper.
 //
 // One block runs on each multiprocessor, and takes work items from a counter until none is left. One thread produces:
 // it finds the next item and keeps a ring of stages filled through the copy engine. Two warpgroups consume, 64 held

@@ -1,28 +1,16 @@
-// What the elementwise and row kernels share: types, wide loads and stores, loops over a tensor, and reductions.
+// What the elementwise and row kernels share: wide loads and stores, loops over a tensor, and reductions.
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
 
-#define INLINE __device__ __forceinline__
+#include "types.cuh"
+
 #define KERNEL extern "C" __global__ void
 #define FOR_LANES(lane, N) _Pragma("unroll") for (int lane = 0; lane < (N); ++lane)
 
-// The element types have candle's names, which end the kernels' names. A 16-bit type needs only `widen` and `round`.
-using f32 = float;
-struct bf16 {
-    uint16_t bits;
-
-    static INLINE float2 widen(uint32_t pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)}; }
-
-    static INLINE uint32_t round(float low, float high) {
-        uint32_t pair;
-        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-        return pair;
-    }
-};
-
-#define FOR_EACH_TYPE(DEFINE) DEFINE(f32) DEFINE(bf16)
-#define FOR_EACH_TYPE_PAIR(DEFINE) DEFINE(f32, f32) DEFINE(f32, bf16) DEFINE(bf16, f32) DEFINE(bf16, bf16)
+#define FOR_EACH_TYPE(DEFINE) DEFINE(f32) DEFINE(bf16) DEFINE(f16)
+#define WITH_EACH_TYPE(DEFINE, T) DEFINE(T, f32) DEFINE(T, bf16) DEFINE(T, f16)
+#define FOR_EACH_TYPE_PAIR(DEFINE) WITH_EACH_TYPE(DEFINE, f32) WITH_EACH_TYPE(DEFINE, bf16) WITH_EACH_TYPE(DEFINE, f16)
 
 // The elements that a thread takes at once where alignment allows. `src/cuda/launch.rs` sizes grids by it.
 constexpr int PACK = 8;

@@ -33,8 +33,8 @@ INLINE float exp_flushed(float x) {
 }
 
 template <typename T>
-INLINE void cross_entropy(T* all_logits, const uint32_t* labels, float* losses, float scale, bool differentiate,
-                          uint32_t vocabulary, size_t stride) {
+INLINE void cross_entropy(T* all_logits, const uint32_t* labels, float* losses, float scale, float grad_scale,
+                          bool differentiate, uint32_t vocabulary, size_t stride) {
     __shared__ float scratch[2][32];
     T* row = all_logits + blockIdx.x * stride;
     const uint32_t label = labels[blockIdx.x], step = blockDim.x * PACK;
@@ -56,14 +56,14 @@ INLINE void cross_entropy(T* all_logits, const uint32_t* labels, float* losses, 
     if (threadIdx.x == 0) losses[blockIdx.x] = logf(sum) + (max - at_label);
     if (!differentiate) return;
 
-    const float factor = scale / sum;
+    const float factor = grad_scale / sum;
     while ((first -= DEPTH * step) >= 0) {
         load_logits(row, first, vocabulary, scale, logits);
         FOR_LANES(d, DEPTH) {
             const uint32_t column = first + d * step;
             FOR_LANES(i, PACK) logits[d][i] = exp_flushed(logits[d][i] - max) * factor;
             if (label - column < PACK) {
-                FOR_LANES(i, PACK) if (column + i == label) logits[d][i] -= scale;
+                FOR_LANES(i, PACK) if (column + i == label) logits[d][i] -= grad_scale;
             }
             if (column < vocabulary) store(row + column, logits[d]);
         }
@@ -72,8 +72,9 @@ INLINE void cross_entropy(T* all_logits, const uint32_t* labels, float* losses, 
 
 #define CROSS_ENTROPY(T)                                                                                            \
     KERNEL __launch_bounds__(1024) cross_entropy_##T(T* logits, const uint32_t* labels, float* losses, float scale, \
-                                                     bool differentiate, size_t vocabulary, size_t stride) {        \
-        cross_entropy(logits, labels, losses, scale, differentiate, vocabulary, stride);                            \
+                                                     float grad_scale, bool differentiate, size_t vocabulary,       \
+                                                     size_t stride) {                                               \
+        cross_entropy(logits, labels, losses, scale, grad_scale, differentiate, vocabulary, stride);                \
     }
 FOR_EACH_TYPE(CROSS_ENTROPY)
 

@@ -1,7 +1,6 @@
 //! The AdamW update.
 
 use candle_core::{DType, Result, Tensor, bail};
-use half::bf16;
 use rayon::prelude::*;
 
 use crate::cpu::{self, Element, TASK};
@@ -60,7 +59,7 @@ impl Factors {
 }
 
 /// PyTorch's AdamW in one pass, over contiguous views of different storages. The master weights and the moments are
-/// f32; `grad` is f32 or bf16, and so is `weights`, which gets a copy of the new master weights.
+/// f32; `grad` is f32, bf16 or f16, and so is `weights`, which gets a copy of the new master weights.
 pub fn adamw(
     master: &Tensor,
     first_moment: &Tensor,
@@ -87,12 +86,9 @@ pub fn adamw(
     if let Some(gpu) = crate::cuda::Gpu::of(master.device())? {
         return cuda::update(&gpu, state, grad, weights, &factors);
     }
-    match (grad.dtype(), weights.map(Tensor::dtype)) {
-        (DType::F32, Some(DType::BF16)) => update_on_cpu::<f32, bf16>(state, grad, weights, factors),
-        (DType::F32, _) => update_on_cpu::<f32, f32>(state, grad, weights, factors),
-        (_, Some(DType::BF16)) => update_on_cpu::<bf16, bf16>(state, grad, weights, factors),
-        _ => update_on_cpu::<bf16, f32>(state, grad, weights, factors),
-    }
+    cpu::with_element!(grad.dtype(), G => {
+        cpu::with_element!(weights.unwrap_or(grad).dtype(), W => update_on_cpu::<G, W>(state, grad, weights, factors))
+    })
 }
 
 fn update_on_cpu<G: Element, W: Element>(

@@ -6,7 +6,6 @@
 use std::sync::LazyLock;
 
 use candle_core::{DType, Result, Tensor};
-use half::bf16;
 use rayon::prelude::*;
 
 use crate::adamw::{Factors, update_task};
@@ -122,7 +121,7 @@ pub fn adamw_8bit(master: &Tensor, moments: [Quantized; 2], grad: &Tensor, step:
             ],
         );
     }
-    let update = if grad.dtype() == DType::F32 { update_on_cpu::<f32> } else { update_on_cpu::<bf16> };
+    let update = cpu::with_element!(grad.dtype(), G => update_on_cpu::<G>);
     host::write(master, |master| {
         write(first, |first| write(second, |second| update(master, [first, second], grad, factors)))
     })???

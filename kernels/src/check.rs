@@ -68,8 +68,10 @@ pub(crate) fn like(op: &str, name: &str, tensor: &Tensor, dims: &[usize], beside
 pub(crate) fn compute_type(op: &str, tensor: &Tensor) -> Result<()> {
     match tensor.dtype() {
         DType::F32 => Ok(()),
-        DType::BF16 if tensor.device().is_cuda() => Ok(()),
-        dtype => bail!("{op}: got {dtype:?} on {:?}; use f32 on the CPU, and f32 or bf16 on CUDA", tensor.device()),
+        DType::BF16 | DType::F16 if tensor.device().is_cuda() => Ok(()),
+        dtype => {
+            bail!("{op}: got {dtype:?} on {:?}; use f32 on the CPU, and f32, bf16 or f16 on CUDA", tensor.device())
+        }
     }
 }
 
@@ -96,13 +98,13 @@ pub(crate) fn span(tensor: &Tensor) -> usize {
     1 + tensor.dims().iter().zip(tensor.stride()).map(|(dim, stride)| (dim - 1) * stride).sum::<usize>()
 }
 
-/// `tensor` is contiguous, holds `count` elements of f32 or bf16 and lies on the device of `beside`.
+/// `tensor` is contiguous, holds `count` elements of f32, bf16 or f16 and lies on the device of `beside`.
 pub(crate) fn flat(op: &str, name: &str, tensor: &Tensor, count: usize, beside: &Tensor) -> Result<()> {
     if tensor.elem_count() != count {
         bail!("{op}: {name} must have {count} elements, but has shape {:?}", tensor.dims())
     }
     contiguous(op, name, tensor)?;
-    typed(op, name, tensor, &[DType::F32, DType::BF16], beside)
+    typed(op, name, tensor, &[DType::F32, DType::BF16, DType::F16], beside)
 }
 
 /// `target` is contiguous, with shape `dims`, in f32 or the type of `beside` and on its device.

@@ -4,7 +4,7 @@
 //! threads. Rayon runs a lone task on the calling thread, which keeps small inputs cheap.
 
 use candle_core::{Device, Result, Shape, Tensor, WithDType};
-use half::bf16;
+use half::{bf16, f16};
 use rayon::prelude::*;
 
 /// The elements of one task: enough to pay for waking a thread.
@@ -86,6 +86,50 @@ impl Element for bf16 {
         Self::from_bits(if value.is_nan() { 0x7fc0 } else { nearest_even >> 16 } as u16)
     }
 }
+
+/// The difference between the biases of f32's and f16's exponents, in f32's bits.
+const F16_REBIAS: u32 = (127 - 15) << 23;
+
+impl Element for f16 {
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        let (sign, size) = (u32::from(self.to_bits() & 0x8000) << 16, u32::from(self.to_bits() & 0x7fff));
+        let subnormal = (size as i32 as f32 / (1 << 24) as f32).to_bits();
+        let normal = (size << 13) + if size < 0x7c00 { F16_REBIAS } else { 2 * F16_REBIAS };
+        f32::from_bits(sign | if size < 0x400 { subnormal } else { normal })
+    }
+
+    #[inline(always)]
+    fn round(value: f32) -> Self {
+        let (sign, size) = ((value.to_bits() >> 16) & 0x8000, value.abs().to_bits());
+        // Beside 0.5, f32's last place is that of f16's subnormal numbers, so the addition rounds.
+        let subnormal = (value.abs() + 0.5).to_bits().wrapping_sub(0.5f32.to_bits());
+        let nearest_even = size.wrapping_sub(F16_REBIAS).wrapping_add(0xfff + ((size >> 13) & 1)) >> 13;
+        let rounded = if size < F16_REBIAS + (1 << 23) { subnormal } else { nearest_even.min(0x7c00) };
+        Self::from_bits((sign | if value.is_nan() { 0x7e00 } else { rounded }) as u16)
+    }
+}
+
+/// `with_element!(dtype, T => body)` evaluates `body` with `T` as the [`Element`] of a type that has been checked.
+macro_rules! with_element {
+    ($dtype:expr, $element:ident => $body:expr) => {
+        match $dtype {
+            candle_core::DType::BF16 => {
+                type $element = half::bf16;
+                $body
+            }
+            candle_core::DType::F16 => {
+                type $element = half::f16;
+                $body
+            }
+            _ => {
+                type $element = f32;
+                $body
+            }
+        }
+    };
+}
+pub(crate) use with_element;
 
 #[inline(always)]
 pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {

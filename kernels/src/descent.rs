@@ -1,7 +1,6 @@
 //! Gradient descent with at most one moment: SGD, Lion, and the last pass of other optimizers.
 
 use candle_core::{DType, Result, Tensor};
-use half::bf16;
 use rayon::prelude::*;
 
 use crate::cpu::{self, Element, TASK};
@@ -54,7 +53,7 @@ impl Descent {
     }
 }
 
-/// One pass over contiguous views of different storages. `weights` and `moment` are f32, and `grad` is f32 or bf16. A
+/// One pass over contiguous views of different storages. `weights` and `moment` are f32, and `grad` is f32, bf16 or f16. A
 /// missing moment counts as zero.
 pub fn descend(weights: &Tensor, moment: Option<&Tensor>, grad: &Tensor, factors: &Descent) -> Result<()> {
     const OP: &str = "descend";
@@ -79,8 +78,7 @@ pub fn descend(weights: &Tensor, moment: Option<&Tensor>, grad: &Tensor, factors
             &[&address(weights)?, &address_or_null(moment)?, &address(grad)?, factors, &count],
         );
     }
-    let on_cpu = if grad.dtype() == DType::F32 { descend_on_cpu::<f32> } else { descend_on_cpu::<bf16> };
-    on_cpu(weights, moment, grad, *factors)
+    cpu::with_element!(grad.dtype(), G => descend_on_cpu::<G>(weights, moment, grad, *factors))
 }
 
 #[cfg(feature = "cuda")]

@@ -3,6 +3,7 @@
 use candle_core::{D, DType, Result, Tensor, bail};
 use rayon::prelude::*;
 
+use crate::matmul::scaled_matmul_into;
 use crate::{Target, check, cpu, empty, host, matmul_into};
 
 /// What [`head_loss`] computes.
@@ -31,6 +32,10 @@ pub struct HeadLoss {
 
 /// Rows of logits start at multiples of this many elements, so that an odd vocabulary keeps the GEMMs aligned.
 const ROW_ALIGNMENT: usize = 64;
+
+/// What the logits' gradient, which is at most 1, is stored times in f16. Without it, the probabilities of most of a
+/// large vocabulary would round to zero.
+const F16_GAIN: f32 = 32768.0;
 
 /// The summed cross-entropy of `logit_scale * x·weightᵀ` against one label a token, with its gradients. One buffer
 /// holds a chunk's logits, and then their gradient.
@@ -65,6 +70,11 @@ pub fn head_loss_with_bias(
     // A column of ones makes the bias and its gradient products.
     let ones = bias.map(|_| empty((chunk_tokens, 1), x.dtype(), device)).transpose()?;
     ones.iter().try_for_each(|ones| crate::fill(ones, 1.0))?;
+    // The gradient's factor is `logit_scale`: one part as it is stored, and the other in its products.
+    let (stored, rest) = match x.dtype() {
+        DType::F16 => (F16_GAIN, options.logit_scale / F16_GAIN),
+        _ => (options.logit_scale, 1.0),
+    };
     for first in (0..tokens).step_by(options.chunk_tokens) {
         let count = chunk_tokens.min(tokens - first);
         let chunk = |tensor: &Tensor| tensor.narrow(0, first, count);
@@ -77,20 +87,20 @@ pub fn head_loss_with_bias(
                 matmul_into(&ones.narrow(0, 0, count)?, &bias.narrow(0, start, len)?.unsqueeze(0)?, &logits)?;
             }
         }
-        cross_entropy(&padded, vocabulary, &chunk(&labels)?, &chunk(&losses)?, options)?;
+        cross_entropy(&padded, vocabulary, &chunk(&labels)?, &chunk(&losses)?, stored, options)?;
         for &(start, len) in &parts {
             let d_logits = padded.narrow(1, start, len)?;
             if let Some(input_grad) = &input_grad {
                 let out = Target { tensor: chunk(input_grad)?, accumulate: start > 0 };
-                matmul_into(&d_logits, &weight.narrow(0, start, len)?, &out)?;
+                scaled_matmul_into(rest, &d_logits, &weight.narrow(0, start, len)?, &out)?;
             }
             if let Some(weight_grad) = &weight_grad {
                 let out = Target { tensor: weight_grad.narrow(0, start, len)?, accumulate: first > 0 };
-                matmul_into(&d_logits.t()?, &x, &out)?;
+                scaled_matmul_into(rest, &d_logits.t()?, &x, &out)?;
             }
             if let Some((bias_grad, ones)) = bias_grad.as_ref().zip(ones.as_ref()) {
                 let out = Target { tensor: bias_grad.narrow(0, start, len)?.unsqueeze(0)?, accumulate: first > 0 };
-                matmul_into(&ones.narrow(0, 0, count)?.t()?, &d_logits, &out)?;
+                scaled_matmul_into(rest, &ones.narrow(0, 0, count)?.t()?, &d_logits, &out)?;
             }
         }
     }
@@ -119,12 +129,14 @@ fn check_inputs(x: &Tensor, weight: &Tensor, labels: &[u32], options: &HeadOptio
     Ok((labels.len(), width, vocabulary))
 }
 
-/// Writes each row's loss. If any gradient is wanted, turns the first `vocabulary` columns into theirs.
+/// Writes each row's loss. If any gradient is wanted, turns the first `vocabulary` columns into `grad_scale` times
+/// that of the scaled logits.
 fn cross_entropy(
     padded: &Tensor,
     vocabulary: usize,
     labels: &Tensor,
     losses: &Tensor,
+    grad_scale: f32,
     options: &HeadOptions,
 ) -> Result<()> {
     let (scale, differentiate) = (options.logit_scale, options.input_grad || options.weight_grad);
@@ -139,7 +151,7 @@ fn cross_entropy(
             &KERNELS,
             &kernel("cross_entropy", [padded]),
             Grid::new(tokens, threads),
-            &[&logits, &address(labels)?, &address(losses)?, &scale, &differentiate, &vocabulary, &stride],
+            &[&logits, &address(labels)?, &address(losses)?, &scale, &grad_scale, &differentiate, &vocabulary, &stride],
         );
     }
     let (labels, rows) = (&*host::span::<u32>(labels)?, cpu::task_rows(stride));
@@ -150,7 +162,7 @@ fn cross_entropy(
                 for ((logits, &label), loss) in logits.chunks_mut(stride).zip(labels).zip(losses) {
                     *loss = cpu::vectorised(
                         #[inline(always)]
-                        || row_loss(&mut logits[..vocabulary], label as usize, scale, differentiate),
+                        || row_loss(&mut logits[..vocabulary], label as usize, scale, grad_scale, differentiate),
                     );
                 }
             })
@@ -159,7 +171,7 @@ fn cross_entropy(
 }
 
 #[inline(always)]
-fn row_loss(logits: &mut [f32], label: usize, scale: f32, differentiate: bool) -> f32 {
+fn row_loss(logits: &mut [f32], label: usize, scale: f32, grad_scale: f32, differentiate: bool) -> f32 {
     let max = cpu::max_of(logits, |logit| logit * scale);
     let margin = max - logits[label] * scale;
     for logit in logits.iter_mut() {
@@ -167,7 +179,7 @@ fn row_loss(logits: &mut [f32], label: usize, scale: f32, differentiate: bool) -
     }
     let sum = cpu::sum_of(logits, f64::from);
     if differentiate {
-        let (factor, at_label) = (scale / sum as f32, (f64::from(logits[label]) / sum - 1.0) as f32 * scale);
+        let (factor, at_label) = (grad_scale / sum as f32, (f64::from(logits[label]) / sum - 1.0) as f32 * grad_scale);
         for logit in logits.iter_mut() {
             *logit *= factor;
         }

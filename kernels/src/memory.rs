@@ -1,8 +1,8 @@
 //! Allocating, filling and storing.
 
 use candle_core::{DType, Device, Result, Shape, Tensor, WithDType};
-use half::bf16;
 use half::vec::HalfBitsVecExt;
+use half::{bf16, f16};
 
 use crate::cpu::{self, Element};
 use crate::{check, host, pages, profile};
@@ -23,12 +23,12 @@ pub fn empty(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<T
     if device.is_cuda() {
         return crate::cuda::uninitialised(shape, dtype, device);
     }
+    let count = shape.elem_count();
     match dtype {
         // `vec!` takes zeroed pages from the allocator only for primitive types; it would write each bf16.
-        DType::BF16 => {
-            Tensor::from_vec(pages::zeroed::<u16>(shape.elem_count()).reinterpret_into::<bf16>(), shape, device)
-        }
-        DType::F32 => Tensor::from_vec(pages::zeroed::<f32>(shape.elem_count()), shape, device),
+        DType::BF16 => Tensor::from_vec(pages::zeroed::<u16>(count).reinterpret_into::<bf16>(), shape, device),
+        DType::F16 => Tensor::from_vec(pages::zeroed::<u16>(count).reinterpret_into::<f16>(), shape, device),
+        DType::F32 => Tensor::from_vec(pages::zeroed::<f32>(count), shape, device),
         _ => Tensor::zeros(shape, dtype, device),
     }
 }
@@ -39,7 +39,7 @@ pub(crate) fn upload<T: WithDType>(values: &[T], device: &Device) -> Result<Tens
     Tensor::new(values, device)
 }
 
-/// Sets every element of a contiguous view, in f32 or bf16.
+/// Sets every element of a contiguous view, in f32, bf16 or f16.
 pub fn fill(out: &Tensor, value: f32) -> Result<()> {
     let _span = profile::op("fill");
     check::flat("fill", "out", out, out.elem_count(), out)?;
@@ -50,11 +50,11 @@ pub fn fill(out: &Tensor, value: f32) -> Result<()> {
     fn fill_as<T: Element>(out: &Tensor, value: f32) -> Result<()> {
         host::write(out, |out| cpu::for_rows(out, cpu::TASK, |_, out| out.fill(T::round(value))))
     }
-    if out.dtype() == DType::F32 { fill_as::<f32>(out, value) } else { fill_as::<bf16>(out, value) }
+    cpu::with_element!(out.dtype(), T => fill_as::<T>(out, value))
 }
 
-/// `out (+)= source * scale`, between contiguous views of equally many elements, each in f32 or bf16. `scale` is one
-/// f32 on the device, so that the host need not wait for it.
+/// `out (+)= source * scale`, between contiguous views of equally many elements, each in f32, bf16 or f16. `scale` is
+/// one f32 on the device, so that the host need not wait for it.
 pub fn store(source: &Tensor, scale: Option<&Tensor>, out: &Target) -> Result<()> {
     const OP: &str = "store";
     let _span = profile::op("store");
@@ -70,12 +70,9 @@ pub fn store(source: &Tensor, scale: Option<&Tensor>, out: &Target) -> Result<()
         return cuda::store(&gpu, source, scale, out);
     }
     let scale = scale.map_or(Ok(1.0), |scale| host::read(scale, |scale| scale[0]))?;
-    match (source.dtype(), out.tensor.dtype()) {
-        (DType::F32, DType::F32) => store_on_cpu::<f32, f32>(source, scale, out),
-        (DType::F32, _) => store_on_cpu::<f32, bf16>(source, scale, out),
-        (_, DType::F32) => store_on_cpu::<bf16, f32>(source, scale, out),
-        _ => store_on_cpu::<bf16, bf16>(source, scale, out),
-    }
+    cpu::with_element!(source.dtype(), S => {
+        cpu::with_element!(out.tensor.dtype(), O => store_on_cpu::<S, O>(source, scale, out))
+    })
 }
 
 fn store_on_cpu<S: Element, O: Element>(source: &Tensor, scale: f32, target: &Target) -> Result<()> {

@@ -1,13 +1,12 @@
 //! Sums of squares, for the norm of a gradient.
 
 use candle_core::{DType, Result, Tensor, bail};
-use half::bf16;
 use rayon::prelude::*;
 
 use crate::cpu::{self, Element};
 use crate::{check, host};
 
-/// Adds the squares of a contiguous view (f32 or bf16) to `total`, one f64 on the same device, in a fixed order.
+/// Adds the squares of a contiguous view (f32, bf16 or f16) to `total`, one f64 on the same device, in a fixed order.
 pub fn add_squares(x: &Tensor, total: &Tensor) -> Result<()> {
     const OP: &str = "add_squares";
     let _span = crate::profile::op("add_squares");
@@ -33,7 +32,7 @@ pub fn add_squares(x: &Tensor, total: &Tensor) -> Result<()> {
             &[&address(&partials)?, &address(total)?, &blocks],
         );
     }
-    let sum = if x.dtype() == DType::F32 { host::read(x, squares::<f32>) } else { host::read(x, squares::<bf16>) }?;
+    let sum = cpu::with_element!(x.dtype(), T => host::read(x, squares::<T>))?;
     host::write(total, |total: &mut [f64]| total[0] += sum)
 }
 

@@ -292,9 +292,10 @@ mod gpu {
     }
 
     #[test]
-    fn bf16_stays_near_the_first_loss_and_norm() {
-        for name in CASES {
-            let flags = format!("--device cuda --no-shuffle --max-steps 1 {}", layout(3, 1, false, false));
+    fn bf16_and_f16_stay_near_the_first_loss_and_norm() {
+        for (name, dtype) in CASES.into_iter().flat_map(|name| [(name, "bf16"), (name, "f16")]) {
+            let flags =
+                format!("--device cuda --dtype {dtype} --no-shuffle --max-steps 1 {}", layout(3, 1, false, false));
             let trained = Trained::new(&case(name), &case(name).join("train.jsonl"), &flags);
             let expected = read_json(case(name).join("expected.json"));
             for (field, key, tolerance) in [("loss", "losses", 1e-2), ("grad_norm", "grad_norms", 5e-2)] {

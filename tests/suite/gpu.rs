@@ -151,8 +151,46 @@ fn awkward_sizes_train_in_bf16_and_say_once_what_is_slow() {
     }
 }
 
+/// With the default loss scale, which must skip no step.
+fn check_f16(name: &str, flags: &str) {
+    let flags = format!("{RECIPE} --device cuda --dtype f16 {flags}");
+    let trained = Trained::new(&case(name), &case(name).join("train.jsonl"), &flags);
+    let (expected, what) = (read_json(case(name).join("expected.json")), format!("{name} {flags}"));
+    for (step, loss) in trained.series("loss").into_iter().enumerate() {
+        assert_close(loss, expected["losses"][step].as_f64().unwrap(), 1e-2, &what);
+    }
+    assert_close(trained.series("grad_norm")[0], expected["grad_norms"][0].as_f64().unwrap(), 5e-2, &what);
+    assert!(trained.series("loss_scale")[0] == 65536.0 && !trained.exit.stderr.contains("no update"), "{what}");
+    assert!(trained.weights().values().all(|weight| weight.dtype() == DType::F16), "{what}");
+}
+
+#[test]
+fn f16_stays_near_the_reference_at_stage_0() {
+    for name in MAIN_CASES {
+        check_f16(name, &layout(0, 1, false, false));
+    }
+}
+
+#[test]
+fn f16_stays_near_the_reference_with_offload_and_accumulation() {
+    let disk = offload::disk();
+    for (name, (ranks, place)) in MAIN_CASES.into_iter().zip([(1, "cpu"), (1, "nvme"), (2, "cpu"), (1, "cpu")]) {
+        let offloaded = format!("{} --offload-activations {place}", offload::flags(place, place, &disk));
+        check_f16(name, &format!("{} {offloaded}", layout(3, ranks, true, true)));
+    }
+}
+
+#[test]
+fn f16_stays_near_the_reference_in_tiles_and_stock_models() {
+    let one_rank = layout(3, 1, false, false);
+    check_f16("llama", &format!("{one_rank} --tile-tokens 7 --tile-rows 40"));
+    for name in ["llama", "t5_gated", "gemma2"] {
+        check_f16(name, &format!("{one_rank} --implementation stock"));
+    }
+}
+
 /// Sizes that take the tensor-core kernels, in their default and their portable form, and rows with a rule to learn.
-fn bf16_tracks_f32(name: &str, changes: serde_json::Value) {
+fn tracks_f32(dtype: &str, name: &str, changes: serde_json::Value) {
     let mut config = read_json(case(name).join("config.json"));
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     let model = case_with_config(name, &config);
@@ -181,24 +219,40 @@ fn bf16_tracks_f32(name: &str, changes: serde_json::Value) {
         (layout(3, 1, false, true) + " --offload-optimizer cpu --offload-param cpu", "0"),
         (layout(3, 1, true, false) + " --offload-optimizer cpu --offload-share 0.6", "0"),
     ] {
-        let narrow = losses(&format!("--dtype bf16 {layout}"), portable);
+        let narrow = losses(&format!("--dtype {dtype} {layout}"), portable);
         let worst = narrow.iter().zip(&exact).map(|(narrow, exact)| (narrow / exact - 1.0).abs()).fold(0.0, f64::max);
-        println!("{name} {layout}: loss {:.3} to {:.3}, bf16 within {worst:.5}", exact[0], exact[39]);
+        println!("{name} {layout}: loss {:.3} to {:.3}, {dtype} within {worst:.5}", exact[0], exact[39]);
         assert!(worst < 1e-2, "{name} {layout}: {narrow:?} against {exact:?}");
     }
 }
 
+fn llama_tracks_f32(dtype: &str) {
+    let sizes = json!({ "hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_attention_heads": 4 });
+    tracks_f32(dtype, "llama_tied", sizes);
+}
+
+fn t5_tracks_f32(dtype: &str) {
+    tracks_f32(dtype, "t5_gated", json!({ "d_model": 256, "d_ff": 512, "d_kv": 64, "dropout_rate": 0.1 }));
+}
+
 #[test]
 fn bf16_llama_tracks_f32() {
-    bf16_tracks_f32(
-        "llama_tied",
-        json!({ "hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_attention_heads": 4 }),
-    );
+    llama_tracks_f32("bf16");
 }
 
 #[test]
 fn bf16_t5_tracks_f32() {
-    bf16_tracks_f32("t5_gated", json!({ "d_model": 256, "d_ff": 512, "d_kv": 64, "dropout_rate": 0.1 }));
+    t5_tracks_f32("bf16");
+}
+
+#[test]
+fn f16_llama_tracks_f32() {
+    llama_tracks_f32("f16");
+}
+
+#[test]
+fn f16_t5_tracks_f32() {
+    t5_tracks_f32("f16");
 }
 
 /// bf16 has steps of 2^-8 below 1, and stops counting ones at 256.

@@ -207,12 +207,14 @@ mod gpu {
     }
 
     #[test]
-    fn bf16_stays_near_the_reference() {
-        let flags = format!("{RECIPE} --adapter {} --device cuda", reference_adapter().display());
-        let losses = train_reference(&format!("{flags} {}", layout(3, 1, false, false))).series("loss");
+    fn bf16_and_f16_stay_near_the_reference() {
         let expected = read_json(case("llama_lora").join("expected.json"));
-        for (loss, expected) in losses.into_iter().zip(expected["losses"].as_array().unwrap()) {
-            assert_close(loss, expected.as_f64().unwrap(), 1e-2, "the loss in bf16");
+        for dtype in ["bf16", "f16"] {
+            let flags = format!("{RECIPE} --adapter {} --device cuda --dtype {dtype}", reference_adapter().display());
+            let losses = train_reference(&format!("{flags} {}", layout(3, 1, false, false))).series("loss");
+            for (loss, expected) in losses.into_iter().zip(expected["losses"].as_array().unwrap()) {
+                assert_close(loss, expected.as_f64().unwrap(), 1e-2, dtype);
+            }
         }
     }
 }

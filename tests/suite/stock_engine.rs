@@ -234,10 +234,10 @@ fn a_rank_without_labels_changes_nothing() {
 
 /// Outside an engine, since an engine on the CPU computes in f32.
 #[test]
-fn every_family_runs_forward_and_backward_in_bf16() {
+fn every_family_runs_forward_and_backward_in_bf16_and_f16() {
     for (name, _) in CASES {
         let (tensors, build) = load(name, Implementation::Stock, None);
-        let [narrow, wide] = [DType::BF16, DType::F32].map(|dtype| {
+        let [bf16, f16, wide] = [DType::BF16, DType::F16, DType::F32].map(|dtype| {
             let var = |tensor: &Tensor| Var::from_tensor(&tensor.to_dtype(dtype).unwrap()).unwrap().into_inner();
             let vars: Tensors = tensors.iter().map(|(name, tensor)| (name.clone(), var(tensor))).collect();
             let model = build(VarBuilder::from_tensors(vars.clone(), dtype, &Device::Cpu)).expect(name);
@@ -246,8 +246,10 @@ fn every_family_runs_forward_and_backward_in_bf16() {
             let squares: f64 = vars.values().filter_map(|var| grads.get(var)).map(|grad| norm(grad).powi(2)).sum();
             (f64::from(loss.to_scalar::<f32>().unwrap()), squares.sqrt())
         });
-        assert_close(narrow.0, wide.0, 0.02, name);
-        assert_close(narrow.1, wide.1, 0.1, name);
+        for narrow in [bf16, f16] {
+            assert_close(narrow.0, wide.0, 0.02, name);
+            assert_close(narrow.1, wide.1, 0.1, name);
+        }
     }
 }
 

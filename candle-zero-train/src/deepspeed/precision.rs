@@ -15,11 +15,7 @@ pub(super) fn apply(file: &mut File, config: &mut TrainConfig) -> Result<(), Str
         file.winner(BF16).is_some() || file.is_auto(BF16) || (file.is_auto(FP16) && file.peek(BF16).is_none());
     match (fp16, bf16) {
         (true, true) => return Err(format!("`{FP16}` and `{BF16}` cannot both be true")),
-        (true, _) if config.on_gpu => {
-            return Err(format!(
-                "`{FP16}`: a GPU cannot train in f16 here. Enable `bf16` instead, or give --dtype bf16"
-            ));
-        }
+        (true, _) if config.on_gpu => config.zero.dtype = DType::F16,
         (_, true) if config.on_gpu => config.zero.dtype = DType::BF16,
         (true, _) | (_, true) => {
             file.note(if fp16 { FP16 } else { BF16 }, Outcome::NoEffect("the CPU computes in f32"))

@@ -162,6 +162,7 @@ impl Shelf {
 pub(crate) fn with_bytes<R>(tensor: &Tensor, work: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
     match tensor.dtype() {
         DType::BF16 => kernels::host::read(tensor, |values: &[half::bf16]| work(bytemuck::cast_slice(values)))?,
+        DType::F16 => kernels::host::read(tensor, |values: &[half::f16]| work(bytemuck::cast_slice(values)))?,
         DType::U8 => kernels::host::read(tensor, work)?,
         _ => kernels::host::read(tensor, |values: &[f32]| work(bytemuck::cast_slice(values)))?,
     }
@@ -172,6 +173,7 @@ pub(super) fn with_bytes_mut<R>(tensor: &Tensor, work: impl FnOnce(&mut [u8]) ->
         DType::BF16 => {
             kernels::host::write(tensor, |values: &mut [half::bf16]| work(bytemuck::cast_slice_mut(values)))?
         }
+        DType::F16 => kernels::host::write(tensor, |values: &mut [half::f16]| work(bytemuck::cast_slice_mut(values)))?,
         DType::U8 => kernels::host::write(tensor, work)?,
         _ => kernels::host::write(tensor, |values: &mut [f32]| work(bytemuck::cast_slice_mut(values)))?,
     }

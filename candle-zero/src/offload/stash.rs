@@ -107,7 +107,7 @@ impl Item {
     fn send(stash: &Arc<Stash>, id: TensorId, tensor: Tensor) -> Result<Self> {
         let (shape, dtype, offload) = (tensor.shape().clone(), tensor.dtype(), stash.offload()?);
         // Ids and masks are small, and a strided view's memory belongs to something else.
-        let travels = matches!(dtype, DType::F32 | DType::BF16) && tensor.is_contiguous();
+        let travels = matches!(dtype, DType::F32 | DType::BF16 | DType::F16) && tensor.is_contiguous();
         let page_len = stash.page_len(&shape);
         let page = |_| {
             let spare = stash.spare.lock().entry((page_len, dtype)).or_default().pop();

@@ -1,6 +1,6 @@
 //! Muon.
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor, bail};
 use candle_zero_kernels::{self as kernels, Descent};
 
 use super::arithmetic::{blend, scaled, squares};
@@ -107,7 +107,9 @@ impl Optimizer for Muon {
 
     /// It computes in the model's type. PyTorch always takes bf16, which the CPU cannot multiply quickly.
     fn conclude(&self, step: &Update, tensor: &TensorInfo, _: usize, sum: Tensor, _: &[Tensor]) -> Result<Tensor> {
-        let (dtype, (rows, columns)) = (step.compute_dtype, tensor.shape.dims2()?);
+        // At a norm of 1, most of a large Gram matrix lies below f16's normal numbers.
+        let dtype = if step.compute_dtype == DType::F16 { DType::BF16 } else { step.compute_dtype };
+        let (rows, columns) = tensor.shape.dims2()?;
         let shrink = squares(&sum)?.sqrt()?.maximum(SMALLEST_NORM)?.recip()?;
         let mut matrix = converted(&sum.reshape((rows, columns))?, Some(&shrink), dtype)?;
         drop(sum);

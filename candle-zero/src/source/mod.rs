@@ -246,8 +246,8 @@ impl Weights {
             let (start, len) = (range.start - first, range.len());
             let values =
                 if range.start < kept_end { stored.values(range) } else { derived::added_rows(&stored, range) }?;
-            // A GPU widens bf16 itself, which halves the upload.
-            let widened_there = values.dtype() == DType::BF16 && out.device().is_cuda();
+            // A GPU widens 16 bits itself, which halves the upload.
+            let widened_there = matches!(values.dtype(), DType::BF16 | DType::F16) && out.device().is_cuda();
             let values = if widened_there { values } else { values.to_dtype(DType::F32)? }.to_device(out.device())?;
             kernels::store(&values, None, &Target { tensor: out.narrow(0, start, len)?, accumulate: false })?;
         }

@@ -13,6 +13,8 @@ use crate::{check, empty};
 static GENERAL: Module = module!("attention_general");
 static MMA: Module = module!("attention_mma");
 static HOPPER: Module = module!("attention_sm90");
+static F16_MMA: Module = module!("attention_f16_mma");
+static F16_HOPPER: Module = module!("attention_f16_sm90");
 
 /// Farther than any key is from any query.
 const UNLIMITED: i32 = 1 << 30;
@@ -92,6 +94,7 @@ fn launch(gpu: &Gpu, problem: &Problem, like: &Tensor, passes: &[Pass]) -> Resul
         });
     }
 
+    let (mma, hopper) = if like.dtype() == DType::F16 { (&F16_MMA, &F16_HOPPER) } else { (&MMA, &HOPPER) };
     let width = head_dim.next_multiple_of(64);
     let extras = if problem.bias != 0 || problem.token_keys != 0 { "_extras" } else { "" };
     let name = |pass: &Pass, extras: &str| format!("{}_{width}{extras}", pass.name());
@@ -99,7 +102,7 @@ fn launch(gpu: &Gpu, problem: &Problem, like: &Tensor, passes: &[Pass]) -> Resul
     if gpu.capability() != (9, 0) || problem.queries.tokens == 0 || problem.keys.tokens == 0 {
         return passes.iter().try_for_each(|pass| {
             let grid = Grid { shared_bytes: pass.mma_shared_bytes(width), ..Grid::new(pass.items(problem), 256) };
-            gpu.launch(&MMA, &name(pass, extras), grid, &[problem])
+            gpu.launch(mma, &name(pass, extras), grid, &[problem])
         });
     }
 
@@ -108,7 +111,7 @@ fn launch(gpu: &Gpu, problem: &Problem, like: &Tensor, passes: &[Pass]) -> Resul
     let counters = Tensor::zeros(passes.len(), DType::U32, like.device())?;
     passes.iter().enumerate().try_for_each(|(index, pass)| {
         let grid = Grid { shared_bytes: 227 * 1024, ..Grid::new(pass.items(problem).min(gpu.multiprocessors()), 384) };
-        gpu.launch(&HOPPER, &name(pass, extras), grid, &[problem, &maps, &address(&counters.narrow(0, index, 1)?)?])
+        gpu.launch(hopper, &name(pass, extras), grid, &[problem, &maps, &address(&counters.narrow(0, index, 1)?)?])
     })
 }
 
@@ -212,7 +215,7 @@ impl Problem {
         })
     }
 
-    /// Whether bf16 operands suit the tensor-core forms. If not, it says why, once for each reason.
+    /// Whether 16-bit operands suit the tensor-core forms. If not, it says why, once for each reason.
     fn suits_tensor_cores(&self) -> bool {
         const SLOW: &str = "attention runs without tensor cores, many times slower";
         let head_dim = self.head_dim;

@@ -17,7 +17,7 @@ impl TensorMap {
     /// Stands for an operand that the pass does not read.
     pub const UNUSED: Self = Self(CUtensorMap { opaque: [0; 16] });
 
-    /// Describes bf16 `[tokens, heads, head_dim]` at `address`, whose tokens are `stride` elements apart.
+    /// Describes 16-bit `[tokens, heads, head_dim]` at `address`, whose tokens are `stride` elements apart.
     pub fn new(address: u64, [tokens, heads, head_dim]: [usize; 3], stride: usize) -> Result<Self> {
         let dims = [head_dim, heads, tokens].map(|dim| dim as u64);
         let byte_strides = [head_dim, stride].map(|stride| 2 * stride as u64);
@@ -26,6 +26,7 @@ impl TensorMap {
         unsafe {
             cuTensorMapEncodeTiled(
                 &raw mut map.0,
+                // A copy needs only the size, and fills with zero bits, so this serves f16 too.
                 CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
                 3,
                 address as *mut _,

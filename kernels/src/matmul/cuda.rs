@@ -72,6 +72,7 @@ static PLANNERS: LazyLock<Mutex<HashMap<usize, Planner>>> = LazyLock::new(Mutex:
 pub(super) fn multiply(
     gpu: &Gpu,
     product: Product,
+    alpha: f32,
     a: &Tensor,
     b: &Tensor,
     addend: Option<Addend>,
@@ -89,7 +90,7 @@ pub(super) fn multiply(
     let workspace_bytes = plan.choice.workspaceSize;
     let workspace = (workspace_bytes > 0).then(|| empty(workspace_bytes, DType::U8, a.device())).transpose()?;
     let workspace_at = address_or_null(workspace.as_ref())?;
-    let (alpha, beta) = (1f32, if addend.is_some() { 1f32 } else { 0.0 });
+    let beta = f32::from(addend.is_some());
     let [first, second, result] = &plan.layouts;
     // SAFETY: the layouts describe checked views at these addresses, of which the output overlaps neither factor, and
     // the algorithm was chosen for these layouts, alignments and this much workspace.
@@ -151,7 +152,11 @@ impl Plan {
 }
 
 fn layout(rows: Rows, dtype: DType) -> Status<Owned<sys::cublasLtMatrixLayoutOpaque_t>> {
-    let dtype = if dtype == DType::BF16 { sys::cudaDataType::CUDA_R_16BF } else { sys::cudaDataType::CUDA_R_32F };
+    let dtype = match dtype {
+        DType::BF16 => sys::cudaDataType::CUDA_R_16BF,
+        DType::F16 => sys::cudaDataType::CUDA_R_16F,
+        _ => sys::cudaDataType::CUDA_R_32F,
+    };
     let layout = result::create_matrix_layout(dtype, rows.width as u64, rows.count as u64, rows.stride as i64)?;
     Ok(Owned(layout, result::destroy_matrix_layout))
 }

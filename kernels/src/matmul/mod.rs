@@ -14,7 +14,12 @@ use crate::{Target, empty};
 /// `out (+)= a·b`, summed in f32. `a` is `[m, k]` and `b` is `[k, n]`, each a row view or the transpose of one. `out` is
 /// a row view in their type or f32.
 pub fn matmul_into(a: &Tensor, b: &Tensor, out: &Target) -> Result<()> {
-    multiply("matmul_into", a, b, out.accumulate.then_some(Addend::Output), &out.tensor)
+    scaled_matmul_into(1.0, a, b, out)
+}
+
+/// [`matmul_into`] of `factor * a·b`, which is scaled before it is rounded. The CPU takes no factor but 1.
+pub(crate) fn scaled_matmul_into(factor: f32, a: &Tensor, b: &Tensor, out: &Target) -> Result<()> {
+    multiply("matmul_into", factor, a, b, out.accumulate.then_some(Addend::Output), &out.tensor)
 }
 
 /// `a·b + residual` in one GEMM, with operands as for [`matmul_into`].
@@ -24,7 +29,7 @@ pub fn matmul(a: &Tensor, b: &Tensor, residual: Option<&Tensor>) -> Result<Tenso
     if let Some(residual) = residual {
         check::like(OP, "residual", residual, out.dims(), a)?;
     }
-    multiply(OP, a, b, residual.map(Addend::Residual), &out)?;
+    multiply(OP, 1.0, a, b, residual.map(Addend::Residual), &out)?;
     Ok(out)
 }
 
@@ -63,7 +68,7 @@ struct Product {
     out: Rows,
 }
 
-fn multiply(op: &str, a: &Tensor, b: &Tensor, addend: Option<Addend>, out: &Tensor) -> Result<()> {
+fn multiply(op: &str, factor: f32, a: &Tensor, b: &Tensor, addend: Option<Addend>, out: &Tensor) -> Result<()> {
     let _span = crate::profile::op("matmul");
     check::compute_type(op, a)?;
     check::typed(op, "b", b, &[a.dtype()], a)?;
@@ -90,7 +95,10 @@ fn multiply(op: &str, a: &Tensor, b: &Tensor, addend: Option<Addend>, out: &Tens
     }
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(a.device())? {
-        return cuda::multiply(&gpu, product, a, b, addend, out);
+        return cuda::multiply(&gpu, product, factor, a, b, addend, out);
+    }
+    if factor != 1.0 {
+        bail!("{op}: the CPU cannot scale a product")
     }
     cpu::multiply(product, a, b, addend, out)
 }

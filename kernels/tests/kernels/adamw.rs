@@ -28,10 +28,9 @@ fn initial_state(backend: &Backend, count: usize, offset: usize) -> Result<[Tens
 
 #[test]
 fn follows_the_formula_in_f64() -> Result<()> {
-    for [bf16, f32] in storages()? {
-        for (grads, copy) in
-            [&bf16, &f32].into_iter().flat_map(|grads| [None, Some(&bf16), Some(&f32)].map(|copy| (grads, copy)))
-        {
+    for [bf16, f16, f32] in storages()? {
+        let copies = [None, Some(&bf16), Some(&f16), Some(&f32)];
+        for (grads, copy) in [&bf16, &f16, &f32].into_iter().flat_map(|grads| copies.map(|copy| (grads, copy))) {
             for (count, offset) in FLAT_CASES {
                 let what = format!("{count} with gradients {grads:?} and weights {copy:?}");
                 let state = initial_state(&f32, count, offset)?;
@@ -64,7 +63,7 @@ fn follows_the_formula_in_f64() -> Result<()> {
 
 #[test]
 fn shards_get_the_same_bits_as_the_whole() -> Result<()> {
-    for [_, f32] in storages()? {
+    for [.., f32] in storages()? {
         let run = |bounds: &[usize]| {
             let (state, grad) = (initial_state(&f32, 1000, 0)?, f32.random(1000, 1)?);
             for step in (1..=2).map(|step| AdamWStep { step, ..STEP }) {
@@ -82,7 +81,7 @@ fn shards_get_the_same_bits_as_the_whole() -> Result<()> {
 
 #[test]
 fn refuses_step_zero_and_shared_storage() -> Result<()> {
-    for [_, f32] in storages()? {
+    for [.., f32] in storages()? {
         let ([master, first, second], grad) = (initial_state(&f32, 8, 0)?, f32.random(8, 1)?);
         assert_refused(adamw(&master, &first, &second, &grad, None, &AdamWStep { step: 0, ..STEP }), "count from 1");
         assert_refused(adamw(&master, &first, &second, &grad, Some(&master), &STEP), "share its storage");

@@ -28,9 +28,9 @@ fn moved(device: &Device, grads: &[Tensor], starts: &[usize]) -> Result<Tensor> 
 
 #[test]
 fn starts_as_adamw_and_stays_near_it() -> Result<()> {
-    for [bf16, f32] in storages()? {
+    for [bf16, f16, f32] in storages()? {
         for (backend, (count, offset)) in
-            [&bf16, &f32].into_iter().flat_map(|it| FLAT_CASES[1..].iter().map(move |&case| (it, case)))
+            [&bf16, &f16, &f32].into_iter().flat_map(|it| FLAT_CASES[1..].iter().map(move |&case| (it, case)))
         {
             let grads =
                 (0..4).map(|seed| backend.place_at(&random(count, seed)?, offset)).collect::<Result<Vec<_>>>()?;
@@ -52,7 +52,7 @@ fn starts_as_adamw_and_stays_near_it() -> Result<()> {
 
 #[test]
 fn shards_of_whole_blocks_get_the_same_bits_as_the_whole() -> Result<()> {
-    for [_, f32] in storages()? {
+    for [.., f32] in storages()? {
         let grads = [f32.random(1000, 1)?, f32.random(1000, 2)?, f32.random(1000, 3)?];
         assert_eq!(values(&moved(&f32.device, &grads, &[0])?)?, values(&moved(&f32.device, &grads, &[0, 256, 768])?)?);
     }
@@ -62,7 +62,7 @@ fn shards_of_whole_blocks_get_the_same_bits_as_the_whole() -> Result<()> {
 /// As a rare token's row of an embedding has, in a block with a frequent token's.
 #[test]
 fn a_gradient_far_below_its_neighbour_does_not_explode() -> Result<()> {
-    for [_, f32] in storages()? {
+    for [.., f32] in storages()? {
         let grads = [[1f32, 1e-5], [1.0, 0.0]].map(|grad| Tensor::new(&grad, &f32.device).unwrap());
         let rare = values(&moved(&f32.device, &grads, &[0])?)?[1];
         assert!((-2.0..=-1.0).contains(&rare), "{rare}");

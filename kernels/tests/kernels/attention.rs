@@ -117,7 +117,7 @@ impl Case {
     fn matches_twin(&self) -> Result<()> {
         for backend in backends()? {
             let expected = self.expected(&backend)?;
-            // The tensor cores take probabilities and their gradients in bf16: a second rounding.
+            // The tensor cores take probabilities and their gradients in 16 bits: a second rounding.
             let tolerance = 2.0 * backend.tolerance();
             for (form, actual) in in_each_form(&backend, || self.fused(&backend))? {
                 assert_eq!(actual.len(), expected.len());
@@ -139,7 +139,7 @@ impl Case {
 fn in_each_form<R>(backend: &Backend, run: impl Fn() -> Result<R>) -> Result<Vec<(&'static str, R)>> {
     match (&backend.device, backend.dtype) {
         #[cfg(feature = "cuda")]
-        (Device::Cuda(_), DType::BF16) => {
+        (Device::Cuda(_), DType::BF16 | DType::F16) => {
             Ok(vec![("default", run()?), ("portable", candle_zero_kernels::cuda::with_portable_kernels(run)?)])
         }
         _ => Ok(vec![("default", run()?)]),
@@ -183,10 +183,10 @@ fn relative_bias() -> Result<()> {
     Case { radius: Some(128), ..LONG }.matches_twin_at(&[64, 128])
 }
 
-/// A softmax that takes the keys in blocks must rescale what it has summed: a little, or past what f32 can hold.
+/// A softmax that takes the keys in blocks must rescale what it has summed: a little, or past what f16 or f32 holds.
 #[test]
 fn later_keys_far_outweigh_earlier_ones() -> Result<()> {
-    for cliff in [9.0, 200.0] {
+    for cliff in [9.0, 12.0, 200.0] {
         Case { causal: true, radius: Some(70), cliff, ..LONG }.matches_twin_at(&[64, 128])?;
     }
     Ok(())

@@ -16,9 +16,9 @@ const FACTORS: Descent = Descent {
 
 #[test]
 fn follows_the_formula_in_plain_ops() -> Result<()> {
-    for [bf16, f32] in storages()? {
+    for [bf16, f16, f32] in storages()? {
         for (grads, has_moment, signed) in
-            [(&f32, true, false), (&bf16, true, true), (&f32, false, true), (&bf16, false, false)]
+            [(&f32, true, false), (&bf16, true, true), (&f32, false, true), (&bf16, false, false), (&f16, true, false)]
         {
             for (count, offset) in FLAT_CASES {
                 let (w, m) = (random(count, 1)?, (random(count, 2)? * f64::from(has_moment))?);
@@ -43,7 +43,7 @@ fn follows_the_formula_in_plain_ops() -> Result<()> {
 
 #[test]
 fn the_sign_of_zero_is_zero_and_storage_is_not_shared() -> Result<()> {
-    for [_, f32] in storages()? {
+    for [.., f32] in storages()? {
         let (weights, grad) =
             (f32.place(&Tensor::new(&[1f32; 3], &Device::Cpu)?)?, Tensor::new(&[-3f32, 0.0, 1e-20], &Device::Cpu)?);
         descend(&weights, None, &f32.place(&grad)?, &Descent { signed: true, ..Descent::default() })?;

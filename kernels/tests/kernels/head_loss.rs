@@ -7,6 +7,11 @@ fn options(logit_scale: f32, chunk_tokens: usize) -> HeadOptions {
     HeadOptions { logit_scale, chunk_tokens, input_grad: true, weight_grad: true }
 }
 
+/// In 16 bits the logits are rounded, then their gradient, and then that of x.
+fn tolerance(backend: &Backend) -> f64 {
+    if backend.dtype == DType::F32 { 1e-5 } else { 2.5 * backend.tolerance() }
+}
+
 /// The first label is the vocabulary's last token.
 fn labels(tokens: usize, vocabulary: usize) -> Vec<u32> {
     (0..tokens as u64)
@@ -19,8 +24,7 @@ fn labels(tokens: usize, vocabulary: usize) -> Vec<u32> {
 fn any_chunks_match_the_plain_loss() -> Result<()> {
     let cases = [(1, 3, 2, 0, 1.0), (13, 57, 101, 3, 0.37), (70, 64, 1024, 8, 1.0), (6, 16, 128_257, 0, 1.5)];
     for backend in backends()? {
-        // In bf16 the logits are rounded, then their gradient, and then that of x.
-        let tolerance = if backend.dtype == DType::BF16 { 1e-2 } else { 1e-5 };
+        let tolerance = tolerance(&backend);
         for (tokens, width, vocabulary, offset, scale) in cases {
             let x = backend.place_at(&random((tokens, width), 1)?, offset)?;
             let weight = backend.place_at(&(random((vocabulary, width), 2)? * 0.5)?, offset)?;
@@ -46,7 +50,7 @@ fn any_chunks_match_the_plain_loss() -> Result<()> {
 #[test]
 fn a_bias_acts_as_one_more_column() -> Result<()> {
     for backend in backends()? {
-        let tolerance = if backend.dtype == DType::BF16 { 1e-2 } else { 1e-5 };
+        let tolerance = tolerance(&backend);
         for (tokens, vocabulary) in [(13, 101), (5, 2)] {
             let (x, weight) = (backend.random((tokens, 16), 1)?, backend.random((vocabulary, 16), 2)?);
             let (bias, labels) = (backend.place_at(&random(vocabulary, 3)?, 1)?, labels(tokens, vocabulary));
@@ -105,6 +109,23 @@ fn huge_logits_stay_finite_and_nan_shows() -> Result<()> {
         assert_eq!(values(&got.weight_grad.unwrap())?, [1.0, -1.0]);
         let got = head_loss(&x, &matrix(&[[1.0], [f32::NAN]])?, &[0, 0], &options(1.0, 2))?;
         assert!(values(&got.loss_sum)?[0].is_nan());
+    }
+    Ok(())
+}
+
+/// e⁻¹⁸ is less than half of f16's smallest number.
+#[test]
+fn an_unlikely_token_gets_its_gradient_in_f16_too() -> Result<()> {
+    for backend in backends()? {
+        let x = backend.place(&Tensor::new(&[[1f32]], &Device::Cpu)?)?;
+        let weight = backend.place(&Tensor::new(&[[0f32], [-18.0]], &Device::Cpu)?)?;
+        let got = head_loss(&x, &weight, &[0], &options(1.0, 1))?.weight_grad.unwrap().get(1)?;
+        assert_close(
+            &format!("{backend:?}"),
+            &got,
+            &Tensor::new(&[(-18f32).exp()], &Device::Cpu)?,
+            tolerance(&backend),
+        )?;
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Each op against its twin: on the CPU, and with the `cuda` feature on the GPU in f32 and bf16.
+//! Each op against its twin: on the CPU, and with the `cuda` feature on the GPU in f32, bf16 and f16.
 
 mod activation;
 mod adamw;

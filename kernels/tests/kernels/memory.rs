@@ -6,10 +6,10 @@ use crate::support::*;
 /// Counts and offsets: empty, odd, aligned with a tail, and several tasks' worth.
 pub const FLAT_CASES: [(usize, usize); 6] = [(0, 0), (1, 1), (57, 3), (57, 8), (4096, 0), (70_001, 16)];
 
-/// Each device in both types, which the flat ops take on the CPU too.
-pub fn storages() -> Result<Vec<[Backend; 2]>> {
+/// Each device in all types, which the flat ops take on the CPU too.
+pub fn storages() -> Result<Vec<[Backend; 3]>> {
     let devices = backends()?.into_iter().filter(|backend| backend.dtype == DType::F32);
-    Ok(devices.map(|f32| [Backend { dtype: DType::BF16, ..f32.clone() }, f32]).collect())
+    Ok(devices.map(|f32| [DType::BF16, DType::F16, DType::F32].map(|dtype| Backend { dtype, ..f32.clone() })).collect())
 }
 
 #[test]
@@ -75,7 +75,7 @@ fn store_rows_changes_only_its_columns() -> Result<()> {
 
 #[test]
 fn store_rounds_ties_to_even_and_keeps_what_is_not_finite() -> Result<()> {
-    for [bf16, f32] in storages()? {
+    for [bf16, _, f32] in storages()? {
         let source = [257.0, 259.0, f32::MAX, f32::NEG_INFINITY, f32::from_bits(0x7fff_ffff)];
         let out = Target { tensor: empty(5, DType::BF16, &bf16.device)?, accumulate: false };
         store(&Tensor::new(&source, &f32.device)?, None, &out)?;
@@ -84,6 +84,28 @@ fn store_rounds_ties_to_even_and_keeps_what_is_not_finite() -> Result<()> {
         assert!(got[4].is_nan());
         assert_refused(store(&out.tensor, None, &out), "share its storage");
         assert_refused(store(&f32.random(4, 1)?, None, &out), "must have 4 elements");
+    }
+    Ok(())
+}
+
+/// Every f16, the midpoint to the next one, and that midpoint's neighbours in f32.
+#[test]
+fn store_converts_to_and_from_f16_as_candle_does() -> Result<()> {
+    let all = Tensor::from_iter((0..=u16::MAX).map(half::f16::from_bits), &Device::Cpu)?;
+    let exact = values(&all)?;
+    let midpoints = exact.windows(2).map(|pair| pair[0].midpoint(pair[1])).chain([65520.0, 1e5, f32::MIN, 1e-40]);
+    let near = midpoints.flat_map(|middle| [middle.next_down(), middle, middle.next_up()]);
+    let wide = Tensor::from_iter(near.chain(exact.iter().copied()), &Device::Cpu)?;
+    let bits = |tensor: &Tensor| -> Result<Vec<_>> {
+        Ok(values(tensor)?.into_iter().map(|value| (!value.is_nan()).then_some(value.to_bits())).collect())
+    };
+    for [_, f16, f32] in storages()? {
+        for (source, to) in [(&all, f32), (&wide, f16)] {
+            let out = Target { tensor: empty(source.shape(), to.dtype, &to.device)?, accumulate: false };
+            store(&source.to_device(&to.device)?, None, &out)?;
+            let wrong = bits(&out.tensor)?.into_iter().zip(bits(&to.place(source)?)?).find(|(got, want)| got != want);
+            assert_eq!(wrong, None, "{to:?}");
+        }
     }
     Ok(())
 }

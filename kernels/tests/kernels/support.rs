@@ -10,13 +10,14 @@ pub struct Backend {
     pub dtype: DType,
 }
 
-/// The CPU in f32, and with the `cuda` feature the first GPU in f32 and bf16.
+/// The CPU in f32, and with the `cuda` feature the first GPU in f32, bf16 and f16.
 pub fn backends() -> Result<Vec<Backend>> {
     let cpu = Backend { device: Device::Cpu, dtype: DType::F32 };
     #[cfg(feature = "cuda")]
     {
         let gpu = candle_zero_kernels::cuda::open(0)?;
-        Ok(vec![cpu, Backend { device: gpu.clone(), dtype: DType::F32 }, Backend { device: gpu, dtype: DType::BF16 }])
+        let on_gpu = [DType::F32, DType::BF16, DType::F16].map(|dtype| Backend { device: gpu.clone(), dtype });
+        Ok([cpu].into_iter().chain(on_gpu).collect())
     }
     #[cfg(not(feature = "cuda"))]
     Ok(vec![cpu])
@@ -52,9 +53,13 @@ impl Backend {
         self.place(&Tensor::from_vec(vec![f32::NAN; shape.elem_count()], shape, &Device::Cpu)?)
     }
 
-    /// The norm-relative error to allow an op that rounds once to this type: bf16 rounds to within 2⁻⁸.
+    /// The norm-relative error to allow an op that rounds once to this type: bf16 rounds to within 2⁻⁸, f16 2⁻¹¹.
     pub fn tolerance(&self) -> f64 {
-        if self.dtype == DType::BF16 { 4e-3 } else { 3e-6 }
+        match self.dtype {
+            DType::BF16 => 4e-3,
+            DType::F16 => 5e-4,
+            _ => 3e-6,
+        }
     }
 }
 
