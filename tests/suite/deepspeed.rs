@@ -332,6 +332,8 @@ fn a_gpu_computes_in_the_files_type_or_else_the_flags() {
     ] {
         assert_eq!(Config::new(&file).apply().unwrap().zero.dtype, expected, "{file}");
     }
+    let zero = Config::new(json!({ "fp16": { "enabled": true, "loss_scale": 0 } })).apply().unwrap().zero;
+    assert_eq!((zero.dtype, zero.loss_scaling), (DType::F16, Some(Default::default())));
 }
 
 #[test]
@@ -345,7 +347,6 @@ fn a_refusal_names_the_key() {
         (r#"{"optimizer": {"type": "OneBitAdam"}}"#, "`optimizer.type` must be one of Adam,"),
         (r#"{"optimizer": {"params": {"lr": 1}}}"#, "`optimizer` needs a `type`"),
         (r#"{"optimizer": {"type": "Adam", "params": {"max_grad_norm": 1.0}}}"#, "use `gradient_clipping`"),
-        (r#"{"fp16": {"enabled": true}}"#, "--dtype bf16"),
         (r#"{"fp16": {"enabled": true}, "bf16": {"enabled": true}}"#, "cannot both"),
         (r#"{"fp16": true}"#, "`fp16` must be a block"),
         (r#"{"tensor_parallel": {"autotp_size": 2}}"#, "`tensor_parallel` asks for"),

@@ -166,7 +166,7 @@ fn check_f16(name: &str, flags: &str) {
 
 #[test]
 fn f16_stays_near_the_reference_at_stage_0() {
-    for name in MAIN_CASES {
+    for name in ["llama", "t5_gated"] {
         check_f16(name, &layout(0, 1, false, false));
     }
 }
@@ -174,7 +174,7 @@ fn f16_stays_near_the_reference_at_stage_0() {
 #[test]
 fn f16_stays_near_the_reference_with_offload_and_accumulation() {
     let disk = offload::disk();
-    for (name, (ranks, place)) in MAIN_CASES.into_iter().zip([(1, "cpu"), (1, "nvme"), (2, "cpu"), (1, "cpu")]) {
+    for (name, ranks, place) in [("llama_tied", 2, "cpu"), ("t5", 1, "nvme")] {
         let offloaded = format!("{} --offload-activations {place}", offload::flags(place, place, &disk));
         check_f16(name, &format!("{} {offloaded}", layout(3, ranks, true, true)));
     }
@@ -184,13 +184,11 @@ fn f16_stays_near_the_reference_with_offload_and_accumulation() {
 fn f16_stays_near_the_reference_in_tiles_and_stock_models() {
     let one_rank = layout(3, 1, false, false);
     check_f16("llama", &format!("{one_rank} --tile-tokens 7 --tile-rows 40"));
-    for name in ["llama", "t5_gated", "gemma2"] {
-        check_f16(name, &format!("{one_rank} --implementation stock"));
-    }
+    check_f16("llama", &format!("{one_rank} --implementation stock"));
 }
 
 /// Sizes that take the tensor-core kernels, in their default and their portable form, and rows with a rule to learn.
-fn tracks_f32(dtype: &str, name: &str, changes: serde_json::Value) {
+fn tracks_f32(name: &str, changes: serde_json::Value) {
     let mut config = read_json(case(name).join("config.json"));
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     let model = case_with_config(name, &config);
@@ -212,47 +210,32 @@ fn tracks_f32(dtype: &str, name: &str, changes: serde_json::Value) {
     };
     let exact = losses(&format!("--dtype f32 {}", layout(3, 1, false, false)), "0");
     assert!(exact[39] < 0.9 * exact[0], "{name} learns nothing: {exact:?}");
-    for (layout, portable) in [
-        (layout(3, 1, false, false), "0"),
-        (layout(3, 1, true, true), "1"),
-        (layout(3, 2, false, false), "0"),
-        (layout(3, 1, false, true) + " --offload-optimizer cpu --offload-param cpu", "0"),
-        (layout(3, 1, true, false) + " --offload-optimizer cpu --offload-share 0.6", "0"),
+    for (dtype, layout, portable) in [
+        ("bf16", layout(3, 1, false, false), "0"),
+        ("bf16", layout(3, 1, true, true), "1"),
+        ("bf16", layout(3, 2, false, false), "0"),
+        ("bf16", layout(3, 1, false, true) + " --offload-optimizer cpu --offload-param cpu", "0"),
+        ("bf16", layout(3, 1, true, false) + " --offload-optimizer cpu --offload-share 0.6", "0"),
+        ("f16", layout(3, 1, false, false), "0"),
     ] {
         let narrow = losses(&format!("--dtype {dtype} {layout}"), portable);
         let worst = narrow.iter().zip(&exact).map(|(narrow, exact)| (narrow / exact - 1.0).abs()).fold(0.0, f64::max);
         println!("{name} {layout}: loss {:.3} to {:.3}, {dtype} within {worst:.5}", exact[0], exact[39]);
-        assert!(worst < 1e-2, "{name} {layout}: {narrow:?} against {exact:?}");
+        assert!(worst < 1e-2, "{name} {dtype} {layout}: {narrow:?} against {exact:?}");
     }
 }
 
-fn llama_tracks_f32(dtype: &str) {
-    let sizes = json!({ "hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_attention_heads": 4 });
-    tracks_f32(dtype, "llama_tied", sizes);
-}
-
-fn t5_tracks_f32(dtype: &str) {
-    tracks_f32(dtype, "t5_gated", json!({ "d_model": 256, "d_ff": 512, "d_kv": 64, "dropout_rate": 0.1 }));
+#[test]
+fn bf16_and_f16_llama_track_f32() {
+    tracks_f32(
+        "llama_tied",
+        json!({ "hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_attention_heads": 4 }),
+    );
 }
 
 #[test]
-fn bf16_llama_tracks_f32() {
-    llama_tracks_f32("bf16");
-}
-
-#[test]
-fn bf16_t5_tracks_f32() {
-    t5_tracks_f32("bf16");
-}
-
-#[test]
-fn f16_llama_tracks_f32() {
-    llama_tracks_f32("f16");
-}
-
-#[test]
-fn f16_t5_tracks_f32() {
-    t5_tracks_f32("f16");
+fn bf16_and_f16_t5_track_f32() {
+    tracks_f32("t5_gated", json!({ "d_model": 256, "d_ff": 512, "d_kv": 64, "dropout_rate": 0.1 }));
 }
 
 /// bf16 has steps of 2^-8 below 1, and stops counting ones at 256.

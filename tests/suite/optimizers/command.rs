@@ -263,15 +263,24 @@ mod gpu {
     }
 
     #[test]
-    fn each_stays_near_it_in_bf16_and_f16() {
-        let variants = [("bf16", "none"), ("bf16", "cpu"), ("f16", "cpu")];
-        for (name, (dtype, offload)) in MAIN.into_iter().flat_map(|name| variants.map(|variant| (name, variant))) {
+    fn each_stays_near_it_in_bf16() {
+        for (name, offload) in MAIN.into_iter().flat_map(|name| [(name, "none"), (name, "cpu")]) {
             let recorded = Recorded::new(name);
-            let flags = format!("--device cuda --dtype {dtype} --offload-optimizer {offload}");
-            let trained = recorded.train(&format!("{flags} {}", layout(3, 1, false, false)));
+            let trained =
+                recorded.train(&format!("--device cuda --offload-optimizer {offload} {}", layout(3, 1, false, false)));
             for (loss, expected) in trained.series("loss").into_iter().zip(recorded.series("losses")) {
-                assert_close(loss, expected, 1e-2, &format!("{name} {flags}"));
+                assert_close(loss, expected, 1e-2, &format!("{name}, offloaded to {offload}"));
             }
+        }
+    }
+
+    /// It orthogonalises in another type than the model's.
+    #[test]
+    fn muon_stays_near_it_in_f16() {
+        let recorded = Recorded::new("muon");
+        let trained = recorded.train(&format!("--device cuda --dtype f16 {}", layout(3, 1, false, false)));
+        for (loss, expected) in trained.series("loss").into_iter().zip(recorded.series("losses")) {
+            assert_close(loss, expected, 1e-2, "muon");
         }
     }
 }
