@@ -151,8 +151,44 @@ fn awkward_sizes_train_in_bf16_and_say_once_what_is_slow() {
     }
 }
 
+/// With the default loss scale, which must skip no step.
+fn check_f16(name: &str, flags: &str) {
+    let flags = format!("{RECIPE} --device cuda --dtype f16 {flags}");
+    let trained = Trained::new(&case(name), &case(name).join("train.jsonl"), &flags);
+    let (expected, what) = (read_json(case(name).join("expected.json")), format!("{name} {flags}"));
+    for (step, loss) in trained.series("loss").into_iter().enumerate() {
+        assert_close(loss, expected["losses"][step].as_f64().unwrap(), 1e-2, &what);
+    }
+    assert_close(trained.series("grad_norm")[0], expected["grad_norms"][0].as_f64().unwrap(), 5e-2, &what);
+    assert!(trained.series("loss_scale")[0] == 65536.0 && !trained.exit.stderr.contains("no update"), "{what}");
+    assert!(trained.weights().values().all(|weight| weight.dtype() == DType::F16), "{what}");
+}
+
+#[test]
+fn f16_stays_near_the_reference_at_stage_0() {
+    for name in ["llama", "t5_gated"] {
+        check_f16(name, &layout(0, 1, false, false));
+    }
+}
+
+#[test]
+fn f16_stays_near_the_reference_with_offload_and_accumulation() {
+    let disk = offload::disk();
+    for (name, ranks, place) in [("llama_tied", 2, "cpu"), ("t5", 1, "nvme")] {
+        let offloaded = format!("{} --offload-activations {place}", offload::flags(place, place, &disk));
+        check_f16(name, &format!("{} {offloaded}", layout(3, ranks, true, true)));
+    }
+}
+
+#[test]
+fn f16_stays_near_the_reference_in_tiles_and_stock_models() {
+    let one_rank = layout(3, 1, false, false);
+    check_f16("llama", &format!("{one_rank} --tile-tokens 7 --tile-rows 40"));
+    check_f16("llama", &format!("{one_rank} --implementation stock"));
+}
+
 /// Sizes that take the tensor-core kernels, in their default and their portable form, and rows with a rule to learn.
-fn bf16_tracks_f32(name: &str, changes: serde_json::Value) {
+fn tracks_f32(name: &str, changes: serde_json::Value) {
     let mut config = read_json(case(name).join("config.json"));
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     let model = case_with_config(name, &config);
@@ -174,31 +210,32 @@ fn bf16_tracks_f32(name: &str, changes: serde_json::Value) {
     };
     let exact = losses(&format!("--dtype f32 {}", layout(3, 1, false, false)), "0");
     assert!(exact[39] < 0.9 * exact[0], "{name} learns nothing: {exact:?}");
-    for (layout, portable) in [
-        (layout(3, 1, false, false), "0"),
-        (layout(3, 1, true, true), "1"),
-        (layout(3, 2, false, false), "0"),
-        (layout(3, 1, false, true) + " --offload-optimizer cpu --offload-param cpu", "0"),
-        (layout(3, 1, true, false) + " --offload-optimizer cpu --offload-share 0.6", "0"),
+    for (dtype, layout, portable) in [
+        ("bf16", layout(3, 1, false, false), "0"),
+        ("bf16", layout(3, 1, true, true), "1"),
+        ("bf16", layout(3, 2, false, false), "0"),
+        ("bf16", layout(3, 1, false, true) + " --offload-optimizer cpu --offload-param cpu", "0"),
+        ("bf16", layout(3, 1, true, false) + " --offload-optimizer cpu --offload-share 0.6", "0"),
+        ("f16", layout(3, 1, false, false), "0"),
     ] {
-        let narrow = losses(&format!("--dtype bf16 {layout}"), portable);
+        let narrow = losses(&format!("--dtype {dtype} {layout}"), portable);
         let worst = narrow.iter().zip(&exact).map(|(narrow, exact)| (narrow / exact - 1.0).abs()).fold(0.0, f64::max);
-        println!("{name} {layout}: loss {:.3} to {:.3}, bf16 within {worst:.5}", exact[0], exact[39]);
-        assert!(worst < 1e-2, "{name} {layout}: {narrow:?} against {exact:?}");
+        println!("{name} {layout}: loss {:.3} to {:.3}, {dtype} within {worst:.5}", exact[0], exact[39]);
+        assert!(worst < 1e-2, "{name} {dtype} {layout}: {narrow:?} against {exact:?}");
     }
 }
 
 #[test]
-fn bf16_llama_tracks_f32() {
-    bf16_tracks_f32(
+fn bf16_and_f16_llama_track_f32() {
+    tracks_f32(
         "llama_tied",
         json!({ "hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_attention_heads": 4 }),
     );
 }
 
 #[test]
-fn bf16_t5_tracks_f32() {
-    bf16_tracks_f32("t5_gated", json!({ "d_model": 256, "d_ff": 512, "d_kv": 64, "dropout_rate": 0.1 }));
+fn bf16_and_f16_t5_track_f32() {
+    tracks_f32("t5_gated", json!({ "d_model": 256, "d_ff": 512, "d_kv": 64, "dropout_rate": 0.1 }));
 }
 
 /// bf16 has steps of 2^-8 below 1, and stops counting ones at 256.

@@ -273,4 +273,14 @@ mod gpu {
             }
         }
     }
+
+    /// It orthogonalises in another type than the model's.
+    #[test]
+    fn muon_stays_near_it_in_f16() {
+        let recorded = Recorded::new("muon");
+        let trained = recorded.train(&format!("--device cuda --dtype f16 {}", layout(3, 1, false, false)));
+        for (loss, expected) in trained.series("loss").into_iter().zip(recorded.series("losses")) {
+            assert_close(loss, expected, 1e-2, "muon");
+        }
+    }
 }
