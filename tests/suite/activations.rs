@@ -205,7 +205,7 @@ fn each_setting_lowers_the_peak_as_planned() {
         peaks.push(measured);
     }
     let halved = activations("--ranks 2 --per-device-train-batch-size 64 --partition-activations");
-    assert!(halved < 0.6 * peaks[1], "{halved} bytes on two ranks that share, {} on one", peaks[1]);
+    assert!(halved < 0.52 * peaks[1], "{halved} bytes on two ranks that share, {} on one", peaks[1]);
 }
 
 #[test]

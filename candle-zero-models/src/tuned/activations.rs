@@ -45,17 +45,18 @@ impl Stack {
             None => (tokens * (2 * width + up), tokens * (width + mlp + up)),
             Some(tile) => (tokens * width, tokens * 2 * width + tile * (2 * width + mlp + 2 * up)),
         };
-        // Ranks that share hold attention's output by tokens and by heads, and its gradients too.
+        // Ranks that share hold attention's gradients by tokens and by heads, and after a second run its output too.
         let copies = if load.zero.sequence_parallel > 1 { 2 } else { 1 };
         // On the CPU each head writes its gradients apart first.
         let attention_working = tokens * (width + copies * (qkv + query) + u64::from(!load.on_gpu) * 3 * query);
+        let second_output = u64::from(load.zero.recompute) * (copies - 1) * tokens * query;
         Self {
             layers: layers as u64,
             tokens,
             input: tokens * width,
             attention_output: tokens * query,
-            saved: tokens * (2 * width + qkv + copies * query) + mlp_saved,
-            working: mlp_working.max(attention_working.saturating_sub(mlp_saved)),
+            saved: tokens * (2 * width + qkv + query) + mlp_saved,
+            working: (mlp_working + second_output).max(attention_working.saturating_sub(mlp_saved)),
             // A causal mask leaves half of attention's two products.
             operations: [row * query, width * (qkv + query), width * up].map(|of| 2.0 * of as f64 * tokens as f64),
             is_tiled: tile.is_some(),
@@ -93,7 +94,7 @@ fn total(stacks: &[Stack], vocab_size: usize, width: usize, load: &Load) -> Acti
 }
 
 fn of_head(predicted: u64, vocab_size: usize, width: usize, load: &Load) -> u64 {
-    let chunk = chunk_tokens(vocab_size, !load.on_gpu, load.zero.tile_tokens) as u64;
+    let chunk = chunk_tokens(vocab_size, !load.on_gpu, load.zero.tile_tokens, load.zero.sequence_parallel > 1) as u64;
     let (size, chunk, rows) = (load.zero.dtype.size_in_bytes() as u64, predicted.min(chunk), predicted * width as u64);
     match load.zero.tile_rows {
         // Three arrays of a tile's logits, and the input's gradient, are in f32.

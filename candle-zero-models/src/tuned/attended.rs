@@ -10,8 +10,8 @@ use super::exchange::Exchange;
 pub(super) type Kept<'a> = std::slice::Iter<'a, Tensor>;
 
 pub(super) struct Attended {
-    /// Of this rank's tokens and all heads.
-    pub output: Tensor,
+    /// What the exchange has collected.
+    output: Option<Tensor>,
     exchange: Option<Exchange>,
     // The rest is of all tokens and this rank's heads.
     attention: Attention,
@@ -33,8 +33,19 @@ impl Attended {
             None if attention.heads == 0 => (qkv.q.clone(), qkv.q.clone()),
             None => attention.forward(&qkv)?,
         };
-        let output = exchange.as_ref().map_or_else(|| Ok(mixed.clone()), |exchange| exchange.collect_output(&mixed))?;
-        Ok(Self { output, exchange, attention, qkv, mixed, lse })
+        Ok(Self { output: None, exchange, attention, qkv, mixed, lse })
+    }
+
+    /// Of this rank's tokens and all heads.
+    pub fn output(&mut self) -> Result<Tensor> {
+        let Some(exchange) = &self.exchange else { return Ok(self.mixed.clone()) };
+        let output = self.output.take().map_or_else(|| exchange.collect_output(&self.mixed), Ok)?;
+        Ok(self.output.insert(output).clone())
+    }
+
+    /// Spares ranks that share a second copy of the output, for one more all-to-all in the backward.
+    pub fn forget_output(&mut self) {
+        self.output = None;
     }
 
     /// All that a second run needs to skip the attention.

@@ -153,9 +153,9 @@ impl SelfAttention {
         let attention = Attention { causal: self.causal, window: self.window, bias: bias.cloned(), ..plain };
         let views = self.heads.views(&qkv, &kv)?;
         drop((qkv, kv));
-        let attended = Attended::new(attention, views, span, kept)?;
+        let mut attended = Attended::new(attention, views, span, kept)?;
         let y = self.out.forward_onto(
-            &attended.output,
+            &attended.output()?,
             self.norm.residual(x, &normed),
             &noise.at(Place::SelfOutput, self.heads.output_dropout),
             noise,
@@ -166,7 +166,7 @@ impl SelfAttention {
     /// The gradients of the input and of the bias.
     pub fn backward(
         &self,
-        saved: SelfAttentionSaved,
+        mut saved: SelfAttentionSaved,
         dy: &Tensor,
         span: &Span,
         noise: &Noise,
@@ -174,7 +174,7 @@ impl SelfAttention {
         let d_out = dropped(dy.clone(), &noise.at(Place::SelfOutput, self.heads.output_dropout))?;
         let width = self.heads.query_width() + 2 * self.heads.key_width();
         let d_qkv = kernels::empty((dy.dim(0)?, width), dy.dtype(), dy.device())?;
-        let d_attended = self.out.backward(&saved.attended.output, &d_out, noise)?;
+        let d_attended = self.out.backward(&saved.attended.output()?, &d_out, noise)?;
         let d_bias = saved.attended.backward(d_attended, &self.heads.views(&d_qkv, &d_qkv)?)?;
         if let Some(rotation) = &span.rotation {
             kernels::rope_backward(&self.queries_and_keys(&d_qkv)?, rotation)?;
@@ -220,10 +220,10 @@ impl CrossAttention {
             None => self.kv.forward(memory, &span.keys.noise)?,
         };
         let attention = self.heads.attend(span, noise.at(Place::CrossProbabilities, self.heads.dropout));
-        let attended =
+        let mut attended =
             Attended::new(attention, self.heads.views(&self.q.forward(&normed.y, noise)?, &kv)?, span, kept)?;
         let y = self.out.forward_onto(
-            &attended.output,
+            &attended.output()?,
             x,
             &noise.at(Place::CrossOutput, self.heads.output_dropout),
             noise,
@@ -239,11 +239,11 @@ impl CrossAttention {
         span: &Span,
         noise: &Noise,
     ) -> Result<(Tensor, Tensor)> {
-        let CrossAttentionSaved { normed, memory, attended } = saved;
+        let CrossAttentionSaved { normed, memory, mut attended } = saved;
         let d_out = dropped(dy.clone(), &noise.at(Place::CrossOutput, self.heads.output_dropout))?;
         let d_q = kernels::empty((dy.dim(0)?, self.heads.query_width()), dy.dtype(), dy.device())?;
         let d_kv = kernels::empty((memory.dim(0)?, 2 * self.heads.key_width()), dy.dtype(), dy.device())?;
-        let d_attended = self.out.backward(&attended.output, &d_out, noise)?;
+        let d_attended = self.out.backward(&attended.output()?, &d_out, noise)?;
         attended.backward(d_attended, &self.heads.views(&d_q, &d_kv)?)?;
         let dx = self.norm.backward(normed.saved, &self.q.backward(&normed.y, &d_q, noise)?, Some(dy))?;
         Ok((dx, self.kv.backward(&memory, &d_kv, &span.keys.noise)?))

@@ -19,7 +19,7 @@ pub(super) struct Picked {
     rows: Lookup,
     labels: Vec<Option<u32>>,
     noise: Noise,
-    tile: Option<usize>,
+    tokens: Tokens,
 }
 
 impl Picked {
@@ -33,7 +33,7 @@ impl Picked {
         let (places, labels): (Vec<_>, _) = rows.iter().map(|&row| held[row as usize]).unzip();
         let device = tokens.share.sharers.device();
         let noise = Noise::of_places(batch.dropout_keys.as_deref(), places, device)?;
-        Ok(Self { rows: Lookup::new(&rows, device)?, labels, noise, tile: tokens.tile })
+        Ok(Self { rows: Lookup::new(&rows, device)?, labels, noise, tokens: tokens.clone() })
     }
 }
 
@@ -92,7 +92,7 @@ impl Predictor {
     }
 
     pub fn loss_sum(&self, features: &Tensor, picked: &Picked) -> Result<Tensor> {
-        self.head.loss_of_rows(features, &picked.labels, picked.tile)
+        self.head.loss_of_rows(features, &picked.labels, Some(&picked.tokens))
     }
 
     /// How many labels are their rows' likeliest, outside training.

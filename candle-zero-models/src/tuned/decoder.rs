@@ -122,7 +122,9 @@ impl DecoderOnly {
 impl Network for DecoderOnly {
     fn loss_sum(&self, batch: &Batch) -> Result<Tensor> {
         let rows: Vec<&[u32]> = batch.samples.iter().map(|sample| &sample.input_ids[..]).collect();
-        let tokens = Tokens::new(&rows, batch.dropout_keys.as_deref(), 0, &self.cuts)?;
+        let drops = matches!(self.positions, Positions::Learned { dropout, .. } if dropout > 0.0)
+            || self.layers.iter().any(|layer| layer.drops());
+        let tokens = Tokens::new(&rows, batch.dropout_keys.as_deref().filter(|_| drops), 0, &self.cuts)?;
         let next_tokens = batch.samples.iter().flat_map(|sample| sample.labels[1..].iter().copied().chain([None]));
         self.head.loss_sum(&self.hidden(&rows, &tokens, 0, &[])?, &tokens, next_tokens)
     }

@@ -102,13 +102,14 @@ impl Head {
         tokens: &Tokens,
         labels: impl Iterator<Item = Option<u32>>,
     ) -> Result<Tensor> {
-        self.loss_of_rows(hidden, &tokens.share.select(labels), tokens.tile)
+        self.loss_of_rows(hidden, &tokens.share.select(labels), Some(tokens))
     }
 
-    /// The same with a label for each row of `hidden`.
-    pub fn loss_of_rows(&self, hidden: &Tensor, labels: &[Option<u32>], tile: Option<usize>) -> Result<Tensor> {
+    /// The same with a label for each row of `hidden`, whose chunks follow the cuts of the `tokens` that it comes from.
+    pub fn loss_of_rows(&self, hidden: &Tensor, labels: &[Option<u32>], tokens: Option<&Tokens>) -> Result<Tensor> {
         let (rows, labels): (Vec<u32>, _) = (0..).zip(labels).filter_map(|(row, &label)| Some((row, label?))).unzip();
-        let chunk = chunk_tokens(self.weight.dims()[0], hidden.device().is_cpu(), tile);
+        let (tile, is_shared) = tokens.map_or((None, false), |tokens| (tokens.tile, tokens.share.sharers.size() > 1));
+        let chunk = chunk_tokens(self.weight.dims()[0], hidden.device().is_cpu(), tile, is_shared);
         let call = HeadCall { head: self.clone(), rows: Lookup::new(&rows, hidden.device())?, labels, chunk };
         if self.weight.is_tiled() { super::run(TiledHead(call), &[hidden]) } else { super::run(call, &[hidden]) }
     }
@@ -129,10 +130,12 @@ impl Head {
     }
 }
 
-/// How many tokens' logits exist at a time. A GPU needs thousands of rows for its GEMMs to reach full speed.
-pub(super) fn chunk_tokens(vocab_size: usize, on_cpu: bool, tile: Option<usize>) -> usize {
-    let logits: usize = if on_cpu { 1 << 25 } else { 1 << 29 };
-    tile.unwrap_or(usize::MAX).min(1 << (logits / vocab_size).max(1).ilog2())
+/// How many tokens' logits exist at a time. A GPU needs thousands of rows for its GEMMs to reach full speed. Ranks that
+/// share a batch do so to save memory, and take the fewest that come near it.
+pub(super) fn chunk_tokens(vocab_size: usize, on_cpu: bool, tile: Option<usize>, is_shared: bool) -> usize {
+    let (logits, fewest): (usize, usize) = if on_cpu { (1 << 25, 256) } else { (1 << 29, 2048) };
+    let limits = tile.into_iter().chain(is_shared.then_some(fewest));
+    limits.fold(1 << (logits / vocab_size).max(1).ilog2(), usize::min)
 }
 
 /// Its forward already works out the gradients, while each chunk of logits exists; the backward only scales them.

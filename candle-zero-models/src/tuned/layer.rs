@@ -8,12 +8,24 @@ use candle_zero::{Block, Needs, Param};
 use super::attended::Attended;
 use super::attention::{CrossAttention, CrossAttentionSaved, KvCache, SelfAttention, SelfAttentionSaved, Span};
 use super::feed_forward::{FeedForward, FeedForwardSaved};
+use super::projection::Projection;
 use super::tokens::Noise;
 
 pub(super) struct Layer {
     pub attention: SelfAttention,
     pub cross_attention: Option<CrossAttention>,
     pub feed_forward: FeedForward,
+}
+
+impl Layer {
+    /// Whether it or one of its adapters has dropout.
+    pub fn drops(&self) -> bool {
+        let Self { attention: SelfAttention { qkv, out, heads, .. }, cross_attention, feed_forward } = self;
+        let FeedForward { up, down, inner_dropout, output_dropout, .. } = feed_forward;
+        let crossing = cross_attention.iter().flat_map(|cross| [&cross.q, &cross.kv, &cross.out]);
+        heads.dropout + heads.output_dropout + inner_dropout + output_dropout > 0.0
+            || [qkv, out, up, down].into_iter().chain(crossing).any(Projection::drops)
+    }
 }
 
 /// A layer's caches for self-attention and cross-attention.
@@ -69,13 +81,18 @@ impl Block for LayerCall {
     fn forward(&self, inputs: &[Tensor], needs: &Needs) -> Result<(Vec<Tensor>, Self::Saved)> {
         let Layer { attention, cross_attention, feed_forward } = &*self.layer;
         let kept = &mut needs.kept.iter();
-        let (x, attended) = attention.forward(&inputs[0], inputs.get(1), &self.span, &self.noise, kept)?;
-        let (x, crossed) = match (cross_attention, inputs.get(2), &self.cross_span) {
+        let (x, mut attended) = attention.forward(&inputs[0], inputs.get(1), &self.span, &self.noise, kept)?;
+        let (x, mut crossed) = match (cross_attention, inputs.get(2), &self.cross_span) {
             (Some(cross), Some(memory), Some(span)) => {
                 cross.forward(&x, memory, span, &self.noise, kept).map(|(x, s)| (x, Some(s)))?
             }
             _ => (x, None),
         };
+        // After a second run the backward follows at once.
+        if needs.outputs {
+            attended.attended.forget_output();
+            crossed.iter_mut().for_each(|crossed| crossed.attended.forget_output());
+        }
         let (y, fed) = feed_forward.forward(&x, self.span.queries.tile, &self.noise, needs.outputs)?;
         Ok((y.into_iter().collect(), (attended, crossed, fed)))
     }

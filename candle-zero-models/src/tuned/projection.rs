@@ -50,6 +50,10 @@ impl Projection {
         self.weights.iter().chain(&self.biases).chain(self.adapters.iter().flat_map(Adapters::params))
     }
 
+    pub fn drops(&self) -> bool {
+        self.adapters.as_ref().is_some_and(Adapters::have_dropout)
+    }
+
     /// The weights that take one GEMM each, with the columns of `y` that they make.
     fn products(&self, y: &Tensor) -> Result<Vec<(Param, Tensor)>> {
         match self.transposed {

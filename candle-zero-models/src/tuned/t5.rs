@@ -169,7 +169,9 @@ impl T5 {
 
 impl Network for T5 {
     fn loss_sum(&self, batch: &Batch) -> Result<Tensor> {
-        let (T5Config { start_id, pad_id, .. }, dropout_keys) = (&self.config, batch.dropout_keys.as_deref());
+        let T5Config { start_id, pad_id, dropout, .. } = &self.config;
+        let drops = *dropout > 0.0 || self.encoder.layers.iter().chain(&self.decoder.layers).any(|layer| layer.drops());
+        let dropout_keys = batch.dropout_keys.as_deref().filter(|_| drops);
         let sources: Vec<&[u32]> = batch.samples.iter().map(|sample| &sample.input_ids[..]).collect();
         let shifted_right = |labels: &[Option<u32>]| -> Vec<u32> {
             [*start_id]

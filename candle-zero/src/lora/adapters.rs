@@ -107,10 +107,15 @@ impl Adapters {
         self.layers.iter().flat_map(|layer| [&layer.a, &layer.b])
     }
 
+    /// Whether they have dropout, and so any use for `token_keys`.
+    pub fn have_dropout(&self) -> bool {
+        self.dropout > 0.0
+    }
+
     /// The `token_keys` of `xs` for a layer of ordinary code, which has none of its own: see
     /// [`with_sample_keys`](crate::with_sample_keys). `None` in evaluation.
     pub fn next_token_keys(&self, xs: &Tensor) -> Result<Option<Tensor>> {
-        if self.dropout == 0.0 || self.layers[0].a.runtime.is_evaluating() || dropout::has_no_samples() {
+        if !self.have_dropout() || self.layers[0].a.runtime.is_evaluating() || dropout::has_no_samples() {
             return Ok(None);
         }
         Ok(dropout::next_dropout(xs, self.dropout)?.map(|mask| mask.token_keys))
@@ -161,7 +166,7 @@ impl Adapters {
     }
 
     fn stacks(&self, token_keys: Option<&Tensor>) -> Result<Vec<Stack<'_>>> {
-        let token_keys = token_keys.filter(|_| self.dropout > 0.0);
+        let token_keys = token_keys.filter(|_| self.have_dropout());
         let all_a: Vec<Param> = self.layers.iter().map(|layer| layer.a.clone()).collect();
         // Under dropout each adapter has a mask, and so an input, of its own.
         let stacked = if token_keys.is_some() { all_a } else { Param::stacked(&all_a)? };
