@@ -210,6 +210,18 @@ pub(crate) fn adapter_path(name: &str) -> Result<PathBuf> {
     }
 }
 
+/// Where the adapter that `model` names would be: in the Hub's cache if it is one there, and else in that folder.
+pub(crate) fn local_path(model: &str) -> Result<PathBuf> {
+    #[cfg(feature = "hub")]
+    if !Path::new(model).exists()
+        && is_hub_id(model)
+        && let Some(adapter) = crate::hub::download_if_adapter(model)?
+    {
+        return Ok(adapter);
+    }
+    Ok(model.into())
+}
+
 fn read_file(file: &Path) -> Result<Option<Vec<u8>>> {
     match fs::read(file) {
         Ok(bytes) => Ok(Some(bytes)),

@@ -9,7 +9,7 @@ use candle_core::{Error, Result, bail};
 use candle_zero::Lora;
 use hf_hub::{HFClient, HFClientSync, HFError, HFRepositorySync, HFResult, RepoTypeModel};
 
-use crate::folder::{COMPANIONS, CONFIG, WEIGHTS, weight_names};
+use crate::folder::{ADAPTER_TASK, COMPANIONS, CONFIG, WEIGHTS, weight_names};
 
 /// The cache's folder for the model `id`.
 pub(crate) fn download(id: &str, with_weights: bool) -> Result<PathBuf> {
@@ -19,6 +19,11 @@ pub(crate) fn download(id: &str, with_weights: bool) -> Result<PathBuf> {
 /// The cache's folder for the PEFT adapter `id`.
 pub(crate) fn download_adapter(id: &str) -> Result<PathBuf> {
     start(id)?.folder(Lora::CONFIG, &Lora::WEIGHTS)
+}
+
+/// The same if `id` is an adapter, or `None` if it is a model.
+pub(crate) fn download_if_adapter(id: &str) -> Result<Option<PathBuf>> {
+    start(id)?.if_adapter()
 }
 
 /// With the client that the environment describes.
@@ -52,12 +57,23 @@ impl<'a> Download<'a> {
         self.folder(CONFIG, if with_weights { &WEIGHTS } else { &[] })
     }
 
+    fn if_adapter(mut self) -> Result<Option<PathBuf>> {
+        let Err(error) = self.fetch(CONFIG) else { return Ok(None) };
+        let refusal = self.explain(CONFIG, &error);
+        if !matches!(error, HFError::EntryNotFound { .. }) {
+            self.offline.get_or_insert("the Hub does not serve it");
+        }
+        self.fetch(Lora::CONFIG).map_err(|_| refusal)?;
+        self.folder(Lora::CONFIG, &Lora::WEIGHTS).map(Some)
+    }
+
     /// Fetches `config`, the companions, and the first of `weights` that there is.
     fn folder(mut self, config: &str, weights: &[&str]) -> Result<PathBuf> {
+        let task = (config == Lora::CONFIG).then_some(ADAPTER_TASK);
         let config = self.required(config)?;
         let folder = config.parent().map(Path::to_owned).unwrap_or_default();
         self.revision = folder.file_name().map(|commit| commit.to_string_lossy().into_owned());
-        for name in COMPANIONS {
+        for name in COMPANIONS.into_iter().chain(task) {
             self.optional(name)?;
         }
         if !weights.is_empty() {
@@ -74,6 +90,9 @@ impl<'a> Download<'a> {
         }
         match self.offline {
             Some(reason) => bail!("the weights of `{}` are not in the Hub cache, and {reason}", self.id),
+            None if entries == WEIGHTS && self.fetch(Lora::CONFIG).is_ok() => {
+                bail!("`{}` is an adapter: give it as --adapter, and its base as --model", self.id)
+            }
             None => bail!("the Hub model `{}` has no weights: it needs one of {}", self.id, entries.join(", ")),
         }
     }
@@ -163,7 +182,9 @@ mod tests {
         (WEIGHTS[2], "pickle"),
     ];
 
-    /// Serves `FILES` as `owner/model` until it is asked for `/stop`, and returns its address.
+    const ADAPTER_FILES: [(&str, &str); 3] = [(Lora::CONFIG, "{}"), (Lora::WEIGHTS[0], "a"), (ADAPTER_TASK, "{}")];
+
+    /// Serves `FILES` as `owner/model` and `ADAPTER_FILES` as `owner/adapter` until it is asked for `/stop`, and returns its address.
     fn serve() -> (String, std::thread::JoinHandle<()>) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap().to_string();
@@ -173,10 +194,11 @@ mod tests {
                 let lines = BufReader::new(&stream).lines().map_while(|line| line.ok().filter(|line| !line.is_empty()));
                 let request: Vec<_> = lines.collect();
                 let words: Vec<_> = request[0].split(' ').collect();
-                let file = FILES.iter().find(|(name, _)| words[1].ends_with(&format!("/{name}")));
+                let files = if words[1].starts_with("/owner/adapter/") { &ADAPTER_FILES[..] } else { &FILES };
+                let file = files.iter().find(|(name, _)| words[1].ends_with(&format!("/{name}")));
                 let (status, body) = match (words[1].split('/').nth(2), file) {
                     (None, _) => return,
-                    (Some("model"), Some((name, body))) => {
+                    (Some("model" | "adapter"), Some((name, body))) => {
                         (format!("200 OK\r\netag: \"{name}\"\r\nx-repo-commit: {COMMIT}"), *body)
                     }
                     (Some("gated"), _) => ("401 Unauthorized\r\nx-error-code: GatedRepo".to_owned(), ""),
@@ -224,6 +246,23 @@ mod tests {
         stop(&address, server);
         assert_eq!(open(true, true).unwrap(), folder);
         assert_eq!(open(false, true).unwrap(), folder);
+    }
+
+    #[test]
+    fn an_adapter_is_told_from_a_model_also_without_the_hub() {
+        let (address, server) = serve();
+        let cache = tempfile::tempdir().unwrap();
+        let client = client(&address, cache.path());
+        let open = |id, offline| Download::new(&client, id, offline).if_adapter();
+
+        assert_eq!(open("owner/model", false).unwrap(), None);
+        assert!(open("runs/typo", false).unwrap_err().to_string().contains("the Hub has no config.json"));
+        let folder = open("owner/adapter", false).unwrap().unwrap();
+        assert_eq!(names(&folder), ADAPTER_FILES.map(|(name, _)| name));
+        stop(&address, server);
+        for offline in [true, false] {
+            assert_eq!(open("owner/adapter", offline).unwrap().as_ref(), Some(&folder));
+        }
     }
 
     #[test]

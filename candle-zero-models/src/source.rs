@@ -1,6 +1,6 @@
 //! The model that a run starts from: a base, and what is added to it.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use candle_core::{Result, bail};
 use candle_zero::{Lora, Weights};
@@ -40,7 +40,7 @@ pub struct ModelSource {
 }
 
 impl ModelSource {
-    /// Opens `model` as [`ModelFolder::open`] does; an adapter's folder stands for that adapter on the base that it names.
+    /// Opens `model` as [`ModelFolder::open`] does; an adapter stands for itself on the base that it names.
     /// Unless `with_weights`, the base's weights are random.
     pub fn open(model: &str, additions: &Additions, options: &ModelOptions, with_weights: bool) -> Result<Self> {
         let (base_name, adapter) = base_and_adapter(model, additions.adapter.as_deref())?;
@@ -98,7 +98,7 @@ impl ModelSource {
 }
 
 fn base_and_adapter(model: &str, adapter: Option<&str>) -> Result<(String, Option<PathBuf>)> {
-    let path = Path::new(model);
+    let path = &folder::local_path(model)?;
     let has_adapter = path.join(Lora::CONFIG).is_file();
     if !has_adapter || folder::WEIGHTS.iter().any(|name| path.join(name).is_file()) {
         if has_adapter && adapter.is_none() {
