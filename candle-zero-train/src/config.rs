@@ -135,9 +135,7 @@ impl TrainConfig {
 
     /// The rows of one step.
     pub fn global_batch(&self) -> usize {
-        self.batch_size
-            .saturating_mul(self.accumulation)
-            .saturating_mul(self.ranks / self.zero.sequence_parallel.clamp(1, self.ranks.max(1)))
+        self.settings().global_batch(self.ranks)
     }
 
     /// The part that a [`Planner`](crate::Planner) reads and chooses.

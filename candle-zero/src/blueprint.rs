@@ -244,5 +244,12 @@ pub(crate) fn notices(params: &[Declared], config: &ZeroConfig, weights: &Weight
             names::sample_of(&unclaimed)
         ));
     }
+    let algorithm = &config.optimizer.algorithm;
+    if config.schedule.momentum(0).is_some() && !algorithm.has_momentum() {
+        notices.push(format!(
+            "the schedule's momentum has no effect: this {} has none to cycle (set `cycle_momentum` to false)",
+            algorithm.name()
+        ));
+    }
     Ok(notices)
 }

@@ -152,7 +152,7 @@ impl ZeroConfig {
     }
 
     /// Gradients are summed in f32. Where nothing is, over ranks, micro-batches or tiles, they stay in the compute type.
-    pub(crate) fn gradient_dtype(&self, ranks: usize, is_only_micro_batch: bool) -> DType {
+    pub fn gradient_dtype(&self, ranks: usize, is_only_micro_batch: bool) -> DType {
         if ranks == 1 && is_only_micro_batch && self.tile_tokens.or(self.tile_rows).is_none() {
             self.dtype
         } else {

@@ -33,6 +33,8 @@ pub struct Engine {
     pub(crate) progress: Progress,
     /// How often each tensor has been updated, for Adam's bias correction.
     pub(crate) updates: Vec<u64>,
+    /// Whether a step of this engine has found a gradient for every tensor that needs one.
+    pub(crate) is_audited: bool,
 }
 
 impl Engine {
@@ -50,6 +52,7 @@ impl Engine {
             tally: Tally::default(),
             progress: Progress::default(),
             updates: Vec::new(),
+            is_audited: false,
         })
     }
 

@@ -64,8 +64,9 @@ impl Engine {
             [squares, loss_sum, tally.targets as f64].into_iter().chain(units.used.iter().map(|&used| used.into()));
         let sums = group.sum(&own.collect::<Vec<f64>>())?;
         let (squares, loss_sum, targets, users) = (sums[0], sums[1], sums[2], &sums[3..]);
-        if self.progress.steps == 0 {
+        if !self.is_audited {
             audit(&registry.params, users)?;
+            self.is_audited = true;
         }
 
         let loss_scale = self.loss_scale();

@@ -128,6 +128,20 @@ fn dropout_without_sample_keys_goes_on_where_it_was() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_resumed_model_that_leaves_a_tensor_without_a_gradient_is_refused() -> Result<()> {
+    let (folder, config) = (TempDir::new()?, config(Stage::Weights));
+    let saved = folder.path().join("saved");
+    run_steps((&config, 1), 0..3, None, Some((&saved, ANY_ROOM)), false)?;
+    let group = Group::single(&Device::Cpu);
+    let (checkpoint, mut zero) = (Checkpoint::open(&saved, &group)?, Engine::new(config, group)?);
+    let mut net = zero.resume(&checkpoint, &checkpoint.source()?, Net::of(&WIDTHS))?;
+    net.0.pop();
+    let message = net.train(&mut zero, WIDTHS[0], 3..4, false).unwrap_err().to_string();
+    assert!(message.contains("got no gradient: 2."), "{message}");
+    Ok(())
+}
+
 /// No master copy of the source's weights is left to overwrite the checkpoint's.
 #[test]
 fn resumed_weights_outlast_steps_at_rate_0() -> Result<()> {

@@ -204,6 +204,11 @@ fn one_cycle_moves_the_momentum() {
         .map(|flags| train(&format!("{flags} --max-steps 4 --per-device-train-batch-size 1")).series("loss"));
     assert_eq!(by_file[..3], by_flags[..3]);
     assert_ne!(by_file[3], by_flags[3]);
+
+    for (optimizer, is_idle) in [("adafactor", true), ("sgd", true), ("sgd --optim-args momentum=0.5", false)] {
+        let notices = train(&config.flags(&format!("--max-steps 1 --optim {optimizer}"))).exit.stderr;
+        assert_eq!(notices.contains("the schedule's momentum has no effect"), is_idle, "{optimizer}: {notices}");
+    }
 }
 
 #[test]

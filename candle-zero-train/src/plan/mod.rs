@@ -33,6 +33,14 @@ pub struct Settings {
     pub accumulation: usize,
 }
 
+impl Settings {
+    /// The rows of one step on so many ranks.
+    pub(crate) fn global_batch(&self, ranks: usize) -> usize {
+        let readers = ranks / self.zero.sequence_parallel.clamp(1, ranks.max(1));
+        self.batch_size.saturating_mul(self.accumulation).saturating_mul(readers)
+    }
+}
+
 impl fmt::Display for Settings {
     /// As flags of the command.
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {

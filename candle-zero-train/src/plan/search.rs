@@ -43,8 +43,7 @@ impl Planner {
     /// Each split of the global batch, with each way to hold its activations that the model has.
     fn micro_batches(&self, given: &Settings, away: &[Placement]) -> Vec<Settings> {
         let readers = |sharers: usize| self.ranks / sharers;
-        let all_rows =
-            given.batch_size.saturating_mul(given.accumulation).saturating_mul(readers(given.zero.sequence_parallel));
+        let all_rows = given.global_batch(self.ranks);
         let ways = self.ways_to_save(given, away);
         let mut all = Vec::new();
         for sharers in divisors(self.ranks).filter(|&sharers| all_rows.is_multiple_of(readers(sharers))) {
@@ -133,7 +132,7 @@ impl Planner {
         };
         let (optimizer, weights, share) =
             (speeds(zero.offload_optimizer), speeds(zero.offload_weights), zero.offload_share);
-        let gradient_size = if passes * ranks == 1.0 && zero.tile_tokens.is_none() { size } else { 4.0 };
+        let gradient_size = zero.gradient_dtype(self.ranks, *accumulation == 1).size_in_bytes() as f64;
         let copies = share * (gradient_size * trained / optimizer.0 + 2.0 * size * all / weights.0) / ranks
             + 2.0 * activations.map_or(0.0, |known| known.offloaded as f64) / speeds(zero.offload_activations).0;
         let copies_of_state = if zero.stage == Stage::Replicated { ranks } else { 1.0 };

@@ -93,6 +93,10 @@ impl Optimizer for Adafactor {
         "adafactor"
     }
 
+    fn has_momentum(&self) -> bool {
+        false
+    }
+
     fn slots(&self, tensor: &TensorInfo) -> Vec<Slot> {
         let Some([count, rows, columns]) = stack(&tensor.shape) else { return vec![Slot::new("exp_avg_sq")] };
         let means = |name, len| Slot { extent: Extent::Whole(count * len), ..Slot::new(name) };

@@ -60,6 +60,11 @@ pub trait Optimizer: Debug + Send + Sync {
         Ok(())
     }
 
+    /// False if it ignores [`Update::momentum`], so that a schedule which sets one gets a notice.
+    fn has_momentum(&self) -> bool {
+        true
+    }
+
     /// The lengths of the sums over the whole tensor that its update needs, in the order in which they are made.
     fn sums(&self, _tensor: &TensorInfo) -> Vec<usize> {
         Vec::new()

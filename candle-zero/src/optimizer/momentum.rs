@@ -17,11 +17,15 @@ pub struct Sgd {
 
 impl Optimizer for Sgd {
     fn name(&self) -> &str {
-        if self.momentum > 0.0 { "sgd with momentum" } else { "sgd" }
+        if self.has_momentum() { "sgd with momentum" } else { "sgd" }
     }
 
     fn slots(&self, _: &TensorInfo) -> Vec<Slot> {
-        (self.momentum > 0.0).then_some(Slot::new("momentum_buffer")).into_iter().collect()
+        self.has_momentum().then_some(Slot::new("momentum_buffer")).into_iter().collect()
+    }
+
+    fn has_momentum(&self) -> bool {
+        self.momentum > 0.0
     }
 
     fn update(&self, step: &Update, part: &Part) -> Result<()> {
