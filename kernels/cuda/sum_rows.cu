@@ -1,24 +1,11 @@
 // The last step of a vector's gradient.
-#include "common.cuh"
+#include "strips.cuh"
 
 // Sums the rows of `partials` in a fixed order. A block of 32 warps takes 32 columns.
 template <typename T>
 INLINE void sum_rows(const float* partials, T* out, bool accumulate, size_t rows, size_t width) {
-    __shared__ float sums[32][32];
-    const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    const size_t column = size_t(blockIdx.x) * 32 + lane;
-    float sum = 0.f;
-    if (column < width) {
-#pragma unroll 8
-        for (size_t row = warp; row < rows; row += 32) sum += partials[row * width + column];
-    }
-    sums[warp][lane] = sum;
-    __syncthreads();
-    if (warp == 0 && column < width) {
-        Pack<1> total{};
-        FOR_LANES(other, 32) total[0] += sums[other][lane];
-        store_or_add(out + column, total, accumulate);
-    }
+    const size_t column = size_t(blockIdx.x) * 32 + threadIdx.x % 32;
+    sum_column(out + column, accumulate, column < width, rows, [&](size_t row) { return partials[row * width + column]; });
 }
 
 #define SUM_ROWS(T)                                                                                          \

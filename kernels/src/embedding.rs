@@ -12,12 +12,16 @@ use crate::{Target, check, cpu, empty, host};
 #[derive(Clone, Debug)]
 pub struct Lookup(Arc<Sorted>);
 
+/// On a GPU, a run of more tokens is shared among many threads. All of a BERT's tokens may have the same type.
+const LONG_RUN: usize = 256;
+
 #[derive(Debug)]
 struct Sorted {
     /// u32, on the device: each token's row; then the tokens, sorted by row; then where each row's run of that order
-    /// starts, and where the last ends.
+    /// starts, and where the last ends; then which runs are long.
     indices: Tensor,
-    tokens: usize,
+    #[cfg(feature = "cuda")]
+    runs: usize,
     rows: Vec<u32>,
     highest_row: Option<u32>,
 }
@@ -29,15 +33,18 @@ impl Lookup {
         let mut order: Vec<u32> = (0..tokens).collect();
         order.sort_by_key(|&token| rows[token as usize]);
         let mut indices = [rows, &order, &[0]].concat();
-        let mut end = 0;
+        let (mut end, mut runs, mut long_runs) = (0, 0usize, Vec::new());
         for run in order.chunk_by(|&a, &b| rows[a as usize] == rows[b as usize]) {
-            end += run.len() as u32;
+            long_runs.extend((run.len() > LONG_RUN).then_some(runs as u32));
+            (end, runs) = (end + run.len() as u32, runs + 1);
             indices.push(end);
         }
+        indices.extend(long_runs);
         let highest_row = order.last().map(|&token| rows[token as usize]);
         Ok(Self(Arc::new(Sorted {
             indices: crate::memory::upload(&indices, device)?,
-            tokens: rows.len(),
+            #[cfg(feature = "cuda")]
+            runs,
             rows: rows.to_vec(),
             highest_row,
         })))
@@ -50,7 +57,7 @@ impl Lookup {
 
     /// The number of tokens.
     pub fn len(&self) -> usize {
-        self.0.tokens
+        self.0.rows.len()
     }
 
     /// Whether there are no tokens.
@@ -148,19 +155,25 @@ mod cuda {
             &KERNELS,
             &kernel("embedding", [table]),
             Grid::of_packs(y.elem_count()),
-            &[&address(table)?, &address(&lookup.indices)?, &address(y)?, &lookup.tokens, &y.dim(1)?],
+            &[&address(table)?, &address(&lookup.indices)?, &address(y)?, &lookup.rows.len(), &y.dim(1)?],
         )
     }
 
     pub fn backward(gpu: &Gpu, dy: &Tensor, lookup: &Sorted, skip: Option<u32>, table_grad: &Tensor) -> Result<()> {
-        let (tokens, width) = dy.dims2()?;
-        let runs = lookup.indices.elem_count() - 2 * tokens - 1;
-        let skip = skip.map_or(-1, i64::from);
+        let ((tokens, width), runs, skip) = (dy.dims2()?, lookup.runs, skip.map_or(-1, i64::from));
+        let (from, indices, to) = (address(dy)?, address(&lookup.indices)?, address(table_grad)?);
         gpu.launch(
             &KERNELS,
             &kernel("embedding_backward", [dy, table_grad]),
             Grid::of_packs(runs * width),
-            &[&address(dy)?, &address(&lookup.indices)?, &skip, &address(table_grad)?, &tokens, &runs, &width],
+            &[&from, &indices, &skip, &to, &tokens, &runs, &width, &LONG_RUN],
+        )?;
+        let long_runs = lookup.indices.elem_count() - (2 * tokens + runs + 1);
+        gpu.launch(
+            &KERNELS,
+            &kernel("embedding_backward_of_long", [dy, table_grad]),
+            Grid { blocks: [long_runs, width.div_ceil(32), 1], threads: 32 * 32, shared_bytes: 0 },
+            &[&from, &indices, &skip, &to, &tokens, &runs, &width],
         )
     }
 }

@@ -102,7 +102,7 @@ impl Wkv<'_> {
         Ok([dk, dv, d_state])
     }
 
-    /// As [`backward`](Self::backward) returns them, and then each sample's gradients of `decay` and `first`.
+    /// As [`backward`](Self::backward) returns them, and then partial sums of the gradients of `decay` and `first`.
     fn gradients(&self, dy: &Tensor, d_last: Option<&Tensor>, samples: usize, width: usize) -> Result<[Tensor; 5]> {
         #[cfg(feature = "cuda")]
         if let Some(gpu) = crate::cuda::Gpu::of(self.k.device())? {
@@ -285,11 +285,14 @@ mod cuda {
 
     impl Argument for Inputs {}
 
-    /// Blocks are single warps: there are few threads, and they should spread over all multiprocessors.
+    /// `GROUP` and `PARTS` of `cuda/wkv.cu`: the tokens that share a kept state, and the warps that share a sample.
+    const GROUP: usize = 8;
+    const PARTS: usize = 16;
+
     fn prepare(wkv: &Wkv, samples: usize, width: usize) -> Result<(Inputs, Grid)> {
         let [decay, first, k, v, starts] = [wkv.decay, wkv.first, wkv.k, wkv.v, &wkv.runs.starts].map(address);
         let addresses = [decay?, first?, k?, v?, address_or_null(wkv.state)?, starts?];
-        Ok((Inputs { addresses, samples, width }, Grid::new((samples * width).div_ceil(32), 32)))
+        Ok((Inputs { addresses, samples, width }, Grid::new(samples * width.div_ceil(32), 32 * PARTS)))
     }
 
     pub fn forward(gpu: &Gpu, wkv: &Wkv, samples: usize, width: usize) -> Result<(Tensor, Tensor)> {
@@ -311,9 +314,9 @@ mod cuda {
         let ((inputs, grid), k) = (prepare(wkv, samples, width)?, wkv.k);
         let (like_k, wide) =
             (|| empty(k.shape(), k.dtype(), k.device()), |dims: &[usize]| empty(dims, DType::F32, k.device()));
-        let history = wide(&[3 * k.elem_count()])?;
-        let grads =
-            [like_k()?, like_k()?, wide(&[samples, 2, width])?, wide(&[samples, width])?, wide(&[samples, width])?];
+        let history = wide(&[k.dim(0)? / GROUP + samples, 3, width])?;
+        let partials = || wide(&[samples * PARTS, width]);
+        let grads = [like_k()?, like_k()?, wide(&[samples, 2, width])?, partials()?, partials()?];
         let [dk, dv, d_state, d_decay, d_first] = grads.each_ref().map(address);
         let (dy, d_last, history) = (address(dy)?, address_or_null(d_last)?, &address(&history)?);
         gpu.launch(

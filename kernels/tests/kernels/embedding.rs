@@ -6,7 +6,9 @@ use crate::support::*;
 #[test]
 fn matches_its_twin() -> Result<()> {
     for backend in backends()? {
-        for (tokens, table_rows, width, offset) in [(1, 1, 1, 0), (40, 11, 57, 3), (9, 50, 64, 1), (700, 301, 136, 8)] {
+        // In the last, some rows have over 256 tokens, which a GPU sums in another way, and some have fewer.
+        let shapes = [(1, 1, 1, 0), (40, 11, 57, 3), (9, 50, 64, 1), (700, 301, 136, 8), (1536, 6, 40, 0)];
+        for (tokens, table_rows, width, offset) in shapes {
             let what = format!("{backend:?}, {tokens} tokens of {table_rows} x {width}");
             let rows: Vec<u32> = (0..tokens as u64).map(|token| (mix(1, token) % table_rows as u64) as u32).collect();
             let lookup = Lookup::new(&rows, &backend.device)?;

@@ -12,14 +12,16 @@ fn rows(backend: &Backend, matrix: &Tensor, ranges: &[std::ops::Range<u32>]) -> 
 }
 
 /// Three samples run in two segments, in which some have no tokens. Keys of ±100 overflow a plain sum of exponentials.
+/// A GPU cuts the first sample into parts of one group of tokens, and then of two.
 #[test]
 fn segments_that_carry_the_state_match_the_twin_on_whole_samples() -> Result<()> {
-    let (samples, segments) = ([0..21, 21..22, 22..31], [[0..8, 21..22, 22..22], [8..21, 22..22, 22..31]]);
+    let (samples, segments) =
+        ([0..151, 151..152, 152..161], [[0..21, 151..152, 152..152], [21..151, 152..152, 152..161]]);
     for backend in backends()? {
         for (spread, rounding) in [(2.0, 1e-5), (100.0, 1e-4)] {
             let scaled = |shape: &[usize], seed, factor: f64| backend.place(&(random(shape, seed)? * factor)?);
             let (decay, first) = (scaled(&[WIDTH], 1, 3.0)?, scaled(&[WIDTH], 2, 1.0)?);
-            let matrix = |seed, factor| scaled(&[31, WIDTH], seed, factor);
+            let matrix = |seed, factor| scaled(&[161, WIDTH], seed, factor);
             let (k, v, dy) = (matrix(3, spread)?, matrix(4, 1.0)?, matrix(5, 1.0)?);
             let exact = |tensor| on_host(tensor)?.to_dtype(DType::F64);
             let inputs = [&decay, &first, &k, &v].map(|input| Var::from_tensor(&exact(input).unwrap()).unwrap());
