@@ -151,10 +151,11 @@ impl ZeroConfig {
         [self.offload_optimizer, self.offload_weights, self.offload_activations].contains(&Placement::Disk)
     }
 
-    /// Gradients are summed in f32. Where nothing is, over ranks, micro-batches or tiles, they stay in the compute type.
-    /// But not in f16: a sum over many tokens would overflow there, and the layout would decide which steps are skipped.
-    pub(crate) fn gradient_dtype(&self, ranks: usize, is_only_micro_batch: bool) -> DType {
-        let is_whole = ranks == 1 && is_only_micro_batch && self.tile_tokens.or(self.tile_rows).is_none();
+    /// The type in which gradients are kept. They are summed in f32. Where nothing is, over ranks, micro-batches or tiles
+    /// of rows, they stay in the compute type. But not in f16: a sum over many tokens would overflow there, and the
+    /// layout would decide which steps are skipped.
+    pub fn gradient_dtype(&self, ranks: usize, is_only_micro_batch: bool) -> DType {
+        let is_whole = ranks == 1 && is_only_micro_batch && self.tile_rows.is_none();
         if is_whole && self.dtype != DType::F16 { self.dtype } else { DType::F32 }
     }
 
