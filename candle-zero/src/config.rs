@@ -159,6 +159,11 @@ impl ZeroConfig {
         if is_whole && self.dtype != DType::F16 { self.dtype } else { DType::F32 }
     }
 
+    /// The type in which a backward writes gradients that are then kept in `kept`: tiles of tokens add up in f32.
+    pub(crate) fn written_dtype(&self, kept: DType) -> DType {
+        if self.tile_tokens.is_some() { DType::F32 } else { kept }
+    }
+
     /// Drops, with a notice each, the settings that cannot act on the CPU, and fails if the rest cannot run on `ranks`
     /// ranks. [`Engine::new`](crate::Engine::new) does this too.
     pub fn adapt(&mut self, on_cpu: bool, ranks: usize) -> Result<Vec<&'static str>> {

@@ -122,11 +122,11 @@ impl Engine {
         let _span = profile::span(Kind::Phase, "backward");
         let is_alone = self.group().size() == 1;
         let is_only = is_last && self.tally.micro_batches == 0;
-        let backward = Backward {
-            gradient_dtype: self.runtime.config.gradient_dtype(self.group().size(), is_only),
-            is_last,
-            defers: is_alone || (!is_last && self.runtime.config.stage < Stage::Gradients),
-        };
+        let config = &self.runtime.config;
+        let kept_dtype = config.gradient_dtype(self.group().size(), is_only);
+        let written_dtype = config.written_dtype(kept_dtype);
+        let defers = written_dtype == kept_dtype && (is_alone || (!is_last && config.stage < Stage::Gradients));
+        let backward = Backward { written_dtype, kept_dtype, is_last, defers };
         self.runtime.units()?.backward = Some(backward);
         // A rank without targets still goes through every unit, since the others need it in the collectives.
         let collected = self.propagate(loss_sum, if targets > 0 { self.loss_factor() as f32 } else { 0.0 });

@@ -50,7 +50,8 @@ impl Blueprint {
     /// differ from the one that the blueprint was made with in all but what is frozen and the optimizer.
     pub fn state_bytes(&self, config: &ZeroConfig, ranks: usize, micro_batches: usize) -> StateBytes {
         let (compute, single) = (config.dtype.size_in_bytes(), DType::F32.size_in_bytes());
-        let gradient = config.gradient_dtype(ranks, micro_batches == 1).size_in_bytes();
+        let kept_dtype = config.gradient_dtype(ranks, micro_batches == 1);
+        let (gradient, written) = (kept_dtype.size_in_bytes(), config.written_dtype(kept_dtype).size_in_bytes());
         let ranks = config.shard_ranks(ranks);
         let shards = |from: Stage| config.stage >= from && ranks > 1;
         let mut bytes = StateBytes::default();
@@ -70,8 +71,9 @@ impl Blueprint {
             let is_kept_whole = !is_offloaded && !shards(Stage::Gradients);
             let size = if places.optimizer == Placement::Disk { single } else { gradient };
             bytes.gradients.add(places.optimizer, if is_kept_whole { whole } else { shard }, size);
-            passing[flat.unit].1 += if is_kept_whole { 0 } else { whole };
-            root_gradients += if flat.unit == ROOT && is_kept_whole { whole } else { 0 };
+            let is_written_in_place = is_kept_whole && written == gradient;
+            passing[flat.unit].1 += if is_written_in_place { 0 } else { whole };
+            root_gradients += if flat.unit == ROOT && is_written_in_place { whole } else { 0 };
 
             // In f32 the master is the weights' shard if both are in one place, and also serves a device that keeps it.
             let has_master = config.dtype != DType::F32 || places.optimizer != places.weights;
@@ -94,7 +96,9 @@ impl Blueprint {
         let (weights, gradients): (Vec<_>, Vec<_>) = passing.into_iter().unzip();
         bytes.weights.add(Placement::Device, root_and_largest(&weights, config.prefetch.saturating_add(1)), compute);
         let kept = if micro_batches > 1 { bytes.gradients.device } else { (root_gradients * gradient) as u64 };
-        let under_way = (root_and_largest(&gradients, 2) * gradient) as u64;
+        // One unit is being written while the one before it is reduced or offloaded, unless rounding was all it needed.
+        let is_only_rounded = written != gradient && config.offload_optimizer == Placement::Device;
+        let under_way = (root_and_largest(&gradients, if is_only_rounded { 1 } else { 2 }) * written) as u64;
         bytes.early_gradients = kept + under_way;
         bytes.gradients.device += under_way.max(update_bytes);
         bytes.gradients.add(Placement::Host, host_update_bytes, 1);

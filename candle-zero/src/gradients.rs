@@ -5,6 +5,7 @@ use std::ops::Range;
 use candle_core::{DType, Device, Result, Tensor};
 use candle_zero_kernels::{self as kernels, Target};
 
+use crate::convert::converted;
 use crate::group::{Group, Operation, Pending};
 use crate::layout::Layout;
 use crate::{Stage, ZeroConfig};
@@ -102,6 +103,13 @@ impl Gradients {
         }
         let span = layout.span(&entries);
         Ok(Target { tensor: local.buffer.narrow(0, span.start, span.len())?, accumulate })
+    }
+
+    pub fn round_to(&mut self, dtype: DType) -> Result<()> {
+        if let Some(local) = self.local.as_mut().filter(|local| local.buffer.dtype() != dtype) {
+            local.buffer = converted(&local.buffer, None, dtype)?;
+        }
+        Ok(())
     }
 
     pub fn has_local(&self) -> bool {

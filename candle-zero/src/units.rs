@@ -44,7 +44,9 @@ pub(crate) struct Location {
 /// How one backward treats its gradients.
 #[derive(Clone, Copy)]
 pub(crate) struct Backward {
-    pub gradient_dtype: DType,
+    pub written_dtype: DType,
+    /// What a unit's gradients are rounded to once they are complete.
+    pub kept_dtype: DType,
     /// Whether gradients that stay on the device add up locally, whole, instead of being reduced.
     pub defers: bool,
     /// Whether it is known to be the last of its step.
@@ -185,11 +187,11 @@ impl Units {
 
     /// Where the gradient of adjacent trainable tensors goes.
     pub fn gradient(&mut self, params: &Range<usize>, tile: usize) -> Result<Target> {
-        let Some(Backward { gradient_dtype, .. }) = self.backward else { bail!("gradients are written in a backward") };
+        let Some(Backward { written_dtype, .. }) = self.backward else { bail!("gradients are written in a backward") };
         self.used[params.clone()].fill(true);
         let Location { flat, entry } = self.locations[params.start];
         let Flat { gradients, layout, .. } = &mut self.flats[flat + tile];
-        gradients.target(layout, entry..entry + params.len(), gradient_dtype, self.grid.shards.device())
+        gradients.target(layout, entry..entry + params.len(), written_dtype, self.grid.shards.device())
     }
 
     /// Starts the unit's reduction if the backward has no more to add to it.
@@ -228,6 +230,7 @@ impl Units {
             self.finish_reduction()?;
             let reach = backward.map_or(Reach::Rest, |backward| backward.reach(&self.flats[index]));
             let Flat { gradients, layout, unit, .. } = &mut self.flats[index];
+            backward.map_or(Ok(()), |backward| gradients.round_to(backward.kept_dtype))?;
             self.reduction =
                 Some((index, gradients.reduce(&self.units[*unit].name, layout, self.stage, &self.grid, reach)?));
             if self.grid.is_one_rank() {

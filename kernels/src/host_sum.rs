@@ -1,19 +1,18 @@
 //! The sum of micro-batches' gradients in host memory.
 
-use candle_core::{DType, Result, Tensor};
-use half::bf16;
+use candle_core::{Result, Tensor};
 use rayon::prelude::*;
 
 use crate::cpu::{self, Element, TASK};
 use crate::{check, host};
 
-/// Adds `addend` (f32 or bf16) to `sum` (f32), both contiguous on the CPU, and returns the sum of the result's squares.
+/// Adds `addend` to `sum`, which is in f32, both contiguous on the CPU, and returns the sum of the result's squares.
 /// Memory's speed bounds this, so each part is squared while the cache still has it.
 pub fn add_on_host(addend: &Tensor, sum: &Tensor) -> Result<f64> {
     const OP: &str = "add_on_host";
     check::flat(OP, "addend", addend, sum.elem_count(), sum)?;
     check::apart(OP, "sum", sum, [addend])?;
-    if addend.dtype() == DType::BF16 { add::<bf16>(addend, sum) } else { add::<f32>(addend, sum) }
+    cpu::with_element!(addend.dtype(), T => add::<T>(addend, sum))
 }
 
 fn add<T: Element>(addend: &Tensor, sum: &Tensor) -> Result<f64> {

@@ -5,7 +5,7 @@
 //! and any row stride, as a `narrow` of columns does. Outputs that are passed in are written in place; returned tensors
 //! are fresh and contiguous.
 //!
-//! The CPU computes in f32, and gives the same bits from run to run. CUDA takes f32 or bf16 and computes in f32, on the
+//! The CPU computes in f32, and gives the same bits from run to run. CUDA takes f32, bf16 or f16 and computes in f32, on the
 //! device's stream, without a wait on the host.
 
 mod activation;

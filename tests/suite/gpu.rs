@@ -216,6 +216,7 @@ fn tracks_f32(name: &str, changes: serde_json::Value) {
         ("bf16", layout(3, 2, false, false), "0"),
         ("bf16", layout(3, 1, false, true) + " --offload-optimizer cpu --offload-param cpu", "0"),
         ("bf16", layout(3, 1, true, false) + " --offload-optimizer cpu --offload-share 0.6", "0"),
+        ("bf16", layout(3, 1, false, false) + " --tile-tokens 512", "0"),
         ("f16", layout(3, 1, false, false), "0"),
     ] {
         let narrow = losses(&format!("--dtype {dtype} {layout}"), portable);

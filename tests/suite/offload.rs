@@ -175,14 +175,25 @@ fn a_run_that_cannot_fit_is_told_what_would_and_auto_takes_that() {
     chosen.assert_series(&unlimited.series("loss"), &unlimited.series("grad_norm"), "the same global batch");
 }
 
+fn model_of(workload: &str) -> TempDir {
+    let (model, workloads) = (TempDir::new().unwrap(), read_json("benches/peers/workloads.json"));
+    fs::write(model.path().join("config.json"), workloads[workload]["config"].to_string()).unwrap();
+    model
+}
+
+/// They are summed in f32, but only the root's and one layer's are at a time.
+#[test]
+fn tiles_of_tokens_keep_one_micro_batchs_gradients_in_bf16() {
+    let model = model_of("t5-3b");
+    let flags = "plan --json --device cuda --ranks 1 --tile-tokens 512 --model";
+    let plan = run(command().args(flags.split(' ')).arg(model.path())).success().json();
+    let bytes = plan["state_bytes"]["gradients"]["device"].as_f64().unwrap() / plan["parameters"].as_f64().unwrap();
+    assert!((2.0..2.2).contains(&bytes), "{bytes}");
+}
+
 #[test]
 fn a_plan_for_gpus_needs_none() {
-    let model = TempDir::new().unwrap();
-    fs::write(
-        model.path().join("config.json"),
-        read_json("benches/peers/workloads.json")["llama-1b"]["config"].to_string(),
-    )
-    .unwrap();
+    let model = model_of("llama-1b");
     let flags = ["plan", "--json", "--device", "cuda", "--ranks", "8", "--stage", "1", "--model"];
     let plan = run(command().args(flags).arg(model.path())).success().json();
     let blind = run(command().args(flags).arg(model.path()).arg("--auto").env("CUDA_VISIBLE_DEVICES", ""));

@@ -129,8 +129,8 @@ fn squares_add_to_one_element_of_the_total() -> Result<()> {
 
 #[test]
 fn the_host_adds_in_f32_and_squares_the_sum() -> Result<()> {
-    let [narrow, wide] = &storages()?[0];
-    for (from, (count, offset)) in [narrow, wide].into_iter().flat_map(|from| FLAT_CASES.map(|case| (from, case))) {
+    let types @ [.., wide] = &storages()?[0];
+    for (from, (count, offset)) in types.iter().flat_map(|from| FLAT_CASES.map(|case| (from, case))) {
         let (addend, sum) = (from.place_at(&random(count, 1)?, offset)?, Output::new(wide, count, offset, true)?);
         let got = add_on_host(&addend, &sum.target.tensor)?;
         sum.assert_got(&format!("{from:?}, {count}"), &on_host(&addend)?, 0.0)?;
