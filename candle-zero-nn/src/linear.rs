@@ -147,7 +147,9 @@ impl Block for Product {
     fn forward(&self, inputs: &[Tensor], needs: &Needs) -> Result<(Vec<Tensor>, ProductSaved)> {
         let (x, dims) = (rows(&inputs[0])?, inputs[0].dims());
         let mut y = kernels::matmul(&x, &self.weight.weight()?.t()?, None)?;
-        self.adapters.iter().try_for_each(|adapters| adapters.forward(&x, &y, self.token_keys.as_ref()))?;
+        if let Some(adapters) = &self.adapters {
+            adapters.forward(&x, &Target { tensor: y.clone(), accumulate: true }, self.token_keys.as_ref())?;
+        }
         if let Some(bias) = &self.bias {
             y = y.broadcast_add(&bias.weight()?)?;
         }
@@ -168,7 +170,7 @@ impl Block for Product {
             kernels::matmul_into(&ones, &dy, &Target { tensor: tensor.reshape((1, dy.dim(1)?))?, accumulate })?;
         }
         let adapted = self.adapters.as_ref().map_or(Ok(None), |adapters| {
-            adapters.backward(saved.input.as_ref(), &dy, saved.input_dims.is_some(), self.token_keys.as_ref())
+            adapters.backward(saved.input.as_ref(), &[], &dy, saved.input_dims.is_some(), self.token_keys.as_ref())
         })?;
         let input_grad =
             saved.input_dims.map(|dims| kernels::matmul(&dy, &self.weight.weight()?, adapted.as_ref())?.reshape(dims));

@@ -1,35 +1,32 @@
-//! A blend of two matrices with a share for each column, as RWKV mixes a token with the one before it.
+//! A blend of each token with the one before it, with a share for each column, as RWKV mixes them.
 
 use candle_core::{DType, Result, Tensor};
 use rayon::prelude::*;
 
 use crate::sum_rows::sum_rows;
-use crate::{Target, check, cpu, empty, host};
+use crate::wkv::NO_SAMPLE;
+use crate::{Runs, Target, check, cpu, empty, host};
 
-/// `x * share + other * (1 - share)`, where `share` is a row.
-pub fn blend([x, other]: [&Tensor; 2], share: &Tensor) -> Result<Tensor> {
+/// `x * share + before * (1 - share)`, where `share` is a row. Before a sample's first token is its row of `carried`.
+pub fn blend([x, carried]: [&Tensor; 2], runs: &Runs, share: &Tensor) -> Result<Tensor> {
     let _span = crate::profile::op("blend");
-    let (tokens, width) = check_inputs("blend", x, other, share)?;
+    let (tokens, width) = check_inputs("blend", x, carried, runs, share)?;
     let y = empty((tokens, width), x.dtype(), x.device())?;
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(x.device())? {
         use crate::cuda::{Grid, address, kernel};
-        gpu.launch(
-            &KERNELS,
-            &kernel("blend", [x]),
-            Grid::of_packs(tokens * width),
-            &[&address(x)?, &address(other)?, &address(share)?, &address(&y)?, &tokens, &width],
-        )?;
-        return Ok(y);
+        let (inputs, grid) = (cuda::Inputs::new(x, carried, runs, share)?, Grid::of_packs(tokens * width));
+        return gpu.launch(&cuda::KERNELS, &kernel("blend", [x]), grid, &[&inputs, &address(&y)?]).map(|()| y);
     }
-    let (x, other, share) = (&*host::span::<f32>(x)?, &*host::span::<f32>(other)?, &*host::span::<f32>(share)?);
+    let [x, carried, share] = [x, carried, share].map(host::span::<f32>);
+    let (x, carried, share, opened) = (&*x?, &*carried?, &*share?, &*host::span::<u32>(&runs.opened)?);
     host::write(&y, |y: &mut [f32]| {
         cpu::for_rows(
             y,
             width,
             #[inline(always)]
             |token, y| {
-                let inputs = cpu::row(x, width, token).iter().zip(cpu::row(other, width, token));
+                let inputs = cpu::row(x, width, token).iter().zip(before([x, carried], opened, width, token));
                 for ((y, (x, other)), share) in y.iter_mut().zip(inputs).zip(share) {
                     *y = x * share + other * (1.0 - share);
                 }
@@ -39,67 +36,112 @@ pub fn blend([x, other]: [&Tensor; 2], share: &Tensor) -> Result<Tensor> {
     Ok(y)
 }
 
+#[inline(always)]
+fn before<'a>([x, carried]: [&'a [f32]; 2], opened: &[u32], width: usize, token: usize) -> &'a [f32] {
+    match opened[token] {
+        NO_SAMPLE => cpu::row(x, width, token - 1),
+        sample => cpu::row(carried, width, sample as usize),
+    }
+}
+
 /// Adds the two inputs' gradients to `input_grads`, since several blends read the same inputs. The share's gradient is
 /// summed in a fixed order.
 pub fn blend_backward(
     dy: &Tensor,
-    [x, other]: [&Tensor; 2],
+    [x, carried]: [&Tensor; 2],
+    runs: &Runs,
     share: &Tensor,
     input_grads: [&Tensor; 2],
     share_grad: Option<&Target>,
 ) -> Result<()> {
     const OP: &str = "blend_backward";
     let _span = crate::profile::op(OP);
-    let (tokens, width) = check_inputs(OP, x, other, share)?;
+    let (tokens, width) = check_inputs(OP, x, carried, runs, share)?;
     check::like(OP, "dy", dy, x.dims(), x)?;
-    let [dx, d_other] = input_grads;
-    for (grad, sibling) in [(dx, d_other), (d_other, dx)] {
-        check::like(OP, "an input's gradient", grad, x.dims(), x)?;
-        check::apart(OP, "an input's gradient", grad, [sibling, dy, x, other, share])?;
+    let [dx, d_carried] = input_grads;
+    for (grad, of, sibling) in [(dx, x, d_carried), (d_carried, carried, dx)] {
+        check::apart(OP, "an input's gradient", grad, [sibling, dy, x, carried, share])?;
+        check::like(OP, "an input's gradient", grad, of.dims(), x)?;
     }
     share_grad.map_or(Ok(()), |target| check::gradient(OP, "share_grad", &target.tensor, &[width], x))?;
     let finish = |partials: &Tensor| share_grad.map_or(Ok(()), |target| sum_rows(partials, target));
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(x.device())? {
         use crate::cuda::{address, kernel};
-        let grid = crate::sum_rows::strips(tokens, width);
+        let (inputs, grid) = (cuda::Inputs::new(x, carried, runs, share)?, crate::sum_rows::strips(tokens, width));
         let partials = empty((grid.blocks[1], width), DType::F32, x.device())?;
-        let [a, b, c, d, e, f, g] = [dy, x, other, share, dx, d_other, &partials].map(address);
-        let name = kernel("blend_backward", [x]);
-        gpu.launch(&KERNELS, &name, grid, &[&a?, &b?, &c?, &d?, &e?, &f?, &g?, &tokens, &width])?;
+        let [dy, dx, d_carried, sums] = [dy, dx, d_carried, &partials].map(address);
+        gpu.launch(&cuda::KERNELS, &kernel(OP, [x]), grid, &[&inputs, &dy?, &dx?, &d_carried?, &sums?])?;
         return finish(&partials);
     }
     let rows = cpu::task_rows(width);
     let partials = empty((tokens.div_ceil(rows), width), DType::F32, x.device())?;
-    let [dy, x, other, share] = [dy, x, other, share].map(host::span::<f32>);
-    let (dy, x, other, share) = (&*dy?, &*x?, &*other?, &*share?);
-    let run = |dx: &mut [f32], d_other: &mut [f32], partials: &mut [f32]| {
-        let task = rows * width;
-        let tasks = (dx.par_chunks_mut(task), d_other.par_chunks_mut(task), partials.par_chunks_mut(width));
-        tasks.into_par_iter().enumerate().for_each(|(task, (dx, d_other, sums))| {
-            for (token, (dx, d_other)) in (task * rows..).zip(dx.chunks_mut(width).zip(d_other.chunks_mut(width))) {
-                let [dy, x, other] = [dy, x, other].map(|matrix| cpu::row(matrix, width, token));
+    let [dy, x, carried, share] = [dy, x, carried, share].map(host::span::<f32>);
+    let (dy, x, carried, share, opened) = (&*dy?, &*x?, &*carried?, &*share?, &*host::span::<u32>(&runs.opened)?);
+    let add_gradient_of_before = |sums: &mut [f32], token: usize| {
+        sums.iter_mut()
+            .zip(cpu::row(dy, width, token))
+            .zip(share)
+            .for_each(|((sum, dy), share)| *sum += dy * (1.0 - share))
+    };
+    let run = |dx: &mut [f32], partials: &mut [f32]| {
+        let tasks = (dx.par_chunks_mut(rows * width), partials.par_chunks_mut(width));
+        tasks.into_par_iter().enumerate().for_each(|(task, (dx, sums))| {
+            for (token, dx) in (task * rows..).zip(dx.chunks_mut(width)) {
+                let other = before([x, carried], opened, width, token);
+                let [dy, x] = [dy, x].map(|matrix| cpu::row(matrix, width, token));
                 for column in 0..width {
                     dx[column] += dy[column] * share[column];
-                    d_other[column] += dy[column] * (1.0 - share[column]);
                     sums[column] += dy[column] * (x[column] - other[column]);
+                }
+                if opened[token + 1] == NO_SAMPLE {
+                    add_gradient_of_before(dx, token + 1);
                 }
             }
         })
     };
-    host::write(dx, |dx| host::write(d_other, |d_other| host::write(&partials, |sums| run(dx, d_other, sums))))???;
+    host::write(dx, |dx| host::write(&partials, |sums| run(dx, sums)))??;
+    host::write(d_carried, |d_carried: &mut [f32]| {
+        for token in (0..tokens).filter(|&token| opened[token] != NO_SAMPLE) {
+            add_gradient_of_before(&mut d_carried[opened[token] as usize * width..], token);
+        }
+    })?;
     finish(&partials)
 }
 
-fn check_inputs(op: &str, x: &Tensor, other: &Tensor, share: &Tensor) -> Result<(usize, usize)> {
-    let shape = crate::rms_norm::check_inputs(op, x, share)?;
-    check::like(op, "the other input", other, x.dims(), x).map(|()| shape)
+fn check_inputs(op: &str, x: &Tensor, carried: &Tensor, runs: &Runs, share: &Tensor) -> Result<(usize, usize)> {
+    let (tokens, width) = crate::rms_norm::check_inputs(op, x, share)?;
+    check::like(op, "the carried tokens", carried, &[runs.check(op, "x", x)?, width], x).map(|()| (tokens, width))
 }
 
 #[cfg(feature = "cuda")]
-static KERNELS: crate::cuda::Module = crate::cuda::module!("blend");
+mod cuda {
+    use super::*;
+    use crate::cuda::{Argument, Module, address, module};
 
-/// [`blend`].
-pub fn twin(x: &Tensor, other: &Tensor, share: &Tensor) -> Result<Tensor> {
-    x.broadcast_mul(share)? + other.broadcast_mul(&share.affine(-1.0, 1.0)?)?
+    pub static KERNELS: Module = module!("blend");
+
+    /// `Inputs` of `cuda/blend.cu`.
+    #[repr(C)]
+    pub struct Inputs {
+        addresses: [u64; 4],
+        tokens: usize,
+        width: usize,
+    }
+
+    impl Argument for Inputs {}
+
+    impl Inputs {
+        pub fn new(x: &Tensor, carried: &Tensor, runs: &Runs, share: &Tensor) -> Result<Self> {
+            let ((tokens, width), [x, carried, share, opened]) =
+                (x.dims2()?, [x, carried, share, &runs.opened].map(address));
+            Ok(Self { addresses: [x?, carried?, share?, opened?], tokens, width })
+        }
+    }
+}
+
+/// [`blend`] of one sample.
+pub fn twin(x: &Tensor, carried: &Tensor, share: &Tensor) -> Result<Tensor> {
+    let before = Tensor::cat(&[carried, x], 0)?.narrow(0, 0, x.dim(0)?)?;
+    x.broadcast_mul(share)? + before.broadcast_mul(&share.affine(-1.0, 1.0)?)?
 }

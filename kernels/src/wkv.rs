@@ -25,7 +25,11 @@ pub struct Runs {
     lengths: Arc<[usize]>,
     /// u32, on the device: each sample's first token, then the total.
     starts: Tensor,
+    /// Likewise: for each token the sample that it is the first of, or [`NO_SAMPLE`]; then the number of samples.
+    pub(crate) opened: Tensor,
 }
+
+pub(crate) const NO_SAMPLE: u32 = u32::MAX;
 
 impl Runs {
     /// Samples of these lengths, one after another.
@@ -36,7 +40,18 @@ impl Runs {
             let Some(end) = end else { bail!("Runs::new: the batch has too many tokens") };
             starts.push(end);
         }
-        Ok(Self { lengths: lengths.into(), starts: crate::memory::upload(&starts, device)? })
+        let mut opened = vec![NO_SAMPLE; starts[lengths.len()] as usize + 1];
+        // A sample without tokens starts where the next one does, which overwrites it.
+        (0..).zip(&starts).for_each(|(sample, &start)| opened[start as usize] = sample);
+        let [starts, opened] = [starts, opened].map(|indices| crate::memory::upload(&indices, device));
+        Ok(Self { lengths: lengths.into(), starts: starts?, opened: opened? })
+    }
+
+    /// The number of samples, if `matrix` has a row for each of their tokens.
+    pub(crate) fn check(&self, op: &str, name: &str, matrix: &Tensor) -> Result<usize> {
+        let name = format!("{name}, with a row for each of the samples' tokens,");
+        check::shape(op, &name, matrix, &[self.lengths.iter().sum(), matrix.dim(1)?])?;
+        check::typed(op, "the runs", &self.starts, &[DType::U32], matrix).map(|()| self.lengths.len())
     }
 
     /// Each sample's part of a matrix with `width` elements a token.
@@ -132,11 +147,9 @@ impl Wkv<'_> {
 
     fn check(&self, op: &str) -> Result<(usize, usize)> {
         let Self { decay, first, k, v, state, runs } = *self;
-        let ((_, width), samples) = (crate::rms_norm::check_inputs(op, k, decay)?, runs.lengths.len());
-        check::shape(op, "k, with a row for each of the samples' tokens,", k, &[runs.lengths.iter().sum(), width])?;
+        let ((_, width), samples) = (crate::rms_norm::check_inputs(op, k, decay)?, runs.check(op, "k", k)?);
         check::like(op, "v", v, k.dims(), k)?;
         check::like(op, "first", first, &[width], k)?;
-        check::typed(op, "the runs", &runs.starts, &[DType::U32], k)?;
         state.map_or(Ok(()), |state| self.check_state(op, "the state", state, &[samples, 3, width]))?;
         Ok((samples, width))
     }

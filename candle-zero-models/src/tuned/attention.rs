@@ -154,7 +154,7 @@ impl SelfAttention {
         let views = self.heads.views(&qkv, &kv)?;
         drop((qkv, kv));
         let mut attended = Attended::new(attention, views, span, kept)?;
-        let y = self.out.forward_onto(
+        let (y, _) = self.out.forward_onto(
             &attended.output()?,
             self.norm.residual(x, &normed),
             &noise.at(Place::SelfOutput, self.heads.output_dropout),
@@ -222,7 +222,7 @@ impl CrossAttention {
         let attention = self.heads.attend(span, noise.at(Place::CrossProbabilities, self.heads.dropout));
         let mut attended =
             Attended::new(attention, self.heads.views(&self.q.forward(&normed.y, noise)?, &kv)?, span, kept)?;
-        let y = self.out.forward_onto(
+        let (y, _) = self.out.forward_onto(
             &attended.output()?,
             x,
             &noise.at(Place::CrossOutput, self.heads.output_dropout),

@@ -5,7 +5,7 @@ use candle_zero::Param;
 use candle_zero_kernels::{self as kernels, Activation, Target};
 
 use super::norm::{Norm, Normed};
-use super::projection::Projection;
+use super::projection::{Adapted, Projection};
 use super::tokens::{Noise, Place, dropped};
 
 pub(super) struct FeedForward {
@@ -24,6 +24,8 @@ pub(super) struct FeedForward {
 pub(super) struct Begun {
     normed: Normed,
     up: Tensor,
+    /// Of `down`, if it has run.
+    adapted: Adapted,
 }
 
 pub(super) enum FeedForwardSaved {
@@ -50,12 +52,12 @@ impl FeedForward {
     ) -> Result<(Option<Tensor>, FeedForwardSaved)> {
         let tokens = x.dim(0)?;
         let Some(tile) = tile.filter(|&tile| tile < tokens) else {
-            let begun = self.begin(x, noise)?;
-            let y = needs_output.then(|| self.finish(x, &begun, noise));
+            let mut begun = self.begin(x, noise)?;
+            let y = needs_output.then(|| self.finish(x, &mut begun, noise));
             return Ok((y.transpose()?, FeedForwardSaved::Whole(begun)));
         };
-        let y =
-            needs_output.then(|| by_tiles(x, tile, noise, |x, _, noise| self.finish(x, &self.begin(x, noise)?, noise)));
+        let y = needs_output
+            .then(|| by_tiles(x, tile, noise, |x, _, noise| self.finish(x, &mut self.begin(x, noise)?, noise)));
         Ok((y.transpose()?, FeedForwardSaved::Tiled { x: x.clone(), tile }))
     }
 
@@ -71,24 +73,31 @@ impl FeedForward {
     /// All that the backward needs.
     fn begin(&self, x: &Tensor, noise: &Noise) -> Result<Begun> {
         let normed = self.norm.forward(x)?;
-        Ok(Begun { up: self.up.forward(&normed.y, noise)?, normed })
+        Ok(Begun { up: self.up.forward(&normed.y, noise)?, normed, adapted: Vec::new() })
     }
 
-    fn finish(&self, x: &Tensor, begun: &Begun, noise: &Noise) -> Result<Tensor> {
+    fn finish(&self, x: &Tensor, begun: &mut Begun, noise: &Noise) -> Result<Tensor> {
         let hidden = kernels::activate(&begun.up, self.activation, self.gated)?;
         let hidden = dropped(hidden, &noise.at(Place::Activation, self.inner_dropout))?;
         let residual = self.norm.residual(x, &begun.normed);
-        self.down.forward_onto(&hidden, residual, &noise.at(Place::FeedForwardOutput, self.output_dropout), noise)
+        let (y, adapted) = self.down.forward_onto(
+            &hidden,
+            residual,
+            &noise.at(Place::FeedForwardOutput, self.output_dropout),
+            noise,
+        )?;
+        begun.adapted = adapted;
+        Ok(y)
     }
 
-    fn backward_of(&self, Begun { normed, up }: Begun, dy: &Tensor, noise: &Noise) -> Result<Tensor> {
+    fn backward_of(&self, Begun { normed, up, adapted }: Begun, dy: &Tensor, noise: &Noise) -> Result<Tensor> {
         let inner_dropout = noise.at(Place::Activation, self.inner_dropout);
         let d_down = dropped(dy.clone(), &noise.at(Place::FeedForwardOutput, self.output_dropout))?;
         let d_hidden = dropped(self.down.input_gradient(&d_down, noise)?, &inner_dropout)?;
         let d_up = kernels::activate_backward(&up, &d_hidden, self.activation, self.gated)?;
         drop(up);
         // `activate_backward` has replaced the gradient by the activation's result.
-        self.down.weight_gradients(&dropped(d_hidden, &inner_dropout)?, &d_down, noise)?;
+        self.down.weight_gradients(&dropped(d_hidden, &inner_dropout)?, &adapted, &d_down, noise)?;
         self.norm.backward(normed.saved, &self.up.backward(&normed.y, &d_up, noise)?, Some(dy))
     }
 }

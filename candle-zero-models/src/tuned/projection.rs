@@ -15,6 +15,9 @@ pub(super) struct Part<'a> {
     pub std: f64,
 }
 
+/// The input's products with the adapters' `A` matrices. They are worth keeping where the input is wide.
+pub(super) type Adapted = Vec<Tensor>;
+
 pub(super) struct Projection {
     weights: Vec<Param>,
     /// Whether the weights are `[inputs, outputs]`.
@@ -68,12 +71,7 @@ impl Projection {
     }
 
     pub fn forward(&self, x: &Tensor, noise: &Noise) -> Result<Tensor> {
-        let outputs = self.weights.iter().map(|weight| weight.dims()[usize::from(self.transposed)]).sum::<usize>();
-        let y = kernels::empty((x.dim(0)?, outputs), x.dtype(), x.device())?;
-        for (weight, tensor) in self.products(&y)? {
-            kernels::matmul_into(x, &self.matrix(&weight)?.t()?, &Target { tensor, accumulate: false })?;
-        }
-        self.add_rest(x, y, noise)
+        Ok(self.product(x, noise)?.0)
     }
 
     /// `residual + dropout(forward(x))`, which without dropout is one GEMM.
@@ -83,55 +81,79 @@ impl Projection {
         residual: &Tensor,
         dropout: &Option<Dropout>,
         noise: &Noise,
-    ) -> Result<Tensor> {
-        match (dropout, &self.weights[..]) {
-            (None, [weight]) => {
-                self.add_rest(x, kernels::matmul(x, &self.matrix(weight)?.t()?, Some(residual))?, noise)
-            }
-            (None, _) => self.forward(x, noise)? + residual,
-            (Some(dropout), _) => kernels::dropout(&self.forward(x, noise)?, dropout, Some(residual)),
+    ) -> Result<(Tensor, Adapted)> {
+        if let (None, [weight]) = (dropout, &self.weights[..]) {
+            let y = kernels::matmul(x, &self.matrix(weight)?.t()?, Some(residual))?;
+            self.store_biases(&y, true)?;
+            return self.store_adapted(x, &y, true, noise).map(|adapted| (y, adapted));
+        }
+        let (y, adapted) = self.product(x, noise)?;
+        match dropout {
+            Some(dropout) => Ok((kernels::dropout(&y, dropout, Some(residual))?, adapted)),
+            None => super::add_to(&y, residual).map(|()| (y, adapted)),
         }
     }
 
-    /// Adds the biases and the adapters' outputs to `y`.
-    fn add_rest(&self, x: &Tensor, y: Tensor, noise: &Noise) -> Result<Tensor> {
-        for (bias, tensor) in with_columns(self.biases.clone(), 0, &y)? {
-            kernels::matmul_into(
-                &ones_beside(&y)?,
-                &bias.weight()?.unsqueeze(0)?,
-                &Target { tensor, accumulate: true },
-            )?;
-        }
-        self.adapters.iter().try_for_each(|adapters| adapters.forward(x, &y, noise.token_keys()))?;
-        Ok(y)
+    /// The weights' GEMMs add to the biases or the adapters' outputs, and not the other way round, wherever those fill
+    /// the result: they hide the time that the read takes.
+    fn product(&self, x: &Tensor, noise: &Noise) -> Result<(Tensor, Adapted)> {
+        let outputs = self.weights.iter().map(|weight| weight.dims()[usize::from(self.transposed)]).sum::<usize>();
+        let y = kernels::empty((x.dim(0)?, outputs), x.dtype(), x.device())?;
+        let multiply = |accumulate| {
+            self.products(&y)?.into_iter().try_for_each(|(weight, tensor)| {
+                kernels::matmul_into(x, &self.matrix(&weight)?.t()?, &Target { tensor, accumulate })
+            })
+        };
+        let adapts_all = self.adapters.as_ref().is_some_and(|all| all.params().count() == 2 * self.weights.len());
+        let adapted = if self.biases.is_empty() && adapts_all {
+            self.store_adapted(x, &y, false, noise).and_then(|adapted| multiply(true).map(|()| adapted))?
+        } else {
+            self.store_biases(&y, false)?;
+            multiply(!self.biases.is_empty())?;
+            self.store_adapted(x, &y, true, noise)?
+        };
+        Ok((y, adapted))
+    }
+
+    fn store_biases(&self, y: &Tensor, accumulate: bool) -> Result<()> {
+        with_columns(self.biases.clone(), 0, y)?.into_iter().try_for_each(|(bias, tensor)| {
+            kernels::matmul_into(&ones_beside(y)?, &bias.weight()?.unsqueeze(0)?, &Target { tensor, accumulate })
+        })
+    }
+
+    fn store_adapted(&self, x: &Tensor, y: &Tensor, accumulate: bool, noise: &Noise) -> Result<Adapted> {
+        let target = Target { tensor: y.clone(), accumulate };
+        self.adapters.as_ref().map_or(Ok(Vec::new()), |adapters| adapters.forward(x, &target, noise.token_keys()))
     }
 
     pub fn input_gradient(&self, dy: &Tensor, noise: &Noise) -> Result<Tensor> {
-        self.add_input_gradient(self.adapters_backward(None, dy, true, noise)?, dy)
+        self.add_input_gradient(self.adapters_backward(None, &[], dy, true, noise)?, dy)
     }
 
-    /// Writes the gradients of the weights, biases and adapters that are not frozen.
-    pub fn weight_gradients(&self, x: &Tensor, dy: &Tensor, noise: &Noise) -> Result<()> {
+    /// Writes the gradients of the weights, biases and adapters that are not frozen. `adapted` may be empty.
+    pub fn weight_gradients(&self, x: &Tensor, adapted: &[Tensor], dy: &Tensor, noise: &Noise) -> Result<()> {
         self.base_gradients(x, dy)?;
-        self.adapters_backward(Some(x), dy, false, noise).map(drop)
+        self.adapters_backward(Some(x), adapted, dy, false, noise).map(drop)
     }
 
     pub fn backward(&self, x: &Tensor, dy: &Tensor, noise: &Noise) -> Result<Tensor> {
         self.base_gradients(x, dy)?;
-        self.add_input_gradient(self.adapters_backward(Some(x), dy, true, noise)?, dy)
+        self.add_input_gradient(self.adapters_backward(Some(x), &[], dy, true, noise)?, dy)
     }
 
     fn adapters_backward(
         &self,
         x: Option<&Tensor>,
+        adapted: &[Tensor],
         dy: &Tensor,
         input_grad: bool,
         noise: &Noise,
     ) -> Result<Option<Tensor>> {
-        self.adapters.as_ref().map_or(Ok(None), |adapters| adapters.backward(x, dy, input_grad, noise.token_keys()))
+        let Some(adapters) = &self.adapters else { return Ok(None) };
+        adapters.backward(x, adapted, dy, input_grad, noise.token_keys())
     }
 
-    /// The weights' GEMMs add to the adapters' part, and not the other way round: they hide the time that the read takes.
+    /// Here too the weights' GEMMs add to the adapters' part.
     fn add_input_gradient(&self, adapted: Option<Tensor>, dy: &Tensor) -> Result<Tensor> {
         let (inputs, is_adapted) = (self.weights[0].dims()[usize::from(!self.transposed)], adapted.is_some());
         let dx = adapted.map_or_else(|| kernels::empty((dy.dim(0)?, inputs), dy.dtype(), dy.device()), Ok)?;

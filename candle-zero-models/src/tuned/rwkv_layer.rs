@@ -10,30 +10,23 @@ use super::norm::{Norm, Normed};
 use super::projection::Projection;
 use super::tokens::Noise;
 
-/// How a segment's tokens follow each other. Its lookups are into a table that has a row for each sample, with its
-/// last token before the segment, and then the segment's own tokens.
+/// How a segment's tokens follow each other.
 #[derive(Clone)]
 pub(super) struct Order {
     runs: Runs,
-    /// For each token, the one before it.
-    previous: Lookup,
-    /// For each sample, its last token so far.
+    /// Each sample's last token. One that has none has ended, so any token will do: nothing reads it again.
     last: Lookup,
 }
 
 impl Order {
     /// For samples with so many tokens in the segment, which may be none.
     pub fn new(lengths: &[usize], device: &Device) -> Result<Self> {
-        let (mut previous, mut last) = (Vec::new(), Vec::new());
-        for (mut before, &length) in (0..).zip(lengths) {
-            for _ in 0..length {
-                let own = (lengths.len() + previous.len()) as u32;
-                previous.push(std::mem::replace(&mut before, own));
-            }
-            last.push(before);
-        }
-        let runs = Runs::new(lengths, device)?;
-        Ok(Self { runs, previous: Lookup::new(&previous, device)?, last: Lookup::new(&last, device)? })
+        let mut end = 0;
+        let last = lengths.iter().map(|length| {
+            end += length;
+            end.saturating_sub(1) as u32
+        });
+        Ok(Self { runs: Runs::new(lengths, device)?, last: Lookup::new(&last.collect::<Vec<_>>(), device)? })
     }
 }
 
@@ -71,21 +64,22 @@ pub(super) struct Mixer<const N: usize> {
 /// The blends are not kept: the backward makes them again.
 pub(super) struct MixerSaved {
     normed: Normed,
-    carried: Option<Tensor>,
-}
-
-impl MixerSaved {
-    /// The table of [`Order`].
-    fn table(&self, order: &Order) -> Result<Tensor> {
-        let (y, samples) = (&self.normed.y, order.last.len());
-        let carried = self.carried.clone().map_or_else(|| zeros_beside(y, samples), Ok)?;
-        Tensor::cat(&[&carried, y], 0)
-    }
+    carried: Tensor,
 }
 
 fn zeros_beside(matrix: &Tensor, rows: usize) -> Result<Tensor> {
     let zeros = kernels::empty((rows, matrix.dim(1)?), matrix.dtype(), matrix.device())?;
     kernels::fill(&zeros, 0.0).map(|()| zeros)
+}
+
+/// A contiguous copy of row views of one shape. candle's copies are several times slower on a GPU.
+fn side_by_side(parts: &[&Tensor]) -> Result<Tensor> {
+    let (rows, width) = parts[0].dims2()?;
+    let joined = kernels::empty((rows, parts.len() * width), parts[0].dtype(), parts[0].device())?;
+    for (index, part) in parts.iter().enumerate() {
+        Target { tensor: joined.narrow(1, index * width, width)?, accumulate: false }.store_rows(part)?;
+    }
+    Ok(joined)
 }
 
 impl<const N: usize> Mixer<N> {
@@ -101,17 +95,14 @@ impl<const N: usize> Mixer<N> {
         carried: Option<Tensor>,
         call: &LayerCall,
     ) -> Result<([Tensor; N], Tensor, MixerSaved)> {
-        let saved = MixerSaved { normed: self.norm.forward(x)?, carried };
-        let table = saved.table(&call.order)?;
-        let (shifted, last) =
-            (kernels::embedding(&table, &call.order.previous)?, kernels::embedding(&table, &call.order.last)?);
-        drop(table);
+        let Order { runs, last } = &call.order;
+        let (normed, carried) = (self.norm.forward(x)?, carried.map_or_else(|| zeros_beside(x, last.len()), Ok)?);
         let mut outputs = [(); N].map(|()| x.clone());
         for (output, (share, linear)) in outputs.iter_mut().zip(&self.branches) {
-            let blended = kernels::blend([&saved.normed.y, &shifted], &share.weight()?.flatten_all()?)?;
+            let blended = kernels::blend([&normed.y, &carried], runs, &share.weight()?.flatten_all()?)?;
             *output = linear.forward(&blended, &call.noise)?;
         }
-        Ok((outputs, last, saved))
+        Ok((outputs, kernels::embedding(&normed.y, last)?, MixerSaved { normed, carried }))
     }
 
     /// The gradients of the input, with `residual_grad`, and of what was carried in.
@@ -123,22 +114,25 @@ impl<const N: usize> Mixer<N> {
         residual_grad: &Tensor,
         LayerCall { order, noise, .. }: &LayerCall,
     ) -> Result<(Tensor, Tensor)> {
-        let (samples, tokens) = (order.last.len(), order.previous.len());
-        let shifted = kernels::embedding(&saved.table(order)?, &order.previous)?;
-        let d_table = Target { tensor: zeros_beside(&shifted, samples + tokens)?, accumulate: true };
-        let (d_normed, d_shifted) = (d_table.tensor.narrow(0, samples, tokens)?, zeros_beside(&shifted, tokens)?);
+        let inputs = [&saved.normed.y, &saved.carried];
+        let [d_normed, d_carried] = inputs.map(|input| zeros_beside(input, input.dim(0)?));
+        let (d_normed, d_carried) = (Target { tensor: d_normed?, accumulate: true }, d_carried?);
         for ((share, linear), dy) in self.branches.iter().zip(output_grads) {
-            let (inputs, values) = ([&saved.normed.y, &shifted], share.weight()?.flatten_all()?);
-            let d_blend = linear.backward(&kernels::blend(inputs, &values)?, &dy, noise)?;
+            let values = share.weight()?.flatten_all()?;
+            let d_blend = linear.backward(&kernels::blend(inputs, &order.runs, &values)?, &dy, noise)?;
             let flat = |target: Target| target.tensor.flatten_all().map(|tensor| Target { tensor, ..target });
             let target = share.gradient()?.map(flat).transpose()?;
-            kernels::blend_backward(&d_blend, inputs, &values, [&d_normed, &d_shifted], target.as_ref())?;
+            kernels::blend_backward(
+                &d_blend,
+                inputs,
+                &order.runs,
+                &values,
+                [&d_normed.tensor, &d_carried],
+                target.as_ref(),
+            )?;
         }
-        kernels::embedding_backward(&d_shifted, &order.previous, None, &d_table)?;
-        d_last.map_or(Ok(()), |d_last| kernels::embedding_backward(d_last, &order.last, None, &d_table))?;
-        // A copy, since a view would keep the whole table.
-        let d_carried = d_table.tensor.narrow(0, 0, samples)?.force_contiguous()?;
-        Ok((self.norm.backward(saved.normed.saved, &d_normed, Some(residual_grad))?, d_carried))
+        d_last.map_or(Ok(()), |d_last| kernels::embedding_backward(d_last, &order.last, None, &d_normed))?;
+        Ok((self.norm.backward(saved.normed.saved, &d_normed.tensor, Some(residual_grad))?, d_carried))
     }
 }
 
@@ -200,10 +194,10 @@ impl LayerCall {
 
     fn channel_backward(&self, saved: ChannelSaved, dy: &Tensor, after: Option<&State>) -> Result<(Tensor, Tensor)> {
         let (Layer { channel, channel_output, .. }, ChannelSaved { mixer, up, gate }) = (&*self.layer, saved);
-        let (d_receptance, d_down) = gate_backward(gate, &dy.force_contiguous()?)?;
+        let (d_receptance, d_down) = gate_backward(gate, &side_by_side(&[dy])?)?;
         let d_hidden = channel_output.input_gradient(&d_down, &self.noise)?;
         let d_up = kernels::activate_backward(&up, &d_hidden, Activation::ReluSquared, false)?;
-        channel_output.weight_gradients(&d_hidden, &d_down, &self.noise)?;
+        channel_output.weight_gradients(&d_hidden, &[], &d_down, &self.noise)?;
         drop((up, d_hidden, d_down));
         channel.backward(mixer, [d_receptance, d_up], after.map(|state| &state.channel), dy, self)
     }
@@ -214,10 +208,14 @@ impl LayerCall {
             (&*self.layer, saved);
         let d_gated = time_output.input_gradient(dy, &self.noise)?;
         let (d_receptance, d_means) = gate_backward(gate, &d_gated)?;
-        time_output.weight_gradients(&d_gated, dy, &self.noise)?;
+        time_output.weight_gradients(&d_gated, &[], dy, &self.noise)?;
         let targets = [decay.gradient()?, first.gradient()?];
         let [dk, dv, d_state] = self.with_wkv(&k, &v, state.as_ref(), |wkv| {
-            wkv.backward(&d_means.contiguous()?, after.map(|state| &state.wkv), targets.each_ref().map(Option::as_ref))
+            wkv.backward(
+                &side_by_side(&[&d_means])?,
+                after.map(|state| &state.wkv),
+                targets.each_ref().map(Option::as_ref),
+            )
         })?;
         drop((k, v, d_gated));
         let (dx, d_carried) = time.backward(mixer, [d_receptance, dk, dv], after.map(|state| &state.time), dy, self)?;
@@ -241,16 +239,18 @@ impl Block for LayerCall {
         let ([receptance, k, v], time, mixer) = layer.time.forward(&inputs[0], carried(|state| &state.time), self)?;
         let state = carried(|state| &state.wkv);
         let (means, wkv) = self.with_wkv(&k, &v, state.as_ref(), |wkv| wkv.forward())?;
-        let gate = Tensor::cat(&[receptance, means], 1)?;
+        let gate = side_by_side(&[&receptance, &means])?;
+        drop((receptance, means));
         let gated = kernels::activate(&gate, Activation::Sigmoid, true)?;
-        let x = layer.time_output.forward_onto(&gated, &inputs[0], &None, &self.noise)?;
+        let (x, _) = layer.time_output.forward_onto(&gated, &inputs[0], &None, &self.noise)?;
         let of_time = TimeSaved { mixer, k, v, state, gate };
         drop(gated);
 
         let ([receptance, up], channel, mixer) = layer.channel.forward(&x, carried(|state| &state.channel), self)?;
         let down =
             layer.channel_output.forward(&kernels::activate(&up, Activation::ReluSquared, false)?, &self.noise)?;
-        let gate = Tensor::cat(&[receptance, down], 1)?;
+        let gate = side_by_side(&[&receptance, &down])?;
+        drop((receptance, down));
         let mut outputs = Vec::new();
         if needs.outputs {
             let y = kernels::activate(&gate, Activation::Sigmoid, true)?;

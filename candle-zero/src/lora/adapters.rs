@@ -1,5 +1,7 @@
 //! The adapters' share of a linear layer's forward and backward.
 
+use std::sync::{Arc, OnceLock};
+
 use candle_core::{DType, Result, Tensor};
 use candle_nn::Init;
 use candle_zero_kernels::{self as kernels, Dropout, Target};
@@ -30,13 +32,13 @@ impl Adapter {
 /// The [LoRA](crate::Lora) adapters of linear layers that read the same input, for a [`Block`](crate::Block) that
 /// computes those layers itself. Inputs are `[tokens, inputs]`, and the layers' outputs lie side by side.
 ///
-/// `token_keys` has a u32 for each token, on which alone its dropout masks depend. `None` turns dropout off. Nothing is
-/// kept between the forward and the backward.
+/// `token_keys` has a u32 for each token, on which alone its dropout masks depend. `None` turns dropout off.
 #[derive(Clone, Debug)]
 pub struct Adapters {
     /// At least one.
     layers: Vec<Adapter>,
     scale: f32,
+    scale_on_device: Arc<OnceLock<Tensor>>,
     dropout: f32,
 }
 
@@ -98,7 +100,8 @@ impl Adapters {
                 first_output: outputs.start,
                 place: source::key_of(0, &layer) as u32,
             });
-        let adapters = Self { layers: layers.collect(), scale: lora.scale() as f32, dropout: lora.dropout as f32 };
+        let (scale, dropout) = (lora.scale() as f32, lora.dropout as f32);
+        let adapters = Self { layers: layers.collect(), scale, scale_on_device: Arc::default(), dropout };
         (!adapters.layers.is_empty()).then_some(adapters)
     }
 
@@ -121,26 +124,30 @@ impl Adapters {
         Ok(dropout::next_dropout(xs, self.dropout)?.map(|mask| mask.token_keys))
     }
 
-    /// Adds the adapters' outputs to `y`.
-    pub fn forward(&self, x: &Tensor, y: &Tensor, token_keys: Option<&Tensor>) -> Result<()> {
-        for stack in self.stacks(token_keys)? {
-            for (layer, inner) in stack.split(&self.inner(&stack, &stack.dropped(x)?)?)? {
-                let target = Target { tensor: layer.columns(y)?, accumulate: true };
+    /// Stores the adapters' outputs in their layers' columns of `y`, and returns the small products with `A`.
+    pub fn forward(&self, x: &Tensor, y: &Target, token_keys: Option<&Tensor>) -> Result<Vec<Tensor>> {
+        let apply = |stack: Stack| {
+            let all = self.inner(&stack, &stack.dropped(x)?)?;
+            for (layer, inner) in stack.split(&all)? {
+                let target = Target { tensor: layer.columns(&y.tensor)?, ..*y };
                 kernels::matmul_into(&inner, &layer.b.weight()?.t()?, &target)?;
             }
-        }
-        Ok(())
+            Ok(all)
+        };
+        self.stacks(token_keys)?.into_iter().map(apply).collect()
     }
 
-    /// Given the input `x`, writes the adapters' gradients. If `input_grad`, returns their part of the input's.
+    /// Given the input `x`, writes the adapters' gradients. If `input_grad`, returns their part of the input's. `kept` is
+    /// what the forward returned, which spares a pass over `x`, or nothing.
     pub fn backward(
         &self,
         x: Option<&Tensor>,
+        kept: &[Tensor],
         dy: &Tensor,
         input_grad: bool,
         token_keys: Option<&Tensor>,
     ) -> Result<Option<Tensor>> {
-        let mut dx = None;
+        let (mut dx, mut kept) = (None, kept.iter().cloned());
         for stack in self.stacks(token_keys)? {
             let d_inner = self.scaled(&stack, dy, |out| {
                 stack.split(out)?.into_iter().try_for_each(|(layer, tensor)| {
@@ -149,7 +156,7 @@ impl Adapters {
             })?;
             if let Some(x) = x.map(|x| stack.dropped(x)).transpose()? {
                 stack.a.gradient()?.map_or(Ok(()), |target| kernels::matmul_into(&d_inner.t()?, &x, &target))?;
-                for (layer, inner) in stack.split(&self.inner(&stack, &x)?)? {
+                for (layer, inner) in stack.split(&kept.next().map_or_else(|| self.inner(&stack, &x), Ok)?)? {
                     let dy = layer.columns(dy)?.t()?;
                     layer.b.gradient()?.map_or(Ok(()), |target| kernels::matmul_into(&dy, &inner, &target))?;
                 }
@@ -191,9 +198,9 @@ impl Adapters {
     /// What `write` leaves in an f32 matrix between `A` and `B`, times the scale, in the type of `like`.
     fn scaled(&self, stack: &Stack, like: &Tensor, write: impl FnOnce(&Tensor) -> Result<()>) -> Result<Tensor> {
         let (shape, device) = ((like.dim(0)?, stack.a.dims()[0]), like.device());
-        let (product, scale) = (kernels::empty(shape, DType::F32, device)?, kernels::empty(1, DType::F32, device)?);
+        let product = kernels::empty(shape, DType::F32, device)?;
         write(&product)?;
-        kernels::fill(&scale, self.scale)?;
-        converted(&product, Some(&scale), like.dtype())
+        let scale = self.scale_on_device.get().cloned().map_or_else(|| Tensor::new(&[self.scale], device), Ok)?;
+        converted(&product, Some(self.scale_on_device.get_or_init(|| scale)), like.dtype())
     }
 }
