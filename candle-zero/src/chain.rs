@@ -29,8 +29,10 @@ use std::sync::{Arc, OnceLock};
 use candle_core::{
     CpuStorage, CudaStorage, CustomOp1, CustomOp2, DType, Layout, Result, Shape, Tensor, TensorId, bail,
 };
+use candle_zero_kernels::Target;
 use parking_lot::Mutex;
 
+use crate::convert::converted;
 use crate::finished::Finished;
 use crate::runtime::Runtime;
 
@@ -157,7 +159,15 @@ struct Outlet {
 impl Outlet {
     fn add_gradient(&self, grad: Tensor) -> Result<()> {
         let sum = &mut self.call.state.lock().output_grads[self.index];
-        *sum = Some(sum.take().map_or_else(|| grad.contiguous(), |sum| sum + &grad)?);
+        *sum = Some(match (sum.take(), grad.contiguous()?) {
+            (None, grad) => grad,
+            // Into a copy, since a block may hand one gradient to several inputs.
+            (Some(sum), grad) if [DType::F32, self.call.runtime.config.dtype].contains(&sum.dtype()) => {
+                let total = Target { tensor: converted(&sum, None, sum.dtype())?, accumulate: true };
+                candle_zero_kernels::store(&grad, None, &total).map(|()| total.tensor)?
+            }
+            (Some(sum), grad) => (sum + grad)?,
+        });
         Ok(())
     }
 }

@@ -35,7 +35,8 @@ INLINE void backward(const Inputs<T>& in, const T* dy, T* dx, T* d_carried, floa
     Pack<N> sums{};
     for (size_t token = blockIdx.y; token < in.tokens; token += gridDim.y) {
         const size_t index = token * in.width + column;
-        const Pack<N> grads = load<N>(dy + index), values = load<N>(in.x + index), others = load<N>(in.before(token) + column);
+        const Pack<N> grads = load<N>(dy + index), values = load<N>(in.x + index);
+        const Pack<N> others = load<N>(in.before(token) + column);
         Pack<N> own = load<N>(dx + index), next{};
         if (in.opened[token + 1] == NO_SAMPLE) next = load<N>(dy + index + in.width);
         FOR_LANES(i, N) {

@@ -11,7 +11,7 @@ use candle_zero::Param;
 
 use super::attention::{SelfAttention, Span};
 use super::bert_config::BertConfig;
-use super::bert_heads::{Picked, Predictor};
+use super::bert_heads::{BothLosses, Picked, Predictor};
 use super::ends::{Embed, FinalNorm, load_table};
 use super::feed_forward::FeedForward;
 use super::layer::{Layer, Pass, run_stack};
@@ -158,7 +158,9 @@ impl Bert {
         }
         if let [of_words, of_classes] = &losses[..] {
             let weight = batch.word_weight.unwrap_or_else(|| self.config.task.word_weight(&batch.samples));
-            return Ok((((of_words * weight)? + of_classes)?, correct));
+            let both =
+                BothLosses { words: self.words.clone(), word_weight: Tensor::new(weight as f32, hidden.device())? };
+            return Ok((super::run(both, &[of_words, of_classes])?, correct));
         }
         Ok((super::only(vec![losses.pop()])?, correct))
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{DType, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 use candle_zero::{Block, Needs, Param, may_be_new};
-use candle_zero_kernels::{self as kernels, Activation, Lookup};
+use candle_zero_kernels::{self as kernels, Activation, Lookup, Target};
 
 use super::bert_config::BertConfig;
 use super::ends::{Head, among_all_tokens, load_table};
@@ -142,5 +142,42 @@ impl Block for TransformCall {
         let d_projected = kernels::activate_backward(&saved.projected, &d_activated, *activation, false)?;
         let d_picked = dense.backward(&saved.picked, &d_projected, &self.noise)?;
         Ok(vec![Some(among_all_tokens(&d_picked, &self.rows, saved.tokens)?)])
+    }
+}
+
+/// The weighted loss of the words plus that of the classes. As a block it keeps candle's ops out of the graph, whose
+/// kernels a GPU's driver takes seconds to compile.
+pub(super) struct BothLosses {
+    /// A block belongs to its parameters' units, and this one's is always present.
+    pub words: Param,
+    pub word_weight: Tensor,
+}
+
+impl BothLosses {
+    fn weighted(&self, scalar: &Tensor) -> Result<Tensor> {
+        let product = Target { tensor: kernels::empty((), DType::F32, scalar.device())?, accumulate: false };
+        kernels::store(scalar, Some(&self.word_weight), &product).map(|()| product.tensor)
+    }
+}
+
+impl Block for BothLosses {
+    type Saved = ();
+
+    fn params(&self) -> Vec<&Param> {
+        vec![&self.words]
+    }
+
+    fn recomputes(&self) -> bool {
+        false
+    }
+
+    fn forward(&self, inputs: &[Tensor], _: &Needs) -> Result<(Vec<Tensor>, ())> {
+        let sum = self.weighted(&inputs[0])?;
+        super::add_to(&sum, &inputs[1]).map(|()| (vec![sum], ()))
+    }
+
+    fn backward(&self, (): (), output_grads: Vec<Option<Tensor>>) -> Result<Vec<Option<Tensor>>> {
+        let dy = super::only(output_grads)?;
+        Ok(vec![Some(self.weighted(&dy)?), Some(dy)])
     }
 }
