@@ -51,8 +51,8 @@ pub(crate) struct Offload {
     storer: Worker,
     /// Brings weights to the device. It is a thread of its own, so that it does not queue behind the updates.
     fetcher: Worker,
-    /// The latest job that holds a buffer of the device.
-    last_deposit: Mutex<Ticket<f64>>,
+    /// The latest job that holds a buffer of the device, and the one before it.
+    last_deposits: Mutex<[Ticket<f64>; 2]>,
 }
 
 /// Copies between the device and the host, once the device's work so far is done.
@@ -94,7 +94,7 @@ impl Offload {
             link: device.as_cuda_device().ok().map(|device| link::Link::new(device, chunk_len(config))).transpose()?,
             storer: Worker::new("offload storer", device)?,
             fetcher: Worker::new("offload fetcher", device)?,
-            last_deposit: Mutex::new(Ticket::done(0.0)),
+            last_deposits: Mutex::new([0.0; 2].map(Ticket::done)),
         })
     }
 
@@ -119,13 +119,14 @@ impl Offload {
 
     /// Starts to write or add the device's `values` to `shelf`. The ticket gives the sum of the result's squares.
     ///
-    /// It first waits for the deposit before it, which bounds the device memory that deposits hold.
+    /// It first waits for the deposit before it, which bounds the device memory that deposits hold. Two addends in bf16
+    /// fit that bound, so one may lag.
     pub fn deposit(&self, values: &Tensor, shelf: &Arc<Shelf>, accumulate: bool) -> Result<Ticket<f64>> {
         let dtype = if accumulate { self.addend_dtype } else { shelf.dtype() };
         let values = if values.dtype() == dtype { values.clone() } else { converted(values, None, dtype)? };
-        let (transfer, shelf, mut last) = (self.transfer()?, shelf.clone(), self.last_deposit.lock());
-        last.wait("waiting for a download")?;
-        *last = self.storer.run("download", move || {
+        let (transfer, shelf, mut last) = (self.transfer()?, shelf.clone(), self.last_deposits.lock());
+        last[usize::from(accumulate && dtype == DType::BF16)].wait("waiting for a download")?;
+        let ticket = self.storer.run("download", move || {
             let squares = shelf.for_chunks(|index, range| {
                 let part = values.narrow(0, range.start, range.len())?;
                 let chunk = if accumulate { shelf.read(index)? } else { shelf.blank(index)? };
@@ -142,7 +143,8 @@ impl Offload {
             })?;
             Ok(squares.iter().sum())
         });
-        Ok(last.clone())
+        *last = [ticket.clone(), last[0].clone()];
+        Ok(ticket)
     }
 
     /// Starts to fill the device's `values` from `shelf`, as soon as `written` is done.
