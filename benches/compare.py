@@ -93,15 +93,17 @@ def main() -> None:
     parser.add_argument("--binary", default="target/release/candle-zero")
     parser.add_argument("--mixed", nargs="*", default=[], help="workloads to run through `train` too, on mixed lengths")
     parser.add_argument("--json", type=Path, help="also write the results here, for plot.py")
+    parser.add_argument("--steps", default="5", help="timed steps of each program, after two that are not")
     args, our_flags = parser.parse_known_args()
     results = {}
     for name in args.workloads:
         work, peer = json.loads(WORKLOADS.read_text())[name], STRONGEST_PEER[name]
         on_gpu = work.get("device") != "cpu"
-        ours = measure([args.binary, "bench", str(WORKLOADS), name, "--ranks", "1", *our_flags], on_gpu)
+        run = [name, "--steps", args.steps]
+        ours = measure([args.binary, "bench", str(WORKLOADS), *run, "--ranks", "1", *our_flags], on_gpu)
         if name in args.mixed:
             ours["mixed_tokens_per_s"] = train_on_mixed_lengths(args.binary, work)
-        theirs = measure([sys.executable, str(PEERS / "bench.py"), name, *peer.split()], on_gpu)
+        theirs = measure([sys.executable, str(PEERS / "bench.py"), *run, *peer.split()], on_gpu)
         results[name] = {"candle-zero": ours, peer: theirs}
     print_table(results)
     if args.json:
