@@ -65,7 +65,7 @@ impl Engine {
         let sums = group.sum(&own.collect::<Vec<f64>>())?;
         let (squares, loss_sum, targets, users) = (sums[0], sums[1], sums[2], &sums[3..]);
         if !self.is_audited {
-            audit(&registry.params, users, &self.updates)?;
+            audit(&registry.params, users)?;
             self.is_audited = true;
         }
 
@@ -125,11 +125,10 @@ fn own_squares(flats: &[Flat], group: &Group) -> Result<f64> {
     Ok(offloaded + total.to_vec1::<f64>()?[0])
 }
 
-/// `users` has, for each tensor, the number of ranks on which it got a gradient. One with `updates` from before a resume
-/// has passed already.
-fn audit(params: &[Declared], users: &[f64], updates: &[u64]) -> Result<()> {
-    let idle = (0..params.len()).filter(|&id| users[id] == 0.0 && updates[id] == 0).map(|id| &params[id]);
-    let idle: Vec<&str> = idle.filter(|p| p.trainable && !p.may_be_unused).map(|param| param.name.as_str()).collect();
+/// `users` has, for each tensor, the number of ranks on which it got a gradient.
+fn audit(params: &[Declared], users: &[f64]) -> Result<()> {
+    let idle = params.iter().zip(users).filter(|(p, users)| p.trainable && !p.may_be_unused && **users == 0.0);
+    let idle: Vec<&str> = idle.map(|(param, _)| param.name.as_str()).collect();
     if !idle.is_empty() {
         bail!(
             "these trainable tensors got no gradient: {}. An op may have cut the graph, as candle-nn's fused norms, \
