@@ -38,7 +38,7 @@ fn train(group: Group) -> Result<()> {
     let mut config = ZeroConfig::stage3();
     config.optimizer.algorithm = Arc::new(Adagrad { eps: 1e-10 });
     config.optimizer.learning_rate = 0.3;
-    config.optimizer.groups.push(ParamGroup { learning_rate: Some(0.03), ..ParamGroup::new("bias") });
+    config.optimizer.groups.push(ParamGroup::new("bias").with_learning_rate(0.03));
     let mut zero = Engine::new(config, group)?;
     let layer = zero.load(&Weights::random(), |vb| Unit::new(vb.pp("layer"), |vb| candle_nn::linear(8, 100, vb)))?;
 

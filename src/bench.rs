@@ -165,7 +165,7 @@ impl<'a> Bench<'a> {
         let every = if matches!(task, Task::MaskedWords | Task::PreTraining) { 7 } else { 1 };
         let labels = labels.into_iter().enumerate().map(|(at, label)| (at % every == 0).then_some(label));
         let labels = if matches!(task, Task::Classification { .. }) { Vec::new() } else { labels.collect() };
-        Sample { class: task.classes().map(|classes| (key % classes as u64) as u32), ..Sample::new(input_ids, labels) }
+        Sample::new(input_ids, labels).with_class(task.classes().map(|classes| (key % classes as u64) as u32))
     }
 
     /// Training would wait for the two calls, and go on between them.

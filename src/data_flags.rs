@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use candle_zero_models::BertTask;
-use candle_zero_train::{DataOptions, TrainConfig};
+use candle_zero_train::TrainConfig;
 use clap::{Args, ValueEnum};
 use serde::{Serialize, Serializer};
 
@@ -68,16 +68,14 @@ pub struct DataFlags {
 
 impl DataFlags {
     pub fn apply(&self, config: &mut TrainConfig) {
-        config.data_options = DataOptions {
-            max_length: self.max_length,
-            prompt_column: self.prompt_column.clone(),
-            response_column: self.response_column.clone(),
-            text_columns: self.text_column.clone(),
-            label_column: self.label_column.clone(),
-            mask_share: self.mlm_probability,
-            cache_dir: self.cache_dir.clone(),
-            time: None,
-        };
+        let options = &mut config.data_options;
+        options.max_length = self.max_length;
+        options.prompt_column = self.prompt_column.clone();
+        options.response_column = self.response_column.clone();
+        options.text_columns = self.text_column.clone();
+        options.label_column = self.label_column.clone();
+        options.mask_share = self.mlm_probability;
+        options.cache_dir = self.cache_dir.clone();
         config.additions.task = self.task.map(|name| match name {
             TaskName::MaskedWords => BertTask::MaskedWords,
             TaskName::Pretraining => BertTask::PreTraining,

@@ -88,16 +88,19 @@ impl ModelFolder {
     }
 
     /// Whether [`copy_companions`](Self::copy_companions) may write a file or folder with this name.
+    #[doc(hidden)]
     pub fn is_companion(name: &str) -> bool {
         COMPANIONS.contains(&name) || [NAMED_TEMPLATES, ADAPTER_TASK].contains(&name)
     }
 
     /// The object in the folder's JSON file `name`, or `None` if there is no such file.
+    #[doc(hidden)]
     pub fn json(&self, name: &str) -> Result<Option<Value>> {
         self.read(name)?.map(|bytes| parse_object(&bytes, &self.path.join(name))).transpose()
     }
 
     /// The contents of the folder's file `name`, with any tokens that were added, or `None` if there is no such file.
+    #[doc(hidden)]
     pub fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
         self.replaced.get(name).map_or_else(|| read_file(&self.path.join(name)), |bytes| Ok(Some(bytes.clone())))
     }

@@ -22,7 +22,6 @@ mod task;
 mod tuned;
 
 pub use folder::ModelFolder;
-pub use load::{Activations, Load};
 pub use lora::LoraOptions;
 pub use model::{Model, Score};
 pub use network::{Batch, Loss};
@@ -30,6 +29,10 @@ pub use sample::Sample;
 pub use source::{Additions, ModelSource};
 pub use spec::{Implementation, ModelOptions, ModelSpec};
 pub use task::{BertTask, Task};
+
+// For this workspace's crates and tests alone: any release may change these.
+#[doc(hidden)]
+pub use self::load::{Activations, Load};
 
 #[cfg(all(doctest, feature = "stock"))]
 #[doc = include_str!("../docs/models.md")]

@@ -29,6 +29,7 @@ pub struct LoraOptions {
 impl LoraOptions {
     /// The engine's settings for a new adapter on the model with this `config.json`, if these options ask for one. As in
     /// PEFT, saving the embedding or the head unties the two, which changes `config`.
+    #[doc(hidden)]
     pub fn resolve(&self, config: &mut Value) -> Result<Option<Lora>> {
         let Some(rank) = self.rank else {
             if *self != Self::default() {

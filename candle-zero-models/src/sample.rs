@@ -2,6 +2,7 @@
 
 /// One unpadded training example. What it needs follows from the model's [`Task`](crate::Task).
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Sample {
     /// What the model reads; for an encoder-decoder, the source.
     pub input_ids: Vec<u32>,
@@ -21,5 +22,15 @@ impl Sample {
     /// A sample with no token types and no class.
     pub fn new(input_ids: Vec<u32>, labels: Vec<Option<u32>>) -> Self {
         Self { input_ids, labels, ..Self::default() }
+    }
+
+    /// With these token types.
+    pub fn with_token_types(self, token_types: Vec<u32>) -> Self {
+        Self { token_types, ..self }
+    }
+
+    /// With this class, or none.
+    pub fn with_class(self, class: Option<u32>) -> Self {
+        Self { class, ..self }
     }
 }

@@ -96,6 +96,7 @@ impl ModelSpec {
     }
 
     /// Checks the model against its weights without reading them, and works out its size.
+    #[doc(hidden)]
     pub fn blueprint(&self, config: &ZeroConfig, weights: &Weights) -> Result<Blueprint> {
         self.architecture.check(config)?;
         let blueprint = Blueprint::of(config, weights, |vb| self.build(vb))?;
@@ -109,6 +110,7 @@ impl ModelSpec {
     }
 
     /// The memory of one micro-batch's activations. `None` for a stock model.
+    #[doc(hidden)]
     pub fn activations(&self, load: &Load) -> Option<Activations> {
         self.architecture.activations(load)
     }

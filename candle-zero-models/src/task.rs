@@ -12,6 +12,7 @@ use crate::keys::Keys;
 
 /// What a model learns from a [`Sample`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Task {
     /// Each token from those before it.
     Causal,
@@ -93,6 +94,7 @@ impl Task {
 /// A [`Task`] to give a BERT in place of the one that its configuration names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum BertTask {
     /// [`Task::MaskedWords`].
     MaskedWords,

@@ -49,6 +49,7 @@ pub fn fused(q: &Tensor, k: &Tensor, v: &Tensor, scale: f32, causal: bool, windo
 
 /// What to add to the scores of `queries` tokens, the first at position `offset`, so that each sees no later key and
 /// at most `window` keys, its own included. Its shape is `[1, 1, queries, offset + queries]`.
+#[doc(hidden)]
 pub fn causal_mask(
     queries: usize,
     offset: usize,

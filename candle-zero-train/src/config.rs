@@ -109,6 +109,7 @@ impl TrainConfig {
     }
 
     /// Opens the model with its additions. A new classifier whose classes have no names yet gets those of the data.
+    #[doc(hidden)]
     pub fn open_model(&self, with_weights: bool) -> Result<ModelSource> {
         let mut additions = self.additions.clone();
         if additions.task == Some(BertTask::Classification) && additions.labels.is_empty() && !self.data.is_empty() {
@@ -128,6 +129,7 @@ impl TrainConfig {
     }
 
     /// Fits `zero` to the ranks and their device, with a notice for each setting that has no effect there.
+    #[doc(hidden)]
     pub fn adapt(&mut self) -> Result<()> {
         self.zero.adapt(!self.on_gpu, self.ranks)?.iter().for_each(|notice| tracing::warn!("{notice}"));
         Ok(())
@@ -139,6 +141,7 @@ impl TrainConfig {
     }
 
     /// The part that a [`Planner`](crate::Planner) reads and chooses.
+    #[doc(hidden)]
     pub fn settings(&self) -> Settings {
         Settings { zero: self.zero.clone(), batch_size: self.batch_size, accumulation: self.accumulation }
     }

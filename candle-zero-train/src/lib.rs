@@ -29,18 +29,24 @@ mod step;
 mod trainer;
 
 pub use config::TrainConfig;
-pub use data::{DataOptions, Dataset, RowCounts, Tokenizer, class_names};
+pub use data::{DataOptions, Dataset, RowCounts, Tokenizer};
 pub use deepspeed::DeepSpeedReport;
 pub use export::Export;
-pub use machine::Limits;
-pub use memory::{host_peak_bytes, peak_bytes};
 pub use monitor::Monitor;
 pub use output::Metrics;
-pub use plan::{Estimate, Planner, RowTokens, Settings};
-pub use profile::Profile;
 pub use run::Summary;
 pub use step::{Evaluation, evaluate, train_step};
 pub use trainer::Trainer;
+
+// For this workspace's crates and tests alone: any release may change these.
+#[doc(hidden)]
+pub use self::{
+    data::class_names,
+    machine::Limits,
+    memory::{host_peak_bytes, peak_bytes},
+    plan::{Estimate, Planner, RowTokens, Settings},
+    profile::Profile,
+};
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/deepspeed.md")]

@@ -34,7 +34,7 @@ pub struct Metrics {
     pub learning_rate: f64,
     /// Tokens that all ranks read in this step, with an encoder-decoder's targets, over the step's time.
     pub tokens_per_s: f64,
-    /// The largest rank's [`peak_bytes`](crate::peak_bytes) so far.
+    /// The largest rank's peak so far: of its GPU's memory pool, or on the CPU of its process.
     pub peak_bytes: Option<u64>,
     /// `tuned` or `stock`.
     pub implementation: &'static str,

@@ -14,7 +14,8 @@ use crate::{Dataset, TrainConfig};
 /// Keys of `config.json` that say how it was saved, not what the model is.
 const INCIDENTAL: [&str; 5] = ["_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache"];
 
-/// By the name that a message gives them. Values are text, which comes back from JSON as it was.
+/// By the name that a message gives them. Values are text, which comes back from JSON as it was. Checkpoints store both,
+/// so a renamed setting is no longer compared, and a fixed one that prints in a new way refuses every older checkpoint.
 type Values = BTreeMap<String, String>;
 
 #[derive(serde::Serialize, serde::Deserialize)]

@@ -95,6 +95,7 @@ impl Trainer {
     }
 
     /// The model's size and memory.
+    #[doc(hidden)]
     pub fn planner(&self) -> &Planner {
         &self.planner
     }

@@ -154,6 +154,7 @@ impl ZeroConfig {
     /// The type in which gradients are kept. They are summed in f32. Where nothing is, over ranks, micro-batches or tiles
     /// of rows, they stay in the compute type. But not in f16: a sum over many tokens would overflow there, and the
     /// layout would decide which steps are skipped.
+    #[doc(hidden)]
     pub fn gradient_dtype(&self, ranks: usize, is_only_micro_batch: bool) -> DType {
         let is_whole = ranks == 1 && is_only_micro_batch && self.tile_rows.is_none();
         if is_whole && self.dtype != DType::F16 { self.dtype } else { DType::F32 }
@@ -166,6 +167,7 @@ impl ZeroConfig {
 
     /// Drops, with a notice each, the settings that cannot act on the CPU, and fails if the rest cannot run on `ranks`
     /// ranks. [`Engine::new`](crate::Engine::new) does this too.
+    #[doc(hidden)]
     pub fn adapt(&mut self, on_cpu: bool, ranks: usize) -> Result<Vec<&'static str>> {
         self.check()?;
         let mut notices = Vec::new();

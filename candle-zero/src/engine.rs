@@ -73,6 +73,7 @@ impl Engine {
     }
 
     /// Whether this thread is inside [`load`](Self::load), where weights have no values yet.
+    #[doc(hidden)]
     pub fn is_loading() -> bool {
         loading::current().is_some()
     }

@@ -37,7 +37,7 @@ pub enum Decay {
     },
     /// Falls with the inverse root of the step, in units of the warm-up or else of 10,000 steps.
     InverseSqrt,
-    /// One of DeepSpeed's schedulers, which also shape the warm-up.
+    /// One of DeepSpeed's schedulers, which also shape the warm-up. It comes from a DeepSpeed file.
     DeepSpeed(DeepSpeedSchedule),
 }
 

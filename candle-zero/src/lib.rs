@@ -57,27 +57,35 @@ mod units;
 mod window;
 mod writer;
 
-pub use blueprint::Blueprint;
 pub use checkpoint::{Checkpoint, Saving};
 pub use config::{Placement, Stage, ZeroConfig};
-pub use cuts::{sequence_group, tile_tokens};
-pub use dropout::{next_dropout, with_sample_keys};
+pub use dropout::with_sample_keys;
 pub use engine::Engine;
-pub use footprint::{Bytes, StateBytes};
 #[cfg(feature = "nccl")]
 pub use group::NcclJob;
 pub use group::{Group, Launcher, Watchdog};
-pub use learning_rate::{Decay, DeepSpeedSchedule, LrSchedule};
+pub use learning_rate::{Decay, LrSchedule};
 pub use loading::may_be_new;
-pub use lora::{Adapters, Lora};
+pub use lora::Lora;
 pub use loss_scale::LossScaling;
-pub use node::{Block, Needs, apply};
-pub use op::with_backward;
-pub use param::Param;
 pub use share::MicroBatch;
 pub use source::Weights;
 pub use step::Step;
 pub use unit::Unit;
+
+// For this workspace's crates and tests alone: any release may change these.
+#[doc(hidden)]
+pub use self::{
+    blueprint::Blueprint,
+    cuts::{sequence_group, tile_tokens},
+    dropout::next_dropout,
+    footprint::{Bytes, StateBytes},
+    learning_rate::DeepSpeedSchedule,
+    lora::Adapters,
+    node::{Block, Needs, apply},
+    op::with_backward,
+    param::Param,
+};
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/library.md")]

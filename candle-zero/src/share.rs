@@ -38,7 +38,7 @@ impl Engine {
     ///
     /// All ranks pass the same `rows` and get equally many micro-batches. Each row counts exactly once, however
     /// unevenly they divide; a rank that is left without a row gets a filler. The ranks of a
-    /// [`sequence_group`](crate::sequence_group) get the same rows.
+    /// [`sequence_parallel`](crate::ZeroConfig::sequence_parallel) group get the same rows.
     pub fn micro_batches<T: Clone>(&self, rows: &[T], rows_each: usize) -> Vec<MicroBatch<T>> {
         let (group, sharers) = (self.group(), &self.runtime.cuts.sharers);
         let own = share(rows, rows_each, group.rank() / sharers.size(), group.size() / sharers.size());

@@ -61,12 +61,14 @@ impl<B: Send + Sync + 'static> Unit<B> {
 
     /// A layer of ordinary code that gathers its [claimed](Param::claim_all) tensors when it runs. They stay in the
     /// unit that they are in, and the layer is not recomputed on its own.
+    #[doc(hidden)]
     pub fn layer(layer: B, params: Vec<Param>) -> Self {
         Self { block: Arc::new(layer), params: params.into(), is_layer: true }
     }
 
     /// The block, for an accessor that hands out its tensors: see [`Param::expose`]. If the gather fails, they stay
     /// released, and their first use is the error.
+    #[doc(hidden)]
     pub fn exposed(&self) -> &B {
         self.params.iter().try_for_each(Param::expose).ok();
         &self.block

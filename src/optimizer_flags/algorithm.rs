@@ -139,17 +139,10 @@ impl AlgorithmFlags {
             Kind::AdamW => Arc::new(AdamW(moments)),
             Kind::Adam => Arc::new(Adam(moments)),
             Kind::AdamW8bit => Arc::new(AdamW8bit(moments)),
-            Kind::Sgd => Arc::new(Sgd {
-                momentum: args.number("momentum").unwrap_or_default(),
-                nesterov: args.switch("nesterov").unwrap_or_default(),
-            }),
+            Kind::Sgd => Arc::new(sgd(&mut args)),
             Kind::Lion => Arc::new(Lion { beta1: moments.beta1, beta2: moments.beta2 }),
             Kind::Adafactor => Arc::new(adafactor(&mut args)),
-            Kind::Lamb => Arc::new(Lamb {
-                moments,
-                min_coeff: args.number("min_coeff").unwrap_or(Lamb::default().min_coeff),
-                max_coeff: args.number("max_coeff").unwrap_or(Lamb::default().max_coeff),
-            }),
+            Kind::Lamb => Arc::new(lamb(&mut args, moments)),
             Kind::Muon => Arc::new(muon(&mut args, moments)),
         };
         (algorithm, args)
@@ -178,29 +171,43 @@ impl AlgorithmFlags {
     }
 }
 
+fn sgd(args: &mut Unused) -> Sgd {
+    let mut sgd = Sgd::default();
+    sgd.momentum = args.number("momentum").unwrap_or(sgd.momentum);
+    sgd.nesterov = args.switch("nesterov").unwrap_or(sgd.nesterov);
+    sgd
+}
+
 fn adafactor(args: &mut Unused) -> Adafactor {
-    let usual = Adafactor::default();
-    Adafactor {
-        scale_parameter: args.switch("scale_parameter").unwrap_or(usual.scale_parameter),
-        clip_threshold: args.number("clip_threshold").unwrap_or(usual.clip_threshold),
-        decay_rate: args.number("decay_rate").unwrap_or(usual.decay_rate),
-    }
+    let mut adafactor = Adafactor::default();
+    adafactor.scale_parameter = args.switch("scale_parameter").unwrap_or(adafactor.scale_parameter);
+    adafactor.clip_threshold = args.number("clip_threshold").unwrap_or(adafactor.clip_threshold);
+    adafactor.decay_rate = args.number("decay_rate").unwrap_or(adafactor.decay_rate);
+    adafactor
+}
+
+fn lamb(args: &mut Unused, moments: Moments) -> Lamb {
+    let mut lamb = Lamb::default();
+    lamb.moments = moments;
+    lamb.min_coeff = args.number("min_coeff").unwrap_or(lamb.min_coeff);
+    lamb.max_coeff = args.number("max_coeff").unwrap_or(lamb.max_coeff);
+    lamb
 }
 
 fn muon(args: &mut Unused, adamw: Moments) -> Muon {
-    let usual = Muon::default();
-    Muon {
-        momentum: args.number("momentum").unwrap_or(usual.momentum),
-        nesterov: args.switch("nesterov").unwrap_or(usual.nesterov),
-        ns_steps: args.count("ns_steps").unwrap_or(usual.ns_steps),
-        scaling: match args.text("adjust_lr_fn") {
-            Some("match_rms_adamw") => MuonScaling::MatchRmsAdamW,
-            _ => MuonScaling::Original,
-        },
-        adamw,
-        adamw_learning_rate: args.number("adamw_lr"),
-        adamw_tensors: args.text("adamw_tensors").iter().flat_map(|text| text.split('+')).map(str::to_owned).collect(),
-    }
+    let mut muon = Muon::default();
+    muon.momentum = args.number("momentum").unwrap_or(muon.momentum);
+    muon.nesterov = args.switch("nesterov").unwrap_or(muon.nesterov);
+    muon.ns_steps = args.count("ns_steps").unwrap_or(muon.ns_steps);
+    muon.scaling = match args.text("adjust_lr_fn") {
+        Some("match_rms_adamw") => MuonScaling::MatchRmsAdamW,
+        _ => MuonScaling::Original,
+    };
+    muon.adamw = adamw;
+    muon.adamw_learning_rate = args.number("adamw_lr");
+    muon.adamw_tensors =
+        args.text("adamw_tensors").iter().flat_map(|text| text.split('+')).map(str::to_owned).collect();
+    muon
 }
 
 /// With the defaults filled in.

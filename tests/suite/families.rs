@@ -246,7 +246,7 @@ fn one_step(config: Value, rows: usize, length: usize, tile_tokens: Option<usize
     let ids: Vec<u32> = (0..length as u32).map(|at| at * at % 127).collect();
     let every = if spec.task() == Task::Causal { 1 } else { 7 };
     let labels = (0..).zip(&ids).map(|(at, &id)| (at % every == 0).then_some(id)).collect();
-    let sample = Sample { class: spec.task().classes().map(|_| 1), ..Sample::new(ids, labels) };
+    let sample = Sample::new(ids, labels).with_class(spec.task().classes().map(|_| 1));
     let before = LIVE.load(Relaxed);
     PEAK.store(before, Relaxed);
     let step = train_step(&mut engine, &model, &vec![(); rows], rows, |()| [(sample.clone(), 0)])?;

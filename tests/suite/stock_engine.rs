@@ -180,10 +180,9 @@ fn load(
 }
 
 fn samples(name: &str, count: usize) -> Vec<Sample> {
-    let sample = |row: &serde_json::Value| Sample {
-        input_ids: serde_json::from_value(row["input_ids"].clone()).unwrap(),
-        labels: row["labels"].as_array().unwrap().iter().map(|label| Some(label.as_u64()? as u32)).collect(),
-        ..Sample::default()
+    let sample = |row: &serde_json::Value| {
+        let labels = row["labels"].as_array().unwrap().iter().map(|label| Some(label.as_u64()? as u32));
+        Sample::new(serde_json::from_value(row["input_ids"].clone()).unwrap(), labels.collect())
     };
     read_lines(case(name).join("train.jsonl")).iter().take(count).map(sample).collect()
 }

@@ -44,7 +44,7 @@ impl<'a> Bert<'a> {
         let (ids, ends) = (encoding.get_ids(), sentences::ends(text, encoding.get_offsets()));
         let pair = |[start, middle, end]: [usize; 3]| self.framed([&ids[start..middle], &ids[middle..end]]);
         let bounds = sentences::pair_bounds(ids.len(), &ends, self.room(2)? / 2);
-        Ok(bounds.into_iter().map(|bounds| Sample { class: Some(sentences::FOLLOWS), ..pair(bounds) }).collect())
+        Ok(bounds.into_iter().map(|bounds| pair(bounds).with_class(Some(sentences::FOLLOWS))).collect())
     }
 
     /// The tokens that so many texts can have between them.

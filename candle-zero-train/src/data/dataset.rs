@@ -134,7 +134,8 @@ impl Dataset {
         self.store.counts()
     }
 
-    /// A digest of the samples and their order. It does not depend on the files' names, times or format.
+    /// A digest of the samples and their order. It does not depend on the files' names, times or format, or on the
+    /// release.
     pub fn fingerprint(&self) -> u64 {
         self.fingerprint
     }
@@ -158,6 +159,7 @@ impl Dataset {
 
     /// The tokens of a run of samples: their inputs and, if `with_targets`, their labels, which only an encoder-decoder
     /// reads as tokens of their own.
+    #[doc(hidden)]
     pub fn tokens(&self, samples: Range<usize>, with_targets: bool) -> (usize, usize) {
         let lengths = samples.map(|index| self.store.lengths(self.stored(index)));
         let (inputs, labels) = lengths.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));

@@ -129,7 +129,7 @@ impl<'a> Encoder<'a> {
             (Row::Tokens(tokens), _) => one(self.cut(self.unpadded(tokens)?, 0)),
             (Row::Labelled { texts, label }, _) => {
                 let (sample, was_cut) = bert()?.sample(&texts)?;
-                one((Sample { class: Some(self.fit.classes.number(&label)?), ..sample }, was_cut))
+                one((sample.with_class(Some(self.fit.classes.number(&label)?)), was_cut))
             }
             (Row::Text(text) | Row::Paragraph(text), Task::PreTraining) => (bert()?.pairs(&text)?, false),
             (Row::Paragraph(text), Task::MaskedWords) => (bert()?.windows(&text)?, false),
@@ -199,12 +199,9 @@ impl<'a> Encoder<'a> {
         };
         // As in transformers' language-model collators, only an encoder reads token types.
         let has_types = !matches!(self.task(), Task::Causal | Task::SequenceToSequence);
-        Ok(Sample {
-            input_ids: keep(input_ids, &attended),
-            labels,
-            token_types: keep(token_types.filter(|_| has_types).unwrap_or_default(), &attended),
-            class: label.map(|label| self.fit.classes.number(&label)).transpose()?,
-        })
+        Ok(Sample::new(keep(input_ids, &attended), labels)
+            .with_token_types(keep(token_types.filter(|_| has_types).unwrap_or_default(), &attended))
+            .with_class(label.map(|label| self.fit.classes.number(&label)).transpose()?))
     }
 
     fn check(&self, sample: &Sample) -> RowResult<()> {

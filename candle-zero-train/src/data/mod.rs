@@ -20,6 +20,7 @@ mod classes;
 mod columns;
 mod dataset;
 mod encoder;
+mod fingerprint;
 mod loader;
 mod mapped;
 mod masking;

@@ -8,6 +8,7 @@ use candle_zero_models::Task;
 
 /// How [`Dataset::load`](super::Dataset::load) reads its files.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct DataOptions {
     /// Inputs, and an encoder-decoder's targets, are cut to this many tokens. By default, the model's own limit.
     pub max_length: Option<usize>,

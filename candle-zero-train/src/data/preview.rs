@@ -28,7 +28,8 @@ impl Dataset {
             }
             // Nothing comes before the first token to predict it from.
             Task::Causal => spelling.marked(ids, &[&[None], &labels[1..]].concat())?,
-            Task::MaskedWords | Task::PreTraining => spelling.marked(ids, labels)?,
+            // Masked words are predicted where they stand.
+            _ => spelling.marked(ids, labels)?,
         };
         if let Some(name) =
             sample.class.and_then(|class| Classes::of(model.config(), task).0.get(class as usize).cloned())

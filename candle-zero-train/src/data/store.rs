@@ -1,30 +1,32 @@
 //! Samples as bytes, the same in memory and in the cache.
 //!
 //! ```text
-//! | sample 0 | sample 1 | ... | index | counts | digest | mark |
+//! | sample 0 | sample 1 | ... | index | trailer | digest | mark |
 //!
-//! sample  u32s: the class, the number of token types, then the input ids, the labels and the token types
-//! index   for each sample: its offset as a u64, and the numbers of its input ids and labels as u32s
-//! counts  u64s: the samples, then the rows that were read, were cut, had nothing to learn and had an empty answer
-//! digest  BLAKE3 of all that comes before it
-//! mark    the format's name and version
+//! sample   u32s: the class, the number of token types, then the input ids, the labels and the token types
+//! index    for each sample: its offset as a u64, and the numbers of its input ids and labels as u32s
+//! trailer  u64s: the samples; the rows that were read, were cut, had nothing to learn and had an empty answer; and
+//!          the samples' fingerprint
+//! digest   BLAKE3 of all that comes before it
+//! mark     the format's name and version
 //! ```
 //!
-//! All numbers are little-endian.
+//! All numbers are little-endian. No checkpoint depends on this layout, so any release may change it.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Cursor, Read, Seek, SeekFrom, Write};
 
 use candle_zero_models::Sample;
 
+use super::fingerprint::Fingerprint;
 use super::mapped::Mapped;
 
 /// Its last byte is the version. Raise it whenever the layout changes, or the tokens that a row gives.
-pub(super) const MARK: [u8; 8] = *b"czTOKEN2";
+pub(super) const MARK: [u8; 8] = *b"czTOKEN3";
 /// How a label or a class of `None` is stored.
 pub(super) const NONE: u32 = u32::MAX;
 const ENTRY_BYTES: usize = 16;
-const COUNTS_BYTES: usize = 40;
+const TRAILER_BYTES: usize = 48;
 const SEAL_BYTES: usize = blake3::OUT_LEN + MARK.len();
 
 /// What became of the rows of a dataset's files.
@@ -57,7 +59,7 @@ impl Store {
     /// The store in `file`, if every byte is as it was written.
     pub fn verified(mut file: &File) -> io::Result<Option<Self>> {
         let len = file.metadata()?.len();
-        if len < (COUNTS_BYTES + SEAL_BYTES) as u64 {
+        if len < (TRAILER_BYTES + SEAL_BYTES) as u64 {
             return Ok(None);
         }
         let expected = seal(file.take(len - SEAL_BYTES as u64))?;
@@ -75,7 +77,6 @@ impl Store {
         RowCounts { read, cut, nothing_to_learn, empty_answers }
     }
 
-    /// The start of the digest.
     pub fn fingerprint(&self) -> u64 {
         self.trailer(5)
     }
@@ -93,12 +94,9 @@ impl Store {
         let end = start + 4 * (2 + inputs + labels + types);
         let mut words = self.bytes()[start + 8..end].as_chunks().0.iter().map(|&word| u32::from_le_bytes(word));
         let some = |word: u32| (word != NONE).then_some(word);
-        let sample = Sample {
-            input_ids: words.by_ref().take(inputs).collect(),
-            labels: words.by_ref().take(labels).map(some).collect(),
-            token_types: words.collect(),
-            class: some(class),
-        };
+        let input_ids = words.by_ref().take(inputs).collect();
+        let labels = words.by_ref().take(labels).map(some).collect();
+        let sample = Sample::new(input_ids, labels).with_token_types(words.collect()).with_class(some(class));
         if let Bytes::Mapped(mapped) = &self.0 {
             mapped.release(start..end);
         }
@@ -123,7 +121,7 @@ impl Store {
     }
 
     fn index_end(&self) -> usize {
-        self.bytes().len() - SEAL_BYTES - COUNTS_BYTES
+        self.bytes().len() - SEAL_BYTES - TRAILER_BYTES
     }
 
     /// One of the u64s that follow the index.
@@ -153,12 +151,19 @@ pub(super) struct Writer<W: Write> {
     index: BufWriter<W>,
     offset: u64,
     len: u64,
+    fingerprint: Fingerprint,
 }
 
 impl<W: Read + Write + Seek> Writer<W> {
     pub fn new(samples: W, index: W) -> Self {
         let buffered = |sink| BufWriter::with_capacity(1 << 16, sink);
-        Self { samples: buffered(samples), index: buffered(index), offset: 0, len: 0 }
+        Self {
+            samples: buffered(samples),
+            index: buffered(index),
+            offset: 0,
+            len: 0,
+            fingerprint: Fingerprint::default(),
+        }
     }
 
     /// Returns what holds the whole store.
@@ -166,8 +171,9 @@ impl<W: Read + Write + Seek> Writer<W> {
         let mut index = self.index.into_inner().map_err(io::IntoInnerError::into_error)?;
         index.rewind()?;
         io::copy(&mut index, &mut self.samples)?;
-        let counts = [self.len, counts.read, counts.cut, counts.nothing_to_learn, counts.empty_answers];
-        self.samples.write_all(counts.map(u64::to_le_bytes).as_flattened())?;
+        let RowCounts { read, cut, nothing_to_learn, empty_answers } = counts;
+        let trailer = [self.len, read, cut, nothing_to_learn, empty_answers, self.fingerprint.value()];
+        self.samples.write_all(trailer.map(u64::to_le_bytes).as_flattened())?;
         let mut whole = self.samples.into_inner().map_err(io::IntoInnerError::into_error)?;
         whole.rewind()?;
         let seal = seal(&mut whole)?;
@@ -190,7 +196,9 @@ impl Writer<Cursor<Vec<u8>>> {
 }
 
 impl<W: Write> Sink for Writer<W> {
-    fn push(&mut self, Sample { input_ids, labels, token_types, class }: &Sample) -> io::Result<()> {
+    fn push(&mut self, sample: &Sample) -> io::Result<()> {
+        self.fingerprint.add(sample);
+        let Sample { input_ids, labels, token_types, class, .. } = sample;
         let mut words = vec![class.unwrap_or(NONE), token_types.len() as u32];
         words.extend(input_ids);
         words.extend(labels.iter().map(|label| label.unwrap_or(NONE)));

@@ -129,7 +129,8 @@ impl Tokenizer {
                 .to_owned());
         }
         let input_ids = self.ended(text)?;
-        Ok(Sample { labels: input_ids.iter().copied().map(Some).collect(), input_ids, ..Sample::default() })
+        let labels = input_ids.iter().copied().map(Some).collect();
+        Ok(Sample::new(input_ids, labels))
     }
 
     /// A chat, of which the answers are learned.

@@ -50,7 +50,9 @@ pub(super) fn apply(file: &mut File, config: &mut TrainConfig) -> Result<(), Str
             let min_coeff = own(file, "min_coeff", "min_coeff").as_f64().unwrap_or(0.01);
             let max_coeff = own(file, "max_coeff", "max_coeff").as_f64().unwrap_or(10.0);
             file.set("optim_args", json!({ "min_coeff": min_coeff, "max_coeff": max_coeff }));
-            Some(Arc::new(Lamb { moments: moments(file), min_coeff, max_coeff }))
+            let mut lamb = Lamb::default();
+            (lamb.moments, lamb.min_coeff, lamb.max_coeff) = (moments(file), min_coeff, max_coeff);
+            Some(Arc::new(lamb))
         }
         "muon" => {
             let rate = optimizer.learning_rate;
@@ -58,14 +60,18 @@ pub(super) fn apply(file: &mut File, config: &mut TrainConfig) -> Result<(), Str
             let adamw_rate = own(file, "adam_lr", "adamw_lr").as_f64().unwrap_or(rate);
             let momentum = own(file, "momentum", "momentum").as_f64().unwrap_or(0.95);
             file.set("optim_args", json!({ "momentum": momentum, "adamw_lr": adamw_rate, "adjust_lr_fn": "original" }));
-            let (adamw, adamw_learning_rate, scaling) = (moments(file), Some(adamw_rate), MuonScaling::Original);
-            Some(Arc::new(Muon { momentum, adamw, adamw_learning_rate, scaling, ..Muon::default() }))
+            let mut muon = Muon::default();
+            (muon.momentum, muon.scaling) = (momentum, MuonScaling::Original);
+            (muon.adamw, muon.adamw_learning_rate) = (moments(file), Some(adamw_rate));
+            Some(Arc::new(muon))
         }
         _ => {
             let momentum = own(file, "momentum", "momentum").as_f64().unwrap_or(0.0);
             let nesterov = own(file, "nesterov", "nesterov").as_bool().unwrap_or(false);
             file.set("optim_args", json!({ "momentum": momentum, "nesterov": nesterov }));
-            Some(Arc::new(Sgd { momentum, nesterov }))
+            let mut sgd = Sgd::default();
+            (sgd.momentum, sgd.nesterov) = (momentum, nesterov);
+            Some(Arc::new(sgd))
         }
     };
     match algorithm {

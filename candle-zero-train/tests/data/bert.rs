@@ -4,7 +4,7 @@ use candle_zero_models::Sample;
 use candle_zero_train::{DataOptions, class_names};
 use serde_json::{Value, json};
 
-use crate::model::{Model, assert_refused, max_length, samples};
+use crate::model::{Model, assert_refused, max_length, options_with, samples};
 use crate::preview::preview;
 
 const SPECIAL: [&str; 5] = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"];
@@ -74,8 +74,7 @@ fn fifteen_in_a_hundred_words_are_predicted_and_eight_in_ten_of_those_masked() {
 #[test]
 fn the_share_is_a_setting_and_a_short_row_has_one_word_to_predict() {
     let model = bert("MaskedLM");
-    let load =
-        |text: &str, mask_share| model.dataset("a.txt", text, &DataOptions { mask_share, ..DataOptions::default() });
+    let load = |text: &str, share| model.dataset("a.txt", text, &options_with(|options| options.mask_share = share));
     let predicted = |text: &str, share| load(text, share).unwrap().sample(0).labels.iter().flatten().count();
     assert_eq!([predicted(&words(10..20), Some(0.4)), predicted("10 11", None)], [4, 1]);
     assert_ne!(load("10", Some(0.4)).unwrap().fingerprint(), load("10", None).unwrap().fingerprint());
@@ -167,20 +166,17 @@ fn a_class_is_a_name_in_any_case_or_a_number() {
 #[test]
 fn a_pair_of_texts_has_token_types_and_its_longer_text_is_cut_first() {
     let model = classifier(&["no", "yes"]);
-    let expected = [Sample {
-        input_ids: vec![CLS, 10, 11, 12, SEP, 20, SEP],
-        labels: Vec::new(),
-        token_types: vec![0, 0, 0, 0, 0, 1, 1],
-        class: Some(1),
-    }];
+    let expected = [Sample::new(vec![CLS, 10, 11, 12, SEP, 20, SEP], Vec::new())
+        .with_token_types(vec![0, 0, 0, 0, 0, 1, 1])
+        .with_class(Some(1))];
     let usual = json!({"hypothesis": "20", "premise": words(10..19), "label": "yes"}).to_string();
     assert_eq!(model.load_with(&usual, &max_length(7)).unwrap(), expected);
-    let named =
-        DataOptions { text_columns: vec!["a".into(), "b".into()], label_column: Some("y".into()), ..max_length(7) };
+    let mut named = max_length(7);
+    (named.text_columns, named.label_column) = (vec!["a".into(), "b".into()], Some("y".into()));
     let row = json!({"b": "20", "a": words(10..19), "y": 1, "label": 0}).to_string();
     assert_eq!(model.load_with(&row, &named).unwrap(), expected);
     assert_refused(model.load(&row), "name that of the text with --text-column");
-    let labelled = DataOptions { label_column: Some("y".into()), ..DataOptions::default() };
+    let labelled = options_with(|options| options.label_column = Some("y".into()));
     assert_refused(bert("MaskedLM").load_with(&row, &labelled), "--label-column is for a classifier");
 }
 

@@ -1,11 +1,12 @@
 //! Tokens that are kept on disk.
 
+use std::collections::HashSet;
 use std::fs;
 use std::path::PathBuf;
 
 use candle_zero_train::{DataOptions, Dataset};
 
-use crate::model::{Model, assert_refused, samples};
+use crate::model::{Model, assert_refused, max_length, options_with, sample, samples};
 use crate::notices::notices;
 
 const ROWS: &str = "{\"question\": \"a\", \"answer\": \"b\", \"note\": \"c\"}\n{\"question\": \"long\", \"answer\": \"er\", \"note\": \"d\"}\n";
@@ -18,8 +19,9 @@ fn cached(model: &Model) -> Vec<PathBuf> {
 #[test]
 fn a_second_load_skips_tokenising_and_says_the_same() {
     let model = Model::decoder();
-    let options = DataOptions { max_length: Some(6), ..model.own_cache() };
-    let plain = model.dataset("a.jsonl", ROWS, &DataOptions { cache_dir: None, ..options.clone() }).unwrap();
+    let mut options = model.own_cache();
+    options.max_length = Some(6);
+    let plain = model.dataset("a.jsonl", ROWS, &max_length(6)).unwrap();
     for (name, is_hit) in [("a.jsonl", false), ("a.jsonl", true), ("renamed.jsonl", true)] {
         let (dataset, said) = notices(|| model.dataset(name, ROWS, &options).unwrap());
         assert_eq!((said.contains(HIT), said.contains("reading `question`")), (is_hit, !is_hit), "{said}");
@@ -27,6 +29,30 @@ fn a_second_load_skips_tokenising_and_says_the_same() {
         assert_eq!((samples(&dataset), dataset.fingerprint()), (samples(&plain), plain.fingerprint()));
         assert_eq!(cached(&model).len(), 1);
     }
+}
+
+#[test]
+fn the_fingerprint_is_of_the_samples_alone() {
+    let fingerprint = |samples: Vec<_>| Dataset::from_samples(samples).unwrap().fingerprint();
+    let cut = Model::decoder().dataset("a.jsonl", ROWS, &max_length(6)).unwrap();
+    assert_eq!((cut.row_counts().cut, cut.fingerprint()), (1, fingerprint(samples(&cut))));
+
+    let one = || sample(&[1, 2], &[1, 2]);
+    let all = [
+        vec![one()],
+        vec![sample(&[1, 3], &[1, 2])],
+        vec![sample(&[1, 2], &[-100, 2])],
+        vec![sample(&[1], &[2, 1, 2])],
+        vec![one().with_token_types(vec![0, 1])],
+        vec![one().with_class(Some(0))],
+        vec![one(), sample(&[3, 4], &[3, 4])],
+        vec![sample(&[3, 4], &[3, 4]), one()],
+    ];
+    assert_eq!(all.len(), HashSet::from(all.map(fingerprint)).len());
+
+    // Checkpoints store it, so no release may change it.
+    let whole = sample(&[1, 2], &[-100, 2]).with_token_types(vec![0, 1]).with_class(Some(3));
+    assert_eq!(fingerprint(vec![whole]), 0xfa10_6881_f062_4d4d);
 }
 
 #[test]
@@ -39,8 +65,8 @@ fn whatever_changes_the_tokens_changes_the_key() {
         (decoder(), "a.jsonl", ROWS.to_owned(), plain()),
         (decoder(), "a.jsonl", ROWS.replace("long", "lung"), plain()),
         (decoder(), "a.txt", ROWS.to_owned(), plain()),
-        (decoder(), "a.jsonl", ROWS.to_owned(), DataOptions { max_length: Some(5), ..plain() }),
-        (decoder(), "a.jsonl", ROWS.to_owned(), DataOptions { response_column: Some("note".to_owned()), ..plain() }),
+        (decoder(), "a.jsonl", ROWS.to_owned(), max_length(5)),
+        (decoder(), "a.jsonl", ROWS.to_owned(), options_with(|options| options.response_column = Some("note".into()))),
         (decoder().with_key("config.json", "n_positions", 4.into()), "a.jsonl", ROWS.to_owned(), plain()),
         (decoder().with_key("config.json", "model_type", "t5".into()), "a.jsonl", ROWS.to_owned(), plain()),
         (decoder().with_tokenizer(&["$A"]), "a.jsonl", ROWS.to_owned(), plain()),
@@ -48,8 +74,8 @@ fn whatever_changes_the_tokens_changes_the_key() {
         (decoder().with_file("chat_template.jinja", template("2")), "a.jsonl", ROWS.to_owned(), plain()),
     ] {
         let load = |options| samples(&model.dataset(name, &rows, options).unwrap());
-        let (expected, through_cache) =
-            (load(&options), DataOptions { cache_dir: Some(cache.path().into()), ..options.clone() });
+        let (expected, mut through_cache) = (load(&options), options.clone());
+        through_cache.cache_dir = Some(cache.path().into());
         assert_eq!(load(&through_cache), expected);
         assert!(!seen.contains(&expected));
         seen.push(expected);
@@ -92,6 +118,6 @@ fn bad_rows_leave_no_tokens_and_a_bad_folder_is_named() {
     let model = Model::decoder();
     assert_refused(model.load_with(format!("{ROWS}}}"), &model.own_cache()), "line 3");
     assert!(cached(&model).iter().all(|file| file.extension().unwrap() == "lock"));
-    let options = DataOptions { cache_dir: Some(model.path("config.json")), ..DataOptions::default() };
+    let options = options_with(|options| options.cache_dir = Some(model.path("config.json")));
     assert_refused(model.load_with(ROWS, &options), "Choose another folder with --cache-dir");
 }

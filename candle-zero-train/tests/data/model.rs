@@ -55,7 +55,7 @@ pub fn written(file: &Path) -> Vec<Sample> {
             |key: &str| serde_json::from_value::<Option<Vec<i64>>>(row[key].clone()).unwrap().unwrap_or_default();
         let ids = |key: &str| list(key).into_iter().map(|id| id as u32).collect::<Vec<_>>();
         let class = row["label"].as_u64().or(row["next_sentence_label"].as_u64()).map(|class| class as u32);
-        Sample { token_types: ids("token_type_ids"), class, ..sample(&ids("input_ids"), &list("labels")) }
+        sample(&ids("input_ids"), &list("labels")).with_token_types(ids("token_type_ids")).with_class(class)
     };
     fs::read_to_string(file).unwrap().lines().map(of_line).collect()
 }
@@ -64,8 +64,15 @@ pub fn samples(dataset: &Dataset) -> Vec<Sample> {
     (0..dataset.len()).map(|index| dataset.sample(index)).collect()
 }
 
+/// The default options after `change`.
+pub fn options_with(change: impl FnOnce(&mut DataOptions)) -> DataOptions {
+    let mut options = DataOptions::default();
+    change(&mut options);
+    options
+}
+
 pub fn max_length(tokens: usize) -> DataOptions {
-    DataOptions { max_length: Some(tokens), ..DataOptions::default() }
+    options_with(|options| options.max_length = Some(tokens))
 }
 
 #[track_caller]
@@ -167,7 +174,7 @@ impl Model {
 
     /// Large files would otherwise leave their tokens in the user's own cache.
     pub fn own_cache(&self) -> DataOptions {
-        DataOptions { cache_dir: Some(self.path("cache")), ..DataOptions::default() }
+        options_with(|options| options.cache_dir = Some(self.path("cache")))
     }
 
     pub fn load(&self, contents: impl AsRef<[u8]>) -> Result<Vec<Sample>> {

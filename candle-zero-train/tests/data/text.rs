@@ -4,7 +4,7 @@ use candle_zero_models::Sample;
 use candle_zero_train::DataOptions;
 use serde_json::json;
 
-use crate::model::{Model, assert_refused, marked, max_length, spelled};
+use crate::model::{Model, assert_refused, marked, max_length, options_with, spelled};
 use crate::notices::notices;
 
 fn source_and_target(sample: &Sample) -> [String; 2] {
@@ -12,11 +12,10 @@ fn source_and_target(sample: &Sample) -> [String; 2] {
 }
 
 fn columns(prompt: Option<&str>, response: Option<&str>) -> DataOptions {
-    DataOptions {
-        prompt_column: prompt.map(Into::into),
-        response_column: response.map(Into::into),
-        ..DataOptions::default()
-    }
+    options_with(|options| {
+        options.prompt_column = prompt.map(Into::into);
+        options.response_column = response.map(Into::into);
+    })
 }
 
 #[test]
@@ -80,7 +79,7 @@ fn named_columns_win_and_doubtful_ones_are_not_guessed() {
     assert_refused(load(None, None), "`answer` or `solution` could be meant: choose with --response-column");
     assert_refused(load(Some("de"), Some("fr")), "--prompt-column names `de`, but the row's columns are `En`, `fr`");
     assert_refused(load(Some("fr"), Some("fr")), "both name `fr`");
-    let text = DataOptions { text_columns: vec!["FR".to_owned()], ..DataOptions::default() };
+    let text = options_with(|options| options.text_columns = vec!["FR".to_owned()]);
     assert_eq!(marked(&model.load_with(&row, &text).unwrap()[0]), "«<s>b</s>»");
 }
 

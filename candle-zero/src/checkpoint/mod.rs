@@ -49,6 +49,7 @@ impl Checkpoint {
 
     /// The [`steps`](Self::steps) and the [`state`](Self::state) of the checkpoint in `folder`, from its manifest and
     /// the lengths of its files alone. `None` if it has no manifest.
+    #[doc(hidden)]
     pub fn peek(folder: &Path) -> Result<Option<(u64, String)>> {
         let manifest = Manifest::is_in(folder).then(|| Manifest::read(folder)).transpose()?;
         Ok(manifest.map(|manifest| (manifest.progress.steps, manifest.state)))

@@ -161,6 +161,7 @@ impl Launcher {
 
     /// Whether the ranks must share the `gpus` that this process sees. That is known, and possible, only under torchrun
     /// on one host: the other launchers may show each rank no GPU but its own.
+    #[doc(hidden)]
     pub fn shares(&self, gpus: usize) -> bool {
         self.name == TORCHRUN && self.local_size == self.size && self.size > gpus
     }

@@ -149,6 +149,7 @@ impl Group {
 
     /// For benchmarks of overlap: from now on, this CPU rank's collectives finish one after another, no sooner than a
     /// link of this speed would carry them. The wait takes no processor time.
+    #[doc(hidden)]
     pub fn slow_down(&self, bytes_per_second: f64) -> Result<()> {
         if self.peers.is_none() || !self.device.is_cpu() || !bytes_per_second.is_normal() || bytes_per_second < 1.0 {
             bail!("collectives can be slowed between several CPU ranks, to at least a byte a second");
@@ -209,6 +210,7 @@ impl Group {
     /// same `subject`, which names the values in errors and profiles.
     ///
     /// `send` is flat and contiguous, and must never be written to again: other ranks may read it later.
+    #[doc(hidden)]
     pub fn all_to_all(
         &self,
         subject: &str,

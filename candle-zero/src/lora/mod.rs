@@ -65,6 +65,7 @@ impl Lora {
     }
 
     /// Whether the tensor or module `name` is part of one of the modules to save.
+    #[doc(hidden)]
     pub fn saves(&self, name: &str) -> bool {
         self.modules_to_save.iter().any(|module| is_within(module, name))
     }

@@ -30,8 +30,10 @@ const PLAIN_INITS: [&str; 4] = ["gaussian", "eva", "orthogonal", "nora"];
 
 impl Lora {
     /// The name of the file that has an adapter's settings.
+    #[doc(hidden)]
     pub const CONFIG: &str = "adapter_config.json";
     /// Where its tensors may be, best first.
+    #[doc(hidden)]
     pub const WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 
     /// The settings of the PEFT adapter in `folder`; [`Weights::with_adapter`](crate::Weights::with_adapter) reads its

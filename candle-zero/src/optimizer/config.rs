@@ -23,6 +23,7 @@ pub struct OptimizerConfig {
 
 /// Tensors with a rate or a decay of their own.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[non_exhaustive]
 pub struct ParamGroup {
     /// Names the tensors, as [`ZeroConfig`](crate::ZeroConfig) describes.
     pub pattern: String,
@@ -36,6 +37,16 @@ impl ParamGroup {
     /// A group that changes nothing yet.
     pub fn new(pattern: impl Into<String>) -> Self {
         Self { pattern: pattern.into(), learning_rate: None, weight_decay: None }
+    }
+
+    /// With this peak rate.
+    pub fn with_learning_rate(self, rate: f64) -> Self {
+        Self { learning_rate: Some(rate), ..self }
+    }
+
+    /// With this decay.
+    pub fn with_weight_decay(self, decay: f64) -> Self {
+        Self { weight_decay: Some(decay), ..self }
     }
 }
 

@@ -10,6 +10,7 @@ use super::{Moments, Optimizer, Part, Slot, TensorInfo, Update};
 /// LAMB, by You and others: AdamW, with each tensor's rate multiplied by its *trust ratio*, the norm of its weights
 /// over the norm of their update.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Lamb {
     /// As for AdamW.
     pub moments: Moments,

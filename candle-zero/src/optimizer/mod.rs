@@ -9,7 +9,7 @@
 //! let mut config = ZeroConfig::stage3();
 //! config.optimizer.algorithm = Arc::new(Lion::default());
 //! config.optimizer.learning_rate = 1e-5;
-//! config.optimizer.groups.push(ParamGroup { learning_rate: Some(1e-4), ..ParamGroup::new("lm_head") });
+//! config.optimizer.groups.push(ParamGroup::new("lm_head").with_learning_rate(1e-4));
 //! ```
 
 mod adafactor;
@@ -107,6 +107,7 @@ pub struct TensorInfo {
 
 /// One vector of a tensor's state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Slot {
     /// Its name in a checkpoint.
     pub name: &'static str,

@@ -8,6 +8,7 @@ use super::{Optimizer, Part, Slot, TensorInfo, Update};
 
 /// `torch.optim.SGD`. The weight decay is an L2 penalty.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Sgd {
     /// With 0, it keeps no state.
     pub momentum: f64,

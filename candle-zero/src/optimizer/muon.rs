@@ -34,6 +34,7 @@ const TABLES_AND_HEADS: [&str; 13] = [
 /// `torch.optim.Muon` for the hidden matrices, whose momentum it orthogonalises, and AdamW for all else: tensors that do
 /// not have two axes, and embeddings and heads, which it knows by their usual names.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Muon {
     /// Decay of the momentum.
     pub momentum: f64,

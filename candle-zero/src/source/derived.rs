@@ -22,6 +22,7 @@ impl Weights {
 
     /// For a model with added tokens: a tensor of `old` rows may be asked for with `new`, which is no fewer. The rows
     /// that it gains are the mean of the others. Under LoRA such a tensor is trained, even if it gains none.
+    #[doc(hidden)]
     pub fn with_vocabulary(self, old: usize, new: usize) -> Self {
         Self { vocabulary: Some((old, new)), ..self }
     }

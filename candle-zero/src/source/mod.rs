@@ -151,6 +151,7 @@ impl Weights {
 
     /// Tells other weights from these, wherever their files lie. It covers 4 MiB of each file, spread evenly, and is
     /// `None` if there are no files.
+    #[doc(hidden)]
     pub fn fingerprint(&self) -> Option<u32> {
         let origins = self.stored.iter().flat_map(|stored| stored.values()).filter_map(|tensor| tensor.origin.as_ref());
         origins.map(|origin| origin.fingerprint).reduce(|all, next| crc32c::crc32c_append(all, &next.to_le_bytes()))

@@ -28,14 +28,17 @@ pub const ODD: &Shapes = &[
 ];
 
 pub fn algorithms() -> [Arc<dyn Optimizer>; 9] {
+    let (mut sgd, mut adafactor) = (Sgd::default(), Adafactor::default());
+    (sgd.momentum, sgd.nesterov) = (0.9, true);
+    (adafactor.scale_parameter, adafactor.clip_threshold) = (true, 0.5);
     [
         Arc::new(AdamW::default()),
         Arc::new(Adam::default()),
         Arc::new(AdamW8bit::default()),
-        Arc::new(Sgd { momentum: 0.9, nesterov: true }),
+        Arc::new(sgd),
         Arc::new(Lion::default()),
         Arc::new(example::Adagrad { eps: 1e-10 }),
-        Arc::new(Adafactor { scale_parameter: true, clip_threshold: 0.5, ..Adafactor::default() }),
+        Arc::new(adafactor),
         Arc::new(Lamb::default()),
         Arc::new(Muon::default()),
     ]
@@ -193,7 +196,9 @@ fn a_rank_of_a_shard_group_may_go_without_gradients_in_a_later_micro_batch() {
 fn adafactor_treats_a_stack_as_its_matrices() {
     const STACK: &Shapes = &[("stack", &[3, 13, 7])];
     const APART: &Shapes = &[("0", &[13, 7]), ("1", &[13, 7]), ("2", &[13, 7])];
-    let unclipped: Arc<dyn Optimizer> = Arc::new(Adafactor { clip_threshold: 1e9, ..Adafactor::default() });
+    let mut adafactor = Adafactor::default();
+    adafactor.clip_threshold = 1e9;
+    let unclipped: Arc<dyn Optimizer> = Arc::new(adafactor);
     let apart = |tensors: &Tensors| (0..3).map(|at| (at.to_string(), tensors["stack"].get(at).unwrap())).collect();
     let (config, start, gradients) =
         (config(Stage::Weights, &unclipped), random(STACK, 0), [1, 2].map(|seed| random(STACK, seed)));
@@ -207,8 +212,8 @@ fn a_users_own_follows_its_formula_with_each_groups_settings() {
     let (start, gradients) = (random(SHAPES, 0), [1, 2].map(|seed| random(SHAPES, seed)));
     let mut config = config(Stage::Weights, &(Arc::new(example::Adagrad { eps: 0.5 }) as _));
     config.optimizer.groups = vec![
-        ParamGroup { learning_rate: Some(0.3), weight_decay: Some(2.0), ..ParamGroup::new("a") },
-        ParamGroup { learning_rate: Some(0.01), ..ParamGroup::new("a.weight") },
+        ParamGroup::new("a").with_learning_rate(0.3).with_weight_decay(2.0),
+        ParamGroup::new("a.weight").with_learning_rate(0.01),
     ];
     let trained = train(&config, 3, SHAPES, &start, &gradients);
     for (name, rate, decay) in [("a.weight", 0.01, 2.0), ("a.bias", 0.3, 2.0), ("b.bias", 0.1, 0.0)] {
