@@ -4,6 +4,7 @@ use candle_core::{DType, Result, Tensor, bail};
 use rayon::prelude::*;
 
 use crate::cpu::{self, Element, TASK};
+use crate::prefetch::{ahead_of, for_blocks};
 use crate::{check, host};
 
 /// The settings of one update.
@@ -123,22 +124,35 @@ pub(crate) fn update_task<G: Element, W: Element>(
     weights: &mut [W],
     factors: Factors,
 ) {
-    cpu::vectorised(
+    for_blocks(
+        master.len(),
         #[inline(always)]
-        move || {
-            let Factors { grad_scale, decay, first_share, beta2, second_share, root_correction, eps, step_size } =
-                factors;
-            for (((master, first), second), grad) in master.iter_mut().zip(first).zip(second).zip(grad) {
-                let grad = grad.widen() * grad_scale;
-                let (m, v) = (*first + first_share * (grad - *first), beta2 * *second + second_share * grad * grad);
-                (*master, *first, *second) =
-                    (*master * decay - step_size * m / (v.sqrt() * root_correction + eps), m, v);
-            }
-            for (weight, master) in weights.iter_mut().zip(&*master) {
-                *weight = W::round(*master);
-            }
+        move |block| {
+            let (master, grad) = (ahead_of(&mut master[block.clone()]), ahead_of(&grad[block.clone()]));
+            let (first, second) = (ahead_of(&mut first[block.clone()]), ahead_of(&mut second[block.clone()]));
+            update_block(master, first, second, grad, ahead_of(weights.get_mut(block).unwrap_or_default()), factors)
         },
     )
+}
+
+#[inline(always)]
+fn update_block<G: Element, W: Element>(
+    master: &mut [f32],
+    first: &mut [f32],
+    second: &mut [f32],
+    grad: &[G],
+    weights: &mut [W],
+    factors: Factors,
+) {
+    let Factors { grad_scale, decay, first_share, beta2, second_share, root_correction, eps, step_size } = factors;
+    for (((master, first), second), grad) in master.iter_mut().zip(first).zip(second).zip(grad) {
+        let grad = grad.widen() * grad_scale;
+        let (m, v) = (*first + first_share * (grad - *first), beta2 * *second + second_share * grad * grad);
+        (*master, *first, *second) = (*master * decay - step_size * m / (v.sqrt() * root_correction + eps), m, v);
+    }
+    for (weight, master) in weights.iter_mut().zip(&*master) {
+        *weight = W::round(*master);
+    }
 }
 
 #[cfg(feature = "cuda")]

@@ -27,6 +27,7 @@ mod layer_norm;
 mod matmul;
 mod memory;
 mod pages;
+mod prefetch;
 pub mod profile;
 mod random;
 mod rms_norm;
