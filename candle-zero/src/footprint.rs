@@ -58,6 +58,13 @@ impl Blueprint {
         // Each unit's whole weights and whole gradients, where they are on the device only for a while.
         let mut passing = vec![(0, 0); self.unit_names.len()];
         let (mut root_gradients, mut update_bytes, mut host_update_bytes) = (0, 0, 0);
+        // An offloaded gradient leaves in a buffer of its own if it has been scattered, or rounded to be added.
+        let leaving_size = match config.dtype {
+            _ if shards(Stage::Gradients) => single,
+            DType::BF16 if micro_batches > 1 => compute,
+            _ => 0,
+        };
+        let mut leaving = 0;
         for (flat, places) in self.flats.iter().zip(self.places(config)) {
             let layout = flat.layout(config.stage, 0, ranks.max(1));
             let (shard, whole) = (layout.shard_len, layout.len());
@@ -71,6 +78,7 @@ impl Blueprint {
             let is_kept_whole = !is_offloaded && !shards(Stage::Gradients);
             let size = if places.optimizer == Placement::Disk { single } else { gradient };
             bytes.gradients.add(places.optimizer, if is_kept_whole { whole } else { shard }, size);
+            leaving = leaving.max(if is_offloaded && flat.unit != ROOT { shard * leaving_size } else { 0 });
             let is_written_in_place = is_kept_whole && written == gradient;
             passing[flat.unit].1 += if is_written_in_place { 0 } else { whole };
             root_gradients += if flat.unit == ROOT && is_written_in_place { whole } else { 0 };
@@ -98,7 +106,8 @@ impl Blueprint {
         let kept = if micro_batches > 1 { bytes.gradients.device } else { (root_gradients * gradient) as u64 };
         // One unit is being written while the one before it is reduced or offloaded, unless rounding was all it needed.
         let is_only_rounded = written != gradient && config.offload_optimizer == Placement::Device;
-        let under_way = (root_and_largest(&gradients, if is_only_rounded { 1 } else { 2 }) * written) as u64;
+        let under_way =
+            (root_and_largest(&gradients, if is_only_rounded { 1 } else { 2 }) * written + 2 * leaving) as u64;
         bytes.early_gradients = kept + under_way;
         bytes.gradients.device += under_way.max(update_bytes);
         bytes.gradients.add(Placement::Host, host_update_bytes, 1);
