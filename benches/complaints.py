@@ -57,7 +57,8 @@ class Runner:
             sys.exit(f"{' '.join(command)} ended with code {run.returncode}:\n{run.stderr}")
         return json.loads(run.stdout.splitlines()[-1])
 
-    def bench(self, work: Json, flags: str, warmup: int = 1, steps: int = 2) -> Json:
+    def bench(self, work: Json, flags: str, warmup: int = 2, steps: int = 2) -> Json:
+        """A time needs two steps before it: the host's first update, which touches its memory, is in the second."""
         file = self.scratch / "workload.json"
         file.write_text(json.dumps({"case": work}))
         result = self.call("bench", file, "case", flags=f"--warmup {warmup} --steps {steps} {flags}")
@@ -138,10 +139,10 @@ def t5(runner: Runner) -> None:
 
 def idle(runner: Runner) -> None:
     """The share of a profiled step that the GPU spends in kernels, with one long row a micro-batch."""
-    print_header("Step, s", "Tokens/s", "Computing")
+    print_header("Computing")
     work = runner.workload("llama-3b-offload", rows=1, seq=16384, accumulate=8)
-    result = runner.bench(work, f"--ranks 1 --profile {runner.scratch.name}/trace.json", steps=1)
-    print_row(result["step_s"], int(result["tokens_per_s"]), f"{result['computing_share']:.1%}")
+    result = runner.bench(work, f"--ranks 1 --profile {runner.scratch.name}/trace.json", warmup=1, steps=1)
+    print_row(f"{result['computing_share']:.1%}")
 
 
 def main() -> None:
