@@ -79,7 +79,9 @@ def ballast() -> str:
         lines.append(f"[{section}]")
         for (name, version), features in dependencies.items():
             default, others = json.dumps("default" in features), json.dumps(sorted(features - {"default"}))
-            lines.append(f'{name} = {{ version = "={version}", default-features = {default}, features = {others} }}')
+            # The checkout may use two versions of one package.
+            alias, package = re.sub(r"\W", "_", f"{name}_{version}"), f'package = "{name}", version = "={version}"'
+            lines.append(f"{alias} = {{ {package}, default-features = {default}, features = {others} }}")
     return "\n".join(lines)
 
 
