@@ -184,7 +184,8 @@ mod tests {
 
     const ADAPTER_FILES: [(&str, &str); 3] = [(Lora::CONFIG, "{}"), (Lora::WEIGHTS[0], "a"), (ADAPTER_TASK, "{}")];
 
-    /// Serves `FILES` as `owner/model` and `ADAPTER_FILES` as `owner/adapter` until it is asked for `/stop`, and returns its address.
+    /// Serves `FILES` as `owner/model` and `ADAPTER_FILES` as `owner/adapter` until it is asked for `/stop`,
+    /// and returns its address.
     fn serve() -> (String, std::thread::JoinHandle<()>) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap().to_string();

@@ -50,7 +50,7 @@ pub(super) struct Link {
     up: Arc<CudaStream>,
     down: Arc<CudaStream>,
     chunk_len: usize,
-    /// Pinned chunks, of the one type that is staged, that are not in use. There are never more than lanes have been under way at once.
+    /// Spare pinned chunks of the addends' type. There are never more than lanes have been under way at once.
     staging: Mutex<Vec<(Pin, Tensor)>>,
 }
 
