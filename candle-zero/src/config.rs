@@ -165,6 +165,12 @@ impl ZeroConfig {
         if self.tile_tokens.is_some() { DType::F32 } else { kept }
     }
 
+    /// The type in which a gradient travels to its offloaded sum, which is in f32. The host's memory bus bounds the
+    /// adding, so what was computed in bf16 is rounded to that once more, as a step's only micro-batch is.
+    pub(crate) fn addend_dtype(&self) -> DType {
+        if self.dtype == DType::BF16 { DType::BF16 } else { DType::F32 }
+    }
+
     /// Drops, with a notice each, the settings that cannot act on the CPU, and fails if the rest cannot run on `ranks`
     /// ranks. [`Engine::new`](crate::Engine::new) does this too.
     #[doc(hidden)]

@@ -59,9 +59,9 @@ impl Blueprint {
         let mut passing = vec![(0, 0); self.unit_names.len()];
         let (mut root_gradients, mut update_bytes, mut host_update_bytes) = (0, 0, 0);
         // An offloaded gradient leaves in a buffer of its own if it has been scattered, or rounded to be added.
-        let leaving_size = match config.dtype {
+        let leaving_size = match config.addend_dtype() {
             _ if shards(Stage::Gradients) => single,
-            DType::BF16 if micro_batches > 1 => compute,
+            addend if addend != DType::F32 && micro_batches > 1 => addend.size_in_bytes(),
             _ => 0,
         };
         let mut leaving = 0;

@@ -4,6 +4,7 @@ use candle_core::{Result, Tensor};
 use rayon::prelude::*;
 
 use crate::cpu::{self, Element, TASK};
+use crate::squares::squares_of_task;
 use crate::{check, host};
 
 /// Adds `addend` to `sum`, which is in f32, both contiguous on the CPU, and returns the sum of the result's squares.
@@ -24,9 +25,9 @@ fn add<T: Element>(addend: &Tensor, sum: &Tensor) -> Result<f64> {
                 for (sum, addend) in sum.iter_mut().zip(addend) {
                     *sum += addend.widen();
                 }
-                cpu::sum_of(sum, |x| f64::from(x) * f64::from(x))
             },
-        )
+        );
+        squares_of_task(sum)
     };
     host::write(sum, |sum| sum.par_chunks_mut(TASK).zip(addend.par_chunks(TASK)).map(task).collect::<Vec<_>>())
         .map(|squares| squares.iter().sum())

@@ -37,11 +37,12 @@ pub fn add_squares(x: &Tensor, total: &Tensor) -> Result<()> {
 }
 
 fn squares<T: Element>(x: &[T]) -> f64 {
-    let partial = |x| {
-        cpu::vectorised(
-            #[inline(always)]
-            || cpu::sum_of(x, |x: T| f64::from(x.widen()) * f64::from(x.widen())),
-        )
-    };
-    x.par_chunks(cpu::TASK).map(partial).collect::<Vec<_>>().iter().sum()
+    x.par_chunks(cpu::TASK).map(squares_of_task).collect::<Vec<_>>().iter().sum()
+}
+
+pub(crate) fn squares_of_task<T: Element>(x: &[T]) -> f64 {
+    cpu::vectorised(
+        #[inline(always)]
+        || cpu::sum_of(x, |x: T| f64::from(x.widen()) * f64::from(x.widen())),
+    )
 }

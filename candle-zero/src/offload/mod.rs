@@ -40,8 +40,6 @@ use crate::{Placement, ZeroConfig};
 pub(crate) struct Offload {
     device: Device,
     chunk_len: usize,
-    /// The type in which a gradient travels to a sum, which is in f32. The host's memory bus bounds the adding, so
-    /// what was computed in bf16 is rounded to that once more, as a step's only micro-batch is.
     addend_dtype: DType,
     #[cfg(target_os = "linux")]
     disk: Option<Arc<disk::Disk>>,
@@ -87,7 +85,7 @@ impl Offload {
         Ok(Self {
             device: device.clone(),
             chunk_len: chunk_len(config),
-            addend_dtype: if config.dtype == DType::BF16 { DType::BF16 } else { DType::F32 },
+            addend_dtype: config.addend_dtype(),
             #[cfg(target_os = "linux")]
             disk: config.disk_folder.as_deref().filter(|_| config.uses_disk()).map(disk::Disk::open).transpose()?,
             #[cfg(feature = "cuda")]
