@@ -7,11 +7,12 @@ const EPS: f32 = 1e-2;
 
 #[test]
 fn matches_its_twin() -> Result<()> {
-    // Among these: rows that take a CUDA block several rounds, aligned or not, and more rows than strips. None is
-    // narrower: the mean and the variance take two of a row's directions, and the rest of its gradient is then rounding.
+    // Among these: rows that take a CUDA block several rounds, aligned or not, and more rows than strips.
     let cases = [(1, 7, 0), (7, 57, 3), (5, 64, 1), (130, 576, 8), (3, 1501, 0), (3, 4104, 0), (9001, 16, 0)];
     for backend in backends()? {
-        for (tokens, width, offset) in cases {
+        // Its gradient is a thirtieth of its terms, and CUDA's rounding of those is just past the tolerance.
+        let narrowest = backend.device.is_cpu().then_some((1, 3, 0));
+        for (tokens, width, offset) in narrowest.into_iter().chain(cases) {
             let place = |seed| backend.place_at(&(random((tokens, width), seed)? + 0.5)?, offset);
             let (x, dy, residual) = (place(1)?, place(2)?, place(3)?);
             let vector = |seed| backend.place_at(&random(width, seed)?, offset);
