@@ -14,8 +14,12 @@ mod generation;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod heap;
+mod hub;
+mod keeping;
 mod lora;
+mod machine;
 mod memory;
+mod misuse;
 mod monitor;
 mod offload;
 mod optimizers;

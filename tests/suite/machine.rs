@@ -1,0 +1,1 @@
+//! What the command finds out about the machine that it runs on.

@@ -1,0 +1,1 @@
+//! Mistakes with the library that would otherwise train on in silence.
