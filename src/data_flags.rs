@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use candle_zero_models::BertTask;
-use candle_zero_train::TrainConfig;
+use candle_zero_train::{ChatTemplate, DataOptions, TrainConfig};
 use clap::{Args, ValueEnum};
 use serde::{Serialize, Serializer};
+use serde_json::{Map, Value};
 
 use crate::flags::count;
 
@@ -25,7 +26,7 @@ pub struct DataFlags {
     /// Take the rows in file order
     #[arg(long)]
     no_shuffle: bool,
-    /// Cut rows to this many tokens [default: the model's limit]
+    /// Split plain text into rows of this many tokens, and cut other rows to it [default: the model's limit]
     #[arg(long, value_name = "TOKENS", value_parser = count)]
     max_length: Option<usize>,
     /// Fill each row with samples up to --max-length; they do not see each other
@@ -44,6 +45,13 @@ pub struct DataFlags {
     /// The column of a classifier's labels, if it has no usual name
     #[arg(long, value_name = "NAME")]
     label_column: Option<String>,
+    /// Columns, and keys of messages, that are not needed; any other that is not used stops the run
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    #[serde(serialize_with = "one_or_list")]
+    ignore_columns: Vec<String>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    template: TemplateFlags,
     /// What a BERT learns [default: what its configuration's `architectures` says]
     #[arg(long, ignore_case = true)]
     task: Option<TaskName>,
@@ -66,6 +74,32 @@ pub struct DataFlags {
     cache_dir: Option<PathBuf>,
 }
 
+#[derive(Args, Serialize)]
+pub struct TemplateFlags {
+    /// A Jinja template in place of the model's, or none to join prompt and completion as they are
+    #[arg(long, alias = "chat-template-path", value_name = "FILE|none")]
+    chat_template: Option<PathBuf>,
+    /// Variables for the chat template, such as '{"enable_thinking": false}'
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
+    chat_template_kwargs: Option<Map<String, Value>>,
+}
+
+fn json_object(text: &str) -> Result<Map<String, Value>, String> {
+    serde_json::from_str(text)
+        .map_err(|error| format!("it must be a JSON object, such as {{\"key\": false}} ({error})"))
+}
+
+impl TemplateFlags {
+    pub fn apply(&self, options: &mut DataOptions) {
+        let is_none = |file: &PathBuf| file.as_os_str().eq_ignore_ascii_case("none");
+        options.chat_template = self
+            .chat_template
+            .clone()
+            .map(|file| if is_none(&file) { ChatTemplate::None } else { ChatTemplate::File(file) });
+        options.chat_template_kwargs = self.chat_template_kwargs.clone().unwrap_or_default();
+    }
+}
+
 impl DataFlags {
     pub fn apply(&self, config: &mut TrainConfig) {
         let options = &mut config.data_options;
@@ -74,6 +108,8 @@ impl DataFlags {
         options.response_column = self.response_column.clone();
         options.text_columns = self.text_column.clone();
         options.label_column = self.label_column.clone();
+        options.ignored_columns = self.ignore_columns.clone();
+        self.template.apply(options);
         options.mask_share = self.mlm_probability;
         options.cache_dir = self.cache_dir.clone();
         config.additions.task = self.task.map(|name| match name {

@@ -3,10 +3,11 @@
 use candle_core::Result;
 use candle_zero::{Engine, Group, Weights, ZeroConfig};
 use candle_zero_models::{Additions, ModelSource, ModelSpec};
-use candle_zero_train::Tokenizer;
+use candle_zero_train::{DataOptions, Tokenizer};
 use clap::Args;
 
 use crate::console::print_result;
+use crate::data_flags::TemplateFlags;
 use crate::failure::Failure;
 use crate::flags::{Compute, count};
 use crate::launch::Launch;
@@ -26,8 +27,10 @@ pub struct Flags {
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
     /// Continue the prompt as plain text, without the model's chat template
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["chat_template", "chat_template_kwargs"])]
     raw: bool,
+    #[command(flatten)]
+    template: TemplateFlags,
     /// Stop after this many tokens
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = count)]
     max_new_tokens: usize,
@@ -55,7 +58,10 @@ impl Request {
             ModelSource::open(&flags.model, &additions, &flags.compute.model_options(None), true)?;
         config.lora = lora;
         spec.blueprint(&config, &weights)?;
-        let tokenizer = Tokenizer::open(&folder)?;
+        let mut options = DataOptions::default();
+        flags.template.apply(&mut options);
+        let tokenizer = Tokenizer::open_with(&folder, &options)?;
+        tokenizer.idle_variables(&options).into_iter().for_each(|notice| tracing::warn!("{notice}"));
         let prompt = tokenizer.prompt(flags.system.as_deref(), &flags.prompt, !flags.raw)?;
         spec.longest_answer(&prompt)?;
         Ok(Self { launch, config, spec, weights, tokenizer, prompt })

@@ -2,13 +2,11 @@
 
 use candle_core::{Error, Result, bail};
 use serde_json::json;
-use tokenizers::{AddedToken, Tokenizer};
+use tokenizers::AddedToken;
 
 use crate::folder::TOKENIZER;
+use crate::tokenizer::{OLDER_LIST, SETTINGS};
 use crate::{Additions, ModelFolder};
-
-const SETTINGS: &str = "tokenizer_config.json";
-const OLDER_LIST: &str = "added_tokens.json";
 
 /// Returns how many ids the model needs now, or `None` if no token is given.
 pub(crate) fn add(folder: &mut ModelFolder, additions: &Additions) -> Result<Option<usize>> {
@@ -19,9 +17,10 @@ pub(crate) fn add(folder: &mut ModelFolder, additions: &Additions) -> Result<Opt
         return Ok(None);
     }
     let file = folder.path().join(TOKENIZER);
-    let Some(bytes) = folder.read(TOKENIZER)? else { bail!("tokens cannot be added: there is no {}", file.display()) };
+    let Some((mut tokenizer, _)) = folder.tokenizer()? else {
+        bail!("tokens cannot be added: there is no {}", file.display())
+    };
     let failed = |error| Error::msg(format!("cannot add tokens to {}: {error}", file.display()));
-    let mut tokenizer = Tokenizer::from_bytes(bytes).map_err(failed)?;
     let (mut settings, mut older_list) = (folder.json(SETTINGS)?, folder.json(OLDER_LIST)?);
     for token in tokens {
         let text = token.content.clone();

@@ -13,7 +13,8 @@ use crate::{ModelOptions, ModelSpec};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
-const GENERATION_CONFIG: &str = "generation_config.json";
+pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
+pub(crate) const TEMPLATE: &str = "chat_template.jinja";
 
 /// What a BERT's adapter learns. It gets no `config.json`, since transformers would then look for a whole model there.
 pub(crate) const ADAPTER_TASK: &str = "adapter_task.json";
@@ -27,7 +28,7 @@ pub(crate) const COMPANIONS: [&str; 11] = [
     TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
+    TEMPLATE,
     GENERATION_CONFIG,
     "added_tokens.json",
     "tokenizer.model",
@@ -38,7 +39,7 @@ pub(crate) const COMPANIONS: [&str; 11] = [
 ];
 
 /// The folder in which transformers keeps chat templates other than the default one.
-const NAMED_TEMPLATES: &str = "additional_chat_templates";
+pub(crate) const NAMED_TEMPLATES: &str = "additional_chat_templates";
 
 /// A folder with a `config.json`, and perhaps weights and a tokenizer.
 #[derive(Clone, Debug)]
@@ -50,6 +51,8 @@ pub struct ModelFolder {
     path: PathBuf,
     /// Files that are read from here, and not from `path`.
     replaced: BTreeMap<&'static str, Vec<u8>>,
+    /// If the folder's own chat templates do not count: the file of the one that does, if there is one.
+    other_template: Option<Option<PathBuf>>,
 }
 
 impl ModelFolder {
@@ -67,7 +70,9 @@ impl ModelFolder {
             Err(_) => bail!("there is no folder `{name}`: give a model's folder, or a Hub id such as `owner/name`"),
         };
         match read_object(&path.join(CONFIG))? {
-            Some(config) => Ok(Self { base: path.clone(), config, path, replaced: BTreeMap::new() }),
+            Some(config) => {
+                Ok(Self { base: path.clone(), config, path, replaced: BTreeMap::new(), other_template: None })
+            }
             None => bail!("{} has no {CONFIG}: give the folder of a model saved in the Hub's layout", path.display()),
         }
     }
@@ -102,7 +107,25 @@ impl ModelFolder {
     /// The contents of the folder's file `name`, with any tokens that were added, or `None` if there is no such file.
     #[doc(hidden)]
     pub fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        self.replaced.get(name).map_or_else(|| read_file(&self.path.join(name)), |bytes| Ok(Some(bytes.clone())))
+        match self.replaced.get(name) {
+            Some(bytes) => Ok(Some(bytes.clone())),
+            None if self.is_set_aside(Path::new(name)) => Ok(None),
+            None => read_file(&self.path.join(name)),
+        }
+    }
+
+    fn is_set_aside(&self, name: &Path) -> bool {
+        self.other_template.is_some() && (name == Path::new(TEMPLATE) || name.starts_with(NAMED_TEMPLATES))
+    }
+
+    pub(crate) fn given_template(&self) -> Option<&Path> {
+        self.other_template.as_ref()?.as_deref()
+    }
+
+    pub(crate) fn replace_templates(&mut self, template: Option<(&str, &Path)>) {
+        self.other_template = Some(template.map(|(_, file)| file.to_owned()));
+        self.replaced.remove(TEMPLATE);
+        template.into_iter().for_each(|(source, _)| self.replace(TEMPLATE, source));
     }
 
     pub(crate) fn config_mut(&mut self) -> &mut Value {
@@ -171,7 +194,7 @@ impl ModelFolder {
         for name in names {
             let (source, target) = (self.path.join(&name), to.join(&name));
             let replaced = name.to_str().and_then(|name| self.replaced.get(name));
-            if replaced.is_some() || source.is_file() {
+            if replaced.is_some() || (source.is_file() && !self.is_set_aside(&name)) {
                 // `fs::copy` would carry over the permissions of a read-only source.
                 fs::create_dir_all(target.parent().unwrap_or(to))
                     .and_then(|()| fs::write(&target, replaced.cloned().map_or_else(|| fs::read(&source), Ok)?))

@@ -4,6 +4,7 @@
 //! inside [`Engine::load`](candle_zero::Engine::load).
 
 mod added_tokens;
+mod chat_files;
 mod folder;
 mod generate;
 #[cfg(feature = "hub")]
@@ -19,6 +20,7 @@ mod spec;
 #[cfg(feature = "stock")]
 mod stock;
 mod task;
+mod tokenizer;
 mod tuned;
 
 pub use folder::ModelFolder;

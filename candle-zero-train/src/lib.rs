@@ -29,7 +29,7 @@ mod step;
 mod trainer;
 
 pub use config::TrainConfig;
-pub use data::{DataOptions, Dataset, RowCounts, Tokenizer};
+pub use data::{ChatTemplate, DataOptions, Dataset, RowCounts, Tokenizer};
 pub use deepspeed::DeepSpeedReport;
 pub use export::Export;
 pub use monitor::Monitor;

@@ -1,34 +1,56 @@
 //! Which rows each step trains on. It depends on the global batch and the seed, never on the layout.
 
-use std::ops::Range;
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use candle_zero_kernels::mix;
 
-/// A run of consecutive samples: one, unless they are packed.
-pub(crate) type Row = Range<usize>;
+/// Its samples: one, unless they are packed.
+pub(crate) type Row = Vec<usize>;
 
 /// The rows of an epoch. Unpacked, they take no memory.
 pub(crate) struct Rows {
     len: usize,
-    /// If the rows are packed: each one's first sample, and then the number of samples.
-    starts: Option<Vec<usize>>,
+    /// If the rows are packed: the samples of all rows, and where each row starts among them, and the last one ends.
+    packed: Option<(Vec<usize>, Vec<usize>)>,
 }
 
-/// Fills rows of `capacity` tokens with consecutive samples of these lengths; without a capacity, one sample a row.
-pub(crate) fn rows(lengths: impl ExactSizeIterator<Item = usize>, capacity: Option<usize>) -> Rows {
-    let samples = lengths.len();
-    let Some(capacity) = capacity else { return Rows { len: samples, starts: None } };
-    let (mut starts, mut filled) = (Vec::new(), 0);
-    for (sample, length) in lengths.enumerate() {
-        filled += length;
-        if sample == 0 || filled > capacity {
-            starts.push(sample);
-            filled = length;
-        }
+/// Fills rows of `capacity` tokens with samples of these lengths; without a capacity, one sample a row.
+///
+/// The longest sample goes first, each into the fullest row that has room for it, as in TRL. The rows then stand in the
+/// order of their first samples. `is_consecutive` takes the samples as they come instead, as the runs did that
+/// checkpoints of format 1 belong to.
+pub(crate) fn rows(
+    lengths: impl ExactSizeIterator<Item = usize>,
+    capacity: Option<usize>,
+    is_consecutive: bool,
+) -> Rows {
+    let Some(capacity) = capacity else { return Rows { len: lengths.len(), packed: None } };
+    let lengths: Vec<_> = lengths.collect();
+    let mut samples: Vec<_> = (0..lengths.len()).collect();
+    if !is_consecutive {
+        samples.sort_by_key(|&sample| Reverse(lengths[sample]));
     }
-    let len = starts.len();
-    starts.push(samples);
-    Rows { len, starts: Some(starts) }
+    // The room that each open row has left, with its number.
+    let (mut open, mut row_of, mut firsts) = (BTreeSet::new(), vec![0; lengths.len()], Vec::new());
+    for &sample in &samples {
+        let fitting = open.range((lengths[sample], 0)..).next().copied();
+        let (room, row) = fitting.unwrap_or((capacity, firsts.len()));
+        match fitting {
+            Some(_) => firsts[row] = sample.min(firsts[row]),
+            None => firsts.push(sample),
+        }
+        if is_consecutive {
+            open.clear();
+        }
+        open.remove(&(room, row));
+        open.insert((room.saturating_sub(lengths[sample]), row));
+        row_of[sample] = row;
+    }
+    samples.sort_unstable_by_key(|&sample| (firsts[row_of[sample]], sample));
+    let starts = (0..samples.len()).filter(|&place| firsts[row_of[samples[place]]] == samples[place]);
+    let starts = starts.chain([samples.len()]).collect();
+    Rows { len: firsts.len(), packed: Some((samples, starts)) }
 }
 
 impl Rows {
@@ -49,7 +71,10 @@ impl Rows {
     }
 
     fn row(&self, index: usize) -> Row {
-        self.starts.as_ref().map_or(index..index + 1, |starts| starts[index]..starts[index + 1])
+        match &self.packed {
+            Some((samples, starts)) => samples[starts[index]..starts[index + 1]].to_vec(),
+            None => vec![index],
+        }
     }
 }
 
@@ -79,14 +104,32 @@ mod tests {
     use super::*;
 
     #[test]
-    fn packing_fills_rows_in_order() {
-        assert!(rows([3, 4, 2, 9, 1].into_iter(), Some(7)).iter().eq([0..2, 2..3, 3..4, 4..5]));
-        assert!(rows([3, 4].into_iter(), None).iter().eq([0..1, 1..2]));
+    fn packing_takes_the_longest_sample_first_and_the_fullest_row_that_has_room() {
+        let packed = |lengths: &[usize], capacity, is_consecutive| {
+            rows(lengths.iter().copied(), capacity, is_consecutive).iter().collect::<Vec<_>>()
+        };
+        assert_eq!(packed(&[2, 6, 4, 8, 5, 1, 4], Some(10), false), [&[0, 3][..], &[1, 2], &[4, 5, 6]]);
+        assert_eq!(packed(&[3, 4, 2, 9, 1], Some(7), true), [&[0, 1][..], &[2], &[3], &[4]]);
+        assert_eq!(packed(&[3, 4], None, false), [[0], [1]]);
+    }
+
+    /// TRL 1.20's `pack_dataset` with the strategy `bfd` makes these many rows of the same lengths.
+    #[test]
+    fn packing_makes_no_more_rows_than_trl_and_keeps_every_sample() {
+        for (samples, longest, capacity, trls) in [(300, 100, 128, 115), (900, 512, 512, 446), (2500, 700, 1024, 853)] {
+            let lengths: Vec<usize> = (0..samples).map(|sample| sample * sample * 7919 % 10007 % longest + 1).collect();
+            let packed = rows(lengths.iter().copied(), Some(capacity), false);
+            assert!(packed.len() <= trls, "{} rows against {trls}", packed.len());
+            assert!(packed.iter().all(|row| row.iter().map(|&sample| lengths[sample]).sum::<usize>() <= capacity));
+            let mut all: Vec<_> = packed.iter().flatten().collect();
+            all.sort_unstable();
+            assert!(all.into_iter().eq(0..samples));
+        }
     }
 
     #[test]
     fn each_epoch_has_every_row_once_in_an_order_of_its_own() {
-        let rows = rows([1; 10].into_iter(), None);
+        let rows = rows([1; 10].into_iter(), None, false);
         let all: Vec<_> = rows.iter().collect();
         let steps: Vec<_> = (1..=6).map(|number| rows.of_step(number, 4, Some(7))).collect();
         assert_eq!(steps.iter().map(Vec::len).collect::<Vec<_>>(), [4, 4, 2, 4, 4, 2]);
@@ -94,7 +137,7 @@ mod tests {
         assert_ne!(epochs[0], epochs[1]);
         for mut epoch in epochs {
             assert_ne!(epoch, all);
-            epoch.sort_by_key(|row| row.start);
+            epoch.sort_by_key(|row| row[0]);
             assert_eq!(epoch, all);
         }
         assert_eq!((4..=6).flat_map(|number| rows.of_step(number, 4, None)).collect::<Vec<_>>(), all);

@@ -51,7 +51,7 @@ impl Trainer {
             tracing::warn!("--profile has no effect: {} exists already, and is kept", path.display());
         }
         config.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
-        let ModelSource { folder, spec, weights, lora, .. } = config.open_model(!config.from_scratch)?;
+        let ModelSource { mut folder, spec, weights, lora, .. } = config.open_model(!config.from_scratch)?;
         if lora.is_some() {
             config.save_dtype.get_or_insert(DType::F32);
             if config.from_scratch {
@@ -60,10 +60,14 @@ impl Trainer {
         }
         config.zero.lora = lora;
         let blueprint = spec.blueprint(&config.zero, &weights)?;
-        let (data, eval_data) = training_and_evaluation(&config, &folder)?;
+        let (data, eval_data) = training_and_evaluation(&config, &mut folder)?;
 
         let lengths = (0..data.len()).map(|sample| data.tokens(sample..sample + 1, false).0);
-        let rows = order::rows(lengths, config.data_options.max_length.filter(|_| config.packing));
+        let rows = order::rows(
+            lengths,
+            config.data_options.max_length.filter(|_| config.packing),
+            config.data_options.cuts_text,
+        );
         let steps_an_epoch = rows.len().div_ceil(config.global_batch());
         let total_steps = config.max_steps.unwrap_or((config.epochs * steps_an_epoch as f64).ceil() as u64);
         config.zero.schedule = LrSchedule::new(config.decay, config.warmup_steps, total_steps)?;
@@ -167,7 +171,7 @@ impl Trainer {
             let key = mix(step_key, index as u64);
             (self.data.training_sample(index, key), key)
         };
-        let samples_of = |row: &Row| row.clone().map(keyed);
+        let samples_of = |row: &Row| row.clone().into_iter().map(keyed);
         let (device, is_first_rank) = (engine.device().clone(), engine.group().rank() == 0);
         let mut train = || train_step(engine, model, rows, self.config.batch_size, samples_of);
         let step = match &self.config.profile {

@@ -120,3 +120,90 @@ fn every_shared_file_trains_as_it_is() {
         assert!(!trained.exit.stderr.contains("nothing to learn") && trained.series("grad_norm")[0] > 0.0, "{name}");
     }
 }
+
+/// A LLaMA without weights or a chat template, whose tokenizer takes any text. Its end token is 1.
+fn base_model() -> TempDir {
+    let mut config = read_json(case("llama").join("config.json"));
+    (config["vocab_size"], config["eos_token_id"]) = (400.into(), 1.into());
+    let model = case_with_config("llama", &config);
+    fs::copy("candle-zero-train/tests/data/recorded/tokenizer.json", model.path().join("tokenizer.json")).unwrap();
+    model
+}
+
+#[test]
+fn the_template_that_trained_the_model_is_saved_with_its_stop_token() {
+    let (model, chatml) = (base_model(), Path::new("candle-zero-train/tests/data/templates/chatml.jinja"));
+    let settings = json!({"eos_token": "</s>", "chat_template": "old"});
+    fs::write(model.path().join("tokenizer_config.json"), settings.to_string()).unwrap();
+    fs::create_dir(model.path().join("additional_chat_templates")).unwrap();
+    fs::write(model.path().join("additional_chat_templates/tool_use.jinja"), "old").unwrap();
+    let data = write(&model, "rows.jsonl", &[json!({"prompt": "a", "completion": "b"})]);
+    let flags = "--from-scratch --max-steps 1 --save-steps 1 --chat-template";
+
+    let trained = Trained::new(model.path(), &data, &format!("{flags} {}", chatml.display()));
+    for folder in [trained.folder.path(), &trained.folder.path().join("checkpoint-1")] {
+        assert_eq!(fs::read(folder.join("chat_template.jinja")).unwrap(), fs::read(chatml).unwrap());
+        assert_eq!(read_json(folder.join("generation_config.json"))["eos_token_id"], json!([1, 3]));
+        assert_eq!(read_json(folder.join("tokenizer_config.json")), json!({"eos_token": "</s>"}));
+        assert!(!folder.join("additional_chat_templates").exists());
+    }
+    let raw = Trained::new(trained.folder.path(), &data, &format!("{flags} none"));
+    assert!(!raw.folder.path().join("chat_template.jinja").exists());
+}
+
+#[test]
+fn one_folder_serves_for_training_and_for_evaluation() {
+    let (model, folder) = (case("llama"), TempDir::new().unwrap());
+    let rows = read_lines(model.join("train.jsonl"));
+    let (train, held_out) = (write(&folder, "train.jsonl", &rows[..8]), write(&folder, "valid.jsonl", &rows[8..12]));
+    write(&folder, "test.jsonl", &rows[12..]);
+    let [by_name, by_folder] = [(&*train, &*held_out), (folder.path(), folder.path())].map(|(data, eval)| {
+        Trained::new(&model, data, &format!("--num-train-epochs 1 --eval-data {}", eval.display()))
+    });
+    for series in ["loss", "eval_loss"] {
+        assert_eq!(by_folder.series(series), by_name.series(series));
+    }
+}
+
+#[cfg(feature = "stock")]
+#[test]
+fn packed_samples_do_not_see_each_other_in_a_stock_model() {
+    let (model, flags) = (case("llama"), "--max-steps 1 --per-device-train-batch-size 48 --implementation stock");
+    let alone = Trained::new(&model, &model.join("train.jsonl"), flags);
+    let packed = Trained::new(&model, &model.join("train.jsonl"), &format!("{flags} --packing --max-length 128"));
+    packed.assert_series(&alone.series("loss"), &alone.series("grad_norm"), "packed");
+}
+
+#[cfg(feature = "stock")]
+#[test]
+fn stock_mistral_refuses_windows_that_it_cannot_arrange() {
+    let mut config = read_json(case("llama").join("config.json"));
+    let mut kinds = vec!["sliding_attention"; config["num_hidden_layers"].as_u64().unwrap() as usize];
+    kinds[0] = "full_attention";
+    (config["model_type"], config["sliding_window"], config["layer_types"]) =
+        ("mistral".into(), 6.into(), kinds.into());
+    let (model, data) = (case_with_config("llama", &config), case("llama").join("train.jsonl"));
+    let refused = dry_run(model.path(), &data, "--from-scratch --implementation stock");
+    assert!(refused.code == Some(2) && refused.stderr.contains("layer_types"), "{}", refused.stderr);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_huge_row_takes_a_small_multiple_of_its_size() {
+    const ROW_BYTES: usize = 3 << 20;
+    let model = base_model();
+    fs::copy("candle-zero-train/tests/data/templates/chatml.jinja", model.path().join("chat_template.jinja")).unwrap();
+    let peak = |row: Value| {
+        let data = write(&model, "rows.jsonl", &[row]);
+        Trained::new(model.path(), &data, "--from-scratch --max-steps 1 --max-length 32").series("peak_bytes")[0]
+    };
+    let (small, long) = (peak(json!({"text": "user"})), "user\n\n".repeat(ROW_BYTES / 7));
+    for row in [
+        json!({"text": long}),
+        json!({"prompt": "a", "completion": long}),
+        json!({"input_ids": vec![7; ROW_BYTES / 2]}),
+    ] {
+        let multiple = (peak(row) - small) / ROW_BYTES as f64;
+        assert!(multiple < 25.0, "{multiple}");
+    }
+}

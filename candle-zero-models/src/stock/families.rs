@@ -70,11 +70,13 @@ pub(super) fn llama(keys: Keys, shape: Shape) -> Built {
 
 pub(super) fn mistral(keys: Keys, shape: Shape) -> Built {
     require_tie(keys, shape, false)?;
+    let window = window(keys)?;
+    shape.check_layer_types(keys, |_| window.is_some())?;
     let config = config!(mistral, shape, {
         head_dim: Some(shape.head_dim),
         hidden_act: shape.activation,
         rope_theta: Rope::theta(keys)?,
-        sliding_window: window(keys)?,
+        sliding_window: window,
         use_flash_attn: true,
     });
     family(shape, move |vb| mistral::Model::new(&config, vb))

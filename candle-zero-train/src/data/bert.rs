@@ -40,8 +40,12 @@ impl<'a> Bert<'a> {
 
     /// All of `text`, as pairs in which the second part follows the first.
     pub fn pairs(&self, text: &str) -> RowResult<Vec<Sample>> {
-        let encoding = self.tokenizer.encode(text, false)?;
-        let (ids, ends) = (encoding.get_ids(), sentences::ends(text, encoding.get_offsets()));
+        let (mut ids, mut ends) = (Vec::new(), Vec::new());
+        self.tokenizer.for_each_token(text, |token| {
+            ids.push(token.id);
+            ends.extend(sentences::ends_at(text, token.bytes.end).then_some(ids.len()));
+            true
+        })?;
         let pair = |[start, middle, end]: [usize; 3]| self.framed([&ids[start..middle], &ids[middle..end]]);
         let bounds = sentences::pair_bounds(ids.len(), &ends, self.room(2)? / 2);
         Ok(bounds.into_iter().map(|bounds| pair(bounds).with_class(Some(sentences::FOLLOWS))).collect())

@@ -7,17 +7,18 @@ use std::time::SystemTime;
 
 use candle_core::{Error, Result, bail};
 
-use super::read::{Files, Format, unreadable};
-use super::store::{MARK, RowCounts, Sink, Store, Writer};
+use super::read::{Files, Source, unreadable};
+use super::store::{MARK, Sink, Store, Writer};
+use super::summary::Summary;
 
 /// Smaller files are tokenised in a moment, and their tokens fit in memory.
 const LARGE_BYTES: u64 = 4 << 20;
 const UNFINISHED: &str = ".part";
 
 /// Fills a sink with a dataset's samples.
-pub(super) trait Tokenise: FnOnce(&mut dyn Sink) -> Result<RowCounts> {}
+pub(super) trait Tokenise: FnOnce(&mut dyn Sink) -> Result<Summary> {}
 
-impl<F: FnOnce(&mut dyn Sink) -> Result<RowCounts>> Tokenise for F {}
+impl<F: FnOnce(&mut dyn Sink) -> Result<Summary>> Tokenise for F {}
 
 /// The samples of `files`: from the cache if they are there, or else from `tokenise`.
 ///
@@ -46,11 +47,11 @@ pub(super) fn store(
     let store = match entry.open(files) {
         Some(store) => store,
         None => entry.write(files, |sink: &mut dyn Sink| {
-            let counts = tokenise(sink)?;
+            let summary = tokenise(sink)?;
             if stamps(files)? != before {
                 bail!("{files} changed while it was being read: start again when it is complete")
             }
-            Ok(counts)
+            Ok(summary)
         })?,
     };
     // Whoever still waits for the lock finds the tokens.
@@ -60,8 +61,8 @@ pub(super) fn store(
 
 fn in_memory(tokenise: impl Tokenise) -> Result<Store> {
     let mut writer = Writer::in_memory();
-    let counts = tokenise(&mut writer)?;
-    Ok(writer.into_store(counts)?)
+    let summary = tokenise(&mut writer)?;
+    Ok(writer.into_store(&summary)?)
 }
 
 fn default_folder() -> PathBuf {
@@ -72,13 +73,15 @@ fn default_folder() -> PathBuf {
 /// Each file's size and time.
 fn stamps(files: &Files) -> Result<Vec<(u64, Option<SystemTime>)>> {
     let stamp = |file: &Path| file.metadata().map(|found| (found.len(), found.modified().ok()));
-    files.iter().map(|file| stamp(file).map_err(|error| unreadable(file, error))).collect()
+    files.sources().iter().map(|Source { path, .. }| stamp(path).map_err(|error| unreadable(path, error))).collect()
 }
 
 fn key(mut key: blake3::Hasher, files: &Files) -> Result<String> {
     key.update(&MARK).update(env!("CARGO_PKG_VERSION").as_bytes());
-    for file in files.iter() {
-        key.update(format!("{:?}", Format::of(file)).as_bytes()).update(digest(file)?.as_bytes());
+    // An archive's members follow one another.
+    for sources in files.sources().chunk_by(|one, next| one.path == next.path) {
+        key.update(digest(&sources[0].path)?.as_bytes());
+        sources.iter().for_each(|source| _ = key.update(source.reading().as_bytes()));
     }
     Ok(key.finalize().to_hex()[..32].to_owned())
 }
@@ -146,9 +149,9 @@ impl Entry {
         let part = tempfile::Builder::new().prefix(&self.key).suffix(UNFINISHED).tempfile_in(&self.folder);
         let (file, name) = part.map_err(unwritable)?.into_parts();
         let mut writer = Writer::new(file, tempfile::tempfile_in(&self.folder).map_err(unwritable)?);
-        let counts = tokenise(&mut writer)?;
+        let summary = tokenise(&mut writer)?;
         // No sync: a file that a power cut leaves incomplete fails its digest.
-        let file = writer.finish(counts).map_err(unwritable)?;
+        let file = writer.finish(&summary).map_err(unwritable)?;
         match name.persist(&path) {
             // Where locks do not reach across hosts, another writer took this file for a leftover. Its own comes next.
             Err(failure) if failure.error.kind() != ErrorKind::NotFound => Err(unwritable(failure.error)),

@@ -8,8 +8,9 @@ use candle_zero_models::Task;
 use serde_json::Value;
 
 use super::columns::Columns;
-use super::read::{Files, Reader};
-use super::{DataOptions, RowResult, listed, row};
+use super::fields::Fields;
+use super::read::{Files, Purpose};
+use super::{DataOptions, RowResult, listed, value};
 
 /// More distinct labels than this are ids or text.
 const MAX_CLASSES: usize = 10_000;
@@ -17,16 +18,15 @@ const MAX_CLASSES: usize = 10_000;
 /// The distinct labels in the data of a classifier: whole numbers in their order, and then names in the alphabet's.
 /// Names that differ only in letter case are one.
 pub fn class_names(paths: &[impl AsRef<Path>], options: &DataOptions) -> Result<Vec<String>> {
-    let files = Files::list(paths)?;
+    let files = Files::list(paths, Purpose::Training)?;
     if let Some(stream) = files.stream() {
         bail!("{} can be read only once: name the classes with --labels", stream.display())
     }
     let mut names = BTreeMap::new();
-    for file in files.iter() {
-        let reader = Reader::open(file)?;
-        let columns = reader.columns(|first| Columns::choose(first, options, Task::Classification { classes: 2 }))?;
+    for source in files.sources() {
+        let (reader, columns) = Columns::open(source, Purpose::Training, options, Task::Classification { classes: 2 })?;
         reader.for_each(
-            |record| columns.label(record),
+            |record| columns.label(&Fields::new(record, &options.ignored_columns)),
             |name| {
                 if let Some(name) = name {
                     names.entry((name.parse().unwrap_or(i64::MAX), name.to_lowercase())).or_insert(name);
@@ -46,11 +46,11 @@ pub fn class_names(paths: &[impl AsRef<Path>], options: &DataOptions) -> Result<
 
 /// A label as text, which is the same for `1`, `1.0` and `" 1"`.
 pub(super) fn label(column: &str, value: &Value) -> RowResult<String> {
-    let text = row::text(column, value)?;
+    let text = value::text(column, value)?;
     match (text.trim(), text.trim().parse::<f64>().ok().filter(|number| number.is_finite())) {
         ("", _) => Err(format!("`{column}` is empty: fill it in or remove the row")),
         (_, Some(number)) if number.fract() == 0.0 => Ok((number as i64).to_string()),
-        (name, Some(_)) if value.is_number() => {
+        (name, Some(_)) if value::number(value).is_some() => {
             Err(format!("`{column}` is {name}, but a class is a name or a whole number: regression cannot be trained"))
         }
         (name, _) if name.contains(char::is_control) => {

@@ -2,11 +2,15 @@
 
 use std::fmt;
 
+use candle_core::Result;
 use candle_zero_models::Task;
 use serde_json::Value;
 
-use super::chat::Chat;
-use super::row::{self, Row, Tokens};
+use super::chat::{Chat, Message, REASONING, check_variables};
+use super::fields::{Fields, Learned, same};
+use super::read::{Purpose, Reader, Source, Wanted};
+use super::row::{Row, Tokens};
+use super::value::{self, items, unpacked};
 use super::{DataOptions, Record, RowResult, classes, listed};
 
 /// Usual names of a prompt's column. Those of the second list also serve other purposes, so they give way to the first.
@@ -20,7 +24,9 @@ const RESPONSES: [&[&str]; 2] = [
 ];
 /// Material that belongs to a recognised prompt, as Alpaca's `input` and Dolly's `context` do.
 const CONTEXTS: [&str; 2] = ["input", "context"];
-const SYSTEMS: [&str; 2] = ["system", "system_prompt"];
+const SYSTEMS: [&str; 3] = ["system", "system_prompt", "system_message"];
+const TOOLS: [&str; 2] = ["tools", "functions"];
+const VARIABLES: &str = "chat_template_kwargs";
 /// OpenAI's name for a list of messages, and ShareGPT's.
 const CHATS: [&str; 3] = ["messages", "conversations", "conversation"];
 const LABELS: [&[&str]; 2] = [&["label", "labels"], &["class", "category", "sentiment", "target"]];
@@ -58,17 +64,33 @@ pub(super) enum Columns {
 }
 
 impl Columns {
-    pub fn choose(first: &Record, options: &DataOptions, task: Task) -> RowResult<Self> {
+    /// Opens a file, and chooses by its first row.
+    pub fn open<'a>(
+        source: &'a Source,
+        purpose: Purpose,
+        options: &DataOptions,
+        task: Task,
+    ) -> Result<(Reader<'a>, Self)> {
+        let choose = |first: &Record| Self::choose(&Fields::new(first, &options.ignored_columns), options, task);
+        let are_columns =
+            |names: &[&str]| choose(&names.iter().map(|&name| (name.to_owned(), "[]".into())).collect()).is_ok();
+        let reader = Reader::open(source, Wanted { purpose, are_columns: &are_columns })?;
+        let columns = reader.columns(choose)?;
+        let columns = if reader.is_prose() && matches!(columns, Self::Text(_)) { Self::Paragraphs } else { columns };
+        Ok((reader, columns))
+    }
+
+    fn choose(first: &Fields<'_>, options: &DataOptions, task: Task) -> RowResult<Self> {
         let label = match task {
             Task::Classification { .. } => {
                 let label = pick(first, options.label_column.as_deref(), LABELS, None, "--label-column")?;
-                Some(label.ok_or_else(|| format!("{}: name that of the labels with --label-column", listing(first)))?)
+                Some(label.ok_or_else(|| format!("{}: name that of the labels with --label-column", first.listing()))?)
             }
             _ => None,
         };
         let named = |name: &String| Ok(must_find(first, name, "--text-column")?.to_owned());
         let mut texts = options.text_columns.iter().map(named).collect::<RowResult<Vec<_>>>()?;
-        if texts.is_empty() && !options.names_a_pair() && get(first, "input_ids").is_some() {
+        if texts.is_empty() && !options.names_a_pair() && first.take("input_ids").is_some() {
             let order = (task == Task::PreTraining).then_some("next_sentence_label");
             return Ok(Self::Tokens { label: label.or(order).map(str::to_owned) });
         }
@@ -76,14 +98,14 @@ impl Columns {
             return Self::of_a_language_model(first, options);
         }
         if texts.is_empty() {
-            let is_there = |pair: &&[&str; 2]| label.is_some() && pair.iter().all(|name| find(first, name).is_some());
+            let is_there = |pair: &&[&str; 2]| label.is_some() && pair.iter().all(|name| first.find(name).is_some());
             texts = match TEXT_PAIRS.iter().find(is_there) {
                 Some(pair) => pair.map(str::to_owned).to_vec(),
                 None => pick(first, None, TEXTS, label, "--text-column")?.map(str::to_owned).into_iter().collect(),
             };
         }
         match (label, texts.first()) {
-            (_, None) => Err(format!("{}: name that of the text with --text-column", listing(first))),
+            (_, None) => Err(format!("{}: name that of the text with --text-column", first.listing())),
             (Some(label), _) if texts.iter().any(|text| text == label) => {
                 Err(format!("--text-column and --label-column both name `{label}`"))
             }
@@ -92,7 +114,7 @@ impl Columns {
         }
     }
 
-    fn of_a_language_model(first: &Record, options: &DataOptions) -> RowResult<Self> {
+    fn of_a_language_model(first: &Fields<'_>, options: &DataOptions) -> RowResult<Self> {
         let named = options.names_a_pair();
         if !named && let Some(chat) = CHATS.into_iter().find(|name| is_a_chat(first, name)) {
             return Ok(Self::Messages(chat));
@@ -112,72 +134,126 @@ impl Columns {
                 response: response.to_owned(),
                 with_context: named_prompt.is_none(),
             }),
-            _ if !named && get(first, "text").is_some() => Ok(Self::Text("text".to_owned())),
+            _ if !named && first.find("text").is_some() => Ok(Self::Text("text".to_owned())),
+            _ if !named && first.find(CHATS[0]).is_some() => Ok(Self::Messages(CHATS[0])),
             _ => Err(format!(
                 "{}: name the two to train on with --prompt-column and --response-column, or one with \
                  --text-column, or give each row `messages`, `text` or `input_ids`",
-                listing(first)
+                first.listing()
             )),
         }
     }
 
     /// The row's class, if the columns have one.
-    pub fn label(&self, record: &Record) -> RowResult<Option<String>> {
+    pub fn label(&self, fields: &Fields<'_>) -> RowResult<Option<String>> {
         match self {
             Self::Tokens { label: Some(column) } | Self::Labelled { label: column, .. } => {
-                classes::label(column, required(record, column)?).map(Some)
+                classes::label(column, fields.require(column)?.unwrap_or(&"".into())).map(Some)
             }
             _ => Ok(None),
         }
     }
 
-    pub fn read(&self, record: &Record) -> RowResult<Row> {
-        let required = |name: &str| required(record, name);
-        let text = |name: &str| row::text(name, required(name)?);
-        // An empty cell of a table is an empty string.
-        let optional = |name: &'static str| get(record, name).filter(|value| *value != "").map(|value| (name, value));
-        let chat = |mut chat: Chat| {
-            if let Some((name, system)) = SYSTEMS.into_iter().find_map(optional) {
-                chat.default_system(&row::text(name, system)?);
-            }
-            let tools = ["tools", "functions"].into_iter().find_map(optional);
-            Ok(Row::Chat(chat.with_tools(tools.map(|(_, tools)| tools))?))
-        };
-        match self {
+    pub fn read(&self, record: &Record, options: &DataOptions) -> RowResult<Row> {
+        let fields = Fields::new(record, &options.ignored_columns);
+        let text = |name: &str| fields.require(name)?.map(|value| value::text(name, value)).transpose();
+        let (row, learned) = match self {
             Self::Tokens { label } => {
                 let is_the_class = |name: &str| label.as_ref().is_some_and(|label| same(label, name));
-                let column = |name: &str| get(record, name).filter(|_| !is_the_class(name));
-                Ok(Row::Tokens(Tokens::parse(required("input_ids")?, self.label(record)?, column)?))
+                let column = |name: &str| fields.take(name).filter(|_| !is_the_class(name));
+                let input_ids = fields.require("input_ids")?.ok_or("`input_ids` is null: remove the row")?;
+                (Some(Row::Tokens(Tokens::parse(input_ids, self.label(&fields)?, column)?)), Learned::Tokens)
             }
-            Self::Text(column) => Ok(Row::Text(text(column)?)),
-            Self::Paragraphs => Ok(Row::Paragraph(text("text")?)),
-            Self::Labelled { texts, .. } => Ok(Row::Labelled {
-                texts: texts.iter().map(|column| text(column)).collect::<RowResult<_>>()?,
-                label: self.label(record)?.unwrap_or_default(),
-            }),
-            Self::Messages(column) => chat(Chat::parse(column, required(column)?)?),
+            Self::Text(column) => (text(column)?.map(Row::Text), Learned::Text),
+            Self::Paragraphs => (text("text")?.map(Row::Paragraph), Learned::Text),
+            Self::Labelled { texts, .. } => {
+                let texts = texts.iter().map(|column| text(column)).collect::<RowResult<Vec<_>>>()?;
+                let label = self.label(&fields)?.unwrap_or_default();
+                // Datasets often spell the class out beside its number.
+                fields.take_any(&["label_text", "label_name"]);
+                let has_text = texts.iter().any(Option::is_some);
+                let texts = texts.into_iter().map(Option::unwrap_or_default).collect();
+                (has_text.then_some(Row::Labelled { texts, label }), Learned::Text)
+            }
+            Self::Messages(column) => {
+                let chat = fields.require(column)?.map(|messages| Chat::parse(column, messages, fields.ignored));
+                (with_the_rest(chat.transpose()?, &fields)?, Learned::Answers)
+            }
             Self::Pair { prompt, response, with_context } => {
-                let mut question = required(prompt)?.clone();
-                let unused = |name: &&str| *with_context && ![prompt, response].iter().any(|used| same(used, name));
-                // A first row without its `instruction` would otherwise make every row's `input` the prompt.
-                if PROMPTS[1].iter().any(|name| same(name, prompt))
-                    && let Some((name, _)) = PROMPTS[0].iter().copied().filter(unused).find_map(optional)
-                {
-                    return Err(format!(
-                        "the row has `{name}`, which the first row lacks: fill that one in, or use --prompt-column"
-                    ));
-                }
-                for (name, context) in CONTEXTS.into_iter().filter(unused).filter_map(optional) {
-                    question = format!("{}\n\n{}", row::text(prompt, &question)?, row::text(name, context)?).into();
-                }
-                let last = Chat::pair((prompt, &question), (response, required(response)?))?;
-                match optional("history").filter(|(name, value)| unused(name) && row::unpacked(value).is_array()) {
-                    Some((_, history)) => chat(last.after(history)?),
-                    None => chat(last),
-                }
+                (with_the_rest(pair(&fields, prompt, response, *with_context)?, &fields)?, Learned::Answers)
             }
-        }
+        };
+        let texts: Vec<&str> = match &row {
+            Some(Row::Chat(chat)) => chat.messages.iter().map(Message::text).collect(),
+            Some(Row::Text(text)) => vec![text],
+            Some(Row::Labelled { texts, .. }) => texts.iter().map(String::as_str).collect(),
+            _ => Vec::new(),
+        };
+        let named = options.prompt_column.iter().chain(&options.response_column).chain(&options.text_columns);
+        fields.check_the_rest(learned, &texts, &named.map(String::as_str).collect::<Vec<_>>())?;
+        Ok(row.unwrap_or(Row::Incomplete))
     }
+}
+
+/// `None` if the row lacks one of the two.
+fn pair(fields: &Fields<'_>, prompt: &str, response: &str, with_context: bool) -> RowResult<Option<Chat>> {
+    let (mut question, answer) = (fields.require(prompt)?.cloned(), fields.require(response)?);
+    // A first row without its `instruction` would otherwise make every row's `input` the prompt.
+    if with_context
+        && PROMPTS[1].iter().any(|name| same(name, prompt))
+        && let Some((name, _)) = fields.take_any(PROMPTS[0])
+    {
+        return Err(format!(
+            "the row has `{name}`, which the first row lacks: fill that one in, or use --prompt-column"
+        ));
+    }
+    while with_context && let Some((name, context)) = fields.take_any(&CONTEXTS) {
+        let before = question.map(|question| Ok::<_, String>(value::text(prompt, &question)? + "\n\n")).transpose()?;
+        question = Some((before.unwrap_or_default() + &value::text(name, context)?).into());
+    }
+    let (reasoning, history) = (fields.take_any(&REASONING), fields.take_any(&["history"]));
+    let (Some(question), Some(answer)) = (question, answer) else { return Ok(None) };
+    let mut chat = Chat::pair((prompt, &question), (response, answer), fields.ignored)?;
+    if let Some(((name, reasoning), last)) = reasoning.zip(chat.messages.last_mut()) {
+        last.add_reasoning(name, value::text(name, reasoning)?)?;
+    }
+    history.map_or(Ok(()), |(_, history)| chat.after(history, fields.ignored))?;
+    Ok(Some(chat))
+}
+
+/// Adds the columns that may stand beside any chat.
+fn with_the_rest(chat: Option<Chat>, fields: &Fields<'_>) -> RowResult<Option<Row>> {
+    let list = |names, what| fields.take_any(names).map_or(Ok(Vec::new()), |(name, value)| objects(name, value, what));
+    let (tools, documents) = (list(&TOOLS[..], "tools")?, list(&["documents"], "documents")?);
+    let (system, variables) = (fields.take_any(&SYSTEMS), fields.take_any(&[VARIABLES]));
+    let Some(mut chat) = chat else { return Ok(None) };
+    if let Some((name, system)) = system {
+        chat.default_system(&value::text(name, system)?);
+    }
+    if let Some((_, variables)) = variables {
+        let Value::Object(variables) = unpacked(variables).into_owned() else {
+            return Err(format!("`{VARIABLES}` must be an object, but it is {}", value::describe(variables)));
+        };
+        chat.variables = variables.into_iter().filter(|(_, value)| !value.is_null()).collect();
+        check_variables(&chat.variables).map_err(|problem| format!("`{VARIABLES}` {problem}"))?;
+    }
+    Ok(Some(Row::Chat(Chat { tools, documents, ..chat })))
+}
+
+/// One object, or a list of them.
+fn objects(column: &str, value: &Value, what: &str) -> RowResult<Vec<Value>> {
+    let whole = unpacked(value);
+    let objects = if whole.is_object() { vec![whole.into_owned()] } else { items(column, &whole, what)? };
+    match objects.iter().find(|item| !item.is_object()) {
+        Some(item) => Err(format!("`{column}` must be a list of objects, but it has {}", value::describe(item))),
+        None => Ok(objects),
+    }
+}
+
+/// Whether one row may hold objects under this name, as opposed to a file that holds its rows there.
+pub(super) fn is_a_rows_list(name: &str) -> bool {
+    let pairs = PROMPTS[0].iter().chain(RESPONSES[0]).chain(&["chosen", "rejected"]);
+    pairs.chain(&CHATS).chain(&TOOLS).any(|known| same(name, known))
 }
 
 impl fmt::Display for Columns {
@@ -199,18 +275,18 @@ impl fmt::Display for Columns {
 
 /// The column that the user `named`, or else the only one with a usual name that is not `taken`.
 fn pick<'a>(
-    record: &'a Record,
+    fields: &Fields<'a>,
     named: Option<&str>,
     usual: [&[&str]; 2],
     taken: Option<&str>,
     flag: &str,
 ) -> RowResult<Option<&'a str>> {
     if let Some(name) = named {
-        return must_find(record, name, flag).map(Some);
+        return must_find(fields, name, flag).map(Some);
     }
     for names in usual {
-        let mut found = record
-            .keys()
+        let mut found = fields
+            .names()
             .filter(|key| names.iter().any(|name| same(key, name)) && !taken.is_some_and(|taken| same(key, taken)));
         match (found.next(), found.next()) {
             (Some(one), Some(other)) => return Err(format!("`{one}` or `{other}` could be meant: choose with {flag}")),
@@ -221,39 +297,14 @@ fn pick<'a>(
     Ok(None)
 }
 
-fn must_find<'a>(record: &'a Record, name: &str, flag: &str) -> RowResult<&'a str> {
-    let (found, _) = find(record, name).ok_or_else(|| format!("{flag} names `{name}`, but {}", listing(record)))?;
+fn must_find<'a>(fields: &Fields<'a>, name: &str, flag: &str) -> RowResult<&'a str> {
+    let (found, _) = fields.find(name).ok_or_else(|| format!("{flag} names `{name}`, but {}", fields.listing()))?;
     Ok(found)
 }
 
 /// A `conversation` may also be a transcript to summarise.
-fn is_a_chat(record: &Record, name: &str) -> bool {
-    get(record, name).is_some_and(|value| name == CHATS[0] || row::unpacked(value).is_array())
-}
-
-fn same(one: &str, other: &str) -> bool {
-    one.trim().eq_ignore_ascii_case(other.trim())
-}
-
-fn find<'a>(record: &'a Record, name: &str) -> Option<(&'a String, &'a Value)> {
-    record.get_key_value(name).or_else(|| record.iter().find(|(key, _)| same(key, name)))
-}
-
-/// Tables that are exported as JSON fill their empty cells with nulls.
-fn get<'a>(record: &'a Record, name: &str) -> Option<&'a Value> {
-    find(record, name).map(|(_, value)| value).filter(|value| !value.is_null())
-}
-
-fn required<'a>(record: &'a Record, name: &str) -> RowResult<&'a Value> {
-    get(record, name).ok_or_else(|| match find(record, name) {
-        Some(_) => format!("`{name}` is null: fill it in or remove the row"),
-        None => format!("`{name}` is missing, and every row needs it ({})", listing(record)),
-    })
-}
-
-fn listing(record: &Record) -> String {
-    match record.is_empty() {
-        true => "the row has no columns".to_owned(),
-        false => format!("the row's columns are {}", listed(record.keys())),
-    }
+fn is_a_chat(fields: &Fields<'_>, name: &str) -> bool {
+    let is_a_list =
+        |value: &Value| unpacked(value).is_array() || value.as_str().is_some_and(|text| text.starts_with("[{"));
+    fields.find(name).is_some_and(|(_, value)| if name == CHATS[0] { !value.is_null() } else { is_a_list(value) })
 }

@@ -1,7 +1,6 @@
 //! Tokenised samples, or a share of them.
 
 use std::fmt;
-use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,7 +10,9 @@ use candle_zero_models::{ModelFolder, Sample, Task};
 
 use super::loader::Loader;
 use super::masking::Masking;
+use super::read::Purpose;
 use super::store::{NONE, Sink, Store, Writer};
+use super::summary::Summary;
 use super::{DataOptions, RowCounts};
 use crate::order::shuffled;
 
@@ -34,11 +35,12 @@ enum Part {
 }
 
 impl Dataset {
-    /// Reads and tokenises a file, or the data files in a folder, for `model`.
+    /// Reads and tokenises a file, or the training files of a folder or a zip archive, for `model`.
     ///
-    /// A file is JSON Lines or a JSON array, unless its name ends in `.csv`, `.tsv`, `.txt` or `.parquet` (feature
-    /// `parquet`). Text may be packed with gzip. Each file's first row decides which columns are used; their letter
-    /// case does not matter.
+    /// A file is JSON, unless its name ends in `.csv`, `.tsv`, `.txt`, `.parquet` or `.arrow` (feature `parquet`), or
+    /// `.xlsx` (feature `xlsx`). It may be packed with gzip or Zstandard. Each file's first row decides which columns
+    /// are used; their letter case does not matter. A column that is not used and may matter is an error, unless it is
+    /// among [`DataOptions::ignored_columns`].
     ///
     /// | Columns | What is learned |
     /// | --- | --- |
@@ -52,15 +54,15 @@ impl Dataset {
     /// chat must be one question and its answer: an encoder-decoder takes them as source and target, and any other
     /// model as one text that ends in EOS, with a space between them if neither brings white space.
     ///
-    /// A row may have up to 16 MiB, 2,048 messages and fewer than 128 levels of nesting. Rows that have nothing to
-    /// learn are kept, so that the others keep their places, and a notice counts them.
+    /// A row gives one sample, but a long text gives several, and so does a chat whose template drops the reasoning of
+    /// earlier answers. A row whose prompt, response or text is null gives none. The manual's page on data has the rest.
     pub fn load(path: &Path, model: &ModelFolder, options: &DataOptions) -> Result<Self> {
         Self::load_all(&[path], model, options)
     }
 
     /// As [`load`](Self::load), with the rows of several files or folders one after another.
     pub fn load_all(paths: &[impl AsRef<Path>], model: &ModelFolder, options: &DataOptions) -> Result<Self> {
-        Loader::new(model, options)?.load(paths)
+        Loader::new(model, options)?.load(paths, Purpose::Training)
     }
 
     /// Keeps samples that are already tokenised. Each needs a token, and at least one a label or a class.
@@ -80,7 +82,7 @@ impl Dataset {
         if counts.nothing_to_learn == counts.read {
             bail!("the dataset has nothing to learn: none of its {} samples has a label", samples.len())
         }
-        Ok(Self::new(writer.into_store(counts)?, None))
+        Ok(Self::new(writer.into_store(&Summary { counts, ..Summary::default() })?, None))
     }
 
     pub(super) fn new(store: Store, masking: Option<Masking>) -> Self {
@@ -131,7 +133,7 @@ impl Dataset {
 
     /// What became of the files' rows, before any were held out.
     pub fn row_counts(&self) -> RowCounts {
-        self.store.counts()
+        self.store.summary().counts
     }
 
     /// A digest of the samples and their order. It does not depend on the files' names, times or format, or on the
@@ -157,13 +159,18 @@ impl Dataset {
         sample
     }
 
-    /// The tokens of a run of samples: their inputs and, if `with_targets`, their labels, which only an encoder-decoder
+    /// The tokens of some samples: their inputs and, if `with_targets`, their labels, which only an encoder-decoder
     /// reads as tokens of their own.
     #[doc(hidden)]
-    pub fn tokens(&self, samples: Range<usize>, with_targets: bool) -> (usize, usize) {
-        let lengths = samples.map(|index| self.store.lengths(self.stored(index)));
+    pub fn tokens(&self, samples: impl IntoIterator<Item = usize>, with_targets: bool) -> (usize, usize) {
+        let lengths = samples.into_iter().map(|index| self.store.lengths(self.stored(index)));
         let (inputs, labels) = lengths.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
         (inputs, if with_targets { labels } else { 0 })
+    }
+
+    /// The tokens that end an answer or a text, of those that the samples teach.
+    pub(super) fn stop_tokens(&self) -> Vec<u32> {
+        self.store.summary().stop_tokens.iter().copied().collect()
     }
 
     pub(super) fn first_to_learn(&self, task: Task) -> Option<Sample> {

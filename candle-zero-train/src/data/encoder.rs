@@ -10,7 +10,8 @@ use super::classes::Classes;
 use super::columns::Columns;
 use super::masking::Masking;
 use super::row::{Row, Tokens};
-use super::{DataOptions, RowResult, Tokenizer};
+use super::tokenizer::Tokenised;
+use super::{ChatTemplate, DataOptions, RowCounts, RowResult, Tokenizer};
 
 /// The keys under which families state how many positions they were trained on.
 const LENGTH_KEYS: [&str; 2] = ["max_position_embeddings", "n_positions"];
@@ -27,26 +28,30 @@ pub(super) struct Fit {
     pub max_length: usize,
 }
 
-pub(super) struct Encoder<'a> {
-    model: &'a ModelFolder,
+pub(super) struct Encoder {
+    /// With the chat template of the options.
+    model: ModelFolder,
+    /// With a time.
+    options: DataOptions,
     fit: Fit,
     /// Opened when it is first needed.
     tokenizer: Option<Tokenizer>,
-    time: SystemTime,
 }
 
+#[derive(Default)]
 pub(super) struct Encoded {
-    /// One, unless the row is a document that takes several.
+    /// One, unless the row is incomplete or takes several.
     pub samples: Vec<Sample>,
     /// Whether they are pairs of sentences that have yet to be mixed.
     pub are_pairs: bool,
-    pub was_cut: bool,
-    pub has_target: bool,
-    pub has_empty_answer: bool,
+    /// Of this one row.
+    pub counts: RowCounts,
+    /// Those that it teaches.
+    pub stop_tokens: Vec<u32>,
 }
 
-impl<'a> Encoder<'a> {
-    pub fn new(model: &'a ModelFolder, options: &DataOptions) -> Result<Self> {
+impl Encoder {
+    pub fn new(model: &ModelFolder, options: &DataOptions) -> Result<Self> {
         let (config, file) = (model.config(), model.path().join("config.json"));
         let task = Task::of(config).map_err(|error| error.with_path(&file))?;
         options.check(task)?;
@@ -70,12 +75,25 @@ impl<'a> Encoder<'a> {
             _ => {}
         }
         let (token_types, classes) = (number("type_vocab_size").unwrap_or(2), Classes::of(config, task));
-        Ok(Self {
-            model,
+        let mut encoder = Self {
+            model: options.with_template(model)?,
+            options: DataOptions { time: options.time.or_else(|| Some(SystemTime::now())), ..options.clone() },
             fit: Fit { task, vocab_size, token_types, classes, max_length },
             tokenizer: None,
-            time: options.time.unwrap_or_else(SystemTime::now),
-        })
+        };
+        // It is saved with the model even if no row needs it, so it must be valid.
+        if matches!(options.chat_template, Some(ChatTemplate::File(_))) {
+            encoder.open_tokenizer()?;
+        }
+        Ok(encoder)
+    }
+
+    pub fn model(&self) -> &ModelFolder {
+        &self.model
+    }
+
+    pub fn options(&self) -> &DataOptions {
+        &self.options
     }
 
     pub fn fit(&self) -> &Fit {
@@ -86,19 +104,30 @@ impl<'a> Encoder<'a> {
         self.fit.task
     }
 
-    /// Opens the tokenizer if rows of these columns need it.
-    pub fn prepare(&mut self, columns: &Columns) -> Result<()> {
-        if !matches!(columns, Columns::Tokens { .. }) || self.can_mask() {
-            let has_template = self.open_tokenizer()?.has_chat_template();
-            if matches!(columns, Columns::Messages(_)) && !has_template {
-                tracing::warn!("the model has no chat template: messages are used as plain text, without their roles");
-            }
+    /// Opens the tokenizer if rows of these columns need it. Returns any warning.
+    pub fn prepare(&mut self, columns: &Columns) -> Result<Option<String>> {
+        if matches!(columns, Columns::Tokens { .. }) && !self.can_mask() {
+            return Ok(None);
         }
-        Ok(())
+        let has_template = self.open_tokenizer()?.has_chat_template();
+        let warning = "there is no chat template: messages are used as plain text, without their roles";
+        Ok((matches!(columns, Columns::Messages(_)) && !has_template).then(|| warning.to_owned()))
+    }
+
+    /// A warning, if settings for the chat template do not act on the data.
+    pub fn idle_settings(&self, has_chats: bool) -> Option<String> {
+        let is_set = self.options.chat_template.is_some() || !self.options.chat_template_kwargs.is_empty();
+        match self.tokenizer.as_ref().filter(|_| has_chats) {
+            Some(tokenizer) => tokenizer.idle_variables(&self.options),
+            None => is_set.then(|| {
+                "--chat-template and --chat-template-kwargs have no effect on these rows, which are no chats".to_owned()
+            }),
+        }
     }
 
     /// How to hide words in the samples that have no labels of their own.
-    pub fn masking(&mut self, share: Option<f64>) -> Result<Option<Masking>> {
+    pub fn masking(&mut self) -> Result<Option<Masking>> {
+        let share = self.options.mask_share;
         if !self.can_mask() {
             if share.is_some() && self.learns_masked_words() {
                 tracing::warn!("--mlm-probability has no effect: the rows come with their own `labels`");
@@ -122,29 +151,54 @@ impl<'a> Encoder<'a> {
     pub fn encode(&self, row: Row) -> RowResult<Encoded> {
         let tokenizer = || self.tokenizer.as_ref().ok_or("the row needs a tokenizer");
         let bert = || Bert::new(tokenizer()?, self.fit.max_length);
+        let mut counts = RowCounts { read: 1, ..RowCounts::default() };
         let one = |(sample, was_cut)| (vec![sample], was_cut);
+        let mut known = |Tokenised { sample, has_unknown }| {
+            counts.unknown_tokens |= u64::from(has_unknown);
+            sample
+        };
         let are_pairs = self.task() == Task::PreTraining && !matches!(row, Row::Tokens(_));
         let has_empty_answer = matches!(&row, Row::Chat(chat) if chat.has_empty_answer());
-        let (samples, was_cut) = match (row, self.task()) {
+        let has_own_tokens = matches!(row, Row::Tokens(_));
+        let cuts_text = self.options.cuts_text;
+        let (mut samples, was_cut) = match (row, self.task()) {
+            (Row::Incomplete, _) => {
+                return Ok(Encoded { counts: RowCounts { incomplete: 1, ..counts }, ..Encoded::default() });
+            }
             (Row::Tokens(tokens), _) => one(self.cut(self.unpadded(tokens)?, 0)),
             (Row::Labelled { texts, label }, _) => {
                 let (sample, was_cut) = bert()?.sample(&texts)?;
                 one((sample.with_class(Some(self.fit.classes.number(&label)?)), was_cut))
             }
             (Row::Text(text) | Row::Paragraph(text), Task::PreTraining) => (bert()?.pairs(&text)?, false),
-            (Row::Paragraph(text), Task::MaskedWords) => (bert()?.windows(&text)?, false),
-            (Row::Text(text), Task::MaskedWords) => one(bert()?.sample(&[text])?),
-            (Row::Paragraph(text), _) => (self.pieces(tokenizer()?.text_sample(&text)?), false),
-            (Row::Text(text), _) => one(self.cut(tokenizer()?.text_sample(&text)?, 0)),
+            (Row::Text(text), Task::MaskedWords) if cuts_text => one(bert()?.sample(&[text])?),
+            (Row::Text(text), _) if cuts_text => one(self.cut(known(tokenizer()?.text_sample(&text)?), 0)),
+            (Row::Text(text) | Row::Paragraph(text), Task::MaskedWords) => (bert()?.windows(&text)?, false),
+            (Row::Text(text) | Row::Paragraph(text), _) => {
+                (self.pieces(known(tokenizer()?.text_sample(&text)?)), false)
+            }
             // A source or target keeps its EOS, as it does in transformers. A decoder-only row does not, or the model
             // would learn to stop in mid-sentence.
             (Row::Chat(chat), task) => {
-                one(self.cut(tokenizer()?.chat_sample(chat)?, usize::from(task == Task::SequenceToSequence)))
+                let cut = |whole| self.cut(known(whole), usize::from(task == Task::SequenceToSequence));
+                let whole = tokenizer()?.chat_samples(&chat, self.fit.max_length)?;
+                let (samples, were_cut): (_, Vec<_>) = whole.into_iter().map(cut).unzip();
+                (samples, were_cut.contains(&true))
             }
         };
         samples.iter().try_for_each(|sample| self.check(sample))?;
         let has_target = samples.iter().any(|sample| self.has_target(sample));
-        Ok(Encoded { samples, are_pairs, was_cut, has_target, has_empty_answer })
+        if was_cut && samples.len() > 1 {
+            // Of a chat's samples, those whose answers lie past the limit are all the same.
+            let mut is_first = true;
+            samples.retain(|sample| self.has_target(sample) || (!has_target && std::mem::take(&mut is_first)));
+        }
+        let is_taught = |token: &u32| samples.iter().any(|sample| sample.labels.contains(&Some(*token)));
+        let ends = self.tokenizer.iter().filter(|_| !has_own_tokens).flat_map(Tokenizer::stop_tokens);
+        let stop_tokens = ends.copied().filter(is_taught).collect();
+        [counts.cut, counts.nothing_to_learn, counts.empty_answers, counts.split] =
+            [was_cut, !has_target, has_empty_answer, samples.len() > 1 && !are_pairs].map(u64::from);
+        Ok(Encoded { samples, are_pairs, counts, stop_tokens })
     }
 
     fn learns_masked_words(&self) -> bool {
@@ -152,13 +206,13 @@ impl<'a> Encoder<'a> {
     }
 
     fn can_mask(&self) -> bool {
-        self.learns_masked_words() && Tokenizer::exists(self.model)
+        self.learns_masked_words() && Tokenizer::exists(&self.model)
     }
 
     fn open_tokenizer(&mut self) -> Result<&Tokenizer> {
         match &mut self.tokenizer {
             Some(tokenizer) => Ok(tokenizer),
-            none => Ok(none.insert(Tokenizer::open_at(self.model, self.time)?)),
+            none => Ok(none.insert(Tokenizer::of_folder(&self.model, &self.options)?)),
         }
     }
 
@@ -234,13 +288,16 @@ impl<'a> Encoder<'a> {
         (sample, was_cut)
     }
 
-    /// A decoder's document in pieces within the length limit. A last token alone could not be learned.
+    /// A decoder's document in pieces within the length limit. A piece's first token is not predicted, so it is also
+    /// the last of the piece before.
     fn pieces(&self, whole: Sample) -> Vec<Sample> {
-        let pieces = whole.input_ids.chunks(self.fit.max_length).zip(whole.labels.chunks(self.fit.max_length));
-        pieces
-            .filter(|(ids, _)| ids.len() > 1)
-            .map(|(ids, labels)| Sample::new(ids.to_vec(), labels.to_vec()))
-            .collect()
+        let (len, limit) = (whole.input_ids.len(), self.fit.max_length);
+        if len <= limit {
+            return vec![whole];
+        }
+        let starts = (0..len - 1).step_by((limit - usize::from(!self.options.cuts_text)).max(1));
+        let pieces = starts.map(|start| start..len.min(start + limit));
+        pieces.map(|piece| Sample::new(whole.input_ids[piece.clone()].to_vec(), whole.labels[piece].to_vec())).collect()
     }
 }
 

@@ -2,17 +2,16 @@
 //!
 //! | Module | Its job |
 //! | --- | --- |
-//! | `read` | Splits a file into records |
-//! | `columns` | Decides what the columns mean, and makes a `Row` of each record |
-//! | `row`, `chat` | What a row can be, and the checks on its values |
-//! | `tokenizer` | Makes tokens and labels of text; `template` renders chats and `answers` finds their answers |
+//! | `read` | Splits a file into records; `value` and `python_literal` read what a cell holds |
+//! | `columns` | Decides what the columns mean, and makes a `row` of each record; `fields` accounts for the others |
+//! | `chat` | Renders a conversation, and finds its answers |
+//! | `tokenizer` | Makes tokens and labels of text, and through `long_text` of any length |
 //! | `bert` | BERT's inputs; `masking` hides words, `sentences` makes pairs and `classes` numbers the labels |
 //! | `encoder` | Makes a row into samples that fit the model |
-//! | `loader` | Runs those steps, unless the `cache` has their result |
+//! | `loader` | Runs those steps, unless the `cache` has their result; `summary` tells the user of them |
 //! | `store` | The samples' bytes, in memory or in a file that is `mapped` |
 //! | `dataset` | The samples, or a share of them; `preview` shows one |
 
-mod answers;
 mod bert;
 mod cache;
 mod chat;
@@ -20,25 +19,28 @@ mod classes;
 mod columns;
 mod dataset;
 mod encoder;
+mod fields;
 mod fingerprint;
 mod loader;
+mod long_text;
 mod mapped;
 mod masking;
 mod options;
 mod preview;
+mod python_literal;
 mod read;
 mod row;
 mod sentences;
 mod store;
-mod template;
-mod tojson;
+mod summary;
 mod tokenizer;
+mod value;
 
 pub use classes::class_names;
 pub use dataset::Dataset;
 pub(crate) use loader::training_and_evaluation;
-pub use options::DataOptions;
-pub use store::RowCounts;
+pub use options::{ChatTemplate, DataOptions};
+pub use summary::RowCounts;
 pub use tokenizer::Tokenizer;
 
 /// One row of a file: its values by column name.

@@ -1,16 +1,36 @@
 //! How a dataset is read.
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use candle_core::{Result, bail};
-use candle_zero_models::Task;
+use candle_core::{Error, Result, bail};
+use candle_zero_models::{ModelFolder, Task};
+use serde_json::{Map, Value};
+
+use super::chat::check_variables;
+use super::read::unreadable;
+
+/// A chat template takes some kilobytes.
+const MAX_TEMPLATE_BYTES: u64 = 4 << 20;
+
+/// What takes the place of the model's own chat template.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum ChatTemplate {
+    /// No template: a prompt and its response are joined as they are, and EOS follows.
+    None,
+    /// A Jinja template, or a JSON file that has one under `chat_template`, such as a `tokenizer_config.json`.
+    File(PathBuf),
+}
 
 /// How [`Dataset::load`](super::Dataset::load) reads its files.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct DataOptions {
-    /// Inputs, and an encoder-decoder's targets, are cut to this many tokens. By default, the model's own limit.
+    /// Plain text is split into samples of this many tokens, and other rows are cut to it. By default, the model's own
+    /// limit.
     pub max_length: Option<usize>,
     /// The column of the prompts, if it has no usual name.
     pub prompt_column: Option<String>,
@@ -20,6 +40,12 @@ pub struct DataOptions {
     pub text_columns: Vec<String>,
     /// The column of a classifier's labels, if it has no usual name.
     pub label_column: Option<String>,
+    /// Columns, and keys of messages, to leave out. Any other that is not used and may matter is an error.
+    pub ignored_columns: Vec<String>,
+    /// By default, the model's own.
+    pub chat_template: Option<ChatTemplate>,
+    /// Variables for the chat template, such as `enable_thinking`. A row's own `chat_template_kwargs` win over them.
+    pub chat_template_kwargs: Map<String, Value>,
     /// The share of a row's tokens that a model of masked words predicts. By default 0.15.
     pub mask_share: Option<f64>,
     /// Keep the tokens of any dataset in this folder. By default only those of large ones are kept, in
@@ -27,11 +53,27 @@ pub struct DataOptions {
     pub cache_dir: Option<PathBuf>,
     /// What a chat template that writes the date takes for the present. For a resumed run, that run's first start.
     pub time: Option<SystemTime>,
+    /// For a run that began with a checkpoint of format 1, whose place in the data counts the samples of that time:
+    /// a long `text` is cut, and the pieces of a paragraph share no token.
+    pub(crate) cuts_text: bool,
 }
 
 impl DataOptions {
     pub(super) fn names_a_pair(&self) -> bool {
         self.prompt_column.is_some() || self.response_column.is_some()
+    }
+
+    /// `model` with the chat template that these options choose.
+    pub(super) fn with_template(&self, model: &ModelFolder) -> Result<ModelFolder> {
+        check_variables(&self.chat_template_kwargs)
+            .map_err(|problem| Error::msg(format!("--chat-template-kwargs {problem}")))?;
+        let mut model = model.clone();
+        match &self.chat_template {
+            None => {}
+            Some(ChatTemplate::None) => model.set_chat_template(None)?,
+            Some(ChatTemplate::File(file)) => model.set_chat_template(Some((&read_template(file)?, file)))?,
+        }
+        Ok(model)
     }
 
     /// A column that the task cannot use is an error, since the run would not learn what was meant.
@@ -55,9 +97,29 @@ impl DataOptions {
         if self.label_column.is_some() && !classifies {
             bail!("--label-column is for a classifier, which this model is not: add --task classification")
         }
+        if matches!(self.chat_template, Some(ChatTemplate::File(_))) && task != Task::Causal {
+            bail!("--chat-template is for a decoder-only model, which this one is not")
+        }
         if self.mask_share.is_some() && !matches!(task, Task::MaskedWords | Task::PreTraining) {
             tracing::warn!("--mlm-probability has no effect: this model does not learn masked words");
         }
         Ok(())
+    }
+}
+
+fn read_template(file: &Path) -> Result<String> {
+    let mut source = String::new();
+    let read = |opened: File| {
+        encoding_rs_io::DecodeReaderBytes::new(opened).take(MAX_TEMPLATE_BYTES).read_to_string(&mut source)
+    };
+    if File::open(file).and_then(read).map_err(|error| unreadable(file, error))? as u64 == MAX_TEMPLATE_BYTES {
+        bail!("{} is no chat template: it passes the limit of {} MiB", file.display(), MAX_TEMPLATE_BYTES >> 20)
+    }
+    match serde_json::from_str::<Map<String, Value>>(&source) {
+        Err(_) => Ok(source),
+        Ok(settings) => match settings.get("chat_template") {
+            Some(Value::String(source)) => Ok(source.clone()),
+            _ => bail!("{} is JSON, but has no text under `chat_template`", file.display()),
+        },
     }
 }

@@ -1,28 +1,28 @@
-//! What a row can be, whatever file it came from, and the checks on its values.
-
-use std::borrow::Cow;
+//! What a row can be, whatever file it came from.
 
 use serde_json::Value;
 
 use super::RowResult;
 use super::chat::Chat;
+use super::value::{describe, number, unpacked};
 
 /// The label that PyTorch's cross-entropy skips.
 const IGNORED: i64 = -100;
-/// TRL's masks over `input_ids`, whose zeros are read but not learned.
-const LOSS_MASKS: [&str; 2] = ["completion_mask", "assistant_masks"];
+/// Masks over `input_ids`, such as TRL's, whose zeros are read but not learned.
+const LOSS_MASKS: [&str; 4] = ["completion_mask", "assistant_masks", "assistant_mask", "loss_mask"];
 
 pub(super) enum Row {
     Tokens(Tokens),
     Chat(Chat),
-    /// Cut if it is too long.
     Text(String),
-    /// Split if it is too long.
+    /// Of a file of plain text.
     Paragraph(String),
     Labelled {
         texts: Vec<String>,
         label: String,
     },
+    /// Its prompt, response or text is null, as an empty cell is.
+    Incomplete,
 }
 
 /// A row that its author tokenised.
@@ -46,14 +46,14 @@ impl Tokens {
         label: Option<String>,
         column: impl Fn(&str) -> Option<&'a Value>,
     ) -> RowResult<Self> {
-        let id = |value: &Value| u32::try_from(integer(value)?).ok();
-        let target = |value: &Value| if integer(value)? == IGNORED { Some(None) } else { id(value).map(Some) };
-        let flag = |value: &Value| value.as_bool().map(u32::from).or_else(|| id(value).filter(|&bit| bit <= 1));
+        let id = |number: i64| u32::try_from(number).ok();
+        let target = |number: i64| if number == IGNORED { Some(None) } else { id(number).map(Some) };
+        let flag = |number: i64| id(number).filter(|&bit| bit <= 1);
 
         let input_ids = list("input_ids", input_ids, "a token id", id)?;
         let labels = column("labels").map(|labels| list("labels", labels, "a token id or -100", target)).transpose()?;
         let length = input_ids.len();
-        let for_each_token = |name: &str, expected: &str, parse: &dyn Fn(&Value) -> Option<u32>| match column(name)
+        let for_each_token = |name: &str, expected: &str, parse: &dyn Fn(i64) -> Option<u32>| match column(name)
             .map(|value| list(name, value, expected, parse))
             .transpose()?
         {
@@ -76,41 +76,26 @@ impl Tokens {
     }
 }
 
-/// A list or an object, also where it is written as JSON inside a string, as a table's cell must have it.
-pub(super) fn unpacked(value: &Value) -> Cow<'_, Value> {
-    let packed = value.as_str().filter(|text| text.trim_start().starts_with(['[', '{']));
-    packed.and_then(|text| serde_json::from_str(text).ok()).map_or(Cow::Borrowed(value), Cow::Owned)
-}
-
-/// A column's text. A number or a boolean, such as the answer to a sum, is taken as JSON writes it.
-pub(super) fn text(column: &str, value: &Value) -> RowResult<String> {
-    match value {
-        Value::String(text) => Ok(text.clone()),
-        Value::Number(_) | Value::Bool(_) => Ok(value.to_string()),
-        _ => Err(format!("`{column}` must be text, but it is {}", describe(value))),
+/// A list of whole numbers. It also takes `7.0`, which is how ids look after a trip through a float array.
+pub(super) fn numbers(column: &str, value: &Value, expected: &str) -> RowResult<Vec<i64>> {
+    let whole = |number: f64| (number.fract() == 0.0).then_some(number as i64);
+    // A long list is still text, and is read without a value for each of its numbers.
+    let direct = value.as_str().and_then(|text| serde_json::from_str::<Vec<f64>>(text).ok());
+    if let Some(numbers) = direct.and_then(|numbers| numbers.into_iter().map(whole).collect()) {
+        return Ok(numbers);
     }
-}
-
-/// Also takes `7.0`, which is how a list of ids looks after a trip through a float array.
-fn integer(value: &Value) -> Option<i64> {
-    value.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i64)
-}
-
-fn list<T>(column: &str, value: &Value, expected: &str, parse: impl Fn(&Value) -> Option<T>) -> RowResult<Vec<T>> {
     let value = unpacked(value);
     let items = value.as_array().ok_or_else(|| format!("`{column}` must be a list, but it is {}", describe(&value)))?;
-    let wrong = |index, item| format!("`{column}[{index}]` must be {expected}, but it is {}", describe(item));
-    items.iter().enumerate().map(|(index, item)| parse(item).ok_or_else(|| wrong(index, item))).collect()
+    let parse = |(index, item): (usize, &Value)| {
+        let whole = item.as_bool().map(i64::from).or_else(|| whole(number(item)?));
+        whole.ok_or_else(|| format!("`{column}[{index}]` must be {expected}, but it is {}", describe(item)))
+    };
+    items.iter().enumerate().map(parse).collect()
 }
 
-/// A value for an error message, which must stay short.
-pub(super) fn describe(value: &Value) -> String {
-    match value {
-        Value::Array(items) if items.is_empty() => "empty".to_owned(),
-        Value::Array(_) => "a list".to_owned(),
-        Value::Object(_) => "an object".to_owned(),
-        Value::String(text) if text.len() > 40 => "a string".to_owned(),
-        Value::String(text) => format!("{text:?}"),
-        _ => value.to_string(),
-    }
+fn list<T>(column: &str, value: &Value, expected: &str, parse: impl Fn(i64) -> Option<T>) -> RowResult<Vec<T>> {
+    let parse = |(index, number)| {
+        parse(number).ok_or_else(|| format!("`{column}[{index}]` must be {expected}, but it is {number}"))
+    };
+    numbers(column, value, expected)?.into_iter().enumerate().map(parse).collect()
 }

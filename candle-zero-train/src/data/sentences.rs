@@ -9,16 +9,14 @@ const RANDOM: u32 = 1;
 /// How many pairs trade second parts among themselves.
 const POOL: usize = 8192;
 
-/// The numbers of tokens after which a line or a sentence ends. `offsets` are the tokens' bytes in `text`.
-pub(super) fn ends(text: &str, offsets: &[(usize, usize)]) -> Vec<usize> {
-    let ends_here = |(before, after): (&str, &str)| {
+/// Whether a line or a sentence ends at this byte.
+pub(super) fn ends_at(text: &str, byte: usize) -> bool {
+    text.split_at_checked(byte).is_some_and(|(before, after)| {
         let closed = before.strip_suffix(['"', '\'', ')', '”', '’', '»']).unwrap_or(before);
         after.trim_start_matches([' ', '\t']).starts_with(['\n', '\r'])
             || (closed.ends_with(['.', '!', '?']) && after.starts_with(char::is_whitespace))
             || before.ends_with(['。', '！', '？'])
-    };
-    let is_end = |&tokens: &usize| text.split_at_checked(offsets[tokens - 1].1).is_some_and(ends_here);
-    (1..=offsets.len()).filter(is_end).collect()
+    })
 }
 
 /// Divides `len` tokens into pairs, each as its start, middle and end. A part is whole sentences where they fit.

@@ -1,12 +1,12 @@
 //! Samples as bytes, the same in memory and in the cache.
 //!
 //! ```text
-//! | sample 0 | sample 1 | ... | index | trailer | digest | mark |
+//! | sample 0 | sample 1 | ... | index | summary | trailer | digest | mark |
 //!
 //! sample   u32s: the class, the number of token types, then the input ids, the labels and the token types
 //! index    for each sample: its offset as a u64, and the numbers of its input ids and labels as u32s
-//! trailer  u64s: the samples; the rows that were read, were cut, had nothing to learn and had an empty answer; and
-//!          the samples' fingerprint
+//! summary  JSON: what became of the rows
+//! trailer  u64s: the number of samples, their fingerprint, and the bytes of the summary
 //! digest   BLAKE3 of all that comes before it
 //! mark     the format's name and version
 //! ```
@@ -20,40 +20,33 @@ use candle_zero_models::Sample;
 
 use super::fingerprint::Fingerprint;
 use super::mapped::Mapped;
+use super::summary::Summary;
 
 /// Its last byte is the version. Raise it whenever the layout changes, or the tokens that a row gives.
-pub(super) const MARK: [u8; 8] = *b"czTOKEN3";
+pub(super) const MARK: [u8; 8] = *b"czTOKEN4";
 /// How a label or a class of `None` is stored.
 pub(super) const NONE: u32 = u32::MAX;
 const ENTRY_BYTES: usize = 16;
-const TRAILER_BYTES: usize = 48;
+const TRAILER_BYTES: usize = 24;
 const SEAL_BYTES: usize = blake3::OUT_LEN + MARK.len();
-
-/// What became of the rows of a dataset's files.
-#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
-#[non_exhaustive]
-pub struct RowCounts {
-    /// All rows that are not blank.
-    pub read: u64,
-    /// Those that lost tokens to the length limit.
-    pub cut: u64,
-    /// Those that have no target, also after being cut.
-    pub nothing_to_learn: u64,
-    /// Those with an answer of which only the end is learned.
-    pub empty_answers: u64,
-}
 
 enum Bytes {
     Memory(Vec<u8>),
     Mapped(Mapped),
 }
 
-pub(super) struct Store(Bytes);
+pub(super) struct Store(Bytes, Summary);
 
 impl Store {
+    fn new(bytes: Bytes) -> io::Result<Self> {
+        let store = Self(bytes, Summary::default());
+        let summary = serde_json::from_slice(&store.bytes()[store.index_end()..store.trailer_start()])?;
+        Ok(Self(store.0, summary))
+    }
+
     /// A store that a [`Writer`] has just finished.
     pub fn of_file(file: &File) -> io::Result<Self> {
-        Mapped::new(file).map(|mapped| Self(Bytes::Mapped(mapped)))
+        Self::new(Bytes::Mapped(Mapped::new(file)?))
     }
 
     /// The store in `file`, if every byte is as it was written.
@@ -72,13 +65,12 @@ impl Store {
         self.trailer(0) as usize
     }
 
-    pub fn counts(&self) -> RowCounts {
-        let [read, cut, nothing_to_learn, empty_answers] = [1, 2, 3, 4].map(|number| self.trailer(number));
-        RowCounts { read, cut, nothing_to_learn, empty_answers }
+    pub fn summary(&self) -> &Summary {
+        &self.1
     }
 
     pub fn fingerprint(&self) -> u64 {
-        self.trailer(5)
+        self.trailer(1)
     }
 
     /// The numbers of a sample's input ids and labels.
@@ -120,13 +112,16 @@ impl Store {
         u32::from_le_bytes(self.array(at))
     }
 
-    fn index_end(&self) -> usize {
+    fn trailer_start(&self) -> usize {
         self.bytes().len() - SEAL_BYTES - TRAILER_BYTES
     }
 
-    /// One of the u64s that follow the index.
+    fn index_end(&self) -> usize {
+        self.trailer_start() - self.trailer(2) as usize
+    }
+
     fn trailer(&self, number: usize) -> u64 {
-        u64::from_le_bytes(self.array(self.index_end() + 8 * number))
+        u64::from_le_bytes(self.array(self.trailer_start() + 8 * number))
     }
 
     fn entry(&self, index: usize) -> usize {
@@ -167,12 +162,13 @@ impl<W: Read + Write + Seek> Writer<W> {
     }
 
     /// Returns what holds the whole store.
-    pub fn finish(mut self, counts: RowCounts) -> io::Result<W> {
+    pub fn finish(mut self, summary: &Summary) -> io::Result<W> {
         let mut index = self.index.into_inner().map_err(io::IntoInnerError::into_error)?;
         index.rewind()?;
         io::copy(&mut index, &mut self.samples)?;
-        let RowCounts { read, cut, nothing_to_learn, empty_answers } = counts;
-        let trailer = [self.len, read, cut, nothing_to_learn, empty_answers, self.fingerprint.value()];
+        let summary = serde_json::to_vec(summary)?;
+        self.samples.write_all(&summary)?;
+        let trailer = [self.len, self.fingerprint.value(), summary.len() as u64];
         self.samples.write_all(trailer.map(u64::to_le_bytes).as_flattened())?;
         let mut whole = self.samples.into_inner().map_err(io::IntoInnerError::into_error)?;
         whole.rewind()?;
@@ -188,10 +184,10 @@ impl Writer<Cursor<Vec<u8>>> {
         Self::new(Cursor::default(), Cursor::default())
     }
 
-    pub fn into_store(self, counts: RowCounts) -> io::Result<Store> {
-        let mut bytes = self.finish(counts)?.into_inner();
+    pub fn into_store(self, summary: &Summary) -> io::Result<Store> {
+        let mut bytes = self.finish(summary)?.into_inner();
         bytes.shrink_to_fit();
-        Ok(Store(Bytes::Memory(bytes)))
+        Store::new(Bytes::Memory(bytes))
     }
 }
 

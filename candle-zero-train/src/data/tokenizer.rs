@@ -6,39 +6,52 @@ use std::time::SystemTime;
 
 use candle_core::{Error, Result, bail};
 use candle_zero_models::{ModelFolder, Sample, Task};
-use serde_json::Value;
+use tokenizers::ModelWrapper;
 
-use super::RowResult;
-use super::answers::ChatFormat;
-use super::chat::Chat;
-use super::template::Template;
-
-/// All that a tokenizer and its template are read from, besides the model's stop tokens.
-pub(super) const FILES: [&str; 4] =
-    ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
+use super::chat::{Chat, ChatFormat, Lesson, Marks, Templates};
+use super::long_text::{Token, for_each_token};
+use super::{ChatTemplate, DataOptions, RowResult, fields, listed};
 
 /// A model's tokenizer, with its chat template if it has one.
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     chat: Option<ChatFormat>,
+    /// Whether a prompt and its response are joined with nothing between them.
+    joins_as_given: bool,
     /// The text of `bos_token`, `eos_token` and their like.
     named: BTreeMap<String, String>,
     special_ids: Vec<u32>,
+    /// What the tokenizer puts before a text, and what after it but for EOS.
+    frame: [Vec<u32>; 2],
     eos: Option<u32>,
+    /// What stands for letters that the tokenizer lacks.
+    unknown: Option<u32>,
     stop_tokens: Vec<u32>,
     encoder_decoder: bool,
+}
+
+/// A sample, and what became of its text.
+#[derive(Default)]
+pub(super) struct Tokenised {
+    pub sample: Sample,
+    /// Whether it would have learned the unknown token.
+    pub has_unknown: bool,
 }
 
 impl Tokenizer {
     /// Reads `tokenizer.json` and the files beside it. Truncation and padding stored there are switched off.
     pub fn open(model: &ModelFolder) -> Result<Self> {
-        Self::open_at(model, SystemTime::now())
+        Self::open_with(model, &DataOptions::default())
     }
 
-    /// The chat template takes `time` for the present.
-    pub(super) fn open_at(model: &ModelFolder, time: SystemTime) -> Result<Self> {
-        let file = model.path().join("tokenizer.json");
-        let Some(contents) = model.read("tokenizer.json")? else {
+    /// As [`open`](Self::open), with the chat template, its variables and the time that `options` give.
+    pub fn open_with(model: &ModelFolder, options: &DataOptions) -> Result<Self> {
+        Self::of_folder(&options.with_template(model)?, options)
+    }
+
+    /// `model` has the template of the options already.
+    pub(super) fn of_folder(model: &ModelFolder, options: &DataOptions) -> Result<Self> {
+        let Some((mut inner, named)) = model.tokenizer()? else {
             bail!(
                 "{0} has no tokenizer.json. Copy it from the model's source, or convert an older tokenizer in Python \
                  with `transformers.AutoTokenizer.from_pretrained(\"{0}\").save_pretrained(\"{0}\")`. Only rows of \
@@ -46,28 +59,35 @@ impl Tokenizer {
                 model.path().display()
             )
         };
-        let unreadable = |error| Error::msg(format!("cannot read the tokenizer {}: {error}", file.display()));
-        let mut inner = tokenizers::Tokenizer::from_bytes(contents).map_err(unreadable)?;
-        inner.with_padding(None).with_truncation(None).map_err(unreadable)?;
-
-        let config = model.json("tokenizer_config.json")?.unwrap_or_default();
-        let named = named_tokens(&[&model.json("special_tokens_map.json")?.unwrap_or_default(), &config]);
-        let encoder_decoder = Task::of(model.config())? == Task::SequenceToSequence;
-        let template = if encoder_decoder { None } else { Template::open(model, &config, &named, time)? };
-        let special = special_tokens(&inner);
-        let special_ids = special.iter().filter_map(|token| inner.token_to_id(token)).collect();
-        let chat = template.map(|template| ChatFormat::new(template, special));
-
+        inner.with_padding(None).with_truncation(None).map_err(Error::msg)?;
         let mut stop_tokens = model.stop_tokens()?;
         let own_eos = named.get("eos_token").and_then(|token| inner.token_to_id(token));
         let eos = own_eos.or(stop_tokens.first().copied());
-        let end_of_turn = chat.as_ref().and_then(|chat| inner.token_to_id(chat.closing_token()?));
-        for token in own_eos.into_iter().chain(end_of_turn) {
+        stop_tokens.extend(own_eos.filter(|eos| !stop_tokens.contains(eos)));
+
+        let marks = marks(&inner, &stop_tokens);
+        let special_ids = marks.special.iter().filter_map(|token| inner.token_to_id(token)).collect();
+        let encoder_decoder = Task::of(model.config())? == Task::SequenceToSequence;
+        let time = options.time.unwrap_or_else(SystemTime::now);
+        let templates = if encoder_decoder { None } else { Templates::open(model, &named, time)? };
+        let chat = templates.map(|templates| ChatFormat::new(templates, options.chat_template_kwargs.clone(), marks));
+        for token in chat.iter().flat_map(ChatFormat::closing_tokens).filter_map(|token| inner.token_to_id(token)) {
             if !stop_tokens.contains(&token) {
                 stop_tokens.push(token);
             }
         }
-        Ok(Self { inner, chat, named, special_ids, eos, stop_tokens, encoder_decoder })
+        Ok(Self {
+            frame: frame(&inner, eos),
+            unknown: unknown_token(&inner, &named),
+            joins_as_given: options.chat_template == Some(ChatTemplate::None),
+            inner,
+            chat,
+            named,
+            special_ids,
+            eos,
+            stop_tokens,
+            encoder_decoder,
+        })
     }
 
     /// The ids that ask for an answer to `text`, exactly as a training row begins.
@@ -75,10 +95,11 @@ impl Tokenizer {
     /// If `chat` is true and the model has a chat template, they are that template with its generation prompt.
     /// Otherwise they are the plain text, after `system` and a blank line; an encoder-decoder's end in EOS.
     pub fn prompt(&self, system: Option<&str>, text: &str, chat: bool) -> Result<Vec<u32>> {
+        let plain = plain_prompt(system, text);
         let ids = match &self.chat {
             Some(format) if chat => format.prompt(&Chat::question(system, text)).and_then(|text| self.ids(&text)),
-            _ if self.encoder_decoder => self.ended(&plain_prompt(system, text)),
-            _ => self.plain(&plain_prompt(system, text), 0).map(|sample| sample.input_ids),
+            _ if self.encoder_decoder => self.ended(&plain, 0, usize::MAX).map(|whole| whole.sample.input_ids),
+            _ => self.plain(&plain, 0, usize::MAX).map(|whole| whole.sample.input_ids),
         };
         ids.map_err(Error::msg)
     }
@@ -88,9 +109,18 @@ impl Tokenizer {
         self.inner.decode(ids, true).map_err(Error::msg)
     }
 
-    /// The ids that end an answer: the folder's, the tokenizer's own EOS, and the chat template's end of turn.
+    /// The ids that end an answer: the folder's, the tokenizer's own EOS, and the chat template's ends of turn.
     pub fn stop_tokens(&self) -> &[u32] {
         &self.stop_tokens
+    }
+
+    /// A notice, if no chat template reads some of the `chat_template_kwargs` of `options`.
+    #[doc(hidden)]
+    pub fn idle_variables(&self, options: &DataOptions) -> Option<String> {
+        let idle: Vec<_> = options.chat_template_kwargs.keys().filter(|name| !self.reads(name)).collect();
+        (!idle.is_empty()).then(|| {
+            format!("{} of --chat-template-kwargs has no effect: no chat template reads it", listed(idle.iter()))
+        })
     }
 
     pub(super) fn exists(model: &ModelFolder) -> bool {
@@ -121,81 +151,134 @@ impl Tokenizer {
         self.chat.is_some()
     }
 
+    fn reads(&self, name: &str) -> bool {
+        self.chat.as_ref().is_some_and(|format| format.mentions(name))
+    }
+
     /// A document, all of which is learned.
-    pub(super) fn text_sample(&self, text: &str) -> RowResult<Sample> {
+    pub(super) fn text_sample(&self, text: &str) -> RowResult<Tokenised> {
         if self.encoder_decoder {
             return Err("an encoder-decoder model needs a source and a target, not `text` alone: name their columns \
                         with --prompt-column and --response-column"
                 .to_owned());
         }
-        let input_ids = self.ended(text)?;
-        let labels = input_ids.iter().copied().map(Some).collect();
-        Ok(Sample::new(input_ids, labels))
+        self.document(text, usize::MAX)
     }
 
-    /// A chat, of which the answers are learned.
-    pub(super) fn chat_sample(&self, chat: Chat) -> RowResult<Sample> {
-        if let Some(format) = &self.chat {
-            let (text, answers) = format.render(chat)?;
-            return Ok(label(&self.encode(&text, false)?, &answers));
+    /// A chat, of which the answers are learned. A sample that is longer than `limit` may lack some of the excess.
+    pub(super) fn chat_samples(&self, chat: &Chat, limit: usize) -> RowResult<Vec<Tokenised>> {
+        for (message, number) in chat.messages.iter().zip(1..) {
+            fields::check_message(number, &message.others, |name| self.reads(name))?;
         }
-        let Some((system, question, answer)) = chat.exchange() else {
-            return Err(if self.encoder_decoder {
-                "an encoder-decoder model takes one user message and its answer in each row: split the chat, or \
-                 write its history into a `prompt` column beside a `response`"
-            } else {
-                "the model has no chat template, so a row can only be one user message and its answer: use the \
-                 model's instruction-tuned version, or put a chat_template.jinja in its folder"
+        let is_formatted = match &self.chat {
+            Some(format) if !format.is_formatted(chat)? => {
+                return format.lessons(chat, |lesson| self.lesson(lesson, limit));
             }
-            .to_owned());
+            format => format.is_some(),
         };
-        let prompt = plain_prompt(system, question);
-        if self.encoder_decoder {
-            let labels = self.ended(answer)?.into_iter().map(Some).collect();
-            return Ok(Sample::new(self.ended(&prompt)?, labels));
+        let (system, question, answer) = chat.exchange().map_err(|more| match self.encoder_decoder {
+            true => format!(
+                "an encoder-decoder model takes one user message and its answer in each row, and this one has {more}: \
+                 split the chat, or write that into a `prompt` column beside a `response`"
+            ),
+            false => format!(
+                "there is no chat template, so a row can only be one user message and its answer, and this one has \
+                 {more}: use the model's instruction-tuned version, or give --chat-template FILE"
+            ),
+        })?;
+        let (prompt, response) = (plain_prompt(system, question.text()), answer.text());
+        let mut whole = if self.encoder_decoder {
+            let (source, target) = (self.document(&prompt, limit)?, self.document(response, limit)?);
+            Tokenised { sample: Sample::new(source.sample.input_ids, target.sample.labels), ..target }
+        } else if is_formatted {
+            let closing = self.chat.iter().flat_map(ChatFormat::closing_tokens).next();
+            self.end(self.plain(&format!("{prompt}{response}"), prompt.len(), limit)?, closing)?
+        } else {
+            // A space keeps two words apart. It belongs to the answer, so that the prompt is the same when generating.
+            let apart = prompt.ends_with(char::is_whitespace) || response.starts_with(char::is_whitespace);
+            let gap = if self.joins_as_given || apart || prompt.is_empty() || response.is_empty() { "" } else { " " };
+            self.ended(&format!("{prompt}{gap}{response}"), prompt.len(), limit)?
+        };
+        if !answer.is_learned {
+            whole.sample.labels.fill(None);
         }
-        // A space keeps two words apart. It belongs to the answer, so that the prompt is the same when generating.
-        let apart = prompt.ends_with(char::is_whitespace) || answer.starts_with(char::is_whitespace);
-        let gap = if apart || prompt.is_empty() || answer.is_empty() { "" } else { " " };
-        self.end(self.plain(&format!("{prompt}{gap}{answer}"), prompt.len())?)
+        Ok(vec![whole])
     }
 
-    pub(super) fn encode(&self, text: &str, add_special_tokens: bool) -> RowResult<tokenizers::Encoding> {
-        self.inner.encode(text, add_special_tokens).map_err(|error| format!("the tokenizer fails: {error}"))
+    pub(super) fn for_each_token(&self, text: &str, take: impl FnMut(&Token) -> bool) -> RowResult<()> {
+        for_each_token(&self.inner, text, take)
     }
 
     /// The ids of `text` alone: a rendered template, for one, writes its own special tokens.
     pub(super) fn ids(&self, text: &str) -> RowResult<Vec<u32>> {
-        Ok(self.encode(text, false)?.get_ids().to_vec())
+        Ok(self.labelled(text, &[], usize::MAX)?.sample.input_ids)
+    }
+
+    fn lesson(&self, Lesson { text, spans, missing_end }: Lesson<'_>, limit: usize) -> RowResult<Tokenised> {
+        let whole = self.labelled(text, &spans, limit)?;
+        match missing_end {
+            Some(token) => self.end(whole, token),
+            None => Ok(whole),
+        }
+    }
+
+    /// Labels each token that holds any byte of `spans`, as transformers does: a token that straddles the start of an
+    /// answer is the model's first chance to write it. Stops after one token more than `limit`.
+    fn labelled(&self, text: &str, mut spans: &[Range<usize>], limit: usize) -> RowResult<Tokenised> {
+        let mut whole = Tokenised::default();
+        self.for_each_token(text, |Token { id, bytes }| {
+            spans = &spans[spans.iter().take_while(|span| span.end <= bytes.start).count()..];
+            let is_learned = spans.first().is_some_and(|span| bytes.end > span.start);
+            // GPT-2 and others name their end token as the unknown one too.
+            let is_written_end =
+                || self.stop_tokens.contains(id) && self.inner.id_to_token(*id).as_deref() == text.get(bytes.clone());
+            let is_unknown = Some(*id) == self.unknown && !is_written_end();
+            whole.has_unknown |= is_learned && is_unknown;
+            whole.sample.input_ids.push(*id);
+            whole.sample.labels.push((is_learned && !is_unknown).then_some(*id));
+            whole.sample.input_ids.len() <= limit
+        })?;
+        Ok(whole)
     }
 
     /// `text` after the tokenizer's BOS, if it adds one, with labels from byte `learn_from` on. No EOS is added.
-    fn plain(&self, text: &str, learn_from: usize) -> RowResult<Sample> {
-        let encoding = self.encode(text, true)?;
-        let (ids, added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
-        let added_eos = added.last() == Some(&1) && ids.last() == self.eos.as_ref();
+    fn plain(&self, text: &str, learn_from: usize, limit: usize) -> RowResult<Tokenised> {
+        let mut whole = self.labelled(text, std::slice::from_ref(&(learn_from..text.len())), limit)?;
+        let (Sample { input_ids, labels, .. }, [before, after]) = (&mut whole.sample, &self.frame);
         // Text that was formatted for the model already begins with BOS.
-        let second_bos = ids.len() > 1 && added[..2] == [1, 0] && ids[0] == ids[1];
-        let kept = usize::from(second_bos)..ids.len() - usize::from(added_eos);
-        let sample = label(&encoding, std::slice::from_ref(&(learn_from..text.len())));
-        Ok(Sample::new(sample.input_ids[kept.clone()].to_vec(), sample.labels[kept].to_vec()))
+        let before = if input_ids.starts_with(before) { &[] } else { &before[..] };
+        input_ids.splice(..0, before.iter().copied());
+        labels.splice(..0, before.iter().map(|_| None));
+        input_ids.extend(after);
+        labels.resize(input_ids.len(), None);
+        Ok(whole)
     }
 
-    /// Makes `sample` end in exactly one EOS, which is learned.
-    fn end(&self, mut sample: Sample) -> RowResult<Sample> {
-        let eos = self.eos.ok_or(
+    /// Makes the sample end in exactly one `token`, by default EOS, which is learned.
+    fn end(&self, mut whole: Tokenised, token: Option<&str>) -> RowResult<Tokenised> {
+        let end = token.and_then(|token| self.inner.token_to_id(token)).or(self.eos).ok_or(
             "the model names no end-of-text token: set `eos_token` in tokenizer_config.json or `eos_token_id` in \
              config.json",
         )?;
-        if sample.labels.last() != Some(&Some(eos)) {
-            sample.input_ids.push(eos);
-            sample.labels.push(Some(eos));
+        if ![Some(end), self.eos].iter().any(|end| end.is_some() && whole.sample.labels.last() == Some(end)) {
+            whole.sample.input_ids.push(end);
+            whole.sample.labels.push(Some(end));
         }
-        Ok(sample)
+        Ok(whole)
     }
 
-    fn ended(&self, text: &str) -> RowResult<Vec<u32>> {
-        Ok(self.end(self.plain(text, 0)?)?.input_ids)
+    fn ended(&self, text: &str, learn_from: usize, limit: usize) -> RowResult<Tokenised> {
+        self.end(self.plain(text, learn_from, limit)?, None)
+    }
+
+    /// With a label for every token that is known.
+    fn document(&self, text: &str, limit: usize) -> RowResult<Tokenised> {
+        let mut whole = self.ended(text, 0, limit)?;
+        let Sample { input_ids, labels, .. } = &mut whole.sample;
+        for (label, &id) in labels.iter_mut().zip(&*input_ids).filter(|(_, id)| Some(**id) != self.unknown) {
+            *label = Some(id);
+        }
+        Ok(whole)
     }
 }
 
@@ -206,28 +289,37 @@ fn plain_prompt(system: Option<&str>, text: &str) -> String {
     }
 }
 
-/// Labels each token that holds any byte of `spans`, as transformers does: a token that straddles the start of an
-/// answer is the model's first chance to write it.
-fn label(encoding: &tokenizers::Encoding, spans: &[Range<usize>]) -> Sample {
-    let learned = |&(start, end): &(usize, usize)| spans.iter().any(|span| start < span.end && end > span.start);
-    let ids = encoding.get_ids();
-    let labels = ids.iter().zip(encoding.get_offsets()).map(|(&id, bytes)| learned(bytes).then_some(id)).collect();
-    Sample::new(ids.to_vec(), labels)
+fn frame(tokenizer: &tokenizers::Tokenizer, eos: Option<u32>) -> [Vec<u32>; 2] {
+    let encoding = tokenizer.encode("a 0", true).unwrap_or_default();
+    let (ids, added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
+    let start = added.iter().take_while(|&&is_added| is_added == 1).count();
+    let mut after =
+        ids[ids.len() - added[start..].iter().rev().take_while(|&&is_added| is_added == 1).count()..].to_vec();
+    after.pop_if(|last| Some(*last) == eos);
+    [ids[..start].to_vec(), after]
 }
 
-/// The text of `bos_token`, `eos_token` and their like. Later files win.
-fn named_tokens(files: &[&Value]) -> BTreeMap<String, String> {
-    let entries = files.iter().filter_map(|file| file.as_object()).flatten();
-    entries
-        .filter(|(name, _)| name.ends_with("_token"))
-        .filter_map(|(name, token)| Some((name.clone(), token.as_str().or(token["content"].as_str())?.to_owned())))
-        .collect()
+fn unknown_token(tokenizer: &tokenizers::Tokenizer, named: &BTreeMap<String, String>) -> Option<u32> {
+    let token = match tokenizer.get_model() {
+        ModelWrapper::BPE(model) => model.unk_token.as_deref()?,
+        ModelWrapper::WordPiece(model) => &model.unk_token,
+        ModelWrapper::WordLevel(model) => &model.unk_token,
+        ModelWrapper::Unigram(_) => named.get("unk_token").map_or("<unk>", String::as_str),
+    };
+    tokenizer.token_to_id(token)
 }
 
-/// The text of every special token, the longest first, so that none is taken for another that it begins with.
-fn special_tokens(tokenizer: &tokenizers::Tokenizer) -> Vec<String> {
-    let added = tokenizer.get_added_tokens_decoder().into_values();
-    let mut tokens: Vec<_> = added.filter(|token| token.special).map(|token| token.content).collect();
-    tokens.sort_by_key(|token| std::cmp::Reverse(token.len()));
-    tokens
+fn marks(tokenizer: &tokenizers::Tokenizer, stop_tokens: &[u32]) -> Marks {
+    let mut added: Vec<_> = tokenizer.get_added_tokens_decoder().into_iter().collect();
+    added.retain(|(_, token)| !token.content.trim().is_empty());
+    added.sort_by_key(|(id, _)| *id);
+    let texts = |is_wanted: &dyn Fn(u32, bool) -> bool| {
+        added
+            .iter()
+            .filter(|(id, token)| is_wanted(*id, token.special))
+            .map(|(_, token)| token.content.clone())
+            .collect()
+    };
+    let stops = texts(&|id, _| stop_tokens.contains(&id));
+    Marks { special: texts(&|_, is_special| is_special), added: texts(&|_, _| true), stops }
 }

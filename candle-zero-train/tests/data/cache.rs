@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 use std::fs;
 use std::path::PathBuf;
+use std::time::{Duration, UNIX_EPOCH};
 
-use candle_zero_train::{DataOptions, Dataset};
+use candle_zero_train::{ChatTemplate, DataOptions, Dataset};
 
 use crate::model::{Model, assert_refused, max_length, options_with, sample, samples};
 use crate::notices::notices;
@@ -24,11 +25,23 @@ fn a_second_load_skips_tokenising_and_says_the_same() {
     let plain = model.dataset("a.jsonl", ROWS, &max_length(6)).unwrap();
     for (name, is_hit) in [("a.jsonl", false), ("a.jsonl", true), ("renamed.jsonl", true)] {
         let (dataset, said) = notices(|| model.dataset(name, ROWS, &options).unwrap());
-        assert_eq!((said.contains(HIT), said.contains("reading `question`")), (is_hit, !is_hit), "{said}");
+        assert_eq!(said.contains(HIT), is_hit, "{said}");
+        assert!(said.contains(&format!("{name}: reading `question`")), "{said}");
         assert!(said.contains("1 of 2 rows were cut to 6 tokens"), "{said}");
         assert_eq!((samples(&dataset), dataset.fingerprint()), (samples(&plain), plain.fingerprint()));
         assert_eq!(cached(&model).len(), 1);
     }
+}
+
+#[test]
+fn a_cached_run_repeats_every_notice() {
+    let model = Model::decoder();
+    let rows = b"My caf\xe9's chats\nmessages,id\n\"[{'role': 'user', 'content': 'a'}, {'role': 'bot', 'content': ''}]\",1\n,2";
+    let [first, second] = [(); 2].map(|()| notices(|| model.dataset("a.csv", rows, &model.own_cache()).unwrap()).1);
+    for words in ["no chat template", "header is line 2", "is not UTF-8", "an empty answer", "are left out"] {
+        assert!(first.contains(words), "{words}: {first}");
+    }
+    assert!(second.contains(HIT) && first.lines().skip(1).eq(second.lines().skip(1)), "{second}");
 }
 
 #[test]
@@ -60,11 +73,31 @@ fn whatever_changes_the_tokens_changes_the_key() {
     let cache = tempfile::tempdir().unwrap();
     let (plain, decoder) = (DataOptions::default, Model::decoder);
     let template = |text: &str| format!("{{% for m in messages %}}{text}{{{{ m.content }}}}{{% endfor %}}");
+    let with_variable = |x: &str| options_with(|options| _ = options.chat_template_kwargs.insert("x".into(), x.into()));
+    let on_day = |day: u64| options_with(|options| options.time = Some(UNIX_EPOCH + Duration::from_secs(day * 86_400)));
+    let (today, with_tools) =
+        ("{{ strftime_now('%j') }}", ROWS.replace("\"note", "\"tools\": [{\"name\": \"f\"}], \"note"));
+    let with_tool_template = |text: &str| {
+        decoder().with_file("additional_chat_templates/tool_use.jinja", "{{ tools }}".to_owned() + &template(text))
+    };
     let mut seen = Vec::new();
     for (model, name, rows, options) in [
         (decoder(), "a.jsonl", ROWS.to_owned(), plain()),
         (decoder(), "a.jsonl", ROWS.replace("long", "lung"), plain()),
-        (decoder(), "a.txt", ROWS.to_owned(), plain()),
+        (decoder(), "a.txt", "text\nab".to_owned(), plain()),
+        (decoder(), "a.csv", "text\nab".to_owned(), plain()),
+        (
+            decoder(),
+            "a.jsonl",
+            ROWS.to_owned(),
+            options_with(|options| options.chat_template = Some(ChatTemplate::None)),
+        ),
+        (decoder().with_template(&template("{{ x }}")), "a.jsonl", ROWS.to_owned(), with_variable("p")),
+        (decoder().with_template(&template("{{ x }}")), "a.jsonl", ROWS.to_owned(), with_variable("q")),
+        (decoder().with_template(&template(today)), "a.jsonl", ROWS.to_owned(), on_day(100)),
+        (decoder().with_template(&template(today)), "a.jsonl", ROWS.to_owned(), on_day(101)),
+        (with_tool_template("3"), "a.jsonl", with_tools.clone(), plain()),
+        (with_tool_template("4"), "a.jsonl", with_tools, plain()),
         (decoder(), "a.jsonl", ROWS.to_owned(), max_length(5)),
         (decoder(), "a.jsonl", ROWS.to_owned(), options_with(|options| options.response_column = Some("note".into()))),
         (decoder().with_key("config.json", "n_positions", 4.into()), "a.jsonl", ROWS.to_owned(), plain()),

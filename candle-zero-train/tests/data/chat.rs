@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::model::{BOS, EOS, Model, assert_refused, id, marked, spelled};
+use crate::model::{BOS, EOS, Model, assert_refused, chat, id, marked, spelled};
 
 const CHATML: &str = include_str!("templates/chatml.jinja");
 const LLAMA2: &str = include_str!("templates/llama2.jinja");
@@ -10,10 +10,6 @@ const LLAMA3: &str = include_str!("templates/llama3.jinja");
 const MISTRAL: &str = include_str!("templates/mistral.jinja");
 const REASONING: &str = include_str!("templates/reasoning.jinja");
 const TAGGED: &str = include_str!("templates/tagged.jinja");
-
-fn chat(turns: &[(&str, &str)]) -> Value {
-    json!({"messages": turns.iter().map(|(role, text)| json!({"role": role, "content": text})).collect::<Value>()})
-}
 
 /// Each answer also appears in a question.
 fn echoes() -> Value {
@@ -81,10 +77,13 @@ fn an_end_of_turn_that_is_ordinary_text_is_learned() {
 }
 
 #[test]
-fn reasoning_is_learned_where_the_template_keeps_it() {
+fn an_earlier_answer_whose_reasoning_the_template_drops_is_learned_from_a_sample_of_its_own() {
     let row =
         chat(&[("user", "a"), ("assistant", "<think>x</think>b"), ("user", "c"), ("assistant", "<think>y</think>d")]);
-    assert_eq!(show(REASONING, &row), "U:a</s>A:«b</s>»U:c</s>A:«<think>y</think>d</s>»");
+    assert_eq!(
+        show(REASONING, &row),
+        "U:a</s>A:«<think>x</think>b</s>» | U:a</s>A:b</s>U:c</s>A:«<think>y</think>d</s>»"
+    );
 }
 
 #[test]
@@ -105,10 +104,20 @@ fn roles_and_keys_may_be_in_any_case() {
 }
 
 #[test]
-fn an_answer_of_weight_zero_is_only_context() {
+fn an_answer_that_is_switched_off_is_only_context() {
+    for (key, off) in
+        [("weight", json!(0)), ("loss_mask", json!("0")), ("Train", json!(false)), ("masked", json!(true))]
+    {
+        let mut row = echoes();
+        row["messages"][2][key] = off;
+        assert_eq!(
+            show(TAGGED, &row),
+            "system:S</s>user:say no é</s>assistant:no</s>user:no? ok</s>«assistant:ok</s>»"
+        );
+    }
     let mut row = echoes();
-    row["messages"][2]["weight"] = 0.into();
-    assert_eq!(show(TAGGED, &row), "system:S</s>user:say no é</s>assistant:no</s>user:no? ok</s>assistant:«ok</s>»");
+    row["messages"][2]["weight"] = 0.5.into();
+    assert_refused(Model::decoder().with_template(TAGGED).load(row.to_string()), "its `weight` is 0.5");
 }
 
 #[test]
@@ -128,7 +137,9 @@ fn tool_calls_are_learned_and_their_results_are_not() {
          <|header|>assistant<|/header|>\n\n«{\"name\": \"add\", \"arguments\": [1, 2.5]}<|eom|>»\
          <|header|>tool<|/header|>\n\n3.5<|eot|><|header|>assistant<|/header|>\n\n«3.5<|eot|>»"
     );
-    assert_refused(Model::decoder().with_template(CHATML).load(row.to_string()), "would drop this row's `tool_calls`");
+    let without_tools =
+        Model::decoder().with_template(CHATML).load_with(row.to_string(), &crate::model::ignoring(&["tools"]));
+    assert_refused(without_tools, "would drop call 1 in the `tool_calls` of message 2");
 }
 
 #[test]
@@ -190,7 +201,7 @@ fn the_template_file_wins_and_a_list_gives_its_default() {
 fn a_chat_that_cannot_be_used_is_refused() {
     let model = Model::decoder().with_template(LLAMA2);
     for (row, words) in [
-        (chat(&[("user", "a"), ("user", "b")]), "line 1: the model's chat template refuses this chat"),
+        (chat(&[("user", "a"), ("user", "b")]), "line 1: the chat template refuses this chat"),
         (chat(&[("user", "a"), ("user", "b")]), "roles must alternate"),
         (chat(&[("user", "a"), ("critic", "b")]), "message 2 of `messages`: its `role` is \"critic\""),
         (chat(&[("user", "a")]), "no row has anything to learn"),
@@ -203,7 +214,10 @@ fn a_chat_that_cannot_be_used_is_refused() {
     }
     let row = echoes().to_string();
     assert_refused(Model::decoder().with_template("{% if %}").load(&row), "tokenizer_config.json: the chat template");
-    assert_refused(Model::decoder().with_template("{{ messages[0].content }}").load(&row), "leaves out message 3");
-    assert_refused(Model::decoder().load(&row), "put a chat_template.jinja in its folder");
+    assert_refused(
+        Model::decoder().with_template("{{ messages[0].content }}").load(&row),
+        "would drop message 2 (user)",
+    );
+    assert_refused(Model::decoder().load(&row), "give --chat-template FILE");
     assert_refused(Model::t5().load(&row), "takes one user message and its answer");
 }

@@ -17,6 +17,8 @@ fn byte_order_marks_line_ends_and_blank_lines_change_nothing() {
         format!("\u{feff}{ROW}\n{ROW}"),
         format!("\u{feff}{ROW}\r\n\u{feff}{ROW}\r\n"),
         format!("{ROW}\r{ROW}\r"),
+        format!("{ROW},\n{ROW},\n"),
+        format!("{ROW}{}", ROW.replace(", ", ",\n  ").replace('}', ",\n}")),
         format!("\n \t\r\n{ROW}\n\n  {ROW}  \n\n"),
     ] {
         assert_eq!(model.load(text).unwrap(), clean);
@@ -31,10 +33,15 @@ fn a_file_that_is_not_json_lines_is_refused_with_its_line() {
         (String::new(), "rows.jsonl is empty"),
         ("\u{feff}\r\n \n".to_owned(), "rows.jsonl is empty"),
         ("question,answer\na,b".to_owned(), "A table's name must end in .csv"),
-        ("{\n\"text\": \"a\"\n}".to_owned(), "line 1: the row is cut short or goes on in the next line"),
+        (format!("{ROW}\n{{\"text\": \"a\"\n{ROW}"), "line 2: invalid JSON in line 3"),
+        (format!("{{\"text\": \"{}\"}}", "x".repeat(17 << 20)), "line 1: the row is longer than the limit of 16 MiB"),
+        (
+            format!("{ROW}\n{{\"note\": [{}]}}", "[],".repeat(600_000)),
+            "line 2: the row has more than the limit of 500000",
+        ),
         (format!("{ROW}\n\n{{'question': 1}}\nworse"), "line 3: invalid JSON at column 2"),
         (format!("{ROW}\n{{\"question\": \"a\"}}"), "line 2: `answer` is missing, and every row needs it"),
-        (r#"{"question": "a", "answer": null}"#.to_owned(), "line 1: `answer` is null"),
+        (r#"{"question": "a", "answer": null}"#.to_owned(), "all rows have null, NaN or an empty cell"),
         (r#"{"question": "a", "answer": ["b"]}"#.to_owned(), "line 1: `answer` must be text, but it is a list"),
         (r#"{"en": "a", "fr": "b"}"#.to_owned(), "are `en`, `fr`: name the two to train on with --prompt-column and"),
         (format!("My rows\n{ROW}"), "with no title or comment"),
@@ -43,7 +50,7 @@ fn a_file_that_is_not_json_lines_is_refused_with_its_line() {
     ] {
         assert_refused(model.load_with(text, &model.own_cache()), words);
     }
-    assert_refused(model.load(b"{\"text\": \"caf\xe9\"}"), "line 1: this is not UTF-8");
+    assert_refused(model.load(b"{\"text\": \"\xc3\xa9\"}\n{\"text\": \"caf\xe9\"}"), "line 2: this is not UTF-8");
     let absent = Dataset::load(Path::new("absent.jsonl"), &model.folder(), &DataOptions::default());
     assert_refused(absent, "cannot read absent.jsonl");
 }

@@ -1,14 +1,14 @@
 //! The same rows in every format, and several files.
 
-use std::fs;
 use std::io::Write;
 
-use candle_zero_train::{DataOptions, Dataset};
+use candle_zero_train::DataOptions;
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use serde_json::{Value, json};
 
 use crate::model::{Model, assert_refused, marked, max_length, samples};
-use crate::notices::notices;
+use crate::recorded::recorded;
 
 const LINES: &str =
     "{\"question\": \"a, é\\nb\", \"answer\": \"say \\\"c\\\"\"}\n{\"question\": \"1;2\", \"answer\": 3}\n";
@@ -20,16 +20,43 @@ pub fn gzip(contents: impl AsRef<[u8]>) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
+pub fn zipped(files: &[(&str, &str)]) -> Vec<u8> {
+    let mut archive = zip::ZipWriter::new(std::io::Cursor::new(Vec::new()));
+    for (name, text) in files {
+        archive.start_file(*name, zip::write::SimpleFileOptions::default()).unwrap();
+        archive.write_all(text.as_bytes()).unwrap();
+    }
+    archive.finish().unwrap().into_inner()
+}
+
 #[test]
 fn every_format_gives_the_same_tokens_and_fingerprint() {
     let model = Model::decoder();
     let load = |name: &str, contents: &[u8]| model.dataset(name, contents, &DataOptions::default()).unwrap();
     let clean = load("rows.jsonl", LINES.as_bytes());
     assert_eq!(marked(&clean.sample(0)), "<s>a, é\nb« say \"c\"</s>»");
-    let rows: Vec<serde_json::Value> = LINES.lines().map(|line| line.parse().unwrap()).collect();
+    let rows: Vec<Value> = LINES.lines().map(|line| line.parse().unwrap()).collect();
     let array = serde_json::to_string_pretty(&rows).unwrap();
     let utf16 = |text: &str| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
-    let files: [(&str, Vec<u8>); 19] = [
+    let [questions, answers] = ["question", "answer"].map(|column| [0, 1].map(|row| &rows[row][column]));
+    let by_index = |[first, second]: [&Value; 2]| json!({"0": first, "1": second});
+    let cells = [[questions[0], answers[0]], [questions[1], answers[1]]];
+    let files: Vec<(&str, Vec<u8>)> = vec![
+        ("rows.jsonl.zst", zstd::encode_all(LINES.as_bytes(), 0).unwrap()),
+        ("rows.zip", zipped(&[("set/rows.csv", CSV), ("__MACOSX/set/._rows.csv", "\0"), ("set/README.txt", "no")])),
+        ("rows.json", format!("{{\"version\": [1],\n\"data\": {array}}}").into()),
+        ("rows.json", format!("{{\"test\": [{{\"text\": \"no\"}}], \"train\": {array}}}").into()),
+        ("rows.json", rows.iter().map(|row| format!("{row:#}\n")).collect::<String>().into()),
+        ("rows.json", json!({"0": rows[0], "1": rows[1]}).to_string().into()),
+        ("rows.json", json!({"question": questions, "answer": answers}).to_string().into()),
+        ("rows.json", json!({"question": by_index(questions), "answer": by_index(answers)}).to_string().into()),
+        ("rows.json", json!({"columns": ["question", "answer"], "index": [0, 1], "data": cells}).to_string().into()),
+        ("rows.txt", LINES.into()),
+        ("rows.txt", CSV.into()),
+        ("rows.txt", utf16("Quiz\nquestion\tanswer\n\"a, é\nb\"\tsay \"c\"\n1;2\t3\n")),
+        ("rows.csv", format!("My export\n{CSV}").into()),
+        ("rows.csv", format!("Text,\n\"Made on May 3, 2024\",by me\n,\n{CSV}").into()),
+        ("rows.csv", "Quiz, part 1\nquestion;answer\n\"a, é\nb\";say \"c\"\n\"1;2\";3\n".into()),
         ("rows.json", array.clone().into()),
         ("rows.json", serde_json::to_vec(&rows).unwrap()),
         ("rows.json", format!("\u{feff}\r\n{}\r\n", array.replace('\n', "\r\n")).into()),
@@ -72,9 +99,9 @@ fn a_broken_table_or_array_is_refused_with_its_place_and_cause() {
     let model = Model::decoder();
     let row = r#"{"text": "a]"}"#;
     for (name, text, words) in [
-        ("a.csv", format!("My export\n{CSV}"), "remove any title"),
-        ("a.csv", format!("My export,\n{CSV}"), "remove any title"),
-        ("a.csv", "My export\nquestion;answer\na;b".to_owned(), "remove any title"),
+        ("a.csv", "My export\nen,fr\na,b".to_owned(), "the first row must name the columns"),
+        ("a.json", format!("{{\"a\": [{row}], \"b\": [{row}]}}"), "could be those of the lists `a`, `b`"),
+        ("a.json", format!("{{\"data\": [\n{row},\n{{\"text\": []}}]}}"), "row 2, line 3: `text` must be text"),
         ("a.csv", "question,answer\n".to_owned(), "a.csv is empty"),
         ("a.csv", format!("{CSV}\nx,y,z\n"), "a.csv, line 6: the row has 3 cells and the header 2"),
         ("a.csv", format!("{CSV}x\n"), "line 5: the row has 1 cells"),
@@ -88,12 +115,12 @@ fn a_broken_table_or_array_is_refused_with_its_place_and_cause() {
         ("a.json", format!("[{row}, \"b\"]"), "row 2, line 1: this is not a JSON object"),
         ("a.json", format!("[{row}]\n[{row}]"), "line 2: the file goes on after its array"),
         ("a.json", format!("[{{\"text\": {}", "[".repeat(100_000)), "the limit of 128 levels"),
-        ("a.txt", "a\0b\0".to_owned(), "line 1: this is not UTF-8 text"),
+        ("a.txt", "a\0b\0".to_owned(), "line 1: this is not text"),
     ] {
         assert_refused(model.load_named(name, text), words);
     }
     let packed = gzip(LINES);
-    assert_refused(model.load_named("a.jsonl.gz", &packed[..packed.len() - 9]), "gzip data is damaged or cut short");
+    assert_refused(model.load_named("a.jsonl.gz", &packed[..packed.len() - 9]), "packed data is damaged or cut short");
 }
 
 #[test]
@@ -108,6 +135,11 @@ fn input_past_a_limit_is_refused() {
     for name in ["a.jsonl.gz", "a.csv.gz", "a.txt.gz"] {
         assert_refused(model.load_named(name, &bomb), "more than the limit of 250 times its size");
     }
+    let spaces = " ".repeat(8 << 20);
+    let (zip, zst) = (zipped(&[("a.txt", &spaces)]), zstd::encode_all(spaces.as_bytes(), 0).unwrap());
+    for (name, bomb) in [("a.zip", zip), ("a.txt.zst", zst)] {
+        assert_refused(model.load_named(name, bomb), "more than the limit of 250 times its size");
+    }
 }
 
 #[test]
@@ -119,20 +151,51 @@ fn plain_text_is_its_paragraphs_and_a_long_one_is_split_not_cut() {
     for text in ["a:\n b\n\nc\n", "\u{feff}\r\na:\r\n b\r\n \r\n\r\nc"] {
         assert_eq!(shown(text, DataOptions::default()), ["«<s>a:\n b</s>»", "«<s>c</s>»"]);
     }
-    assert_eq!(shown("abcdefgh", max_length(4)), ["«<s>abc»", "«defg»", "«h</s>»"]);
+    assert_eq!(shown("abcdefgh", max_length(4)), ["«<s>abc»", "«cdef»", "«fgh</s>»"]);
     let line = format!("{}\n", "x".repeat(40_000));
     assert_eq!(model.load_named("a.txt", line.repeat(3)).unwrap().len(), 2);
 }
 
 #[test]
-fn files_and_folders_follow_one_another() {
-    let (model, folder) = (Model::decoder(), tempfile::tempdir().unwrap());
-    let load = |paths: &[&std::path::Path]| Dataset::load_all(paths, &model.folder(), &DataOptions::default());
-    assert_refused(load(&[folder.path()]), "has no data file directly in it");
-    for (name, text) in [("2.csv", "text\nb"), ("1.txt", "a"), ("README.md", "no"), (".3.txt", "no")] {
-        fs::write(folder.path().join(name), text).unwrap();
+fn prose_is_not_taken_for_a_table() {
+    for text in ["The mill\tstands still,\nthe race\truns dry.", "So it went:\nquestion, answer\nand again, all day."] {
+        let model = Model::decoder().with_file("tokenizer.json", std::fs::read(recorded("tokenizer.json")).unwrap());
+        let model = model.with_key("config.json", "vocab_size", 1000.into());
+        assert_eq!(model.load_named("a.txt", text).unwrap(), model.load(json!({"text": text}).to_string()).unwrap());
     }
-    let (dataset, said) = notices(|| load(&[&folder.path().join("2.csv"), folder.path()]).unwrap());
-    assert!(samples(&dataset).iter().map(marked).eq(["«<s>b</s>»", "«<s>a</s>»", "«<s>b</s>»"]));
-    assert!(said.contains("taking `1.txt`, `2.csv`") && said.contains("leaving out `README.md`"), "{said}");
+}
+
+#[test]
+fn windows_encodings_are_read() {
+    let model = Model::decoder().with_file("tokenizer.json", std::fs::read(recorded("tokenizer.json")).unwrap());
+    let model = model.with_key("config.json", "vocab_size", 1000.into());
+    for (encoding, text) in [
+        (encoding_rs::WINDOWS_1252, "Où est le café ? À côté, et c’est 3 €."),
+        (encoding_rs::WINDOWS_1251, "Где находится вокзал? Он за рекой."),
+        (encoding_rs::SHIFT_JIS, "駅はどこですか。表の通りを右に曲がってください。"),
+        (encoding_rs::GBK, "请问火车站在哪里？一直往前走就到了。"),
+    ] {
+        // What shows the encoding may come late.
+        let rows = format!("text,note\n{}{text},\n", format!("a,{}\n", "x".repeat(9000)).repeat(10));
+        let (found, expected) = (model.load_named("a.csv", encoding.encode(&rows).0), model.load_named("a.csv", &rows));
+        assert_eq!(found.unwrap(), expected.unwrap(), "{}", encoding.name());
+    }
+}
+
+#[cfg(all(feature = "parquet", feature = "xlsx"))]
+#[test]
+fn what_pyarrow_and_openpyxl_wrote_is_read() {
+    let model = Model::decoder();
+    let load = |name: &str| model.load_named(name, std::fs::read(recorded("formats").join(name)).unwrap());
+    let parquet = ["none", "snappy", "gzip", "brotli", "lz4", "zstd"].map(|codec| format!("{codec}.parquet"));
+    for name in parquet.iter().map(String::as_str).chain(["stream.arrow", "file.arrow", "sheets.xlsx"]) {
+        assert_eq!(load(name).unwrap(), model.load(LINES).unwrap(), "{name}");
+    }
+    let answers: Vec<_> = load("numbers.xlsx").unwrap().iter().map(marked).collect();
+    let typed = ["42", "007", "1.50", "1.25", "5%", "0.3", "2024-05-03", "true"];
+    assert_eq!(answers, typed.map(|answer| format!("<s>q« {answer}</s>»")));
+    assert_refused(load("twins.xlsx"), "could be those of the sheets `May`, `June`");
+    assert_refused(load("error.xlsx"), "row 2: cell 2 holds the error #DIV/0!");
+    let long = &load("long.parquet").unwrap()[0];
+    assert!(long.input_ids.iter().copied().eq((0..3000).map(|id| id % 100)));
 }

@@ -10,12 +10,10 @@ use crate::recorded::{expected, recorded};
 
 const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
-/// `h = (h * 1000003 + value) % 2**64` over each row's `input_ids + labels`, from 0.
 fn digest(model: &str, file: &str, options: &DataOptions) -> u64 {
     let file = Path::new("..").join(file);
     let dataset = Dataset::load(&file, &ModelFolder::open(model, false).unwrap(), options).unwrap();
-    let values = samples(&dataset).into_iter().flat_map(|row| row.input_ids.into_iter().map(Some).chain(row.labels));
-    values.fold(0, |h, value| h.wrapping_mul(1_000_003).wrapping_add_signed(value.map_or(-100, i64::from)))
+    crate::model::digest(&samples(&dataset))
 }
 
 /// The reference is `apply_chat_template` with `return_assistant_tokens_mask`, after putting a generation block round
@@ -27,7 +25,8 @@ fn smollm2_chats_match_transformers() {
     assert_eq!(digest(SMOLLM2, "../shared/data/messages.jsonl", &DataOptions::default()), 0x4d73_9e4c_ae5a_80b3);
 }
 
-/// The reference is the tokenizer's call on `question`, and on `answer` as `text_target`, with `truncation=True`.
+/// The reference is the tokenizer's call on `question`, and on `answer` as `text_target`, with `truncation=True`,
+/// and with -100 for the unknown token among the labels.
 #[test]
 #[ignore = "downloads Flan-T5's tokenizer and reads ../shared/data"]
 fn flan_t5_pairs_match_transformers() {

@@ -60,6 +60,20 @@ pub fn written(file: &Path) -> Vec<Sample> {
     fs::read_to_string(file).unwrap().lines().map(of_line).collect()
 }
 
+/// `h = (h * 1000003 + value) % 2**64` over each sample's `input_ids + labels`, from 0.
+pub fn digest(samples: &[Sample]) -> u64 {
+    let values = samples.iter().flat_map(|one| one.input_ids.iter().copied().map(Some).chain(one.labels.clone()));
+    values.fold(0, |h, value| h.wrapping_mul(1_000_003).wrapping_add_signed(value.map_or(-100, i64::from)))
+}
+
+pub fn chat(turns: &[(&str, &str)]) -> Value {
+    json!({"messages": turns.iter().map(|(role, text)| json!({"role": role, "content": text})).collect::<Value>()})
+}
+
+pub fn ignoring(columns: &[&str]) -> DataOptions {
+    options_with(|options| options.ignored_columns = columns.iter().map(|&name| name.to_owned()).collect())
+}
+
 pub fn samples(dataset: &Dataset) -> Vec<Sample> {
     (0..dataset.len()).map(|index| dataset.sample(index)).collect()
 }
@@ -142,7 +156,8 @@ impl Model {
     }
 
     pub fn with_file(self, name: &str, contents: impl AsRef<[u8]>) -> Self {
-        fs::write(self.dir.path().join(name), contents).unwrap();
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), contents).unwrap();
         self
     }
 
@@ -181,9 +196,14 @@ impl Model {
         self.load_with(contents, &DataOptions::default())
     }
 
-    /// The sample of one row, as [`marked`] shows it.
+    /// The samples of one row, as [`marked`] shows them, with ` | ` between them.
     #[track_caller]
     pub fn show(&self, row: &Value) -> String {
-        marked(&self.load(row.to_string()).unwrap()[0])
+        self.show_file("rows.jsonl", row.to_string())
+    }
+
+    #[track_caller]
+    pub fn show_file(&self, name: &str, contents: impl AsRef<[u8]>) -> String {
+        self.load_named(name, contents).unwrap().iter().map(marked).collect::<Vec<_>>().join(" | ")
     }
 }

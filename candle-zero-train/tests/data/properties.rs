@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 
-use crate::formats::gzip;
+use crate::formats::{gzip, zipped};
 use crate::model::{Model, spelled};
 
 /// Mostly what means something to one of the formats.
@@ -27,7 +27,9 @@ fn files(rows: &[(String, String)]) -> Vec<(&'static str, Vec<u8>)> {
     let crlf = String::from_utf8(table(rows, b';')).unwrap().replace('\n', "\r\n");
     vec![
         ("a.jsonl.gz", gzip(&lines)),
+        ("a.zip", zipped(&[("a.jsonl", &lines)])),
         ("a.jsonl", lines.into()),
+        ("a.json", serde_json::to_vec_pretty(&json!({"about": rows[0].1, "data": objects})).unwrap()),
         ("a.json", serde_json::to_vec(&objects).unwrap()),
         ("a.json", serde_json::to_vec_pretty(&objects).unwrap()),
         ("a.csv", table(rows, b',')),
@@ -66,6 +68,8 @@ proptest! {
         end in proptest::option::of(any::<prop::sample::Index>()),
     ) {
         let (model, mut files) = (Model::decoder().with_key("config.json", "vocab_size", 1000.into()), files(&rows));
+        files.push(("a.arrow", include_bytes!("recorded/formats/stream.arrow").to_vec()));
+        files.push(("a.xlsx", include_bytes!("recorded/formats/sheets.xlsx").to_vec()));
         files.push(("a.parquet", include_bytes!("recorded/tokens.parquet").to_vec()));
         for (name, mut contents) in files {
             changes.iter().for_each(|(place, byte)| *place.get_mut(&mut contents) = *byte);

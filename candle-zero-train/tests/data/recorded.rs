@@ -49,11 +49,15 @@ fn ids_and_labels_are_those_of_transformers_in_every_style() {
 #[cfg(feature = "parquet")]
 #[test]
 fn parquet_gives_the_tokens_of_the_same_rows_in_json() {
-    let load = |style, name| model(&template(style)).load_named(name, read(name)).unwrap();
+    use crate::model::{assert_refused, ignoring, samples};
+    let load = |style, name| {
+        samples(&model(&template(style)).dataset(name, read(name), &ignoring(&["image", "score"])).unwrap())
+    };
+    assert_refused(model(&template("tools")).load_named("a.parquet", read("chats.parquet")), "has `score`, `image`");
     for style in ["tools", "reasoning"] {
         assert_eq!(load(style, "chats.parquet"), expected(style));
     }
     assert_eq!(load("tools", "tokens.parquet"), expected("tools"));
     let cut_short = model("").load_named("rows.parquet", &read("tokens.parquet")[..1000]);
-    crate::model::assert_refused(cut_short, "rows.parquet: this is not a whole Parquet file");
+    assert_refused(cut_short, "rows.parquet: this is not a whole Parquet file");
 }

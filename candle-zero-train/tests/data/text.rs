@@ -56,7 +56,7 @@ fn usual_columns_are_recognised_in_any_case() {
 #[test]
 fn an_instruction_keeps_its_input() {
     let model = Model::decoder();
-    let row = |input: &str| json!({"instruction": "a", "input": input, "output": "c", "text": "all of it"});
+    let row = |input: &str| json!({"instruction": "a", "input": input, "output": "c", "text": format!("Q: a\n\n{input} A: c")});
     assert_eq!(model.show(&row("b")), "<s>a\n\nb« c</s>»");
     assert_eq!(model.show(&row("")), "<s>a« c</s>»");
     let first_lacks_it = format!("{}\n{}", json!({"input": "b", "output": "c"}), row("b"));
@@ -64,9 +64,14 @@ fn an_instruction_keeps_its_input() {
 }
 
 #[test]
-fn a_notice_counts_empty_answers() {
-    let (_, said) = notices(|| Model::decoder().load_named("a.csv", "question,answer\na,b\nc,\n").unwrap());
-    assert!(said.contains("1 of 2 rows have an empty answer"), "{said}");
+fn an_empty_answer_is_learned_and_a_missing_one_is_left_out() {
+    let model = Model::decoder();
+    let rows =
+        ["\"b\"", "\"\"", "null", "NaN"].map(|answer| format!("{{\"question\": \"a\", \"answer\": {answer}}}\n"));
+    let (shown, said) = notices(|| model.show_file("a.jsonl", rows.concat()));
+    assert_eq!(shown, "<s>a« b</s>» | <s>a«</s>»");
+    assert!(said.contains("1 of 4 rows have an empty answer") && said.contains("2 of 4 rows have null"), "{said}");
+    assert_eq!(model.show_file("a.csv", "question,answer\nc,\n,d\na,b\n"), "<s>a« b</s>»");
 }
 
 #[test]

@@ -1,29 +1,51 @@
-//! JSON Lines, and a JSON array of any size.
+//! JSON objects of any number, one after another or in an array. Only their bounds are found here.
 
 use std::io;
 
+use super::document::Document;
 use super::text::Text;
-use super::{Body, Entries, Entry, MAX_NESTING, Place, too_deep};
+use super::{Entries, Entry, MAX_ROW_BYTES, Notes, Place, Purpose, Wanted, too_long};
+use crate::data::value::{MAX_NESTING, strict};
 use crate::data::{Record, RowResult};
 
-const FORMAT: &str = "the data must be one object such as {\"text\": \"...\"} on each line, or one array of them";
+const FORMAT: &str = "the data must be objects such as {\"text\": \"...\"}, one after another or in an array";
+/// A file that is one object, which holds all the rows, is read into memory.
+const MAX_DOCUMENT_BYTES: usize = 1 << 30;
 
-pub(super) fn open(mut text: Text) -> io::Result<Box<dyn Entries>> {
-    if text.skip_space(&[])? != Some(b'[') {
-        return Ok(Box::new(Lines(text)));
-    }
-    text.until(|_| true)?;
-    Ok(Box::new(Array { text, row: 0 }))
+pub(super) fn open(mut text: Text, purpose: Purpose, notes: &Notes) -> io::Result<Box<dyn Entries>> {
+    let mut rows = match text.skip_separators()? {
+        Some(b'[') => {
+            text.until(1, |_| true)?;
+            return Ok(Box::new(Objects { text, row: Some(0), first: None }));
+        }
+        Some(b'{') => Objects { text, row: None, first: None },
+        _ => return Ok(Box::new(Objects { text, row: None, first: None })),
+    };
+    let place = rows.place();
+    let first = match rows.object(MAX_DOCUMENT_BYTES) {
+        Ok(first) if rows.text.skip_separators()?.is_none() => {
+            match Document::open(first, place, purpose, notes).map_err(io::Error::other)? {
+                Ok(document) => return Ok(Box::new(document)),
+                Err(row) => Ok(row),
+            }
+        }
+        first => first,
+    };
+    rows.first = Some(first.map(|first| Entry::json(place, first)));
+    Ok(Box::new(rows))
+}
+
+/// Whether the first line is a row with columns that can be used.
+pub(super) fn begins(text: &Text, wanted: Wanted<'_>) -> bool {
+    let first = text.start.trim_start().lines().next().and_then(|line| parse(line, Place::line(1)).ok());
+    first.is_some_and(|row| (wanted.are_columns)(&row.keys().map(String::as_str).collect::<Vec<_>>()))
 }
 
 pub(super) fn parse(text: &str, place: Place) -> RowResult<Record> {
-    if !text.trim_start().starts_with('{') {
-        return Err(format!(
-            "this is not a JSON object: {FORMAT}, with no title or comment. A table's name must end in .csv or .tsv, \
-             and that of plain text in .txt"
-        ));
+    if !text.starts_with('{') {
+        return Err(not_an_object());
     }
-    serde_json::from_str(text).map_err(|error| {
+    serde_json::from_str(&strict(text)?).map_err(|error| {
         let message = error.to_string();
         // serde_json counts from the start of the row, not of the file.
         let cause = message.split(" at line ").next().unwrap_or_default();
@@ -31,75 +53,90 @@ pub(super) fn parse(text: &str, place: Place) -> RowResult<Record> {
             (1, None) => format!("at column {}", error.column()),
             (line, _) => format!("in line {}", place.line.unwrap_or(1) + line - 1),
         };
-        match place.row {
-            _ if cause == "recursion limit exceeded" => too_deep(),
-            None if error.is_eof() => format!("the row is cut short or goes on in the next line: {FORMAT}"),
-            Some(_) if error.is_eof() => "the file is cut short inside this row".to_owned(),
-            _ => format!("invalid JSON {at} ({cause}): {FORMAT}"),
+        match error.is_eof() {
+            true => "the file is cut short inside this row, or a bracket or quote in it does not close".to_owned(),
+            false => format!("invalid JSON {at} ({cause}): {FORMAT}"),
         }
     })
 }
 
-fn entry(place: Place, text: String) -> Entry {
-    Entry { place, bytes: text.len(), body: Body::Json(text) }
+fn not_an_object() -> String {
+    format!(
+        "this is not a JSON object: {FORMAT}, with no title or comment. A table's name must end in .csv or .tsv, and \
+         that of plain text in .txt"
+    )
 }
 
-struct Lines(Text);
+/// Follows JSON's brackets and strings, a byte at a time.
+#[derive(Default)]
+pub(super) struct Nesting {
+    pub depth: usize,
+    pub in_string: bool,
+    escaped: bool,
+}
 
-impl Entries for Lines {
-    fn next(&mut self) -> io::Result<Option<Entry>> {
-        while let Some((number, text)) = self.0.next_line()? {
-            if !text.trim().is_empty() {
-                return Ok(Some(entry(Place::line(number), text)));
-            }
+impl Nesting {
+    pub fn take(&mut self, byte: u8) {
+        match byte {
+            _ if self.escaped => self.escaped = false,
+            b'"' => self.in_string = !self.in_string,
+            b'\\' => self.escaped = self.in_string,
+            b'{' | b'[' if !self.in_string => self.depth += 1,
+            b'}' | b']' if !self.in_string => self.depth = self.depth.saturating_sub(1),
+            _ => {}
         }
-        Ok(None)
-    }
-
-    fn place(&self) -> Place {
-        Place::line(self.0.line)
     }
 }
 
-/// The objects of an array whose `[` has been read. Only their bounds are found here.
-struct Array {
+struct Objects {
     text: Text,
-    row: usize,
+    /// In an array, whose `[` has been read.
+    row: Option<usize>,
+    /// Read ahead, to tell it from an object that holds all the rows.
+    first: Option<io::Result<Entry>>,
 }
 
-impl Entries for Array {
-    fn next(&mut self) -> io::Result<Option<Entry>> {
-        self.row += 1;
-        let refuse = |problem: &str| Err(io::Error::other(format!("{problem}: {FORMAT}")));
-        match self.text.skip_space(b",")? {
-            Some(b'{') => {}
-            Some(b']') => {
-                self.text.until(|_| true)?;
-                return self.text.skip_space(&[])?.map_or(Ok(None), |_| refuse("the file goes on after its array"));
-            }
-            Some(_) => return refuse("this is not a JSON object"),
-            None => return refuse("the file is cut short before the `]` of its array"),
+impl Objects {
+    /// The object that comes next. One that cannot be right ends early, and parsing it says why.
+    fn object(&mut self, max_bytes: usize) -> io::Result<String> {
+        let (mut nesting, mut item_bytes) = (Nesting::default(), 0);
+        let text = self.text.until(max_bytes, |byte| {
+            nesting.take(byte);
+            // The rows of a document lie two levels deep at most.
+            item_bytes = if byte == b',' && !nesting.in_string && nesting.depth <= 2 { 0 } else { item_bytes + 1 };
+            let is_broken = (nesting.in_string && byte == b'\n') || nesting.depth > MAX_NESTING;
+            nesting.depth == 0 || is_broken || item_bytes > MAX_ROW_BYTES
+        });
+        if item_bytes > MAX_ROW_BYTES {
+            return Err(too_long());
         }
-        let place = self.place();
-        let (mut depth, mut in_string, mut escaped) = (0, false, false);
-        // A row that cannot be right ends here too, and parsing it says why.
-        let text = self.text.until(|byte| {
-            match byte {
-                _ if escaped => escaped = false,
-                b'"' => in_string = !in_string,
-                b'\\' => escaped = in_string,
-                b'\n' => return in_string,
-                b'{' | b'[' if !in_string => depth += 1,
-                b'}' | b']' if !in_string => depth -= 1,
-                _ => {}
+        text.inspect(|text| self.text.line += text.matches('\n').count())
+    }
+}
+
+impl Entries for Objects {
+    fn next(&mut self) -> io::Result<Option<Entry>> {
+        if let Some(first) = self.first.take() {
+            return first.map(Some);
+        }
+        self.row = self.row.map(|row| row + 1);
+        let refuse = |problem: &str| Err(io::Error::other(format!("{problem}: {FORMAT}")));
+        match (self.text.skip_separators()?, self.row) {
+            (Some(b'{'), _) => Ok(Some(Entry::json(self.place(), self.object(MAX_ROW_BYTES)?))),
+            (Some(b']'), Some(_)) => {
+                self.text.until(1, |_| true)?;
+                self.text.skip_separators()?.map_or(Ok(None), |_| refuse("the file goes on after its array"))
             }
-            depth == 0 || depth > MAX_NESTING
-        })?;
-        self.text.line += text.matches('\n').count();
-        Ok(Some(entry(place, text)))
+            // The line may be no text at all, which is the better message.
+            (Some(_), _) => {
+                self.text.until(MAX_ROW_BYTES, |byte| byte == b'\n').and(Err(io::Error::other(not_an_object())))
+            }
+            (None, Some(_)) => refuse("the file is cut short before the `]` of its array"),
+            (None, None) => Ok(None),
+        }
     }
 
     fn place(&self) -> Place {
-        Place { row: Some(self.row), line: Some(self.text.line) }
+        Place { row: self.row, line: Some(self.text.line) }
     }
 }

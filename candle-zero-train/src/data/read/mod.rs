@@ -1,33 +1,51 @@
 //! Splits a file of any format into records, a few megabytes at a time.
 
-mod files;
-mod json;
-mod paragraphs;
 #[cfg(feature = "parquet")]
-mod parquet;
+mod arrow;
+mod document;
+mod encoding;
+mod files;
+mod header;
+mod json;
+mod packed;
+mod paragraphs;
+mod splits;
 mod table;
 mod text;
+#[cfg(feature = "xlsx")]
+mod workbook;
 
 use std::borrow::Cow;
+use std::cell::RefCell;
 use std::fmt;
-use std::fs::File;
 use std::io;
 use std::path::Path;
+use std::rc::Rc;
 
 use candle_core::{Error, Result, bail};
 use rayon::prelude::*;
 
-pub(super) use self::files::{Files, Format};
+use self::files::Format;
+pub(super) use self::files::{Files, Source};
+pub(super) use self::splits::Purpose;
 use self::text::Text;
 use super::{Record, RowResult};
 
 const MAX_ROW_BYTES: usize = 16 << 20;
-/// serde_json's own limit.
-const MAX_NESTING: usize = 128;
 /// How much is held at once: enough to keep every core busy.
 const CHUNK_BYTES: usize = 4 << 20;
 const CHUNK_ROWS: usize = 8192;
-const HEADER: &str = "A table's first row must name its columns: remove any title or comment above it";
+
+/// What a reader needs to know of its caller.
+#[derive(Clone, Copy)]
+pub(super) struct Wanted<'a> {
+    pub purpose: Purpose,
+    /// Whether rows with these columns can be used. It tells a table's header from a title above it.
+    pub are_columns: &'a dyn Fn(&[&str]) -> bool,
+}
+
+/// What the user should hear of how a file was read.
+type Notes = Rc<RefCell<Vec<String>>>;
 
 /// Where a row begins. Both count from 1, as editors do.
 #[derive(Clone, Copy)]
@@ -42,9 +60,13 @@ impl Place {
         Self { row: None, line: Some(line) }
     }
 
-    fn error(self, path: &Path, problem: impl fmt::Display) -> Error {
+    fn row(row: usize) -> Self {
+        Self { row: Some(row), line: None }
+    }
+
+    fn error(self, source: &Source, problem: impl fmt::Display) -> Error {
         let part = |name, number: Option<usize>| number.map(|number| format!(", {name} {number}")).unwrap_or_default();
-        Error::msg(format!("{}{}{}: {problem}", path.display(), part("row", self.row), part("line", self.line)))
+        Error::msg(format!("{source}{}{}: {problem}", part("row", self.row), part("line", self.line)))
     }
 }
 
@@ -61,8 +83,13 @@ enum Body {
 }
 
 impl Entry {
+    fn json(place: Place, text: String) -> Self {
+        Self { place, bytes: text.len(), body: Body::Json(text) }
+    }
+
     fn record(&self) -> RowResult<Cow<'_, Record>> {
         match &self.body {
+            _ if self.bytes > MAX_ROW_BYTES => Err(too_long().to_string()),
             Body::Json(text) => json::parse(text, self.place).map(Cow::Owned),
             Body::Record(record) => Ok(Cow::Borrowed(record)),
         }
@@ -76,41 +103,50 @@ trait Entries {
 
     /// Where the last error was found.
     fn place(&self) -> Place;
+
+    fn is_prose(&self) -> bool {
+        false
+    }
 }
 
 /// A file that has at least one row.
 pub(super) struct Reader<'a> {
-    path: &'a Path,
+    source: &'a Source,
     entries: Box<dyn Entries>,
     first: Entry,
+    notes: Notes,
 }
 
 impl<'a> Reader<'a> {
-    pub fn open(path: &'a Path) -> Result<Self> {
-        let mut entries = entries(path).map_err(|error| unreadable(path, error))?;
+    pub fn open(source: &'a Source, wanted: Wanted<'_>) -> Result<Self> {
+        let notes = Notes::default();
+        let opened = entries(source, wanted, &notes);
+        let mut entries = opened.map_err(|error| Error::msg(format!("cannot read {source}: {error}")))?;
         match entries.next() {
-            Ok(Some(first)) => Ok(Self { path, entries, first }),
-            Ok(None) => bail!("{} is empty: it has no rows to train on", path.display()),
-            Err(error) => Err(entries.place().error(path, error)),
+            Ok(Some(first)) => Ok(Self { source, entries, first, notes }),
+            Ok(None) => bail!("{source} is empty: it has no rows to train on"),
+            Err(error) => Err(entries.place().error(source, error)),
         }
+    }
+
+    /// Whether its rows are the paragraphs of plain text.
+    pub fn is_prose(&self) -> bool {
+        self.entries.is_prose()
     }
 
     /// What `choose` makes of the first row's columns.
     pub fn columns<T>(&self, choose: impl FnOnce(&Record) -> RowResult<T>) -> Result<T> {
         let chosen = self.first.record().and_then(|record| choose(&record));
-        chosen.map_err(|problem| match Format::of(self.path) {
-            Format::Table(_) => Error::msg(format!("{}: {problem}. {HEADER}", self.path.display())),
-            _ => self.first.place.error(self.path, problem),
-        })
+        chosen.map_err(|problem| self.first.place.error(self.source, problem))
     }
 
-    /// Runs `work` on all rows in parallel, and hands the results to `take` in file order.
+    /// Runs `work` on all rows in parallel, and hands the results to `take` in file order. Returns notes for the user.
     pub fn for_each<T: Send>(
         self,
         work: impl Fn(&Record) -> RowResult<T> + Sync,
         mut take: impl FnMut(T) -> Result<()>,
-    ) -> Result<()> {
-        let Self { path, mut entries, first } = self;
+    ) -> Result<Vec<String>> {
+        let Self { source, mut entries, first, notes } = self;
         let mut next = Ok(Some(first));
         loop {
             let (mut chunk, mut bytes) = (Vec::new(), 0);
@@ -123,27 +159,45 @@ impl<'a> Reader<'a> {
                 next = entries.next();
             }
             if chunk.is_empty() {
-                return next.map(drop).map_err(|error| entries.place().error(path, error));
+                return next.map(|_| notes.take()).map_err(|error| entries.place().error(source, error));
             }
             // Errors are collected with the rest, so that the one reported is the first in the file.
             let results: Vec<_> = chunk.par_iter().map(|entry| work(&*entry.record()?)).collect();
             for (entry, result) in chunk.iter().zip(results) {
-                take(result.map_err(|problem| entry.place.error(path, problem))?)?;
+                take(result.map_err(|problem| entry.place.error(source, problem))?)?;
             }
         }
     }
 }
 
-fn entries(path: &Path) -> io::Result<Box<dyn Entries>> {
-    let file = File::open(path)?;
-    Ok(match Format::of(path) {
-        Format::Json => json::open(Text::new(file)?)?,
-        Format::Table(separator) => Box::new(table::Table::new(Text::new(file)?, separator)),
-        Format::Text => Box::new(paragraphs::Paragraphs(Text::new(file)?)),
+fn entries(source: &Source, wanted: Wanted<'_>, notes: &Notes) -> io::Result<Box<dyn Entries>> {
+    let text = || Text::new(packed::stream(source)?, notes);
+    Ok(match source.format {
+        Format::Json => json::open(text()?, wanted.purpose, notes)?,
+        Format::Table(separator) => {
+            let text = text()?;
+            let layout = table::Layout::find(&text, wanted).unwrap_or_else(|| table::Layout::of_first_line(&text));
+            Box::new(table::Table::new(text, layout.or_separated_by(separator), notes)?)
+        }
+        // Spreadsheets export tables under this name too.
+        Format::Text => {
+            let text = text()?;
+            match table::Layout::find(&text, wanted) {
+                _ if json::begins(&text, wanted) => json::open(text, wanted.purpose, notes)?,
+                Some(layout) if layout.is_plainly_a_table(&text) => Box::new(table::Table::new(text, layout, notes)?),
+                _ => Box::new(paragraphs::Paragraphs(text)),
+            }
+        }
         #[cfg(feature = "parquet")]
-        Format::Parquet => Box::new(parquet::Rows::open(file)?),
+        Format::Parquet => Box::new(arrow::Rows::of_parquet(packed::file(source)?)?),
+        #[cfg(feature = "parquet")]
+        Format::Arrow => Box::new(arrow::Rows::of_arrow(packed::file(source)?)?),
         #[cfg(not(feature = "parquet"))]
-        Format::Parquet => return Err(io::Error::other("Parquet needs the Cargo feature `parquet`")),
+        Format::Parquet | Format::Arrow => return Err(io::Error::other("it needs the Cargo feature `parquet`")),
+        #[cfg(feature = "xlsx")]
+        Format::Workbook => Box::new(workbook::Sheet::open(packed::file(source)?, wanted, notes)?),
+        #[cfg(not(feature = "xlsx"))]
+        Format::Workbook => return Err(io::Error::other("it needs the Cargo feature `xlsx`")),
     })
 }
 
@@ -158,6 +212,13 @@ fn too_long() -> io::Error {
     ))
 }
 
-fn too_deep() -> String {
-    format!("the row reaches the limit of {MAX_NESTING} levels of nesting")
+/// Runs a reader of a binary format. Some of them panic at damage.
+#[cfg(any(feature = "parquet", feature = "xlsx"))]
+fn guarded<T, E: fmt::Display>(format: &str, read: impl FnOnce() -> std::result::Result<T, E>) -> io::Result<T> {
+    let cause = match std::panic::catch_unwind(std::panic::AssertUnwindSafe(read)) {
+        Ok(Ok(value)) => return Ok(value),
+        Ok(Err(error)) => error.to_string(),
+        Err(_) => "its reader gave up".to_owned(),
+    };
+    Err(io::Error::other(format!("this is not a whole {format} file ({})", cause.escape_debug())))
 }

@@ -34,4 +34,8 @@ impl Entries for Paragraphs {
     fn place(&self) -> Place {
         Place::line(self.0.line)
     }
+
+    fn is_prose(&self) -> bool {
+        true
+    }
 }

@@ -4,108 +4,123 @@ use std::io::{self, Read};
 
 use csv::{ReaderBuilder, StringRecord, Terminator};
 
+use super::header::{Header, MAX_TITLE_ROWS};
 use super::text::Text;
-use super::{Body, Entries, Entry, HEADER, MAX_ROW_BYTES, Place, too_long};
+use super::{Entries, Entry, MAX_ROW_BYTES, Notes, Place, Wanted, too_long};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 
-pub(super) struct Table {
-    /// Until the first line has shown the separator.
-    unread: Option<Feed>,
-    reader: Option<csv::Reader<Feed>>,
+/// How a table is written.
+pub(super) struct Layout {
     separator: u8,
-    header: Vec<String>,
-    has_rows: bool,
+    /// The lines above the header.
+    skipped: usize,
+    columns: usize,
+}
+
+impl Layout {
+    /// That of the first line whose cells name columns that can be used.
+    pub fn find(text: &Text, wanted: Wanted<'_>) -> Option<Self> {
+        let lines = text.start.lines().enumerate().filter(|(_, line)| !line.trim().is_empty()).take(MAX_TITLE_ROWS);
+        // Past an open quote, a line may lie inside a cell.
+        let headers = lines.take_while(|(_, line)| line.matches('"').count() % 2 == 0).filter_map(|(skipped, line)| {
+            let layout = |separator: u8| {
+                let record = reader(separator).from_reader(line.as_bytes()).into_records().next()?.ok()?;
+                let names: Vec<_> = record.iter().map(unspaced).filter(|name| !name.trim().is_empty()).collect();
+                (wanted.are_columns)(&names)
+                    .then_some((Self { separator, skipped, columns: record.len() }, names.len()))
+            };
+            SEPARATORS.into_iter().rev().filter_map(layout).max_by_key(|(layout, _)| layout.columns)
+        });
+        // A title may be a column's name by chance, but hardly have several.
+        headers.min_by_key(|(_, names)| *names == 1).map(|(layout, _)| layout)
+    }
+
+    /// For a table whose columns have no known names. Its error will list those of the first line.
+    pub fn of_first_line(text: &Text) -> Self {
+        let is_header = |(_, line): &(usize, &str)| !line.trim().is_empty() && !line.starts_with("sep=");
+        let (skipped, line) = text.start.lines().enumerate().find(is_header).unwrap_or_default();
+        let count = |&separator: &u8| line.matches(char::from(separator)).count();
+        let separator = SEPARATORS.into_iter().max_by_key(count).unwrap_or(b',');
+        Self { separator, skipped, columns: count(&separator) + 1 }
+    }
+
+    /// Prose too may have a column's name between commas, but neither in its first line nor between tabs.
+    pub fn is_plainly_a_table(&self, text: &Text) -> bool {
+        let header = text.start.lines().nth(self.skipped).unwrap_or_default();
+        let is_terse = header.split(char::from(self.separator)).all(|name| name.split_whitespace().count() <= 2);
+        self.columns > 1 && is_terse && (self.separator == b'\t' || text.start.trim_start().starts_with(header.trim()))
+    }
+
+    /// A header of one column shows no separator.
+    pub fn or_separated_by(self, separator: u8) -> Self {
+        if self.columns == 1 { Self { separator, ..self } } else { self }
+    }
+}
+
+pub(super) struct Table {
+    reader: csv::Reader<Feed>,
+    separator: u8,
+    header: Option<Header>,
 }
 
 impl Table {
-    pub fn new(text: Text, separator: u8) -> Self {
-        let feed = Feed { text, row: String::new(), served: 0, line: 1 };
-        Self { unread: Some(feed), reader: None, separator, header: Vec::new(), has_rows: false }
-    }
-
-    /// Takes the separator that the first line has most of, or that it names, as Excel's `sep=;` does.
-    fn start(&mut self) -> io::Result<()> {
-        let Some(feed) = &mut self.unread else { return Ok(()) };
-        feed.take_line()?;
-        let unquoted: String = feed.row.split('"').step_by(2).collect();
-        let count = |&separator: &u8| unquoted.matches(char::from(separator)).count();
-        self.separator = SEPARATORS.into_iter().chain([self.separator]).max_by_key(count).unwrap_or(self.separator);
-        if feed.row.trim_end_matches('\n').strip_prefix("sep=").is_some_and(|named| named.len() == 1) {
-            feed.row.clear();
+    pub fn new(mut text: Text, Layout { separator, skipped, .. }: Layout, notes: &Notes) -> io::Result<Self> {
+        let is_title = |line: &str| line.contains(char::is_alphanumeric) && !line.starts_with("sep=");
+        if text.start.lines().take(skipped).any(is_title) {
+            notes.borrow_mut().push(format!("its header is line {}, and what stands above is left out", skipped + 1));
         }
-        let mut builder = ReaderBuilder::new();
-        builder.delimiter(self.separator).terminator(Terminator::Any(b'\n')).has_headers(false).flexible(true);
-        self.reader = self.unread.take().map(|feed| builder.from_reader(feed));
-        Ok(())
-    }
-
-    /// The next row that has anything in it.
-    fn cells(&mut self) -> io::Result<Option<StringRecord>> {
-        let Some(reader) = &mut self.reader else { return Ok(None) };
-        let mut cells = StringRecord::new();
-        while reader.read_record(&mut cells)? {
-            let feed = reader.get_mut();
-            check_quotes(&std::mem::take(&mut feed.row), &cells)?;
-            feed.served = 0;
-            if cells.iter().any(|cell| !cell.trim().is_empty()) {
-                return Ok(Some(cells));
-            }
-        }
-        Ok(None)
-    }
-
-    fn row(&mut self) -> io::Result<Option<Entry>> {
-        while let Some(cells) = self.cells()? {
-            if self.header.is_empty() {
-                self.header = header(&cells)?;
-            }
-            let (header, columns) = (&self.header, self.header.len());
-            // Files that were joined end to end repeat their header.
-            if cells.iter().take(columns).eq(header) {
-                continue;
-            }
-            if cells.len() < columns || cells.iter().skip(columns).any(|cell| !cell.trim().is_empty()) {
-                return Err(io::Error::other(format!(
-                    "the row has {} cells and the header {columns}: a cell with a line break or {:?} needs quotes",
-                    cells.len(),
-                    char::from(self.separator)
-                )));
-            }
-            // Who types "a, b" in the header types the rows so too.
-            let is_spaced = columns > 1 && header[1..].iter().all(|name| name.starts_with(' '));
-            let values = cells.iter().map(|cell| cell.strip_prefix(' ').filter(|_| is_spaced).unwrap_or(cell).into());
-            let record = header.iter().map(|name| name.trim().to_owned()).zip(values).collect();
-            // Every row holds a copy of the names.
-            let bytes = cells.as_slice().len() + header.iter().map(|name| name.len() + 64).sum::<usize>();
-            return Ok(Some(Entry { place: self.place(), bytes, body: Body::Record(record) }));
-        }
-        Ok(None)
+        (0..skipped).try_for_each(|_| text.next_line().map(drop))?;
+        let feed = Feed { line: text.line, text, row: String::new(), served: 0 };
+        Ok(Self { reader: reader(separator).from_reader(feed), separator, header: None })
     }
 }
 
 impl Entries for Table {
     fn next(&mut self) -> io::Result<Option<Entry>> {
-        self.start()?;
-        let is_first = !std::mem::replace(&mut self.has_rows, true);
-        self.row().map_err(|error| if is_first { io::Error::other(format!("{error}. {HEADER}")) } else { error })
+        let mut record = StringRecord::new();
+        while self.reader.read_record(&mut record)? {
+            let feed = self.reader.get_mut();
+            check_quotes(&std::mem::take(&mut feed.row), &record)?;
+            feed.served = 0;
+            let mut cells: Vec<_> = record.iter().collect();
+            let Some(filled) = cells.iter().rposition(|cell| !cell.trim().is_empty()) else { continue };
+            let Some(header) = &self.header else {
+                self.header = Some(Header::new(&cells)?);
+                continue;
+            };
+            if cells.len() < header.len() || filled >= header.len() {
+                return Err(io::Error::other(format!(
+                    "the row has {} cells and the header {}: a cell with a line break or {:?} needs quotes, and the \
+                     first row must name the columns",
+                    cells.len(),
+                    header.len(),
+                    char::from(self.separator)
+                )));
+            }
+            if header.is_spaced {
+                cells.iter_mut().skip(1).for_each(|cell| *cell = unspaced(cell));
+            }
+            if let Some(entry) = header.entry(&cells, self.place()) {
+                return Ok(Some(entry));
+            }
+        }
+        Ok(None)
     }
 
     fn place(&self) -> Place {
-        let feed = self.reader.as_ref().map(csv::Reader::get_ref).or(self.unread.as_ref());
-        Place::line(feed.map_or(1, |feed| feed.line))
+        Place::line(self.reader.get_ref().line)
     }
 }
 
-/// The names of the columns, without the empty ones that spreadsheets leave at the end.
-fn header(cells: &StringRecord) -> io::Result<Vec<String>> {
-    let mut names: Vec<String> = cells.iter().map(str::to_owned).collect();
-    while names.pop_if(|name| name.trim().is_empty()).is_some() {}
-    let mut seen = std::collections::HashSet::new();
-    match names.iter().map(|name| name.trim()).find(|name| !name.is_empty() && !seen.insert(name.to_lowercase())) {
-        Some(name) => Err(io::Error::other(format!("two columns are named `{}`: rename one", name.escape_debug()))),
-        None => Ok(names),
-    }
+fn reader(separator: u8) -> ReaderBuilder {
+    let mut builder = ReaderBuilder::new();
+    builder.delimiter(separator).terminator(Terminator::Any(b'\n')).has_headers(false).flexible(true);
+    builder
+}
+
+fn unspaced(cell: &str) -> &str {
+    cell.strip_prefix(' ').unwrap_or(cell)
 }
 
 /// The csv crate takes any quoting, so a stray quote would silently swallow the rows after it.

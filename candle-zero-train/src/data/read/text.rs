@@ -1,41 +1,34 @@
-//! A file's bytes as text: unpacked, decoded, and handed out in pieces of bounded size.
+//! A file's text, handed out in pieces of bounded size.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Take};
+use std::io::{self, BufRead, BufReader, Cursor, Read};
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::bufread::MultiGzDecoder;
-
-use super::{Format, MAX_ROW_BYTES, too_long};
+use super::encoding::Decoded;
+use super::{Format, MAX_ROW_BYTES, Notes, too_long};
 
 const BUFFER_BYTES: usize = 1 << 16;
-const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
-/// Text packs to a tenth or so, and padded token ids to a hundredth. Only one thing over and over goes further.
-const MAX_EXPANSION: u64 = 250;
-/// What a gzip file may unpack to whatever its size.
-const FREE_BYTES: u64 = 4 << 20;
+/// Files that were joined end to end have one on more lines than the first.
+const BYTE_ORDER_MARK: char = '\u{feff}';
 
 pub(super) struct Text {
     input: BufReader<Box<dyn Read>>,
+    /// The file's first bytes, to tell its layout by.
+    pub start: String,
     /// The line that reading has reached.
     pub line: usize,
 }
 
 impl Text {
-    pub fn new(file: File) -> io::Result<Self> {
-        let mut file = BufReader::with_capacity(BUFFER_BYTES, file);
-        let bytes: Box<dyn Read> = match file.fill_buf()?.starts_with(&GZIP_MAGIC) {
-            true => Box::new(Gzip { decoder: MultiGzDecoder::new(file.take(u64::MAX)), unpacked: 0 }),
-            false => Box::new(file),
-        };
-        // UTF-8 passes through, so that invalid bytes are an error below rather than replaced.
-        let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
-        Ok(Self { input: BufReader::with_capacity(BUFFER_BYTES, Box::new(text)), line: 1 })
+    pub fn new(bytes: Box<dyn Read>, notes: &Notes) -> io::Result<Self> {
+        let (mut decoded, mut first) = (Decoded::new(bytes, notes), Vec::new());
+        decoded.by_ref().take(BUFFER_BYTES as u64).read_to_end(&mut first)?;
+        let start = String::from_utf8_lossy(&first).replace("\r\n", "\n").replace('\r', "\n");
+        let input: Box<dyn Read> = Box::new(Cursor::new(first).chain(decoded));
+        Ok(Self { input: BufReader::with_capacity(BUFFER_BYTES, input), start, line: 1 })
     }
 
     /// The next line and its number, without the LF, CRLF or CR that ends it.
     pub fn next_line(&mut self) -> io::Result<Option<(usize, String)>> {
-        let mut text = self.until(|byte| byte == b'\n' || byte == b'\r')?;
+        let mut text = self.until(MAX_ROW_BYTES, |byte| byte == b'\n' || byte == b'\r')?;
         if text.is_empty() {
             return Ok(None);
         }
@@ -43,19 +36,20 @@ impl Text {
             self.input.consume(1);
         }
         text.truncate(text.trim_end_matches(['\r', '\n']).len());
-        // Files that were joined end to end have a byte-order mark on more lines than the first.
-        text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
+        text.drain(..text.len() - text.trim_start_matches(BYTE_ORDER_MARK).len());
         self.line += 1;
         Ok(Some((self.line - 1, text)))
     }
 
-    /// Skips white space and the bytes in `also`, and returns the byte that follows without taking it.
-    pub fn skip_space(&mut self, also: &[u8]) -> io::Result<Option<u8>> {
+    /// Skips white space and commas, and returns the byte that follows without taking it.
+    pub fn skip_separators(&mut self) -> io::Result<Option<u8>> {
+        let (mark, mut last) = (BYTE_ORDER_MARK.to_string(), 0);
         loop {
             match self.input.fill_buf()?.first().copied() {
-                Some(byte) if byte.is_ascii_whitespace() || also.contains(&byte) => {
-                    self.line += usize::from(byte == b'\n');
+                Some(byte) if byte.is_ascii_whitespace() || byte == b',' || mark.as_bytes().contains(&byte) => {
+                    self.line += usize::from(byte == b'\r' || (byte == b'\n' && last != b'\r'));
                     self.input.consume(1);
+                    last = byte;
                 }
                 next => return Ok(next),
             }
@@ -63,7 +57,7 @@ impl Text {
     }
 
     /// The text up to and including the first byte that `is_last`, or else all that is left. Counts no lines.
-    pub fn until(&mut self, mut is_last: impl FnMut(u8) -> bool) -> io::Result<String> {
+    pub fn until(&mut self, max_bytes: usize, mut is_last: impl FnMut(u8) -> bool) -> io::Result<String> {
         let mut bytes = Vec::new();
         loop {
             let buffer = self.input.fill_buf()?;
@@ -71,41 +65,23 @@ impl Text {
             let taken = last.map_or(buffer.len(), |last| last + 1);
             bytes.extend_from_slice(&buffer[..taken]);
             self.input.consume(taken);
-            if bytes.len() > MAX_ROW_BYTES {
+            if bytes.len() > max_bytes {
                 return Err(too_long());
             }
             if last.is_some() || taken == 0 {
                 break;
             }
         }
-        String::from_utf8(bytes).ok().filter(|text| !text.contains('\0')).ok_or_else(|| {
-            io::Error::other(format!(
-                "this is not UTF-8 text, or has a NUL byte: save it as UTF-8. A data file's name ends in one of {}, \
-                 perhaps with .gz",
+        match String::from_utf8(bytes) {
+            Err(error) if !error.as_bytes().contains(&0) => {
+                Err(io::Error::other("this is not UTF-8, though other text of the file is: save all of it as UTF-8"))
+            }
+            Ok(text) if !text.contains('\0') => Ok(text),
+            _ => Err(io::Error::other(format!(
+                "this is not text, or it is UTF-16 without a byte-order mark: save it as UTF-8. A data file's name \
+                 ends in one of {}, perhaps with .gz or .zst, or in .zip",
                 Format::endings()
-            ))
-        })
-    }
-}
-
-struct Gzip {
-    /// `Take` counts the packed bytes.
-    decoder: MultiGzDecoder<Take<BufReader<File>>>,
-    unpacked: u64,
-}
-
-impl Read for Gzip {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let damaged = |error| io::Error::other(format!("the gzip data is damaged or cut short ({error})"));
-        let read = self.decoder.read(buffer).map_err(damaged)?;
-        self.unpacked += read as u64;
-        let packed = u64::MAX - self.decoder.get_ref().limit();
-        if self.unpacked > FREE_BYTES + MAX_EXPANSION * packed {
-            return Err(io::Error::other(format!(
-                "the file unpacks to more than the limit of {MAX_EXPANSION} times its size: if that is meant, unpack it \
-                 first"
-            )));
+            ))),
         }
-        Ok(read)
     }
 }

@@ -1,10 +1,52 @@
-//! The `tojson` filter of chat templates.
+//! JSON into a chat template, and out of it through the `tojson` filter.
 //!
-//! transformers makes it Python's `json.dumps`. Jinja's own filter escapes `<`, `>`, `&` and `'`, which would change
+//! transformers makes that filter Python's `json.dumps`. Jinja's own filter escapes `<`, `>`, `&` and `'`, which would change
 //! the tokens of every tool description that has one.
 
-use minijinja::value::{Kwargs, Serde, ValueKind};
+use std::fmt;
+use std::sync::Arc;
+
+use minijinja::value::{Kwargs, Object, ObjectRepr, Serde, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
+
+use crate::data::RowResult;
+use crate::data::value::typed_number;
+
+/// A whole number past 128 bits, which Python keeps exactly.
+#[derive(Debug)]
+struct Digits(String);
+
+impl Object for Digits {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Plain
+    }
+
+    fn render(self: &Arc<Self>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// A row's value as Python would have read it.
+pub(super) fn template_value(value: &serde_json::Value) -> Value {
+    match (value, typed_number(value)) {
+        (_, Some(digits)) if digits.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-') => {
+            digits.parse::<i128>().map_or_else(|_| Value::from_object(Digits(digits.to_owned())), Value::from)
+        }
+        (_, Some(number)) => number.parse::<f64>().ok().into(),
+        (serde_json::Value::Array(items), _) => items.iter().map(template_value).collect(),
+        (serde_json::Value::Object(fields), _) => {
+            Value::from_pairs(fields.iter().map(|(key, field)| (key.as_str(), template_value(field))))
+        }
+        _ => Serde(value).into(),
+    }
+}
+
+/// What `value | tojson` writes.
+pub(super) fn dumps(value: &serde_json::Value) -> RowResult<String> {
+    let separators = (", ".to_owned(), ": ".to_owned());
+    let style = Style { ensure_ascii: false, sort_keys: false, indent: None, separators };
+    style.write(&template_value(value), 0).map_err(|error| error.to_string())
+}
 
 struct Style {
     ensure_ascii: bool,
@@ -28,7 +70,7 @@ pub(super) fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
 
 /// Python turns to an exponent where Rust does, but gives it a sign and at least two digits.
 fn python_float(number: f64) -> String {
-    let text = format!("{number:?}");
+    let text = format!("{number:?}").replace("inf", "Infinity");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
         None => text,
@@ -40,6 +82,7 @@ impl Style {
         match value.kind() {
             ValueKind::None => Ok("null".to_owned()),
             ValueKind::Bool => Ok(value.is_true().to_string()),
+            ValueKind::Plain if value.downcast_object_ref::<Digits>().is_some() => Ok(value.to_string()),
             ValueKind::Number if value.is_integer() => Ok(value.to_string()),
             ValueKind::Number => Ok(python_float(f64::try_from(value.clone())?)),
             ValueKind::String => Ok(self.quote(value)),

@@ -1,0 +1,218 @@
+//! Accounts for every field of a row: it is used, or known to be harmless, or it stops the run by name.
+
+use std::cell::RefCell;
+
+use serde_json::Value;
+
+use super::value::{flag, is_blank, number};
+use super::{Record, RowResult, listed};
+
+/// A name that ends in one of these words describes the row, and says nothing that the model should see.
+const DESCRIPTIONS: &str = "id ids uid uuid guid idx index key no nr number hash md5 sha sha256 row line \
+    url uri link path file filename source sources src origin dataset subset split set dump repo version license licence \
+    date time timestamp year at on created updated modified author authors annotator creator by model generator \
+    name title category categories subcategory type kind tag tags topic topics subject domain genre task \
+    level difficulty language lang locale length len size count tokens words chars turns seed temperature usage \
+    reason signature annotations";
+/// A name with one of these words holds notes of any length.
+const NOTES: &str = "meta metadata info note notes comment comments remark remarks provenance";
+/// A name with one of these words may say that the answer is bad, or that it is one of several.
+const VERDICTS: &str = "label labels chosen rejected preferred preference dispreferred winner loser reward rewards score \
+    scores rating ratings rank correct incorrect correctness accepted approved desirable helpfulness feedback thumbs vote \
+    votes weight train trainable mask";
+/// A name with one of these words holds something that the answer depends on.
+const MATERIAL: &str = "choice choices option options context contexts passage passages input instruction image images \
+    audio audios video videos";
+/// A longer text is more likely material than a description, whatever its name.
+const MAX_DESCRIPTION_BYTES: usize = 512;
+
+/// A row's fields, by their names in any letter case.
+pub(super) struct Fields<'a> {
+    record: &'a Record,
+    /// `--ignore-columns`.
+    pub ignored: &'a [String],
+    used: RefCell<Vec<&'a str>>,
+}
+
+/// What is learned from the fields that are used.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Learned {
+    Answers,
+    /// A whole text, or its class. No number beside it changes what the text says.
+    Text,
+    /// Token ids. The text that they were made of often stands beside them.
+    Tokens,
+}
+
+impl<'a> Fields<'a> {
+    pub fn new(record: &'a Record, ignored: &'a [String]) -> Self {
+        Self { record, ignored, used: RefCell::default() }
+    }
+
+    fn all(&self) -> impl Iterator<Item = (&'a String, &'a Value)> {
+        self.record.iter().filter(|(name, _)| !self.ignored.iter().any(|ignored| same(ignored, name)))
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &'a str> {
+        self.all().map(|(name, _)| name.as_str())
+    }
+
+    /// The field's own spelling of `name`, and its value.
+    pub fn find(&self, name: &str) -> Option<(&'a str, &'a Value)> {
+        let found = self.all().find(|(own, _)| *own == name).or_else(|| self.all().find(|(own, _)| same(own, name)));
+        found.map(|(own, value)| (own.as_str(), value))
+    }
+
+    /// Uses the field. `None` also if it is null, as an empty cell is.
+    pub fn take(&self, name: &str) -> Option<&'a Value> {
+        let (own, value) = self.find(name)?;
+        self.used.borrow_mut().push(own);
+        Some(value).filter(|value| !value.is_null())
+    }
+
+    /// Uses the first of these fields that is not used yet and holds anything.
+    pub fn take_any(&self, names: &[&'static str]) -> Option<(&'static str, &'a Value)> {
+        let is_free = |(own, value): (&str, &Value)| !is_blank(value) && !self.used.borrow().contains(&own);
+        let name = names.iter().find(|name| self.find(name).is_some_and(is_free))?;
+        Some((name, self.take(name)?))
+    }
+
+    /// As [`take`](Self::take), for a field that every row must have.
+    pub fn require(&self, name: &str) -> RowResult<Option<&'a Value>> {
+        match self.find(name) {
+            Some(_) => Ok(self.take(name)),
+            None => Err(format!("`{name}` is missing, and every row needs it ({})", self.listing())),
+        }
+    }
+
+    pub fn listing(&self) -> String {
+        match self.names().next() {
+            None => "the row has no columns".to_owned(),
+            Some(_) => format!("the row's columns are {}", listed(self.names())),
+        }
+    }
+
+    /// Fails if a field that is not used may matter. `texts` are those that are used. A user who has `named` the
+    /// columns has chosen to leave out others, unless those plainly bear on the answer.
+    pub fn check_the_rest(&self, learned: Learned, texts: &[&str], named: &[&str]) -> RowResult<()> {
+        let used = self.used.borrow();
+        let rest: Vec<_> =
+            self.all().filter(|(name, value)| !used.contains(&name.as_str()) && !is_blank(value)).collect();
+        let has_chosen = named.iter().any(|name| has_word(name, VERDICTS));
+        let is_verdict = |name: &str, value: &Value| match learned {
+            Learned::Answers => !has_chosen && is_a_verdict(name, value),
+            _ => {
+                named.is_empty() && ["label", "labels", "chosen", "rejected"].iter().any(|verdict| same(name, verdict))
+            }
+        };
+        // Datasets often repeat the question in a column of its own, or hold the whole row again as one text.
+        let is_repeated = |value: &Value| {
+            value.as_str().is_some_and(|own| {
+                texts.iter().any(|text| text.contains(own.trim()))
+                    || (texts.len() > 1 && texts.iter().all(|text| own.contains(text.trim())))
+            })
+        };
+        let matters = |name: &str, value: &Value| match learned {
+            Learned::Tokens => is_for_each_token(name, value),
+            Learned::Text if number(value).is_some() || is_numeric(value) || flag(value).is_some() => false,
+            _ if is_repeated(value) || is_a_description(name, value) => false,
+            _ => named.is_empty() || (learned == Learned::Answers && has_word(name, MATERIAL)),
+        };
+        let (verdicts, others): (Vec<_>, Vec<_>) = rest.into_iter().partition(|(name, value)| is_verdict(name, value));
+        let unused = others.iter().filter(|(name, value)| matters(name, value));
+        let names: Vec<_> = verdicts.iter().chain(unused).map(|(name, _)| name.as_str()).collect();
+        if names.is_empty() { Ok(()) } else { Err(refusal("the row", &names, !verdicts.is_empty())) }
+    }
+}
+
+/// Fails if one of a message's `others` keys may matter, and the template does not read it.
+pub(super) fn check_message(number: usize, others: &Record, is_read: impl Fn(&str) -> bool) -> RowResult<()> {
+    let matters = |(name, value): &(&String, &Value)| {
+        !is_blank(value) && (is_a_verdict(name, value) || !(is_a_description(name, value) || is_read(name)))
+    };
+    let unused: Vec<_> = others.iter().filter(matters).collect();
+    let names: Vec<_> = unused.iter().map(|(name, _)| name.as_str()).collect();
+    let has_verdict = unused.iter().any(|(name, value)| is_a_verdict(name, value));
+    if names.is_empty() { Ok(()) } else { Err(refusal(&format!("message {number}"), &names, has_verdict)) }
+}
+
+pub(super) fn same(one: &str, other: &str) -> bool {
+    one.trim().eq_ignore_ascii_case(other.trim())
+}
+
+fn refusal(owner: &str, names: &[&str], has_verdict: bool) -> String {
+    let (list, flag) = (listed(names.iter()), listed(names.iter()).replace('`', "").replace(", ", ","));
+    let flag = if flag.contains(' ') { format!("'{flag}'") } else { flag };
+    match has_verdict {
+        true => format!(
+            "{owner} has {list}, so it may be labelled or one of a preference pair, and a bad answer would be learned as \
+             a good one. Keep only what should be learned, and then add --ignore-columns {flag}. For a classifier, add \
+             --task classification"
+        ),
+        false => format!(
+            "{owner} has {list}, which the model would never see. Write that into the text to train on or, if it is \
+             not needed, add --ignore-columns {flag}"
+        ),
+    }
+}
+
+/// The words of `snake_case`, `camelCase` or a spreadsheet's header, without any numbers.
+fn words(name: &str) -> Vec<String> {
+    let (mut spaced, mut last) = (String::new(), ' ');
+    for letter in name.chars() {
+        spaced.extend((last.is_lowercase() && letter.is_uppercase()).then_some(' '));
+        spaced.extend(letter.to_lowercase());
+        last = letter;
+    }
+    let words = spaced.split(|c: char| !c.is_alphanumeric());
+    words.filter(|word| word.contains(char::is_alphabetic)).map(str::to_owned).collect()
+}
+
+fn is_among(word: &str, list: &str) -> bool {
+    list.split(' ').any(|known| known == word)
+}
+
+fn has_word(name: &str, list: &str) -> bool {
+    words(name).iter().any(|word| is_among(word, list))
+}
+
+/// A switch that is on says what would happen anyway.
+fn is_a_verdict(name: &str, value: &Value) -> bool {
+    has_word(name, VERDICTS) && !is_switched_on(name, value)
+}
+
+fn is_switched_on(name: &str, value: &Value) -> bool {
+    ["weight", "train", "loss_mask"].iter().any(|switch| same(name, switch)) && flag(value) == Some(true)
+}
+
+fn is_a_description(name: &str, value: &Value) -> bool {
+    let words = words(name);
+    let is_short = value.as_str().is_none_or(|text| text.len() <= MAX_DESCRIPTION_BYTES);
+    // pandas' and spreadsheets' row numbers stand under no name, or under `#`.
+    let is_unnamed = words.is_empty() || words == ["unnamed"];
+    let describes = words.last().is_some_and(|word| is_among(word, DESCRIPTIONS))
+        || words.first().is_some_and(|word| is_among(word, "num n"));
+    match is_unnamed {
+        true => value.is_number() || value.as_str().is_some_and(|text| !text.trim().contains(' ')),
+        false => {
+            has_word(name, NOTES) || is_switched_on(name, value) || (describes && is_short && !names_media(&words))
+        }
+    }
+}
+
+/// An image's path stands for the image.
+fn names_media(words: &[String]) -> bool {
+    words.iter().any(|word| is_among(word, "image img audio video"))
+}
+
+fn is_numeric(value: &Value) -> bool {
+    value.as_str().is_some_and(|text| text.trim().parse::<f64>().is_ok())
+}
+
+/// A list of numbers beside `input_ids` may be a mask, or the bounds of packed samples.
+fn is_for_each_token(name: &str, value: &Value) -> bool {
+    let of_the_tokenizer = ["special_tokens_mask", "offset_mapping", "word_ids", "length"];
+    let Ok(numbers) = super::row::numbers(name, value, "") else { return false };
+    let counts_up = same(name, "position_ids") && numbers.iter().zip(0..).all(|(&position, index)| position == index);
+    !(counts_up || of_the_tokenizer.iter().any(|known| same(name, known)))
+}

@@ -1,0 +1,172 @@
+//! A file that is one JSON object, which holds all the rows.
+//!
+//! | Form | Written by |
+//! | --- | --- |
+//! | `{"version": 1, "data": [row, ...]}`, or a list for each split | Many datasets; pandas' `orient="table"` |
+//! | `{"columns": [...], "data": [[cell, ...], ...]}` | pandas' `orient="split"` |
+//! | `{column: {index: cell, ...}, ...}` | pandas' `to_json()` |
+//! | `{column: [cell, ...], ...}` | `Dataset.to_dict()` |
+//! | `{index: row, ...}` | pandas' `orient="index"` |
+
+use std::io;
+use std::ops::Range;
+
+use super::json::Nesting;
+use super::{Entries, Entry, Notes, Place, Purpose, splits};
+use crate::data::RowResult;
+use crate::data::columns::is_a_rows_list;
+
+/// Some of the document's bytes.
+type Span = Range<usize>;
+
+pub(super) struct Document {
+    text: String,
+    rows: Rows,
+    taken: usize,
+    /// A place in `text`, and its line in the file.
+    counted: (usize, usize),
+}
+
+enum Rows {
+    Objects(Vec<Span>),
+    /// The quoted names of the columns, and a list of cells for each row.
+    Cells(Vec<Span>, Vec<Vec<Span>>),
+}
+
+impl Document {
+    /// Gives `text` back if it is no document, but one row.
+    pub fn open(text: String, start: Place, purpose: Purpose, notes: &Notes) -> RowResult<Result<Self, String>> {
+        Ok(match Json(&text).rows(purpose, notes)? {
+            Some(rows) => Ok(Self { text, rows, taken: 0, counted: (0, start.line.unwrap_or(1)) }),
+            None => Err(text),
+        })
+    }
+}
+
+impl Entries for Document {
+    fn next(&mut self) -> io::Result<Option<Entry>> {
+        let (index, text) = (self.taken, |span: &Span| &self.text[span.clone()]);
+        self.taken += 1;
+        Ok(match &self.rows {
+            Rows::Objects(rows) => rows.get(index).map(|row| {
+                let (from, line) = self.counted;
+                self.counted = (row.start, line + self.text[from..row.start].matches('\n').count());
+                Entry::json(Place { row: Some(index + 1), line: Some(self.counted.1) }, text(row).to_owned())
+            }),
+            Rows::Cells(names, rows) => match rows.get(index) {
+                Some(cells) if cells.len() != names.len() => {
+                    let problem = format!("the row has {} cells and `columns` {}", cells.len(), names.len());
+                    return Err(io::Error::other(problem));
+                }
+                cells => cells.map(|cells| {
+                    let fields = names.iter().zip(cells).map(|(name, cell)| format!("{}:{}", text(name), text(cell)));
+                    Entry::json(Place::row(index + 1), format!("{{{}}}", fields.collect::<Vec<_>>().join(",")))
+                }),
+            },
+        })
+    }
+
+    fn place(&self) -> Place {
+        Place::row(self.taken)
+    }
+}
+
+/// Text that is split along its brackets, but not parsed.
+#[derive(Clone, Copy)]
+struct Json<'a>(&'a str);
+
+impl<'a> Json<'a> {
+    fn rows(self, purpose: Purpose, notes: &Notes) -> RowResult<Option<Rows>> {
+        let Some(members) = self.members(&self.trimmed(0..self.0.len())) else { return Ok(None) };
+        let member = |name: &str| members.iter().find(|(key, _)| self.name(key) == name).map(|(_, value)| value);
+        let list = |name: &str| self.items(member(name)?, '[', ']');
+        if let (Some(names), Some(rows)) = (list("columns"), list("data"))
+            && let Some(rows) = rows.iter().map(|row| self.items(row, '[', ']')).collect()
+        {
+            return Ok(Some(Rows::Cells(names, rows)));
+        }
+        let begins_with = |value: &Span, bracket: char| {
+            self.0[value.clone()].strip_prefix('[').is_some_and(|items| items.trim_start().starts_with(bracket))
+        };
+        let lists = members.iter().filter(|(_, value)| begins_with(value, '{')).map(|(key, _)| self.name(key));
+        let (of_a_row, of_rows): (Vec<_>, Vec<_>) = lists.partition(|name| is_a_rows_list(name));
+        if let Some(rows) = self.of_columns(&members).filter(|_| of_a_row.is_empty()) {
+            return Ok(Some(rows));
+        }
+        if of_rows.is_empty() || members.iter().any(|(key, _)| is_a_rows_list(self.name(key))) {
+            return Ok(None);
+        }
+        let chosen = splits::choose_one(&of_rows, purpose, "lists")?;
+        notes.borrow_mut().push(format!("its rows are those of `{}`", chosen.escape_debug()));
+        Ok(list(chosen).map(Rows::Objects))
+    }
+
+    /// The rows, if every member is a column of the same length, or every member a row.
+    fn of_columns(self, members: &[(Span, Span)]) -> Option<Rows> {
+        let is_index = |key: &Span| self.name(key).parse::<u64>().is_ok();
+        let values = || members.iter().map(|(_, value)| value);
+        let first = &members.first()?.1;
+        let mut columns: Vec<Vec<Span>> = Vec::new();
+        if self.0[first.clone()].starts_with('[') {
+            columns = values().map(|value| self.items(value, '[', ']')).collect::<Option<_>>()?;
+            // Lists of numbers alone are the tokens of one row, and a list of objects is the rows themselves.
+            columns
+                .iter()
+                .find(|cells| cells.first().is_some_and(|cell| self.0[cell.clone()].starts_with(['"', '['])))?;
+            columns.iter().all(|cells| !cells.iter().all(|cell| self.0[cell.clone()].starts_with('{'))).then_some(())?;
+        } else {
+            let index = self.members(first)?;
+            let has_rows = members.iter().all(|(key, _)| is_index(key)) || !index.iter().all(|(key, _)| is_index(key));
+            if has_rows {
+                let is_row = |(key, value): &(Span, Span)| {
+                    self.0[value.clone()].starts_with('{') && !is_a_rows_list(self.name(key))
+                };
+                return members.iter().all(is_row).then(|| Rows::Objects(values().cloned().collect()));
+            }
+            for value in values() {
+                let (keys, cells): (Vec<_>, Vec<_>) = self.members(value)?.into_iter().unzip();
+                keys.iter().map(|key| self.name(key)).eq(index.iter().map(|(key, _)| self.name(key))).then_some(())?;
+                columns.push(cells);
+            }
+        }
+        let len = columns[0].len();
+        columns.iter().all(|cells| cells.len() == len).then(|| {
+            let rows = (0..len).map(|row| columns.iter().map(|cells| cells[row].clone()).collect());
+            Rows::Cells(members.iter().map(|(key, _)| key.clone()).collect(), rows.collect())
+        })
+    }
+
+    fn name(self, key: &Span) -> &'a str {
+        self.0[key.clone()].trim_matches('"')
+    }
+
+    fn trimmed(self, span: Span) -> Span {
+        let text = self.0[span.clone()].trim_end();
+        span.start + text.len() - text.trim_start().len()..span.start + text.len()
+    }
+
+    /// The items of `span`, if it has these brackets.
+    fn items(self, span: &Span, opening: char, closing: char) -> Option<Vec<Span>> {
+        self.0[span.clone()].strip_prefix(opening)?.strip_suffix(closing)?;
+        Some(self.split(span.start + 1..span.end - 1, b','))
+    }
+
+    /// The quoted keys and the values of `span`, if it is an object.
+    fn members(self, span: &Span) -> Option<Vec<(Span, Span)>> {
+        let member = |item| <[Span; 2]>::try_from(self.split(item, b':')).ok().map(<(Span, Span)>::from);
+        self.items(span, '{', '}')?.into_iter().map(member).collect()
+    }
+
+    fn split(self, span: Span, separator: u8) -> Vec<Span> {
+        let (mut nesting, mut pieces, mut start) = (Nesting::default(), Vec::new(), span.start);
+        for (at, &byte) in span.clone().zip(&self.0.as_bytes()[span.clone()]) {
+            nesting.take(byte);
+            if byte == separator && nesting.depth == 0 && !nesting.in_string {
+                pieces.push(self.trimmed(start..at));
+                start = at + 1;
+            }
+        }
+        pieces.extend(Some(self.trimmed(start..span.end)).filter(|last| !last.is_empty()));
+        pieces
+    }
+}

@@ -1,0 +1,58 @@
+//! Bytes in any encoding as UTF-8.
+
+use std::io::{self, BufRead, BufReader, Cursor, Read};
+
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
+use super::Notes;
+
+/// The encoding is judged on this much, from the first byte that is not ASCII.
+const SAMPLE_BYTES: u64 = 1 << 20;
+
+/// Invalid UTF-8 passes through, so that the reader can refuse it with its line.
+pub(super) struct Decoded {
+    input: BufReader<Box<dyn Read>>,
+    /// Until a byte that is not ASCII has shown the encoding.
+    notes: Option<Notes>,
+}
+
+impl Decoded {
+    pub fn new(bytes: Box<dyn Read>, notes: &Notes) -> Self {
+        let after_mark = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
+        Self { input: BufReader::new(Box::new(after_mark)), notes: Some(notes.clone()) }
+    }
+
+    fn choose_encoding(&mut self, notes: &Notes) -> io::Result<()> {
+        let mut sample = Vec::new();
+        self.input.by_ref().take(SAMPLE_BYTES).read_to_end(&mut sample)?;
+        // To read damaged UTF-8 as another encoding would spoil every letter that is whole.
+        let whole: usize = sample.utf8_chunks().map(|run| run.valid().chars().filter(|c| !c.is_ascii()).count()).sum();
+        let broken = sample.utf8_chunks().filter(|run| !run.invalid().is_empty()).count();
+        let encoding = (broken > 2 * whole).then(|| {
+            let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+            detector.feed(&sample, (sample.len() as u64) < SAMPLE_BYTES);
+            detector.guess(None, Utf8Detection::Deny)
+        });
+        let note = encoding.map(|encoding| format!("it is not UTF-8, and is read as {}", encoding.name()));
+        notes.borrow_mut().extend(note);
+        let rest = Cursor::new(sample).chain(std::mem::replace(&mut self.input, BufReader::new(Box::new(io::empty()))));
+        self.input = BufReader::new(Box::new(
+            DecodeReaderBytesBuilder::new().encoding(encoding).bom_sniffing(false).build(rest),
+        ));
+        Ok(())
+    }
+}
+
+impl Read for Decoded {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.notes.is_some() {
+            let ascii = encoding_rs::Encoding::ascii_valid_up_to(self.input.fill_buf()?).min(buffer.len());
+            match self.notes.take_if(|_| ascii == 0) {
+                Some(notes) => self.choose_encoding(&notes)?,
+                None => return self.input.read(&mut buffer[..ascii]),
+            }
+        }
+        self.input.read(buffer)
+    }
+}

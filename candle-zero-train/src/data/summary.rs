@@ -1,0 +1,98 @@
+//! What tokenising found out. It is stored with the tokens, so that a run on cached ones says what the first one said.
+
+use std::collections::BTreeSet;
+
+use candle_core::{Result, bail};
+use serde::{Deserialize, Serialize};
+
+use super::read::Files;
+
+/// What became of the rows of a dataset's files.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RowCounts {
+    /// All rows that are not blank.
+    pub read: u64,
+    /// Those that lost tokens to the length limit.
+    pub cut: u64,
+    /// Those that have no target, also after being cut.
+    pub nothing_to_learn: u64,
+    /// Those with an answer of which only the end is learned.
+    pub empty_answers: u64,
+    /// Those that are left out because their prompt, response or text is null or an empty cell.
+    pub incomplete: u64,
+    /// Those that became several samples: long texts, and chats whose template drops from earlier answers.
+    pub split: u64,
+    /// Those with letters that the tokenizer lacks, which are not learned.
+    pub unknown_tokens: u64,
+}
+
+impl RowCounts {
+    pub(super) fn add(&mut self, other: Self) {
+        self.read += other.read;
+        self.cut += other.cut;
+        self.nothing_to_learn += other.nothing_to_learn;
+        self.empty_answers += other.empty_answers;
+        self.incomplete += other.incomplete;
+        self.split += other.split;
+        self.unknown_tokens += other.unknown_tokens;
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Note {
+    /// About the file with this index. Its name may be another in a later run.
+    Fact(usize, String),
+    Warning(String),
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Summary {
+    pub counts: RowCounts,
+    pub notes: Vec<Note>,
+    /// The tokens that end an answer or a text, of those that are learned.
+    pub stop_tokens: BTreeSet<u32>,
+}
+
+impl Summary {
+    /// Tells the user, and fails if nothing would be learned.
+    pub fn report(&self, files: &Files, limit: usize) -> Result<()> {
+        for note in &self.notes {
+            match note {
+                Note::Fact(file, fact) => tracing::info!("{}: {fact}", files.sources()[*file]),
+                Note::Warning(warning) => tracing::warn!("{warning}"),
+            }
+        }
+        let RowCounts { read, cut, nothing_to_learn, empty_answers, incomplete, split, unknown_tokens } = self.counts;
+        if split > 0 {
+            tracing::info!(
+                "{files}: {split} of {read} rows become several samples, so that all of their text is learned"
+            );
+        }
+        let are_incomplete = "have null, NaN or an empty cell for their prompt, response or text, and are left out";
+        for (count, what) in [
+            (incomplete, are_incomplete),
+            (empty_answers, "have an empty answer, which teaches the model to stop"),
+            (unknown_tokens, "have letters that the tokenizer lacks; the unknown token is not learned in their place"),
+        ] {
+            if count > 0 {
+                tracing::warn!("{files}: {count} of {read} rows {what}");
+            }
+        }
+        let were_cut = format!("{cut} of {read} rows were cut to {limit} tokens");
+        match (cut, nothing_to_learn) {
+            _ if incomplete == read => bail!("{files}: all rows {are_incomplete}"),
+            (0, 0) => {}
+            (0, all) if all + incomplete == read => {
+                bail!("{files}: no row has anything to learn: one needs text, an answer, or a label other than -100")
+            }
+            (_, all) if all + incomplete == read => {
+                bail!("{files}: no row has anything to learn, and {were_cut}: raise --max-length")
+            }
+            (0, _) => tracing::warn!("{files}: {nothing_to_learn} of {read} rows have nothing to learn"),
+            (_, 0) => tracing::warn!("{files}: {were_cut} (--max-length)"),
+            _ => tracing::warn!("{files}: {were_cut} (--max-length), and {nothing_to_learn} have nothing to learn"),
+        }
+        Ok(())
+    }
+}
