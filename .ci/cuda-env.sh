@@ -3,7 +3,8 @@
 # The first use installs CUDA 13.0 (needs micromamba) and NCCL 2.28 (needs pip) under $CUDA_HOME.
 
 export CUDA_HOME=${CUDA_HOME:-$HOME/.cache/cuda-13.0}
-export CUDA_COMPUTE_CAP=${CUDA_COMPUTE_CAP:-90}
+# As in .cargo/config.toml, for programs outside the checkout: later GPUs run the code for 8.0.
+export CUDA_COMPUTE_CAP=${CUDA_COMPUTE_CAP:-80}
 
 if [ ! -x "$CUDA_HOME/bin/nvcc" ]; then
   micromamba create -y -q -p "$CUDA_HOME" -c conda-forge cuda-version=13.0 cuda-nvcc-tools cuda-nvcc-dev_linux-64 \
