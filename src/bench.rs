@@ -104,13 +104,7 @@ struct Bench<'a> {
 }
 
 impl<'a> Bench<'a> {
-    fn new(flags: &'a Flags, given: &[&str]) -> Result<Self> {
-        let started = Instant::now();
-        let mut workload = Workload::read(flags)?;
-        // A GPU's workload is never moved to the CPU unasked: one step could take hours.
-        let launch =
-            Launch::new(flags.compute.device.or(workload.device).or(Some(DeviceKind::Cuda)), flags.step.ranks)?
-                .with_timeout(flags.step.ddp_timeout);
+    fn new(flags: &'a Flags, given: &[&str], mut workload: Workload, launch: Launch, started: Instant) -> Result<Self> {
         let mut run = TrainConfig::new("", "", "");
         (run.batch_size, run.accumulation) = (workload.rows.get(), workload.accumulate.get());
         [run.zero.offload_optimizer, run.zero.offload_weights] = match workload.offload {
@@ -149,7 +143,7 @@ impl<'a> Bench<'a> {
         let tokens = RowTokens::of([(workload.seq.get(), workload.target.map_or(0, NonZeroUsize::get))]);
         let limits = Limits::of_machine(&run.zero, run.on_gpu, run.ranks, run.host_memory_limit)?;
         let blueprint = spec.blueprint(&run.zero, &Weights::random())?;
-        let planner = Planner::new(spec, blueprint, run.on_gpu, run.ranks, tokens, limits);
+        let planner = Planner::new(spec, blueprint, run.on_gpu, run.ranks, tokens, limits).with_links(run.links);
         let settings = planner.resolve(run.settings(), run.auto)?;
         Ok(Self { flags, workload, launch, settings, planner, limits, rows, started })
     }
@@ -193,6 +187,7 @@ impl<'a> Bench<'a> {
 
     fn run(&self, group: Group) -> Result<()> {
         let (flags, rows_each, rows) = (self.flags, self.settings.batch_size, self.rows);
+        self.planner.check_free_memory(&self.settings, &group)?;
         let mut engine = Engine::new(self.settings.zero.clone(), group.clone())?;
         let model = engine.load(&Weights::random(), |vb| self.planner.spec().build(vb))?;
 
@@ -275,6 +270,12 @@ fn median_of(count: usize, step: &mut impl FnMut() -> Result<(f64, Option<f64>)>
 }
 
 pub fn run(flags: Flags, given: &[&str]) -> std::result::Result<(), Failure> {
-    let bench = Bench::new(&flags, given).map_err(Failure::BadInput)?;
+    let started = Instant::now();
+    let workload = Workload::read(&flags).map_err(Failure::BadInput)?;
+    // A GPU's workload is never moved to the CPU unasked: one step could take hours.
+    let device = flags.compute.device.or(workload.device).or(Some(DeviceKind::Cuda));
+    let launch = Launch::new(device, flags.step.ranks).map_err(Failure::BadInput)?.with_timeout(flags.step.ddp_timeout);
+    launch.meet().map_err(Failure::WhileRunning)?;
+    let bench = Bench::new(&flags, given, workload, launch, started).map_err(Failure::BadInput)?;
     bench.launch.run(|group| bench.run(group).map_err(|error| bench.planner.explain(error, &bench.settings)))
 }

@@ -18,7 +18,12 @@ pub fn run() -> Result<()> {
             format!("{} on {} {}", env!("CARGO_PKG_VERSION"), std::env::consts::OS, std::env::consts::ARCH),
         ),
         ("CPU", format!("{cores} cores{}", vector_instructions())),
-        ("memory", memory.map_or("unknown".to_owned(), |bytes| format!("{}, with swap", HumanBytes(bytes)))),
+        (
+            "memory",
+            memory.map_or("unknown".to_owned(), |bytes| {
+                format!("{}, with swap and within the control group's limit", HumanBytes(bytes))
+            }),
+        ),
         ("disk offload", (if cfg!(target_os = "linux") { "yes" } else { "no: it needs Linux" }).to_owned()),
         ("stock models", feature(cfg!(feature = "stock"), "stock", None)),
         ("CUDA", feature(cfg!(feature = "cuda"), "cuda", Some(("nvcc", "the CUDA toolkit and NCCL")))),
@@ -71,21 +76,23 @@ fn driver() -> Option<String> {
 
 #[cfg(feature = "cuda")]
 fn gpus() -> Vec<(&'static str, String)> {
-    use candle_core::cuda::cudarc::driver::{CudaContext, DriverError};
+    use candle_core::cuda::WrapErr;
     use candle_core::cuda::cudarc::nccl::result::get_nccl_version;
+    use candle_zero_kernels::cuda;
 
-    let describe = |ordinal| -> std::result::Result<String, DriverError> {
-        let gpu = CudaContext::new(ordinal)?;
-        let ((major, minor), memory) = (gpu.compute_capability()?, HumanBytes(gpu.total_mem()? as u64));
-        let verdict = if major < 8 { ": too old, the kernels need 8.0" } else { "" };
-        Ok(format!("{ordinal}: {}, {memory}, compute capability {major}.{minor}{verdict}", gpu.name()?))
+    use crate::failure::message;
+
+    let describe = |ordinal| -> Result<String> {
+        let gpu = cuda::open(ordinal)?.as_cuda_device()?.cuda_stream().context().clone();
+        let ((major, minor), memory) = (gpu.compute_capability().w()?, HumanBytes(gpu.total_mem().w()? as u64));
+        Ok(format!("{ordinal}: {}, {memory}, compute capability {major}.{minor}", gpu.name().w()?))
     };
-    let line =
-        |ordinal| ("GPU", describe(ordinal).unwrap_or_else(|error| format!("{ordinal}: cannot be opened: {error}")));
-    let mut lines: Vec<_> = (0..candle_zero_kernels::cuda::device_count()).map(line).collect();
-    if lines.is_empty() {
-        lines.push(("GPU", "none is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES".to_owned()));
-    }
+    let findings = match cuda::device_count() {
+        Ok(0) => vec!["none is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES".to_owned()],
+        Ok(count) => (0..count).map(|ordinal| describe(ordinal).unwrap_or_else(|error| message(&error))).collect(),
+        Err(error) => vec![message(&error)],
+    };
+    let mut lines: Vec<_> = findings.into_iter().map(|finding| ("GPU", finding)).collect();
     let version = get_nccl_version().map(|code| format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100));
     lines.push(("NCCL", version.unwrap_or_else(|error| format!("does not answer: {error:?}"))));
     lines

@@ -166,6 +166,7 @@ impl StepFlags {
     ) -> candle_core::Result<DeepSpeedReport> {
         (config.ranks, config.on_gpu) = (launch.ranks, launch.device == DeviceKind::Cuda);
         (config.auto, config.host_memory_limit) = (self.memory.auto, self.memory.host_memory_limit);
+        config.links = self.memory.links(launch.ranks);
         config.batch_size = self.per_device_train_batch_size.unwrap_or(config.batch_size);
         let accumulation = self.gradient_accumulation_steps.unwrap_or(config.accumulation);
         config.accumulation = self.memory.accumulation(accumulation, launch.ranks);

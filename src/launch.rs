@@ -1,5 +1,7 @@
 //! Picks the device and starts the ranks.
 
+pub mod threads;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -31,22 +33,26 @@ pub struct Launch {
 
 impl Launch {
     pub fn new(device: Option<DeviceKind>, ranks: Option<usize>) -> Result<Self> {
-        let gpus = if device == Some(DeviceKind::Cpu) { 0 } else { visible_gpus() };
-        if device == Some(DeviceKind::Cuda) && gpus == 0 {
-            let reason = match cfg!(feature = "cuda") {
-                true => "no GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES",
-                false => "this build has no CUDA; build it with `cargo build --release --features cuda`",
-            };
-            bail!("cannot run on cuda: {reason}, or use --device cpu");
+        let launcher = Launcher::from_env()?;
+        if let Some(launcher) = &launcher {
+            // Before CUDA starts its threads.
+            threads::divide(launcher.local_size);
+            console::mute(launcher.rank > 0);
         }
+        let gpus = usable_gpus(device)?;
         let (device, timeout) =
             (if gpus > 0 { DeviceKind::Cuda } else { DeviceKind::Cpu }, Watchdog::default().timeout());
-        let launcher = Launcher::from_env()?;
         // Variables that were set by hand say nothing about the shell that set them, which may well end first.
         let is_by_hand =
             |launcher: &Launcher| launcher.name == "torchrun" && std::env::var_os("TORCHELASTIC_RUN_ID").is_none();
         let launcher_id = launcher.as_ref().filter(|launcher| !is_by_hand(launcher)).and_then(|_| parent_id());
         let Some(launcher) = launcher.as_ref().filter(|launcher| launcher.size > 1) else {
+            if launcher.is_some() && ranks.is_none() && gpus > 1 {
+                tracing::warn!(
+                    "{} of {gpus} GPUs stay idle, since the launcher started one rank: give --ranks {gpus}",
+                    gpus - 1
+                );
+            }
             let ranks = ranks.unwrap_or(if launcher.is_some() { 1 } else { gpus.max(1) });
             if ranks > MAX_RANKS {
                 bail!("--ranks can be at most {MAX_RANKS}");
@@ -58,10 +64,9 @@ impl Launch {
             bail!("{name} started {size} ranks, but the command is for {ranks}: leave out --ranks, or the launcher");
         }
         launcher.check(gpus > 0)?;
-        console::mute(launcher.rank > 0);
         #[cfg(feature = "cuda")]
         if gpus > 0 {
-            crate::processes::join(launcher)?;
+            crate::processes::join();
         }
         Ok(Self { device, ranks: size, is_rank: true, launcher_id, timeout })
     }
@@ -72,6 +77,15 @@ impl Launch {
             tracing::warn!("--ddp-timeout has no effect: one rank waits for no other");
         }
         Self { timeout: seconds.map_or(self.timeout, |seconds| Duration::from_secs(seconds as u64)), ..self }
+    }
+
+    /// A GPU rank waits for the others here, so that its plan knows which of them share its host and its GPU.
+    pub fn meet(self) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if let Some(launcher) = Launcher::from_env()?.filter(|_| self.is_rank && self.device == DeviceKind::Cuda) {
+            return self.guarded(|watchdog| crate::processes::meet(&launcher, watchdog));
+        }
+        Ok(())
     }
 
     /// Whether the ranks are processes, not threads.
@@ -145,9 +159,23 @@ fn parent_id() -> Option<u32> {
     None
 }
 
-fn visible_gpus() -> usize {
+/// The GPUs to run on. It is 0 only if the CPU was asked for, or nothing was and there is no GPU.
+fn usable_gpus(device: Option<DeviceKind>) -> Result<usize> {
+    if device == Some(DeviceKind::Cpu) {
+        return Ok(0);
+    }
     #[cfg(feature = "cuda")]
-    return candle_zero_kernels::cuda::device_count();
+    let (gpus, lack) = match candle_zero_kernels::cuda::device_count() {
+        Ok(gpus) => (gpus, "no GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES"),
+        Err(error) => bail!("{}. To run without a GPU, use --device cpu", failure::message(&error)),
+    };
     #[cfg(not(feature = "cuda"))]
-    0
+    let (gpus, lack) = (0, "this build has no CUDA; build it with `cargo build --release --features cuda`");
+    if gpus == 0 && device.is_some() {
+        bail!("cannot run on cuda: {lack}, or use --device cpu");
+    }
+    if gpus == 0 && cfg!(feature = "cuda") {
+        tracing::warn!("the CPU computes, since {lack}");
+    }
+    Ok(gpus)
 }

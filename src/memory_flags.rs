@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use candle_zero::{Placement, ZeroConfig};
+use candle_zero_train::Links;
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 
@@ -51,6 +52,12 @@ fn size(text: &str) -> Result<u64, String> {
     bytes.ok_or_else(|| "it must be a number with the unit MiB, GiB, TiB, MB, GB or TB, such as 24GiB".to_owned())
 }
 
+/// Gigabytes a second.
+fn rate(text: &str) -> Result<f64, String> {
+    let rate = text.trim().parse().ok().filter(|rate| (1e-3..=1e6).contains(rate));
+    rate.ok_or_else(|| "it must be a number of gigabytes a second from 0.001 to 1000000, such as 25".to_owned())
+}
+
 #[derive(Args, Serialize)]
 #[command(next_help_heading = "Memory")]
 pub struct MemoryFlags {
@@ -63,6 +70,12 @@ pub struct MemoryFlags {
     /// The host memory to plan for [default: the machine's]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub host_memory_limit: Option<u64>,
+    /// For --auto: the gigabytes a second at which one rank sends within its host [default: 100]
+    #[arg(long, value_name = "GB/S", value_parser = rate)]
+    link_gbps: Option<f64>,
+    /// For --auto: the same to other hosts, while all of its host's ranks send [default: 10, divided among those]
+    #[arg(long, value_name = "GB/S", value_parser = rate)]
+    host_link_gbps: Option<f64>,
     /// Where master weights, moments and gradient shards are kept [default: none]
     #[arg(long, value_name = "PLACE", ignore_case = true)]
     offload_optimizer: Option<Place>,
@@ -108,6 +121,20 @@ impl MemoryFlags {
     /// The micro-batches of a step, from those that each rank would run on its own.
     pub fn accumulation(&self, own: usize, ranks: usize) -> usize {
         if self.partition_activations { own.saturating_mul(self.sharers(ranks).min(ranks)) } else { own }
+    }
+
+    pub fn links(&self, ranks: usize) -> Links {
+        let usable = |flag: &str, gigabytes: f64| {
+            if self.auto && ranks > 1 {
+                return Some(gigabytes * 1e9);
+            }
+            tracing::warn!("--{flag} has no effect: it only guides --auto, on several ranks");
+            None
+        };
+        let mut links = Links::default();
+        links.within_host = self.link_gbps.and_then(|rate| usable("link-gbps", rate)).unwrap_or(links.within_host);
+        links.between_hosts = self.host_link_gbps.and_then(|rate| usable("host-link-gbps", rate));
+        links
     }
 
     fn sharers(&self, ranks: usize) -> usize {

@@ -31,6 +31,9 @@ pub struct Flags {
     /// The tokens of an encoder-decoder's target [default: as many as its input]
     #[arg(long, value_name = "TOKENS", value_parser = count, conflicts_with = "data")]
     max_target_length: Option<usize>,
+    /// Plan for hosts with so many ranks each [default: all on one, or the launcher's]
+    #[arg(long, value_name = "RANKS", value_parser = count)]
+    ranks_per_host: Option<usize>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -71,13 +74,22 @@ impl Plan {
     fn new(flags: &Flags, given: &[&str]) -> Result<Self> {
         let (device, ranks) = (flags.run.compute.device, flags.run.step.ranks);
         // A plan for GPUs can be made where there are none.
-        let as_if_gpus =
-            |_| Launch::new(Some(DeviceKind::Cpu), ranks).map(|cpu| Launch { device: DeviceKind::Cuda, ..cpu });
+        let as_if_gpus = |error| {
+            let cpu = Launch::new(Some(DeviceKind::Cpu), ranks)?;
+            if device.is_none() {
+                tracing::warn!("this plans for GPUs, although {}", crate::failure::message(&error));
+            }
+            Result::Ok(Launch { device: DeviceKind::Cuda, ..cpu })
+        };
         let launch = Launch::new(device, ranks).or_else(as_if_gpus)?;
         let mut config = TrainConfig::new(&flags.model, "", "");
         flags.run.apply(&mut config, launch, given)?;
-        let limits = match config.auto {
-            true => Limits::of_machine(&config.zero, config.on_gpu, launch.ranks, config.host_memory_limit)?,
+        let ranks_here = flags.ranks_per_host.unwrap_or(launch.ranks);
+        if ranks_here > launch.ranks {
+            bail!("--ranks-per-host is {ranks_here}, but there are only {} rank(s): give --ranks", launch.ranks);
+        }
+        let mut limits = match config.auto {
+            true => Limits::of_machine(&config.zero, config.on_gpu, ranks_here, config.host_memory_limit)?,
             false => {
                 // Only a run needs a folder for its disk offload.
                 config.zero.disk_folder.get_or_insert_default();
@@ -87,13 +99,14 @@ impl Plan {
                 limits
             }
         };
+        limits.ranks_per_host = flags.ranks_per_host.or(limits.ranks_per_host);
         config.adapt()?;
         config.data = flags.data.clone();
         let ModelSource { folder, spec, weights, lora, .. } = config.open_model(false)?;
         config.zero.lora = lora;
         let rows = row_tokens(flags, &config, &folder, &spec)?;
         let blueprint = spec.blueprint(&config.zero, &weights)?;
-        let planner = Planner::new(spec, blueprint, config.on_gpu, launch.ranks, rows, limits);
+        let planner = Planner::new(spec, blueprint, config.on_gpu, launch.ranks, rows, limits).with_links(config.links);
         let settings = match planner.resolve(config.settings(), config.auto) {
             Err(too_large) if !config.auto => {
                 tracing::warn!("{}", crate::failure::message(&too_large));
@@ -173,5 +186,9 @@ pub fn print_estimate(estimate: &Estimate) -> Result<()> {
         row(kind, [bytes.device, bytes.host, bytes.disk].map(human))?;
     }
     row("activations", [estimate.activation_bytes.map_or("unknown".to_owned(), human), String::new(), String::new()])?;
-    row("peak, host, disk in all", [estimate.peak_bytes, estimate.host_bytes, estimate.disk_bytes].map(human))
+    row("peak, host, disk in all", [estimate.peak_bytes, estimate.host_bytes, estimate.disk_bytes].map(human))?;
+    match estimate.nccl_bytes {
+        0 => Ok(()),
+        bytes => row("NCCL, beside the peak", [human(bytes), String::new(), String::new()]),
+    }
 }

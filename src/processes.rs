@@ -5,11 +5,12 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use candle_core::{Result, bail};
-use candle_zero::{Launcher, NcclJob};
-use candle_zero_kernels::cuda;
+use candle_zero::{Launcher, NcclJob, Watchdog};
+use candle_zero_kernels::cores;
 use signal_hook::consts::SIGTERM;
 use signal_hook::low_level;
 
+use crate::launch::threads;
 use crate::{console, signals};
 
 const POLL: Duration = Duration::from_millis(50);
@@ -22,17 +23,8 @@ fn this_command() -> Result<Command> {
     Ok(command)
 }
 
-fn note_shared_gpus(ranks: usize) {
-    tracing::warn!("{ranks} ranks are more than there are GPUs: the results are the same, but come slowly");
-}
-
-/// Makes this process ready to be a GPU rank.
-pub fn join(launcher: &Launcher) -> Result<()> {
-    #[cfg(unix)]
-    if let missing @ [_, ..] = &launcher.missing_environment()[..] {
-        // The environment cannot be changed safely once CUDA has started its threads.
-        return Err(std::os::unix::process::CommandExt::exec(this_command()?.envs(missing.to_vec())).into());
-    }
+/// Ties a rank that this command has started to the command.
+pub fn join() {
     if signals::is_started_rank() {
         // The command has checked the same input and said all there is to say about it.
         console::mute(true);
@@ -44,10 +36,22 @@ pub fn join(launcher: &Launcher) -> Result<()> {
             }
             low_level::exit(1);
         });
-    } else if launcher.shares(cuda::device_count()) {
-        note_shared_gpus(launcher.size);
     }
-    Ok(())
+}
+
+/// Meets the other GPU ranks, and fits this process to its place among them.
+pub fn meet(launcher: &Launcher, watchdog: &Watchdog) -> Result<()> {
+    let own = launcher.meet(watchdog)?;
+    #[cfg(unix)]
+    if let missing @ [_, ..] = &launcher.missing_environment()[..] {
+        // The environment cannot be changed safely once CUDA has started its threads.
+        return Err(std::os::unix::process::CommandExt::exec(this_command()?.envs(missing.to_vec())).into());
+    }
+    let given = threads::given();
+    let threads = given.unwrap_or_else(|| cores::threads_for_each(own.local_size));
+    cores::stay_on(&own.near_cores, threads.saturating_mul(own.near_ranks));
+    // The launcher has not said how many ranks the host has.
+    if given.is_none() { cores::set_threads(threads) } else { Ok(()) }
 }
 
 /// Ends the rank when it is dropped.
@@ -63,11 +67,12 @@ impl Drop for Rank {
 /// Returns whether the ranks stopped for a signal, and did not finish.
 pub fn supervise(ranks: usize) -> Result<bool> {
     let job = NcclJob::new(ranks)?;
-    if ranks > cuda::device_count() {
-        note_shared_gpus(ranks);
-    }
+    let own_cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let threads = threads::given().unwrap_or((own_cores / ranks).max(1));
     let start = |rank| {
-        Ok(Rank(this_command()?.envs(job.environment(rank)).env(STARTED_RANK, "1").stdin(Stdio::piped()).spawn()?))
+        let mut command = this_command()?;
+        command.envs(job.environment(rank)).env(STARTED_RANK, "1").env(threads::VARIABLE, threads.to_string());
+        Ok(Rank(command.stdin(Stdio::piped()).spawn()?))
     };
     let mut children = (0..ranks).map(start).collect::<Result<Vec<_>>>()?;
     let mut has_passed_signal = false;

@@ -1,14 +1,16 @@
 //! How much memory and disk a run may take.
 
+mod host_memory;
+
 use std::fmt;
 
 use candle_core::{Error, Result};
-use candle_zero::{Launcher, ZeroConfig};
+use candle_zero::{Group, Launcher, ZeroConfig};
+use host_memory::HostMemory;
 
 use crate::Estimate;
 
 /// What a process takes of a GPU beside its pool: the context, and the libraries' code.
-#[cfg(feature = "cuda")]
 const CONTEXT_BYTES: u64 = 800 << 20;
 
 /// Bounds on an [`Estimate`]'s figures. `None` is unknown, and bounds nothing.
@@ -17,12 +19,16 @@ const CONTEXT_BYTES: u64 = 800 << 20;
 pub struct Limits {
     /// On `peak_bytes`.
     pub peak: Option<u64>,
+    /// On `peak_bytes` and `nccl_bytes` together.
+    pub gpu: Option<u64>,
     /// On `host_bytes`.
     pub host: Option<u64>,
+    /// On `pinned_bytes`.
+    pub pinned: Option<u64>,
     /// On `disk_bytes`.
     pub disk: Option<u64>,
-    /// If a launcher started this process as one of the ranks: how many of them are on this host.
-    pub(crate) launched_here: Option<usize>,
+    /// If the ranks are processes that may be on several hosts: how many of them are on this one.
+    pub ranks_per_host: Option<usize>,
 }
 
 pub(crate) fn gib(bytes: u64) -> String {
@@ -32,20 +38,23 @@ pub(crate) fn gib(bytes: u64) -> String {
 impl Limits {
     /// What this machine has, within `config.memory_limit` and `host_limit`. Fails if the disk folder is not usable.
     pub fn of_machine(config: &ZeroConfig, on_gpu: bool, ranks: usize, host_limit: Option<u64>) -> Result<Self> {
-        let host = host_limit.or_else(host_bytes);
+        let memory = HostMemory::of_this_process().filter(|_| host_limit.is_none());
+        let (host, pinned) =
+            (host_limit.or(memory.map(|memory| memory.with_swap)), memory.map(|memory| memory.resident));
         let launcher = Launcher::from_env()?.filter(|launcher| launcher.size == ranks);
-        let device = if on_gpu { gpu_bytes(ranks, launcher.as_ref()) } else { host };
+        let gpu = if on_gpu { gpu_bytes(ranks, launcher.as_ref()) } else { None };
+        let device = if on_gpu { gpu } else { host };
         let disk = config.disk_folder.as_deref().map(|folder| {
             let unusable = |error| Error::Msg(format!("cannot offload to {}: {error}", folder.display()));
             tempfile::tempfile_in(folder).map(|file| free_bytes(&file)).map_err(unusable)
         });
         let (peak, disk) = (config.memory_limit.into_iter().chain(device).min(), disk.transpose()?.flatten());
-        Ok(Self { peak, host, disk, launched_here: launcher.map(|launcher| launcher.local_size) })
+        Ok(Self { peak, gpu, host, pinned, disk, ranks_per_host: launcher.map(|launcher| launcher.local_size) })
     }
 
     /// How many of a run's `ranks` are on this host, and how many CPU ranks would be in this process.
     pub(crate) fn ranks_here(&self, ranks: usize) -> (u64, u64) {
-        self.launched_here.map_or((ranks as u64, ranks as u64), |on_host| (on_host as u64, 1))
+        self.ranks_per_host.map_or((ranks as u64, ranks as u64), |on_host| (on_host as u64, 1))
     }
 
     /// The host memory that each of a run's `ranks` ranks may take for a checkpoint's copy, after the first step.
@@ -68,7 +77,9 @@ impl Limits {
     pub(crate) fn excess(&self, estimate: &Estimate, factor: f64) -> Option<String> {
         let figures = [
             ("memory at its peak", estimate.peak_bytes, self.peak),
+            ("GPU memory, with NCCL's own", estimate.peak_bytes + estimate.nccl_bytes, self.gpu),
             ("host memory", estimate.host_bytes, self.host),
+            ("pinned host memory, which cannot be swap", estimate.pinned_bytes, self.pinned),
             ("disk", estimate.disk_bytes, self.disk),
         ];
         figures.into_iter().find_map(|(what, needed, limit)| {
@@ -86,24 +97,43 @@ impl fmt::Display for Limits {
     }
 }
 
-/// Memory and swap, within the control group's limit. Not what is free now: all ranks must come to the same figure.
-fn host_bytes() -> Option<u64> {
-    let field = |name| crate::memory::kibibyte_field("/proc/meminfo", name);
-    let group = std::fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
-    Some((field("MemTotal:")? + field("SwapTotal:")?).min(group.unwrap_or(u64::MAX)))
+/// The part of a GPU that the rank with the least has, beside its context.
+fn gpu_bytes(ranks: usize, launcher: Option<&Launcher>) -> Option<u64> {
+    let part = match launcher {
+        // Until the ranks have met, each takes its GPU for its own.
+        Some(launcher) => launcher.gpu_share().map(|(bytes, _)| bytes).or_else(|| least_part(&gpu_sizes(), 1)),
+        None => least_part(&gpu_sizes(), ranks),
+    };
+    part.map(|bytes| bytes.saturating_sub(CONTEXT_BYTES))
 }
 
-/// One rank's part of a GPU.
-fn gpu_bytes(ranks: usize, launcher: Option<&Launcher>) -> Option<u64> {
+/// When `ranks` take GPUs of these sizes in turn.
+fn least_part(sizes: &[u64], ranks: usize) -> Option<u64> {
+    let part = |(ordinal, bytes): (usize, &u64)| bytes / (ranks - ordinal).div_ceil(sizes.len()) as u64;
+    sizes.iter().take(ranks).enumerate().map(part).min()
+}
+
+/// None without a driver that works: a plan may be made there, and a run reports that when it opens its GPU.
+fn gpu_sizes() -> Vec<u64> {
     #[cfg(feature = "cuda")]
-    if let Some(total) = candle_zero_kernels::cuda::total_bytes() {
-        let gpus = candle_zero_kernels::cuda::device_count().max(1);
-        let sharing =
-            if launcher.is_none_or(|launcher| launcher.shares(gpus)) { ranks.div_ceil(gpus) as u64 } else { 1 };
-        return Some((total / sharing).saturating_sub(CONTEXT_BYTES));
+    return candle_zero_kernels::cuda::visible_gpus().unwrap_or_default().iter().map(|gpu| gpu.bytes).collect();
+    #[cfg(not(feature = "cuda"))]
+    Vec::new()
+}
+
+/// The least that any rank of `group` could allocate on its GPU now, if that is known. Every rank must call it.
+pub(crate) fn free_gpu_bytes(group: &Group) -> Result<Option<u64>> {
+    #[cfg(feature = "cuda")]
+    if group.device().is_cuda() {
+        // NCCL takes its buffers in the first collective.
+        group.sum(&[])?;
+        let sharers = Launcher::from_env()?.and_then(|launcher| launcher.gpu_share()).map_or(1, |(_, sharers)| sharers);
+        let own = candle_zero_kernels::cuda::free_bytes(group.device())?.unwrap_or(u64::MAX);
+        let least = -group.max(-(own as f64))? as u64;
+        return Ok((least < u64::MAX).then_some(least / sharers as u64));
     }
-    _ = (ranks, launcher);
-    None
+    _ = group;
+    Ok(None)
 }
 
 #[cfg(target_os = "linux")]
@@ -114,4 +144,15 @@ fn free_bytes(file: &std::fs::File) -> Option<u64> {
 #[cfg(not(target_os = "linux"))]
 fn free_bytes(_: &std::fs::File) -> Option<u64> {
     None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_rank_with_the_least_of_a_gpu_sets_the_limit() {
+        let parts = [1, 2, 3, 4].map(|ranks| least_part(&[80, 48], ranks));
+        assert_eq!((parts, least_part(&[], 2)), ([80, 48, 40, 24].map(Some), None));
+    }
 }

@@ -9,7 +9,7 @@ pub fn host_peak_bytes() -> Option<u64> {
 }
 
 /// In bytes.
-pub(crate) fn kibibyte_field(file: &str, name: &str) -> Option<u64> {
+pub(crate) fn kibibyte_field(file: impl AsRef<std::path::Path>, name: &str) -> Option<u64> {
     let text = std::fs::read_to_string(file).ok()?;
     let kibibytes = text.lines().find_map(|line| line.strip_prefix(name))?.trim().strip_suffix(" kB")?;
     Some(kibibytes.parse::<u64>().ok()? * 1024)

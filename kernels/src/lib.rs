@@ -14,6 +14,9 @@ mod adamw_8bit;
 mod attention;
 mod blend;
 mod check;
+#[cfg(any(feature = "cuda", test))]
+mod compatibility;
+pub mod cores;
 mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;

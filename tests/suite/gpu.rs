@@ -82,18 +82,34 @@ fn large_units_are_offloaded_in_chunks() {
     offload::assert_large_units_match(on_gpu, &format!("{on_gpu} {}", offload::flags("cpu", "nvme", &disk)));
 }
 
+/// C functions that answer in place of the driver's.
+pub struct Preloaded(tempfile::TempDir);
+
+impl Preloaded {
+    pub fn new(source: &str) -> Self {
+        let folder = tempfile::TempDir::new().unwrap();
+        std::fs::write(folder.path().join("driver.c"), source).unwrap();
+        let mut compile = std::process::Command::new("cc");
+        run(compile.args(["-shared", "-fPIC", "-o", "driver.so", "driver.c"]).current_dir(&folder)).success();
+        Self(folder)
+    }
+
+    pub fn run(&self, command: &mut std::process::Command) -> Exit {
+        run(command.env("LD_PRELOAD", self.0.path().join("driver.so")))
+    }
+}
+
 /// A privileged process may pin without limit, so a library in front of the driver refuses in its place.
 #[test]
-fn memory_that_cannot_be_pinned_is_named() {
-    let [scratch, output] = [(); 2].map(|()| tempfile::TempDir::new().unwrap());
-    let (source, library) = (scratch.path().join("refuse.c"), scratch.path().join("refuse.so"));
-    std::fs::write(&source, "int cuMemHostRegister_v2(void) { return 2; /* out of memory */ }").unwrap();
-    run(std::process::Command::new("cc").args(["-shared", "-fPIC", "-o"]).arg(&library).arg(&source)).success();
-    let flags = "--device cuda --ranks 1 --offload-optimizer cpu";
-    let mut train = train_command(&case("llama"), &case("llama").join("train.jsonl"), output.path(), flags);
-    let exit = run(train.env("LD_PRELOAD", &library));
-    assert!(exit.code == Some(1) && exit.stderr.contains("cannot pin more host memory"), "{}", exit.stderr);
-    assert_eq!(std::fs::read_dir(output.path()).unwrap().count(), 0);
+fn memory_that_cannot_be_pinned_gives_the_same_result_and_one_notice() {
+    let driver = Preloaded::new("int cuMemHostRegister_v2(void) { return 2; /* out of memory */ }");
+    let offloaded = "--offload-optimizer cpu --offload-param cpu --offload-activations cpu";
+    let flags = format!("{RECIPE} --device cuda --dtype f32 {} {offloaded}", layout(3, 1, true, true));
+    let output = tempfile::TempDir::new().unwrap();
+    let mut train = train_command(&case("llama"), &case("llama").join("train.jsonl"), output.path(), &flags);
+    let exit = driver.run(&mut train).success();
+    assert_eq!(exit.stderr.matches("pins no more host memory").count(), 1, "{}", exit.stderr);
+    crate::reference::assert_follows("llama", &Trained::of(output, exit), &flags);
 }
 
 /// A stock model's activations are not planned for, so only the pool can stop it.

@@ -1,14 +1,18 @@
 //! What a run will take, and which settings are the fastest that fit.
 
+mod links;
 mod search;
 
 use std::fmt;
 
-use candle_core::{Error, Result, bail};
-use candle_zero::{Blueprint, Placement, StateBytes, ZeroConfig};
+use candle_core::{DType, Error, Result, bail};
+use candle_zero::{Blueprint, Group, Placement, StateBytes, ZeroConfig};
+#[cfg(feature = "cuda")]
+use candle_zero_kernels::cuda::is_out_of_memory;
 use candle_zero_models::{Activations, Load, ModelSpec};
+pub use links::Links;
 
-use crate::machine::{Limits, gib};
+use crate::machine::{Limits, free_gpu_bytes, gib};
 
 /// How far an estimate may be from the truth. A choice leaves this much room, and a refusal needs this much excess.
 const MARGIN: f64 = 0.05;
@@ -105,8 +109,12 @@ impl RowTokens {
 pub struct Estimate {
     /// The peak of one rank's GPU pool, or on the CPU of the whole process.
     pub peak_bytes: u64,
+    /// What NCCL takes of one rank's GPU beside the pool.
+    pub nccl_bytes: u64,
     /// The host's memory, for all of its ranks.
     pub host_bytes: u64,
+    /// The part of it that is pinned for copies to and from the GPUs.
+    pub pinned_bytes: u64,
     /// The disk, for all of the host's ranks.
     pub disk_bytes: u64,
     /// One rank's activations at their most. `None` for a stock model: they are then missing from the peak.
@@ -124,6 +132,7 @@ pub struct Planner {
     ranks: usize,
     rows: RowTokens,
     limits: Limits,
+    links: Links,
     /// What this process holds already: its code and libraries, and perhaps a dataset.
     process_bytes: u64,
 }
@@ -139,7 +148,19 @@ impl Planner {
         limits: Limits,
     ) -> Self {
         let process_bytes = crate::memory::kibibyte_field("/proc/self/status", "VmRSS:").unwrap_or(0);
-        Self { spec, blueprint, on_gpu, ranks, rows, limits, process_bytes }
+        Self { spec, blueprint, on_gpu, ranks, rows, limits, links: Links::default(), process_bytes }
+    }
+
+    /// With other rates between the ranks than the default ones.
+    pub fn with_links(self, links: Links) -> Self {
+        if links.between_hosts.is_some() && self.ranks_per_host() >= self.ranks {
+            tracing::warn!("--host-link-gbps has no effect: all ranks are on one host");
+        }
+        Self { links, ..self }
+    }
+
+    fn ranks_per_host(&self) -> usize {
+        self.limits.ranks_here(self.ranks).0 as usize
     }
 
     /// The model.
@@ -194,9 +215,14 @@ impl Planner {
                 (process, process * (ranks / in_process))
             }
         };
+        // In f32 the offloaded masters travel in place of a copy of the weights, and are as large as their gradients.
+        let masters_travel = zero.dtype == DType::F32 && zero.offload_weights == Placement::Device;
+        let pinned = host - state.optimizer.host + if masters_travel { state.gradients.host } else { 0 };
         Estimate {
             peak_bytes,
+            nccl_bytes: if self.on_gpu { links::nccl_bytes(zero, self.ranks) } else { 0 },
             host_bytes,
+            pinned_bytes: if self.on_gpu { ranks * pinned } else { 0 },
             disk_bytes: ranks * (kinds.iter().map(|kind| kind.disk).sum::<u64>() + offloaded_to(Placement::Disk)),
             activation_bytes: known.map(|_| most),
             state_bytes: state,
@@ -219,11 +245,36 @@ impl Planner {
                 bail!("no settings fit {limits}{}", self.last_resort(&given))
             };
             tracing::info!("--auto chose {chosen}, for a peak of about {}", gib(self.estimate(&chosen).peak_bytes));
+            if self.on_gpu && self.ranks > 1 {
+                tracing::info!("it took the links for {}", self.links.describe(self.ranks, self.ranks_per_host()));
+            }
             return Ok(chosen);
         }
         match limits.excess(&self.estimate_with(&given, self.rows.mean), 1.0 - MARGIN) {
             Some(excess) => bail!("this run cannot fit: {excess}. {}", self.advice(&given, limits)),
             None => Ok(given),
+        }
+    }
+
+    /// Fails if `settings` cannot fit what the connected ranks' GPUs have free: NCCL may have taken more than was planned,
+    /// and other programs may use them too. Every rank must call it, before it loads the model.
+    pub fn check_free_memory(&self, settings: &Settings, group: &Group) -> Result<()> {
+        free_gpu_bytes(group)?.map_or(Ok(()), |free| self.check_fits(settings, free))
+    }
+
+    fn check_fits(&self, settings: &Settings, free: u64) -> Result<()> {
+        // The estimate includes the first communicator, which has its memory by now.
+        let gpu = Some(free + if self.ranks > 1 { links::COMMUNICATOR_BYTES } else { 0 });
+        match (Limits { gpu, ..Limits::default() }).excess(&self.estimate_with(settings, self.rows.mean), 1.0 - MARGIN)
+        {
+            Some(_) => bail!(
+                "this run cannot fit: it needs about {} of a GPU, but only {} are free. See with nvidia-smi whether other \
+                 programs use it. {}",
+                gib(self.estimate_with(settings, self.rows.mean).peak_bytes),
+                gib(free),
+                self.advice(settings, &Limits { gpu, ..self.limits })
+            ),
+            None => Ok(()),
         }
     }
 
@@ -244,8 +295,7 @@ impl Planner {
 
     /// Says what to do if `error` is that the GPU's memory ran out.
     pub fn explain(&self, error: Error, settings: &Settings) -> Error {
-        // The driver has the same code for host memory that it cannot pin, whose error has its own advice.
-        if !error.to_string().contains("OUT_OF_MEMORY") || error.to_string().contains("cannot pin") {
+        if !is_out_of_memory(&error) {
             return error;
         }
         Error::Msg(format!("the GPU's memory ran out. {}", self.advice_after_failure(settings)))
@@ -275,3 +325,11 @@ impl Planner {
         }
     }
 }
+
+#[cfg(not(feature = "cuda"))]
+fn is_out_of_memory(_: &Error) -> bool {
+    false
+}
+
+#[cfg(test)]
+mod tests;

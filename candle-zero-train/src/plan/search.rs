@@ -2,7 +2,7 @@
 
 use candle_zero::{Placement, Stage, ZeroConfig};
 
-use super::{MARGIN, Planner, Settings};
+use super::{MARGIN, Planner, Settings, links};
 use crate::Limits;
 
 /// The steps in which the offloaded share is tried.
@@ -91,7 +91,7 @@ impl Planner {
             settings.zero.offload_share = share;
             limits.excess(&self.estimate(settings), 1.0 + MARGIN).is_none()
         };
-        let device = Limits { peak: limits.peak, ..Limits::default() };
+        let device = Limits { peak: limits.peak, gpu: limits.gpu, ..Limits::default() };
         fits(1.0, &device) && {
             let smallest = shares[..shares.len() - 1].partition_point(|&share| !fits(share, &device));
             fits(shares[smallest], limits)
@@ -100,9 +100,9 @@ impl Planner {
 
     /// A step's time, roughly, from the rates of an H100's host or of a few cores. Only the order of the results counts.
     fn seconds(&self, settings: &Settings) -> f64 {
-        const PEER_LINK: f64 = 100e9;
-        /// What the all-to-alls add to a layer, and what tiles do, whose gradients are summed in f32.
-        const SHARING: f64 = 1.1;
+        /// The all-to-alls add this, over the link's rate, to a layer: a tenth at 100 GB/s.
+        const SHARING: f64 = 10e9;
+        /// What tiles add, whose gradients are summed in f32.
         const TILING: f64 = 1.05;
         let Settings { zero, batch_size, accumulation } = settings;
         // Operations a second, the tokens at which a micro-batch reaches half of that, and bytes a second.
@@ -114,8 +114,10 @@ impl Planner {
         // A stock model's second run is its whole forward.
         let redone =
             activations.map_or(f64::from(zero.recompute) * 2.0 * all * tokens, |known| known.redone_operations);
-        let overhead =
-            if zero.sequence_parallel > 1 { SHARING } else { 1.0 } * zero.tile_tokens.map_or(1.0, |_| TILING);
+        let (links, per_host) = (self.links, self.ranks_per_host());
+        let sharing =
+            if zero.sequence_parallel > 1 { SHARING / links.all_to_all(zero.sequence_parallel, per_host) } else { 0.0 };
+        let overhead = (1.0 + sharing) * zero.tile_tokens.map_or(1.0, |_| TILING);
         let compute = overhead * (6.0 * all * (tokens + half_speed_tokens) + redone) / rate + 8.0 * trained / memory;
         let sent = match zero.stage {
             Stage::Replicated | Stage::Optimizer if zero.offload_optimizer == Placement::Device => {
@@ -124,6 +126,12 @@ impl Planner {
             Stage::Weights => passes * (4.0 * trained + 2.0 * size * all),
             _ => passes * 4.0 * trained + size * all,
         };
+        let shards = links::shard_ranks(zero, self.ranks);
+        let others = |ranks: usize| (ranks - 1) as f64 / ranks as f64;
+        let reductions = if zero.offload_optimizer == Placement::Device { 1.0 } else { passes };
+        let between_replicas = reductions * 8.0 * trained / shards as f64 * others(self.ranks / shards);
+        let collectives = sent * others(shards) / links.ring(shards, per_host)
+            + between_replicas / links.across_groups(shards, self.ranks, per_host);
         // Bytes a second to the device, and of the update's reads and writes.
         let speeds = |place| match place {
             Placement::Device => (f64::INFINITY, f64::INFINITY),
@@ -139,7 +147,7 @@ impl Planner {
         // Most of what overlaps is hidden; the rest makes less traffic win among equals.
         let overlapped = compute.max(copies) + 0.1 * copies;
         passes * overlapped
-            + 0.3 * sent * (ranks - 1.0) / ranks / PEER_LINK
+            + (0.3 * collectives).max(collectives - passes * overlapped)
             + 28.0 * trained * copies_of_state * (share / optimizer.1 + 1.0 / (memory * ranks))
     }
 }

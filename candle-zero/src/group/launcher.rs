@@ -9,6 +9,10 @@ use super::{Group, Watchdog};
 /// A process has one of these if its launcher can connect MPI.
 const MPI_VARIABLES: [&str; 4] = ["OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"];
 
+/// What this process learnt when it met the other GPU ranks. Like its environment, that holds for the whole process.
+#[cfg(feature = "nccl")]
+pub(super) static ASSIGNMENT: std::sync::OnceLock<super::topology::Assignment> = std::sync::OnceLock::new();
+
 /// A launcher's variables. Of several names for one thing, the first that is set counts.
 struct Kind {
     name: &'static str,
@@ -20,13 +24,12 @@ struct Kind {
     marks: &'static [&'static str],
 }
 
-const TORCHRUN: &str = "torchrun";
 pub(super) const SRUN: &str = "srun";
 
 /// A launcher that another one has started passes on that one's variables, so the innermost comes first.
 const KINDS: [Kind; 6] = [
     Kind {
-        name: TORCHRUN,
+        name: "torchrun",
         rank: "RANK",
         size: &["WORLD_SIZE"],
         local_rank: "LOCAL_RANK",
@@ -88,6 +91,10 @@ impl Environment {
         self.text(variable).map(|text| text.parse().map_err(|_| self.malformed(variable))).transpose()
     }
 
+    fn first_number(&self, variables: &[&str]) -> Result<Option<usize>> {
+        self.first(variables).map_or(Ok(None), |variable| self.number(variable))
+    }
+
     fn malformed(&self, variable: &str) -> Error {
         Error::Msg(format!("{variable}={} is not as a launcher sets it", self.text(variable).unwrap_or_default()))
     }
@@ -118,10 +125,14 @@ pub struct Launcher {
     pub rank: usize,
     /// The number of ranks on all hosts.
     pub size: usize,
-    /// Its number among the ranks of its host, which picks its GPU.
+    /// Its number among the ranks of its host, which picks its GPU. If the launcher does not say, it is 0 until the GPU
+    /// ranks have met.
     pub local_rank: usize,
-    /// The number of ranks on its host.
+    /// The number of ranks on its host. If the launcher does not say, it is 1 until the GPU ranks have met.
     pub local_size: usize,
+    /// The local rank and size as the launcher gave them.
+    #[cfg(any(feature = "nccl", test))]
+    pub(super) given: (Option<usize>, Option<usize>),
     pub(super) environment: Environment,
 }
 
@@ -131,13 +142,17 @@ impl Launcher {
         let texts = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         };
-        Self::from_variables(std::env::vars_os().filter_map(texts).collect())
+        let launcher = Self::from_variables(std::env::vars_os().filter_map(texts).collect());
+        #[cfg(feature = "nccl")]
+        if let (Ok(Some(launcher)), Some(own)) = (&launcher, ASSIGNMENT.get()) {
+            return Ok(Some(Self { local_rank: own.local_rank, local_size: own.local_size, ..launcher.clone() }));
+        }
+        launcher
     }
 
     pub(super) fn from_variables(variables: HashMap<String, String>) -> Result<Option<Self>> {
         let environment = Environment(variables);
-        let number =
-            |variables: &[&str]| environment.first(variables).map_or(Ok(None), |name| environment.number(name));
+        let number = |variables: &[&str]| environment.first_number(variables);
         let marked = || KINDS.iter().filter(|kind| environment.first(kind.marks).is_some());
         let Some(kind) = marked().find(|kind| environment.text(kind.rank).is_some()).or(marked().next()) else {
             return Ok(None);
@@ -150,20 +165,43 @@ impl Launcher {
             Some(rank) if rank < size => rank,
             _ => bail!("{size_variable}={size} speaks of a launcher, but {} does not name one of its ranks", kind.rank),
         };
-        let local_rank = number(&[kind.local_rank])?.unwrap_or(0);
-        let local_size = if kind.name == SRUN { environment.slurm_local_size()? } else { number(kind.local_size)? };
-        let local_size = local_size.unwrap_or(local_rank.saturating_add(1));
-        if local_rank >= local_size || local_size > size {
-            bail!("{}={local_rank} does not fit {local_size} rank(s) on this host and {size} in all", kind.local_rank);
+        // A wrapper may export the rank and the size of the launcher that started it, and no local variables.
+        let is_the_same = |outer: &&Kind| {
+            number(&[outer.rank]).is_ok_and(|its| its == Some(rank))
+                && number(outer.size).is_ok_and(|its| its == Some(size))
+        };
+        let (mut local_rank, mut local_size) = (None, None);
+        for kind in marked().filter(is_the_same) {
+            if local_rank.is_none() {
+                local_rank = number(&[kind.local_rank])?;
+            }
+            if local_size.is_none() {
+                local_size = if kind.name == SRUN { environment.slurm_local_size()? } else { number(kind.local_size)? };
+            }
         }
-        Ok(Some(Self { name: kind.name, rank, size, local_rank, local_size, environment }))
+        let (own, most) = (local_rank.unwrap_or(0), local_size.unwrap_or(size));
+        if own >= most || most > size {
+            bail!("{}={own} does not fit {most} rank(s) on this host and {size} in all", kind.local_rank);
+        }
+        Ok(Some(Self {
+            name: kind.name,
+            rank,
+            size,
+            local_rank: own,
+            local_size: local_size.unwrap_or(1),
+            #[cfg(any(feature = "nccl", test))]
+            given: (local_rank, local_size),
+            environment,
+        }))
     }
 
-    /// Whether the ranks must share the `gpus` that this process sees. That is known, and possible, only under torchrun
-    /// on one host: the other launchers may show each rank no GPU but its own.
+    /// Once the GPU ranks have met: the least GPU memory that any of them has to itself, and the most that share a GPU.
     #[doc(hidden)]
-    pub fn shares(&self, gpus: usize) -> bool {
-        self.name == TORCHRUN && self.local_size == self.size && self.size > gpus
+    pub fn gpu_share(&self) -> Option<(u64, usize)> {
+        #[cfg(feature = "nccl")]
+        return ASSIGNMENT.get().map(|own| (own.gpu_bytes, own.sharers));
+        #[cfg(not(feature = "nccl"))]
+        None
     }
 
     /// Fails if the processes could not be connected, as GPU ranks or else as CPU ranks, and says what would help.
@@ -174,7 +212,7 @@ impl Launcher {
         let threads = format!("Or start one process with --ranks {}, which are threads", self.size);
         match on_gpu {
             #[cfg(feature = "nccl")]
-            true => self.check_gpus(),
+            true => super::meeting_point::MeetingPoint::of(self).map(drop),
             #[cfg(not(feature = "nccl"))]
             true => bail!("{started}, but this build has no NCCL to connect GPUs: build it with `--features nccl`"),
             false if cfg!(not(feature = "mpi")) => bail!(

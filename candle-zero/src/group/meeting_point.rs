@@ -57,9 +57,9 @@ impl MeetingPoint {
         let step = environment.text("SLURM_STEP_NODELIST").filter(|_| *name == SRUN);
         let master = environment.text("MASTER_ADDR").map(str::to_owned).or(step.map(first_host));
         let host = match &master {
-            _ if launcher.local_size == launcher.size => None,
+            _ if launcher.given.1 == Some(launcher.size) => None,
             None => {
-                bail!("{name} started ranks on several hosts: set MASTER_ADDR to the host of rank 0, on all of them")
+                bail!("{name}'s ranks may be on several hosts: set MASTER_ADDR to the host of rank 0, on all of them")
             }
             master => master.clone(),
         };

@@ -15,6 +15,8 @@ mod nccl_job;
 #[cfg(any(feature = "nccl", test))]
 mod rendezvous;
 mod threads;
+#[cfg(any(feature = "nccl", test))]
+mod topology;
 mod traffic;
 mod watchdog;
 
@@ -88,6 +90,11 @@ pub struct Group {
 impl Group {
     /// A run with one rank.
     pub fn single(device: &Device) -> Self {
+        // The caller may have opened the GPU through candle.
+        #[cfg(feature = "cuda")]
+        if let Err(error) = candle_zero_kernels::cuda::keep_sums_whole(device) {
+            tracing::warn!("cuBLAS may leave terms out of candle's long matrix products: {error}");
+        }
         let (last_call, traffic) = Default::default();
         Self { rank: 0, size: 1, device: device.clone(), peers: None, last_call, traffic }
     }
@@ -113,10 +120,15 @@ impl Group {
     }
 
     /// The rank that `torchrun`, `mpirun`, `srun` or an `NcclJob` started this process as, once all ranks have come; in
-    /// any other process, a single rank. It is on a GPU if there is one. [`Launcher::connect`] gives more choice.
+    /// any other process, a single rank. It is on a GPU if there is one, and a CUDA driver that cannot start is an error.
+    /// [`Launcher::connect`] gives more choice.
     pub fn from_env() -> Result<Self> {
         #[cfg(feature = "cuda")]
-        let on_gpu = candle_zero_kernels::cuda::device_count() > 0;
+        let on_gpu = candle_zero_kernels::cuda::device_count()? > 0;
+        #[cfg(feature = "cuda")]
+        if !on_gpu {
+            tracing::warn!("this rank computes on the CPU: the CUDA driver finds no GPU");
+        }
         #[cfg(not(feature = "cuda"))]
         let on_gpu = false;
         match Launcher::from_env()?.filter(|launcher| launcher.size > 1) {

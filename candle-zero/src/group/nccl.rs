@@ -37,9 +37,17 @@ fn checked(result: ncclResult_t, action: &str) -> Result<()> {
     if result == ncclResult_t::ncclSuccess {
         return Ok(());
     }
-    // SAFETY: NCCL returns a static C string for every result code.
-    let reason = unsafe { CStr::from_ptr(sys::ncclGetErrorString(result)) }.to_string_lossy();
-    Err(Error::Msg(format!("NCCL failed {action}: {reason}")))
+    // SAFETY: NCCL returns a static C string for every result code, and another for its last error, for which it needs no
+    // communicator.
+    let [reason, last_error] = unsafe {
+        [sys::ncclGetErrorString(result), sys::ncclGetLastError(std::ptr::null_mut())]
+            .map(|text| CStr::from_ptr(text).to_string_lossy())
+    };
+    // Some of the fixed texts end with advice in brackets, which would be there twice.
+    let reason = reason.split(" (").next().unwrap_or_default();
+    let detail =
+        if last_error.trim().is_empty() { String::new() } else { format!(". Its last error: {}", last_error.trim()) };
+    Err(Error::Msg(format!("NCCL failed {action}: {reason}{detail}. Run with NCCL_DEBUG=WARN to see more")))
 }
 
 pub(super) fn unique_id() -> Result<UniqueId> {

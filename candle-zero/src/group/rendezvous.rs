@@ -1,4 +1,5 @@
-//! The processes of a GPU run meet at rank 0, which hands out NCCL's id. The connections stay, as the watchdog's lines.
+//! The processes of a GPU run meet at rank 0, which hears their reports and hands out GPUs and NCCL's id. The
+//! connections stay, as the watchdog's lines.
 //!
 //! Messages are lines of JSON. The job's name keeps out the ranks of other jobs; it is no defence against an attacker.
 
@@ -23,14 +24,20 @@ const RETRY: Duration = Duration::from_millis(100);
 const LONGEST_MESSAGE: u64 = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
-struct Hello {
+struct Hello<R> {
     job: String,
     rank: usize,
     size: usize,
+    report: R,
 }
 
-/// Rank 0's one answer, when all have come: its gift, or why there is none.
-type Answer = std::result::Result<Vec<u8>, String>;
+/// Rank 0's one answer to a rank, when all have come, or why there is none.
+type Answer<A> = std::result::Result<A, String>;
+
+/// A report or an answer.
+pub(super) trait Message: Serialize + DeserializeOwned + Send + 'static {}
+
+impl<T: Serialize + DeserializeOwned + Send + 'static> Message for T {}
 
 struct Line(BufReader<TcpStream>);
 
@@ -50,26 +57,31 @@ fn write(mut stream: &TcpStream, message: &impl Serialize) -> io::Result<()> {
     stream.write_all((serde_json::to_string(message)? + "\n").as_bytes())
 }
 
-/// Returns when all ranks have come, with what `gift` made on rank 0.
-pub(super) fn meet(
+/// Returns this rank's answer when all ranks have come. On rank 0, `answer` turns each rank's report into its answer.
+///
+/// The same ranks may meet again at the same point.
+pub(super) fn meet<R: Message, A: Message>(
     point: &MeetingPoint,
     (rank, size): (usize, usize),
     watchdog: &Watchdog,
-    gift: impl FnOnce() -> Result<Vec<u8>>,
-) -> Result<(Vec<u8>, Lines)> {
+    report: R,
+    answer: impl FnOnce(Vec<R>) -> Result<Vec<A>>,
+) -> Result<(A, Lines)> {
     if rank > 0 {
-        let (gift, line) = visit(point, rank, size, watchdog)?;
-        return Ok((gift, into_lines([(0, line)].into())?));
+        let (answer, line) = visit(point, (rank, size), watchdog, &report)?;
+        return Ok((answer, into_lines([(0, line)].into())?));
     }
     let (listener, ticket) = listen(point)?;
     point.post(Some(&ticket)).map_err(|error| Error::Msg(format!("rank 0 cannot say where it listens: {error}")))?;
     let mut guests = BTreeMap::new();
-    let gift = admit(&listener, &ticket.job, size, watchdog, &mut guests).and_then(|()| gift());
+    let reports = admit(&listener, &ticket.job, size, watchdog, &mut guests);
+    let answers = reports.and_then(|others| answer([report].into_iter().chain(others.into_values()).collect()));
     _ = point.post(None);
-    let answer: Answer = gift.map_err(|error| error.to_string());
+    drop(listener);
+    let answers = answers.map_err(|error| error.to_string());
     // A guest that has left since is missed in the first collective.
-    guests.values().for_each(|guest| _ = guest.write(&answer));
-    Ok((answer.map_err(Error::Msg)?, into_lines(guests)?))
+    guests.iter().for_each(|(&rank, guest)| _ = guest.write(&answers.as_ref().map(|answers| &answers[rank])));
+    Ok((answers.map_err(Error::Msg)?.swap_remove(0), into_lines(guests)?))
 }
 
 fn listen(point: &MeetingPoint) -> Result<(TcpListener, Ticket)> {
@@ -89,14 +101,14 @@ fn listen(point: &MeetingPoint) -> Result<(TcpListener, Ticket)> {
     Ok((listener, Ticket { port, job }))
 }
 
-fn admit(
+fn admit<R: Message>(
     listener: &TcpListener,
     job: &str,
     size: usize,
     watchdog: &Watchdog,
     guests: &mut BTreeMap<usize, Line>,
-) -> Result<()> {
-    let (started, (arrive, arrivals)) = (Instant::now(), mpsc::channel());
+) -> Result<BTreeMap<usize, R>> {
+    let (started, (arrive, arrivals), mut reports) = (Instant::now(), mpsc::channel(), BTreeMap::new());
     while guests.len() + 1 < size {
         watchdog.check()?;
         if started.elapsed() > watchdog.timeout() {
@@ -108,7 +120,7 @@ fn admit(
             let arrive = arrive.clone();
             std::thread::Builder::new().spawn(move || {
                 let mut line = Line(BufReader::new(with_timeouts(stream).ok()?));
-                arrive.send((line.read::<Hello>().ok()?, line)).ok()
+                arrive.send((line.read::<Hello<R>>().ok()?, line)).ok()
             })?;
         }
         let Ok((hello, line)) = arrivals.recv_timeout(POLL) else { continue };
@@ -118,29 +130,35 @@ fn admit(
             rank if !(1..size).contains(&rank) || guests.contains_key(&rank) => "it has that rank already".to_owned(),
             rank => {
                 guests.insert(rank, line);
+                reports.insert(rank, hello.report);
                 continue;
             }
         };
-        _ = line.write(&Answer::Err(format!("rank {} was turned away by rank 0: {refusal}", hello.rank)));
+        _ = line.write(&Answer::<()>::Err(format!("rank {} was turned away by rank 0: {refusal}", hello.rank)));
     }
-    Ok(())
+    Ok(reports)
 }
 
-fn visit(point: &MeetingPoint, rank: usize, size: usize, watchdog: &Watchdog) -> Result<(Vec<u8>, Line)> {
+fn visit<A: Message>(
+    point: &MeetingPoint,
+    (rank, size): (usize, usize),
+    watchdog: &Watchdog,
+    report: &impl Message,
+) -> Result<(A, Line)> {
     let attempt = || {
         let Ticket { port, job } = point.ticket()?;
         let stream = dial(point.host.as_deref().unwrap_or("127.0.0.1"), port)?;
         // Rank 0 has been waiting for longer, and says who is missing when its time is up.
         stream.set_read_timeout(Some(watchdog.timeout().saturating_add(PROMPT)))?;
         let mut line = Line(BufReader::new(stream));
-        line.write(&Hello { job, rank, size })?;
-        io::Result::Ok((line.read::<Answer>()?, line))
+        line.write(&Hello { job, rank, size, report })?;
+        io::Result::Ok((line.read::<Answer<A>>()?, line))
     };
     let started = Instant::now();
     loop {
         watchdog.check()?;
         match attempt() {
-            Ok((Ok(gift), line)) => return Ok((gift, line)),
+            Ok((Ok(answer), line)) => return Ok((answer, line)),
             Ok((Err(refusal), _)) => bail!("{refusal}"),
             Err(error) if started.elapsed() > watchdog.timeout() => {
                 return Err(watchdog.fail(watchdog.overdue(rank, START, &format!("{} ({error})", did_not_come(&[0])))));

@@ -1,12 +1,12 @@
 //! Copies between a GPU and the host, on a stream for each direction, and the pinning that makes them fast.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::sys::{self, CUevent_flags};
-use candle_core::cuda::cudarc::driver::{CudaContext, CudaEvent, CudaStream, result};
-use candle_core::{CudaDevice, DType, Device, Error, Result, Tensor, bail};
+use candle_core::cuda::cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result};
+use candle_core::{CudaDevice, DType, Device, Result, Tensor, bail};
 use candle_zero_kernels::{self as kernels, cuda::address};
 use parking_lot::Mutex;
 
@@ -28,8 +28,10 @@ impl Drop for Pin {
     }
 }
 
-/// Pinned zeros. They are ordinary cached memory: the host could read write-combined memory only slowly.
-pub(super) fn pinned(len: usize, dtype: DType, context: &Arc<CudaContext>) -> Result<(Pin, Tensor)> {
+/// Zeros, pinned if the system allows. They are ordinary cached memory: the host could read write-combined memory only
+/// slowly. Where they cannot be pinned, the driver copies them through a buffer of its own.
+pub(super) fn pinned(len: usize, dtype: DType, context: &Arc<CudaContext>) -> Result<(Option<Pin>, Tensor)> {
+    static NOTICE: Once = Once::new();
     // On pages of their own, since two registrations cannot share one.
     let size = dtype.size_in_bytes();
     let spacious = kernels::empty(len + 2 * PAGE / size, dtype, &Device::Cpu)?;
@@ -37,12 +39,17 @@ pub(super) fn pinned(len: usize, dtype: DType, context: &Arc<CudaContext>) -> Re
     let (address, bytes) = (base.next_multiple_of(PAGE), (len * size).next_multiple_of(PAGE));
     context.bind_to_thread().w()?;
     // SAFETY: the range lies within `spacious`, whose storage the returned view keeps alive.
-    unsafe { sys::cuMemHostRegister_v2(address as *mut _, bytes, 0) }.result().map_err(|error| {
-        Error::Msg(format!(
-            "cannot pin more host memory for offload ({error}): free some, raise `ulimit -l`, or offload to disk"
-        ))
-    })?;
-    Ok((Pin { address, context: context.clone() }, spacious.narrow(0, (address - base) / size, len)?))
+    let registered = unsafe { sys::cuMemHostRegister_v2(address as *mut _, bytes, 0) }.result();
+    if let Err(DriverError(code)) = registered {
+        NOTICE.call_once(|| {
+            tracing::warn!(
+                "offload goes on with slower copies: the system pins no more host memory ({code:?}). WSL 2 has a limit \
+                 of its own; elsewhere, free some memory or raise `ulimit -l`"
+            );
+        });
+    }
+    let pin = registered.ok().map(|()| Pin { address, context: context.clone() });
+    Ok((pin, spacious.narrow(0, (address - base) / size, len)?))
 }
 
 pub(super) struct Link {
@@ -51,7 +58,7 @@ pub(super) struct Link {
     down: Arc<CudaStream>,
     chunk_len: usize,
     /// Spare pinned chunks of the addends' type. There are never more than lanes have been under way at once.
-    staging: Mutex<Vec<(Pin, Tensor)>>,
+    staging: Mutex<Vec<(Option<Pin>, Tensor)>>,
 }
 
 impl Link {

@@ -43,14 +43,14 @@ pub(crate) struct Shelf {
 }
 
 impl Shelf {
-    /// The memory is pinned if `partner` is a GPU.
+    /// The memory is pinned if `partner` is a GPU, and the system allows.
     pub(super) fn on_host(len: usize, chunk_len: usize, dtype: DType, partner: &Device) -> Result<Self> {
         let mut shelf = Self { len, chunk_len, dtype, place: Place::Host(Vec::new()) };
         let chunks = shelf.for_chunks(|_, range| match partner {
             #[cfg(feature = "cuda")]
             Device::Cuda(gpu) => {
                 let (pin, tensor) = super::link::pinned(range.len(), dtype, gpu.cuda_stream().context())?;
-                Ok(HostChunk { _pin: Some(pin), tensor })
+                Ok(HostChunk { _pin: pin, tensor })
             }
             _ => Ok(HostChunk {
                 #[cfg(feature = "cuda")]

@@ -1,82 +1,80 @@
-//! Devices, their memory pools and the addresses of tensors.
+//! Devices, and the addresses of tensors.
 #![allow(unsafe_code)]
 
-use candle_core::cuda::cudarc::driver::sys::{self, CUmemPool_attribute, CUmemoryPool};
-use candle_core::cuda::cudarc::driver::{CudaContext, CudaSlice, DevicePtr, result};
+use std::ffi::CStr;
+
+use candle_core::cuda::cudarc::cublas::sys::cublasSetWorkspace_v2;
+use candle_core::cuda::cudarc::driver::{CudaContext, CudaSlice, DevicePtr, DriverError, result, sys};
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{DType, Device, Result, Shape, Storage, Tensor, bail};
 
-use crate::check;
+use super::{Gpu, pool};
+use crate::{check, compatibility};
 
-/// The number of GPUs: 0 if the driver finds none or cannot start.
-pub fn device_count() -> usize {
-    CudaContext::device_count().map_or(0, |count| count as usize)
+/// The number of GPUs. It is 0 only if the driver says that there is none: a driver that cannot start is an error.
+pub fn device_count() -> Result<usize> {
+    CudaContext::device_count().map(|count| count as usize).or_else(|DriverError(code)| {
+        let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok();
+        compatibility::check_has_no_gpu(code as u32, &format!("{code:?}"), visible.as_deref()).map(|()| 0)
+    })
+}
+
+/// A GPU that this process can see.
+#[derive(Clone, Debug)]
+pub struct VisibleGpu {
+    /// The same in every process, unlike the ordinal.
+    pub uuid: u128,
+    /// All of its memory.
+    pub bytes: u64,
+    /// The cores of its NUMA node, such as `0-15,32-47`. It is empty if the system does not say.
+    pub near_cores: String,
+}
+
+/// In the order of their ordinals. It makes no context.
+pub fn visible_gpus() -> Result<Vec<VisibleGpu>> {
+    let describe = |ordinal: usize| {
+        let (device, mut slot) = (result::device::get(ordinal as i32)?, [0u8; 32]);
+        // SAFETY: the driver has just given the handle, and writes at most so many bytes of the slot's name.
+        let bytes = unsafe {
+            sys::cuDeviceGetPCIBusId(slot.as_mut_ptr().cast(), slot.len() as i32, device);
+            result::device::total_mem(device)
+        }?;
+        let slot = CStr::from_bytes_until_nul(&slot).unwrap_or_default().to_string_lossy().to_lowercase();
+        let near_cores = std::fs::read_to_string(format!("/sys/bus/pci/devices/{slot}/local_cpulist"));
+        let uuid = u128::from_be_bytes(bytemuck::cast(result::device::get_uuid(device)?.bytes));
+        Ok(VisibleGpu { uuid, bytes: bytes as u64, near_cores: near_cores.unwrap_or_default() })
+    };
+    (0..device_count()?).map(describe).collect::<std::result::Result<_, DriverError>>().w()
 }
 
 /// Opens a GPU for training: on a stream of its own, with a memory pool that keeps what is freed, and without cudarc's
 /// events on every allocation. Work on any other stream must be ordered with this one's by the caller's own events.
+///
+/// It fails if the GPU cannot run this build's kernels.
 pub fn open(ordinal: usize) -> Result<Device> {
-    let count = device_count();
+    let count = device_count()?;
     if ordinal >= count {
         bail!("cannot open GPU {ordinal}: the CUDA driver finds {count}")
     }
-    let device = Device::new_cuda_with_stream(ordinal)?;
+    let device =
+        Device::new_cuda_with_stream(ordinal).map_err(|error| error.context(format!("cannot open GPU {ordinal}")))?;
     // SAFETY: nothing is allocated yet, and candle runs everything of a device on its one stream.
     unsafe { device.as_cuda_device()?.disable_event_tracking() };
-    keep_what_is_freed(&device)?;
+    Gpu::of(&device)?;
+    pool::keep_what_is_freed(&device)?;
+    keep_sums_whole(&device)?;
     Ok(device)
 }
 
-fn keep_what_is_freed(device: &Device) -> Result<()> {
-    let (pool, mut threshold) = (pool(device)?, u64::MAX);
-    let attribute = CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-    // SAFETY: the pool lives as long as the device, and this attribute is a u64.
-    unsafe { result::mem_pool::set_attribute(pool, attribute, (&raw mut threshold).cast()) }.w()
-}
-
-/// From now on this process allocates on the GPU from a new pool, which cannot grow past `bytes`. Needs CUDA 12.2.
-pub fn limit_memory(device: &Device, bytes: u64) -> Result<()> {
-    let stream = device.as_cuda_device()?.cuda_stream();
-    let context = stream.context();
-    context.bind_to_thread().w()?;
-    // SAFETY: all of the struct's fields are integers, pointers or enums with a variant for 0, which is its default.
-    let mut properties: sys::CUmemPoolProps = unsafe { std::mem::zeroed() };
-    properties.allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-    // A location's fields have other names in other versions of CUDA, but are always these two integers.
-    let location = [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, context.ordinal() as i32];
-    // SAFETY: as said, and `transmute` checks the size.
-    properties.location = unsafe { std::mem::transmute::<[i32; 2], sys::CUmemLocation>(location) };
-    properties.maxSize = bytes as usize;
-    // SAFETY: the properties are valid, the device is the context's, and the pool is never destroyed.
-    unsafe {
-        result::mem_pool::create(&properties).and_then(|pool| result::device::set_mem_pool(context.cu_device(), pool))
+/// Keeps candle's own `matmul` on this device from splitting its sums, on the GPUs where cuBLAS may then leave terms out
+/// (see `matmul/split.rs`). Its algorithm cannot be chosen, but it splits only if it has a workspace.
+pub fn keep_sums_whole(device: &Device) -> Result<()> {
+    let Device::Cuda(device) = device else { return Ok(()) };
+    if !(9..=11).contains(&device.cuda_stream().context().compute_capability().w()?.0) {
+        return Ok(());
     }
-    .w()?;
-    keep_what_is_freed(device)
-}
-
-/// The first GPU's memory, if there is a GPU. It makes no context.
-pub fn total_bytes() -> Option<u64> {
-    let device = result::init().and_then(|()| result::device::get(0)).ok()?;
-    // SAFETY: the driver has just given the handle.
-    unsafe { result::device::total_mem(device) }.ok().map(|bytes| bytes as u64)
-}
-
-/// The most that the GPU's memory pool has ever taken from the driver: all tensors and workspaces, and the gaps
-/// between them. `nvidia-smi` shows this plus the CUDA context.
-pub fn peak_bytes(device: &Device) -> Result<u64> {
-    let (pool, mut bytes) = (pool(device)?, 0u64);
-    let attribute = CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH;
-    // SAFETY: the pool lives as long as the device, and this attribute is a u64.
-    unsafe { result::mem_pool::get_attribute(pool, attribute, (&raw mut bytes).cast()) }.w()?;
-    Ok(bytes)
-}
-
-fn pool(device: &Device) -> Result<CUmemoryPool> {
-    let stream = device.as_cuda_device()?.cuda_stream();
-    stream.context().bind_to_thread().w()?;
-    // SAFETY: the handle comes from a live context.
-    unsafe { result::device::get_mem_pool(stream.context().cu_device()) }.w()
+    // SAFETY: the handle is live, and a workspace of no bytes is never accessed.
+    unsafe { cublasSetWorkspace_v2(*device.cublas_handle().handle(), std::ptr::null_mut(), 0) }.result().w()
 }
 
 /// The device address of a view's first element. It is valid for as long as the tensor keeps its storage.

@@ -16,7 +16,7 @@ use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::sys::{CUdevice_attribute, CUfunction_attribute};
 use candle_core::cuda::cudarc::driver::{CudaContext, CudaFunction, CudaModule, CudaStream, result};
 use candle_core::cuda::cudarc::nvrtc::Ptx;
-use candle_core::{Context, Device, Result, Tensor, bail};
+use candle_core::{Context, Device, Result, Tensor};
 use parking_lot::Mutex;
 
 /// The compiled kernels of one `.cu` file.
@@ -118,11 +118,8 @@ pub fn with_portable_kernels<R>(f: impl FnOnce() -> R) -> R {
 
 impl Chip {
     fn new(context: &CudaContext) -> Result<Self> {
-        let capability @ (major, minor) = context.compute_capability().w()?;
-        if major < 8 {
-            let ordinal = context.ordinal();
-            bail!("GPU {ordinal} has compute capability {major}.{minor}, but candle-zero needs 8.0 (Ampere) or later")
-        }
+        let capability = context.compute_capability().w()?;
+        crate::compatibility::check_kernels_run(context.ordinal(), capability, candle_core::cuda::kernels::FILL.ptx())?;
         let multiprocessors = context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT).w()?;
         Ok(Self { capability, multiprocessors: multiprocessors as usize, loaded: Mutex::default() })
     }

@@ -11,11 +11,13 @@ use std::sync::{Arc, LazyLock};
 use candle_core::cuda::cudarc::cublas::sys::cublasOperation_t;
 use candle_core::cuda::cudarc::cublaslt::result::{self, CublasError};
 use candle_core::cuda::cudarc::cublaslt::sys::{
-    self, cublasLtMatmulDescAttributes_t as DescAttribute, cublasLtMatmulPreferenceAttributes_t as Preference,
+    self, cublasLtMatmulAlgoConfigAttributes_t as AlgorithmAttribute, cublasLtMatmulDescAttributes_t as DescAttribute,
+    cublasLtMatmulPreferenceAttributes_t as Preference,
 };
 use candle_core::{Context, DType, Result, Tensor};
 use parking_lot::Mutex;
 
+use super::split::safe_splits;
 use super::{Addend, Operand, Product};
 use crate::check::Rows;
 use crate::cuda::{Gpu, address, address_or_null};
@@ -147,7 +149,46 @@ impl Plan {
         let choice = unsafe {
             result::get_matmul_algo_heuristic(handle.0, operation.0, first, second, result, result, preference.0)
         }?;
-        Ok(Self { handle, operation, layouts, choice })
+        let mut plan = Self { handle, operation, layouts, choice };
+        plan.sum_all_terms(if a.transposed { a.rows.count } else { a.rows.width })?;
+        Ok(plan)
+    }
+
+    /// Lowers the number of splits where the chosen one would leave terms out (see [`super::split`]).
+    fn sum_all_terms(&mut self, terms: usize) -> Status<()> {
+        let mut algorithm = self.choice.algo;
+        let read = |attribute| {
+            let (mut value, mut written) = (0i32, 0);
+            let (place, size) = ((&raw mut value).cast(), size_of::<i32>());
+            // SAFETY: the algorithm came from cuBLASLt, and both attributes that are read are i32s.
+            unsafe { sys::cublasLtMatmulAlgoConfigGetAttribute(&algorithm, attribute, place, size, &mut written) }
+                .result()
+                .map(|()| value)
+        };
+        let chosen = read(AlgorithmAttribute::CUBLASLT_ALGO_CONFIG_SPLITK_NUM)?;
+        let splits = safe_splits(read(AlgorithmAttribute::CUBLASLT_ALGO_CONFIG_ID)?, chosen, terms);
+        if splits == chosen {
+            return Ok(());
+        }
+        let mut write = |attribute, value: i32| {
+            let (place, size) = ((&raw const value).cast(), size_of::<i32>());
+            // SAFETY: the algorithm came from cuBLASLt, and both attributes that are written have four bytes.
+            unsafe { sys::cublasLtMatmulAlgoConfigSetAttribute(&mut algorithm, attribute, place, size) }.result()
+        };
+        write(AlgorithmAttribute::CUBLASLT_ALGO_CONFIG_SPLITK_NUM, splits)?;
+        if splits == 1 {
+            let unsplit = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_NONE as i32;
+            write(AlgorithmAttribute::CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME, unsplit)?;
+        }
+        let (handle, operation, [first, second, result]) =
+            (self.handle.0, self.operation.0, self.layouts.each_ref().map(|layout| layout.0));
+        // SAFETY: the handle and all the descriptors are live. The call writes the workspace that is needed now.
+        unsafe {
+            sys::cublasLtMatmulAlgoCheck(handle, operation, first, second, result, result, &algorithm, &mut self.choice)
+        }
+        .result()?;
+        self.choice.algo = algorithm;
+        Ok(())
     }
 }
 

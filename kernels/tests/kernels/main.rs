@@ -13,6 +13,8 @@ mod large;
 mod layer_norm;
 mod matmul;
 mod memory;
+#[cfg(feature = "cuda")]
+mod pool;
 mod random;
 mod rms_norm;
 mod rope;

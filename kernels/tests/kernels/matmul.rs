@@ -48,6 +48,56 @@ fn every_layout_matches_the_exact_product() -> Result<()> {
     Ok(())
 }
 
+/// The numbers of terms around those at which cuBLASLt's split sums lose their last ones.
+#[cfg(feature = "cuda")]
+fn awkward_numbers_of_terms() -> impl Iterator<Item = usize> + Clone {
+    let whole_stages = [11_520, 12_288, 16_128, 23_040, 32_256, 57_600];
+    whole_stages.into_iter().flat_map(|terms| [0, 1, 2, 7, 8, 16].map(|more| terms + more))
+}
+
+/// With ones for factors and f32 for the result, nothing is rounded: each element counts the terms that were summed.
+#[cfg(feature = "cuda")]
+#[test]
+fn a_long_sum_on_a_gpu_has_all_of_its_terms() -> Result<()> {
+    let mut wrong = Vec::new();
+    for Backend { device, dtype } in backends()?.into_iter().filter(|backend| backend.device.is_cuda()) {
+        let ones = |rows, columns, transposed: bool| match transposed {
+            true => Tensor::ones((columns, rows), dtype, &device)?.t(),
+            false => Tensor::ones((rows, columns), dtype, &device),
+        };
+        for (m, n) in [(1, 8), (16, 2048), (64, 64), (128, 128), (256, 512), (768, 768), (2048, 16)] {
+            for (k, layout) in awkward_numbers_of_terms().flat_map(|k| (0..4).map(move |layout| (k, layout))) {
+                let out = Target { tensor: Tensor::zeros((m, n), DType::F32, &device)?, accumulate: layout % 2 == 0 };
+                matmul_into(&ones(m, k, layout & 2 > 0)?, &ones(k, n, layout & 1 > 0)?, &out)?;
+                let error = (out.tensor - k as f64)?.abs()?.max_all()?.to_scalar::<f32>()?;
+                wrong.extend(
+                    (error != 0.0).then(|| format!("{dtype:?} {m} x {k} x {n}, layout {layout}: off by {error}")),
+                );
+            }
+        }
+    }
+    assert!(wrong.is_empty(), "{} sums are wrong, such as {:#?}", wrong.len(), &wrong[..wrong.len().min(12)]);
+    Ok(())
+}
+
+/// Stock models multiply through candle too. Its result is rounded to bf16, so only the last terms are not zero.
+#[cfg(feature = "cuda")]
+#[test]
+fn candles_long_sum_on_a_gpu_has_its_last_terms() -> Result<()> {
+    let (device, mut wrong) = (candle_zero_kernels::cuda::open(0)?, Vec::new());
+    for (m, n) in [(1, 8), (16, 2048), (64, 64), (128, 128), (256, 512), (768, 768)] {
+        for (k, transposed) in awkward_numbers_of_terms().flat_map(|k| [(k, false), (k, true)]) {
+            let a = Tensor::ones(if transposed { (k, m) } else { (m, k) }, DType::BF16, &device)?;
+            let b = Tensor::ones((32, n), DType::BF16, &device)?.pad_with_zeros(0, k - 32, 0)?;
+            let product = if transposed { a.t()? } else { a }.matmul(&b)?.to_dtype(DType::F32)?;
+            let error = (product - 32.0)?.abs()?.max_all()?.to_scalar::<f32>()?;
+            wrong.extend((error != 0.0).then(|| format!("{m} x {k} x {n}, transposed {transposed}: off by {error}")));
+        }
+    }
+    assert!(wrong.is_empty(), "{} sums are wrong, such as {:#?}", wrong.len(), &wrong[..wrong.len().min(12)]);
+    Ok(())
+}
+
 #[test]
 fn writes_only_the_columns_of_its_view() -> Result<()> {
     for backend in backends()? {

@@ -83,6 +83,11 @@ impl Job {
         fs::read_to_string(file).is_ok_and(|line| line.contains(self.output.path().to_str().unwrap()))
     }
 
+    #[cfg(feature = "mpi")]
+    pub fn threads(&self, rank: usize) -> usize {
+        ["/proc", self.note(rank, "pid").trim(), "task"].iter().collect::<PathBuf>().read_dir().unwrap().count()
+    }
+
     pub fn signal(&self, rank: usize, signal: &str) {
         Command::new("sh").args(["-c", &format!("kill -{signal} {}", self.note(rank, "pid"))]).status().unwrap();
     }

@@ -56,6 +56,18 @@ fn a_process_plans_for_itself_and_its_host() {
 }
 
 #[test]
+fn a_hosts_ranks_divide_its_cores_unless_the_user_has() {
+    let threads_of_a_rank = |given: Option<usize>| {
+        let mut launcher = mpirun(2);
+        launcher.env_remove("RAYON_NUM_THREADS").envs(given.map(|threads| ("RAYON_NUM_THREADS", threads.to_string())));
+        Job::start(launcher, 2, ENDLESS).after("metrics.jsonl").threads(1)
+    };
+    let half = (std::thread::available_parallelism().unwrap().get() / 2).max(1);
+    assert_eq!(threads_of_a_rank(None), threads_of_a_rank(Some(half)));
+    assert!(threads_of_a_rank(Some(half + 3)) > threads_of_a_rank(None));
+}
+
+#[test]
 fn every_rank_gives_the_first_cause() {
     // Rank 0 alone writes the profile, in the third step, when a file has taken the place of its folder.
     let mut job = Job::start(mpirun(3), 3, &format!("{ENDLESS} --profile OUTPUT/metrics.jsonl/trace.json"));

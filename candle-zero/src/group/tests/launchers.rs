@@ -32,9 +32,19 @@ fn the_innermost_launcher_counts() {
         (format!("{STEP} {OPEN_MPI}"), Some(("mpirun", [2, 3, 0, 1]))),
         (format!("{STEP} PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2"), Some(("mpirun", [3, 4, 1, 2]))),
         ("RANK=1 WORLD_SIZE=2".to_owned(), Some(("torchrun", [1, 2, 0, 1]))),
+        ("RANK=3 WORLD_SIZE=8 LOCAL_RANK=3".to_owned(), Some(("torchrun", [3, 8, 3, 1]))),
+        (format!("{STEP} RANK=9 WORLD_SIZE=11"), Some(("torchrun", [9, 11, 1, 3]))),
+        (format!("{STEP} RANK=1 WORLD_SIZE=2"), Some(("torchrun", [1, 2, 0, 1]))),
     ] {
         let found = launcher(&variables).unwrap().map(|l| (l.name, [l.rank, l.size, l.local_rank, l.local_size]));
         assert_eq!(found, expected, "{variables}");
+    }
+}
+
+#[test]
+fn local_variables_that_are_not_set_are_left_to_the_meeting() {
+    for (variables, given) in [("", (None, None)), ("LOCAL_RANK=3", (Some(3), None)), (TORCHRUN, (Some(1), Some(4)))] {
+        assert_eq!(launcher(&format!("RANK=3 WORLD_SIZE=8 {variables}")).unwrap().unwrap().given, given);
     }
 }
 
@@ -62,6 +72,8 @@ fn ranks_meet_at_the_first_host() {
         assert_eq!(point(&format!("{STEP} SLURM_STEP_NODELIST={list}")).unwrap().host.unwrap(), first);
     }
     assert_eq!(point(&format!("{OPEN_MPI} OMPI_COMM_WORLD_LOCAL_SIZE=3")).unwrap().host, None);
+    let last_of_its_host = point("RANK=1 WORLD_SIZE=2 LOCAL_RANK=1 MASTER_ADDR=head").unwrap();
+    assert_eq!(last_of_its_host.host.unwrap(), "head");
     let source = |variables: String| point(&variables).unwrap().source;
     assert_eq!(source(format!("{STEP} SLURM_PROCID=8 SLURM_LOCALID=0")), source(STEP.to_owned()));
     assert_ne!(source(format!("{STEP} SLURM_STEP_ID=1")), source(STEP.to_owned()));

@@ -18,8 +18,9 @@ const ID: &[u8] = b"the id\n\0";
 const LONG: Duration = Duration::from_secs(120);
 
 fn meet(point: &MeetingPoint, rank: usize, size: usize, timeout: Duration) -> Result<Lines> {
-    let (id, lines) = rendezvous::meet(point, (rank, size), &Watchdog::new(timeout), || Ok(ID.to_vec()))?;
-    assert_eq!(id, ID);
+    let answer = |reports: Vec<usize>| Ok(reports.into_iter().map(|report| (report, ID.to_vec())).collect());
+    let (answer, lines) = rendezvous::meet(point, (rank, size), &Watchdog::new(timeout), rank, answer)?;
+    assert_eq!(answer, (rank, ID.to_vec()));
     Ok(lines)
 }
 
@@ -61,6 +62,20 @@ fn only_the_jobs_own_ranks_are_admitted() {
         }
     });
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn ranks_meet_again_at_the_same_point() {
+    let folder = TempDir::new().unwrap();
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let known = MeetingPoint { host: None, source: Source::Known(Ticket { port, job: "ours".to_owned() }) };
+    for point in &[in_folder(&folder), known] {
+        scope(|scope| {
+            for rank in [2, 1, 0] {
+                scope.spawn(move || (0..3).for_each(|_| drop(meet(point, rank, 3, LONG).unwrap())));
+            }
+        });
+    }
 }
 
 #[test]

@@ -1,5 +1,6 @@
 mod launchers;
 mod meeting;
+mod topology;
 
 use std::time::Duration;
 

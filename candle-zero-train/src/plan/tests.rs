@@ -1,0 +1,75 @@
+//! Plans for GPUs that this machine need not have.
+
+use candle_zero::Weights;
+use candle_zero_models::ModelOptions;
+
+use super::*;
+
+/// For a LLaMA of 0.4 billion parameters, with the settings to give it.
+fn planned(ranks: usize, limits: Limits) -> (Planner, Settings) {
+    let config = serde_json::json!({
+        "model_type": "llama", "num_hidden_layers": 8, "hidden_size": 2048, "intermediate_size": 5632,
+        "num_attention_heads": 16, "vocab_size": 1024, "max_position_embeddings": 4096,
+    });
+    let (spec, mut zero) = (ModelSpec::new(&config, &ModelOptions::default()).unwrap(), ZeroConfig::stage3());
+    zero.dtype = DType::BF16;
+    let blueprint = spec.blueprint(&zero, &Weights::random()).unwrap();
+    let planner = Planner::new(spec, blueprint, true, ranks, RowTokens::of([(4096, 0)]), limits);
+    (planner, Settings { zero, batch_size: 2, accumulation: 1 })
+}
+
+fn of_gpu(bytes: u64) -> Limits {
+    Limits { peak: Some(bytes), gpu: Some(bytes), ..Limits::default() }
+}
+
+#[test]
+fn nccls_memory_must_fit_beside_the_pool() {
+    let (planner, given) = planned(8, Limits::default());
+    let peak = planner.estimate(&given).peak_bytes;
+    let refusal = planned(8, of_gpu(peak)).0.resolve(given.clone(), false).unwrap_err().to_string();
+    assert!(refusal.contains("with NCCL's own") && refusal.contains("would fit with"), "{refusal}");
+    for bytes in (3..12).map(|gibibytes| gibibytes << 30) {
+        let chosen = planner.estimate(&planned(8, of_gpu(bytes)).0.resolve(given.clone(), true).unwrap());
+        assert!(chosen.nccl_bytes > 0 && chosen.peak_bytes + chosen.nccl_bytes < bytes, "{chosen:?} in {bytes}");
+    }
+}
+
+#[test]
+fn connected_ranks_need_free_memory_for_all_but_their_first_communicator() {
+    let (planner, mut given) = planned(8, Limits::default());
+    given.zero.shard_group_size = Some(4);
+    let peak = planner.estimate(&given).peak_bytes;
+    planner.check_fits(&given, peak + 2 * links::COMMUNICATOR_BYTES).unwrap();
+    let refusal = planner.check_fits(&given, peak).unwrap_err().to_string();
+    assert!(
+        refusal.contains(&format!("only {} are free", gib(peak))) && refusal.contains("would fit with"),
+        "{refusal}"
+    );
+}
+
+#[test]
+fn swap_holds_no_pinned_memory() {
+    let (planner, mut given) = planned(1, Limits::default());
+    (given.zero.offload_optimizer, given.zero.offload_weights) = (Placement::Host, Placement::Host);
+    let Estimate { host_bytes, pinned_bytes, .. } = planner.estimate(&given);
+    // The weights and the gradients, both in bf16.
+    assert_eq!((pinned_bytes as f64 / planner.blueprint().parameters() as f64).round(), 4.0);
+    let with_resident = |bytes| {
+        let limits = Limits { host: Some(host_bytes), pinned: Some(bytes), ..Limits::default() };
+        planned(1, limits).0.resolve(given.clone(), false)
+    };
+    with_resident(pinned_bytes).unwrap();
+    assert!(with_resident(pinned_bytes / 2).unwrap_err().to_string().contains("pinned host memory"));
+}
+
+#[test]
+fn only_what_leaves_a_host_goes_at_the_rate_between_hosts() {
+    let links = Links { within_host: 300e9, between_hosts: Some(25e9) };
+    assert_eq!([4, 8, 16].map(|size| links.ring(size, 8)), [300e9, 300e9, 200e9]);
+    assert_eq!([8, 16].map(|size| links.all_to_all(size, 8)), [300e9, 25e9]);
+    assert_eq!(
+        [(4, 8), (4, 64), (8, 64)].map(|(size, ranks)| links.across_groups(size, ranks, 8)),
+        [300e9, 50e9, 25e9]
+    );
+    assert_eq!(Links::default().ring(64, 8), 10e9);
+}
