@@ -28,6 +28,9 @@ pub(crate) struct Runtime {
     evaluating: AtomicBool,
     pub recompute: Recompute,
     pub cuts: Cuts,
+    /// So that a later engine on the same GPU leaves its pool, limit and peak alone.
+    #[cfg(feature = "cuda")]
+    _pool: Option<candle_zero_kernels::cuda::PoolHold>,
 }
 
 impl Runtime {
@@ -37,6 +40,8 @@ impl Runtime {
         let (recompute, cuts) = (Recompute::new(&config, group.device()), Cuts::new(&config, &group)?);
         let tracking = AtomicBool::new(true);
         Ok(Arc::new(Self {
+            #[cfg(feature = "cuda")]
+            _pool: candle_zero_kernels::cuda::PoolHold::of(group.device()),
             config,
             group,
             anchor,
