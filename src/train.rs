@@ -44,6 +44,9 @@ pub struct Flags {
 pub fn run(flags: Flags, given: &[&str]) -> std::result::Result<(), Failure> {
     let launch = Launch::new(flags.run.compute.device, flags.run.step.ranks).map_err(Failure::BadInput)?;
     let launch = launch.with_timeout(flags.run.step.ddp_timeout);
+    if !flags.dry_run {
+        launch.meet().map_err(Failure::WhileRunning)?;
+    }
     let mut config = TrainConfig::new(&flags.model, "", &flags.output_dir);
     config.data = flags.data.clone();
     let deepspeed = flags.run.apply(&mut config, launch, given).map_err(Failure::BadInput)?;

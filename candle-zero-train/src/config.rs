@@ -36,6 +36,9 @@ pub struct TrainConfig {
     pub auto: bool,
     /// The host memory to plan for; by default all that the machine has.
     pub host_memory_limit: Option<u64>,
+    /// The rates between the ranks, by which `auto` chooses.
+    #[doc(hidden)]
+    pub links: crate::Links,
     /// Rows in one forward pass of one rank.
     pub batch_size: usize,
     /// Forward passes of each rank in one step.
@@ -88,6 +91,7 @@ impl TrainConfig {
             on_gpu: false,
             auto: false,
             host_memory_limit: None,
+            links: crate::Links::default(),
             batch_size: 8,
             accumulation: 1,
             epochs: 3.0,

@@ -44,7 +44,7 @@ pub use self::{
     data::class_names,
     machine::Limits,
     memory::{host_peak_bytes, peak_bytes},
-    plan::{Estimate, Planner, RowTokens, Settings},
+    plan::{Estimate, Links, Planner, RowTokens, Settings},
     profile::Profile,
 };
 

@@ -69,7 +69,8 @@ impl Trainer {
         config.zero.schedule = LrSchedule::new(config.decay, config.warmup_steps, total_steps)?;
 
         let tokens = RowTokens::of(rows.iter().map(|row| data.tokens(row, spec.is_encoder_decoder())));
-        let planner = Planner::new(spec, blueprint, config.on_gpu, config.ranks, tokens, limits);
+        let planner =
+            Planner::new(spec, blueprint, config.on_gpu, config.ranks, tokens, limits).with_links(config.links);
         Settings { zero: config.zero, batch_size: config.batch_size, accumulation: config.accumulation } =
             planner.resolve(config.settings(), config.auto)?;
         let recipe = Recipe::new(&config, &folder, &weights, &data, total_steps);
@@ -140,6 +141,7 @@ impl Trainer {
                 config.on_gpu
             );
         }
+        self.planner.check_free_memory(&config.settings(), &group)?;
         let summary = Run::start(self, group).and_then(|run| run.train(on_step));
         summary.map_err(|error| self.planner.explain(error, &config.settings()))
     }
