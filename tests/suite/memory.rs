@@ -1,5 +1,4 @@
 //! Memory by the operating system's figure, which the command reports as `peak_bytes` and `host_peak_gib`.
-#![cfg(target_os = "linux")]
 
 use std::fs;
 use std::process::{Command, Stdio};
@@ -76,6 +75,7 @@ pub fn baseline() -> f64 {
 
 /// Loading is part of the peak, so this also shows that no rank reads more than it keeps.
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 fn the_peak_follows_each_stages_formula() {
     let (model, data, baseline) = (with_weights(&llama(32, 192, 256)), rows(8, 4), baseline());
     let parameters =
@@ -100,6 +100,7 @@ fn the_peak_follows_each_stages_formula() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 fn memory_is_flat_over_500_steps() {
     let data = case("t5").join("train.jsonl");
     let flags = format!(
@@ -112,6 +113,7 @@ fn memory_is_flat_over_500_steps() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 fn with_recompute_a_layer_adds_only_its_input() {
     let (tokens, width) = (2048, 64);
     let data = Data::new(&vec![json!({ "input_ids": vec![5; 128], "labels": vec![6; 128] }); tokens / 128]);
@@ -131,6 +133,7 @@ fn with_recompute_a_layer_adds_only_its_input() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 fn logits_exist_a_chunk_at_a_time() {
     let (vocabulary, tokens) = (128_000, 4096);
     let peak = reported_peak(&llama(1, 32, vocabulary), &rows(8, tokens / 8), "--from-scratch --max-steps 1");
@@ -139,6 +142,7 @@ fn logits_exist_a_chunk_at_a_time() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 fn four_ranks_load_one_copy_of_a_model_in_parts() {
     for tied in [false, true] {
         let model = with_weights(&llama(32, 192, 1024));

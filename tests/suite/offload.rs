@@ -1,5 +1,4 @@
 //! State on disk. Host memory is a CPU rank's device, so that placement's tests are in `gpu`.
-#![cfg(target_os = "linux")]
 
 use std::fs;
 use std::process::Command;
@@ -26,6 +25,7 @@ pub fn flags(optimizer: &str, param: &str, disk: &TempDir) -> String {
 
 /// The runs share a folder, in which they must neither meet nor leave anything.
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 fn every_placement_follows_the_reference() {
     let disk = disk();
     std::thread::scope(|scope| {
@@ -47,6 +47,7 @@ fn every_placement_follows_the_reference() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 fn at_every_stage_with_any_share_window_and_implementation() {
     let disk = disk();
     for stage in 0..=2 {
@@ -77,6 +78,7 @@ pub fn assert_large_units_match(resident: &str, offloaded: &str) {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 fn large_units_go_through_in_chunks() {
     assert_large_units_match("", &flags("nvme", "nvme", &disk()));
 }
@@ -96,6 +98,7 @@ fn on_disk_400m_parameters_take_under_a_quarter() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 fn a_disk_that_cannot_take_the_state_is_named() {
     let (case, disk, output) = (case("llama"), disk(), TempDir::new().unwrap());
     let train =
@@ -133,6 +136,7 @@ pub fn plan(model: &TempDir, flags: &str) -> serde_json::Value {
 
 /// With the allocator as users have it.
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 fn the_plan_is_within_a_tenth_of_the_peak() {
     let (model, disk) = (llama(24, 256, 4096), disk());
     for (tokens, more) in [
@@ -153,6 +157,7 @@ fn the_plan_is_within_a_tenth_of_the_peak() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 fn a_run_that_cannot_fit_is_told_what_would_and_auto_takes_that() {
     let (model, data, disk) = (llama(24, 256, 256), rows(8, 64), disk());
     // The model's state alone takes 304 MB.
@@ -183,6 +188,7 @@ fn model_of(workload: &str) -> TempDir {
 
 /// They are summed in f32, but only the root's and one layer's are at a time.
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 fn tiles_of_tokens_keep_one_micro_batchs_gradients_in_bf16() {
     let model = model_of("t5-3b");
     let flags = "plan --json --device cuda --ranks 1 --tile-tokens 512 --model";
@@ -192,6 +198,7 @@ fn tiles_of_tokens_keep_one_micro_batchs_gradients_in_bf16() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 fn a_plan_for_gpus_needs_none() {
     let model = model_of("llama-1b");
     let flags = ["plan", "--json", "--device", "cuda", "--ranks", "8", "--stage", "1", "--model"];

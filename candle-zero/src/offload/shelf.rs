@@ -131,6 +131,7 @@ impl Shelf {
         Ok(chunk)
     }
 
+    #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
     pub(super) fn write(&self, index: usize, chunk: &Tensor) -> Result<()> {
         match &self.place {
             Place::Host(_) => Ok(()),
@@ -168,6 +169,7 @@ pub(crate) fn with_bytes<R>(tensor: &Tensor, work: impl FnOnce(&[u8]) -> Result<
     }
 }
 
+#[cfg(any(target_os = "linux", feature = "cuda"))]
 pub(super) fn with_bytes_mut<R>(tensor: &Tensor, work: impl FnOnce(&mut [u8]) -> Result<R>) -> Result<R> {
     match tensor.dtype() {
         DType::BF16 => {
