@@ -43,14 +43,14 @@ pub(crate) struct Shelf {
 }
 
 impl Shelf {
-    /// The memory is pinned if `partner` is a GPU.
+    /// The memory is pinned if `partner` is a GPU, and the system allows.
     pub(super) fn on_host(len: usize, chunk_len: usize, dtype: DType, partner: &Device) -> Result<Self> {
         let mut shelf = Self { len, chunk_len, dtype, place: Place::Host(Vec::new()) };
         let chunks = shelf.for_chunks(|_, range| match partner {
             #[cfg(feature = "cuda")]
             Device::Cuda(gpu) => {
                 let (pin, tensor) = super::link::pinned(range.len(), dtype, gpu.cuda_stream().context())?;
-                Ok(HostChunk { _pin: Some(pin), tensor })
+                Ok(HostChunk { _pin: pin, tensor })
             }
             _ => Ok(HostChunk {
                 #[cfg(feature = "cuda")]
@@ -131,6 +131,7 @@ impl Shelf {
         Ok(chunk)
     }
 
+    #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
     pub(super) fn write(&self, index: usize, chunk: &Tensor) -> Result<()> {
         match &self.place {
             Place::Host(_) => Ok(()),
@@ -168,6 +169,7 @@ pub(crate) fn with_bytes<R>(tensor: &Tensor, work: impl FnOnce(&[u8]) -> Result<
     }
 }
 
+#[cfg(any(target_os = "linux", feature = "cuda"))]
 pub(super) fn with_bytes_mut<R>(tensor: &Tensor, work: impl FnOnce(&mut [u8]) -> Result<R>) -> Result<R> {
     match tensor.dtype() {
         DType::BF16 => {
