@@ -38,7 +38,7 @@ pub(crate) const COMPANIONS: [&str; 11] = [
 ];
 
 /// The folder in which transformers keeps chat templates other than the default one.
-const NAMED_TEMPLATES: &str = "additional_chat_templates";
+pub(crate) const NAMED_TEMPLATES: &str = "additional_chat_templates";
 
 /// A folder with a `config.json`, and perhaps weights and a tokenizer.
 #[derive(Clone, Debug)]

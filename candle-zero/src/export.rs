@@ -35,7 +35,7 @@ impl Content {
 }
 
 /// Gives `sink` every piece of every tensor that is wanted, as f32 on the rank's device.
-fn stream(
+pub(crate) fn stream(
     runtime: &Runtime,
     content: Content,
     is_wanted: impl Fn(usize) -> bool,

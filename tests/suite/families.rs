@@ -238,7 +238,7 @@ fn one_step(config: Value, rows: usize, length: usize, tile_tokens: Option<usize
         target_tokens: 0,
         zero: &zero,
         on_gpu: false,
-        largest_trainable: usize::MAX,
+        trains_head: true,
     };
     let planned = spec.activations(&load).map(|bytes| bytes.kept + bytes.head.max(bytes.layer)).unwrap();
     let mut engine = Engine::new(zero, Group::single(&Device::Cpu))?;

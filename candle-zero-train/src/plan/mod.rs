@@ -165,8 +165,8 @@ impl Planner {
         };
         let (input_tokens, target_tokens) =
             (tokens(self.rows.longest.0, others.0), tokens(self.rows.longest.1, others.1));
-        let (on_gpu, largest_trainable) = (self.on_gpu, self.blueprint.largest_trainable());
-        self.spec.activations(&Load { rows, input_tokens, target_tokens, zero, on_gpu, largest_trainable })
+        let (on_gpu, trains_head) = (self.on_gpu, self.blueprint.trains_head());
+        self.spec.activations(&Load { rows, input_tokens, target_tokens, zero, on_gpu, trains_head })
     }
 
     fn estimate_with(&self, settings: &Settings, others: (usize, usize)) -> Estimate {

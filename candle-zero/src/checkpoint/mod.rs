@@ -15,7 +15,6 @@ use candle_nn::VarBuilder;
 use manifest::{Manifest, TensorEntry};
 pub use saving::Saving;
 
-use crate::dropout::Stream;
 use crate::optimizer::{StateArray, WEIGHT};
 use crate::source::Pieces;
 use crate::{Engine, Group, Weights};
@@ -158,7 +157,9 @@ impl Engine {
         }
         self.updates = updates.into_iter().map(Option::unwrap_or_default).collect();
         self.progress = progress.clone();
-        Stream::skip_to(dropouts.get(self.group().rank()).or(dropouts.first()).copied().unwrap_or(0));
+        runtime
+            .masks
+            .resume(progress.steps, dropouts.get(self.group().rank()).or(dropouts.first()).copied().unwrap_or(0));
         Ok(model)
     }
 }

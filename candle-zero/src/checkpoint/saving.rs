@@ -10,7 +10,6 @@ use candle_core::{Result, bail};
 use super::agreement::{agree, gather};
 use super::manifest::{FileSum, Manifest, TensorEntry};
 use super::shards::{self, ShardWriter};
-use crate::dropout::Stream;
 use crate::loading::Declared;
 use crate::optimizer::StateArray;
 use crate::source::Origin;
@@ -57,7 +56,7 @@ impl Engine {
         let Some(name) = folder.file_name() else { bail!("{} is no name for a new folder", folder.display()) };
         let path = folder.with_file_name(format!(".{}.unfinished", name.display()));
         // Past this collective, no rank is still clearing up after an earlier attempt.
-        let dropouts = gather(group, &[Stream::drawn() as f64])?.concat();
+        let dropouts = gather(group, &[self.runtime.masks.unkeyed() as f64])?.concat();
         agree(group, if group.rank() == 0 { prepare(folder, &path) } else { Ok(()) })?;
         let unfinished = Unfinished { path, is_ours_to_remove: true };
         let writer = self.own_arrays(params).and_then(|arrays| {

@@ -109,7 +109,7 @@ impl Group {
         watchdog: &Watchdog,
         work: impl Fn(Group) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
-        threads::run(ranks, watchdog, work)
+        threads::run(ranks, watchdog, |group| work(group).map_err(crate::error::explain))
     }
 
     /// The rank that `torchrun`, `mpirun`, `srun` or an `NcclJob` started this process as, once all ranks have come; in
