@@ -15,8 +15,8 @@ pub struct Load<'a> {
     pub zero: &'a ZeroConfig,
     /// Whether it runs on a GPU.
     pub on_gpu: bool,
-    /// [`Blueprint::largest_trainable`](candle_zero::Blueprint::largest_trainable), which shows a frozen head.
-    pub largest_trainable: usize,
+    /// [`Blueprint::trains_head`](candle_zero::Blueprint::trains_head).
+    pub trains_head: bool,
 }
 
 /// One rank's bytes. The peak is `kept` plus the larger of `head` and `layer`.

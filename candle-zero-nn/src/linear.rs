@@ -101,7 +101,10 @@ fn summed_cross_entropy(logits: &Tensor, labels: &[u32]) -> Result<Tensor> {
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         if let Some(product) = &self.sharded {
-            let token_keys = product.adapters.as_ref().map_or(Ok(None), |adapters| adapters.next_token_keys(x))?;
+            let token_keys = product
+                .adapters
+                .as_ref()
+                .map_or(Ok(None), |adapters| product.weight.with_its_masks(|| adapters.next_token_keys(x)))?;
             return apply_one(Product { token_keys, ..product.clone() }, &[x]);
         }
         // On the CPU, candle's product of a transposed batch and one matrix mixes up the samples.

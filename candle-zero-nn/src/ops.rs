@@ -113,8 +113,9 @@ pub fn sdpa(
 
 /// Zeroes each element with probability `drop_p`, and scales the others up to keep the mean.
 ///
-/// On a thread that has an engine the mask is a function of its place in the model, so recompute sees the same one;
-/// inside [`candle_zero::with_sample_keys`] it is also the same under every layout.
+/// On a thread that has an engine the mask is a function of its place in the model, so recompute sees the same one.
+/// It is also the same under every layout if the first axis is the rows of a [`candle_zero::MicroBatch`], or inside
+/// [`candle_zero::with_sample_keys`].
 pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
     if !(0.0..1.0).contains(&drop_p) {
         bail!("the dropout probability must be at least 0 and below 1, not {drop_p}");

@@ -66,6 +66,7 @@ pub struct Blueprint {
     pub(crate) flats: Vec<FlatPlan>,
     unread: Vec<String>,
     lora: Option<Lora>,
+    trains_head: bool,
 }
 
 impl Blueprint {
@@ -125,7 +126,8 @@ impl Blueprint {
         }
         // The root unit is updated first, so that its gather runs beside the other units' updates.
         flats.sort_by_key(|flat| flat.unit);
-        Ok(Self { unit_names, flats, unread: Vec::new(), lora: None })
+        let trains_head = params.iter().any(|param| param.is_head && param.trainable);
+        Ok(Self { unit_names, flats, unread: Vec::new(), lora: None, trains_head })
     }
 
     /// The stored tensors that the model does not read. A tied tensor's second name is not among them.
@@ -148,15 +150,9 @@ impl Blueprint {
         self.flats.iter().filter(|flat| flat.trainable).map(FlatPlan::elements).sum()
     }
 
-    /// The number of elements of the largest tensor that is not frozen.
-    pub fn largest_trainable(&self) -> usize {
-        self.flats
-            .iter()
-            .filter(|flat| flat.trainable)
-            .flat_map(|flat| &flat.sizes)
-            .map(|&(_, len)| len)
-            .max()
-            .unwrap_or(0)
+    /// Whether the matrix that gives a tuned model's logits is trained, as it is when it is tied to a trained embedding.
+    pub fn trains_head(&self) -> bool {
+        self.trains_head
     }
 
     /// For each flat buffer. The units loaded last are offloaded: the host updates them while the first ones run.

@@ -22,6 +22,7 @@
 //! its graph does not keep the activation alive. A graph of nothing but calls, as a tuned model's is, does without
 //! candle's backward altogether: on a new machine the driver takes ten seconds to compile the kernels that it needs.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -33,7 +34,9 @@ use candle_zero_kernels::Target;
 use parking_lot::Mutex;
 
 use crate::convert::converted;
+use crate::error::EngineError;
 use crate::finished::Finished;
+use crate::nested;
 use crate::runtime::Runtime;
 
 type Grads = Vec<Option<Tensor>>;
@@ -86,8 +89,27 @@ pub(crate) fn attach(
     outputs.into_iter().enumerate().map(hang).collect()
 }
 
-/// Runs the backward of `loss` from the gradient `seed` if its graph has nothing but calls, and says whether it has.
-pub(crate) fn backward_if_pure(runtime: &Runtime, loss: &Tensor, seed: f32) -> Result<bool> {
+thread_local! {
+    /// Whether any engine is running a backward on this thread.
+    static IS_IN_BACKWARD: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs the backward of `loss` from the gradient `seed`.
+pub(crate) fn backward(runtime: &Runtime, loss: &Tensor, seed: f32) -> Result<()> {
+    let run = || {
+        if !backward_if_pure(runtime, loss, seed)? {
+            nested::backward_from(runtime, [(loss.clone(), (loss.zeros_like()? + f64::from(seed))?)], &[])?;
+        }
+        Ok(())
+    };
+    let before = IS_IN_BACKWARD.replace(true);
+    let result = run();
+    IS_IN_BACKWARD.set(before);
+    result
+}
+
+/// The same if its graph has nothing but calls. It says whether it has.
+fn backward_if_pure(runtime: &Runtime, loss: &Tensor, seed: f32) -> Result<bool> {
     let outlet = runtime.outlets.live.lock().get(&loss.id()).map(|(outlet, _)| outlet.clone());
     let Some(outlet) = outlet.filter(|outlet| outlet.call.is_pure && outlet.dtype == DType::F32) else {
         return Ok(false);
@@ -124,7 +146,8 @@ struct Call {
 impl Call {
     fn run_backward(&self) -> Result<()> {
         if self.runtime.units()?.backward.is_none() {
-            bail!("a loss that depends on sharded weights must go through `Engine::backward`, not `Tensor::backward`");
+            let is_anothers = IS_IN_BACKWARD.get();
+            return Err(if is_anothers { EngineError::ForeignModel } else { EngineError::BackwardWithoutEngine }.into());
         }
         let mut state = self.state.lock();
         let Some(backward) = state.backward.take() else {

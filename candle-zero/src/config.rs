@@ -38,7 +38,7 @@ pub enum Placement {
     Disk,
 }
 
-/// How to train. All ranks must use the same settings.
+/// How to train. All ranks must use the same settings, but for `disk_folder` and `memory_limit`.
 ///
 /// A *pattern* names tensors by consecutive parts of their dotted names, with `*` for any one part:
 /// `embed_tokens`, `layers.0`, `layers.*.mlp`. A pattern that names no tensor is an error.
@@ -76,7 +76,8 @@ pub struct ZeroConfig {
     pub offload_share: f64,
     /// An existing folder for disk offload. The files in it have no names, and end with the engine.
     pub disk_folder: Option<PathBuf>,
-    /// On CUDA, allocations that would take this process's pool past so many bytes fail.
+    /// On CUDA, allocations that would take this process's pool past so many bytes fail. Engines that use a GPU at the
+    /// same time share the limit of the first.
     pub memory_limit: Option<u64>,
     /// Clip the gradients of all ranks and tensors to this joint norm.
     pub max_grad_norm: Option<f64>,
@@ -137,7 +138,8 @@ impl ZeroConfig {
         Self::new(Stage::Weights)
     }
 
-    /// Stage 3 with every tensor frozen: for evaluation and generation, with no memory spent on an optimizer.
+    /// Stage 3 with every tensor frozen: for evaluation, generation or a reference model, with no memory spent on an
+    /// optimizer. Its model needs no [`no_grad`](crate::Engine::no_grad).
     pub fn inference() -> Self {
         Self { trains: false, ..Self::stage3() }
     }

@@ -9,12 +9,11 @@ use candle_nn::VarBuilder;
 use candle_zero_kernels::profile::{self, Kind};
 use candle_zero_kernels::{self as kernels, Target};
 
-use crate::dropout::Stream;
 use crate::export::Content;
 use crate::runtime::Runtime;
 use crate::step::Progress;
 use crate::units::{Backward, Units};
-use crate::{Blueprint, Group, Stage, Step, Weights, ZeroConfig, blueprint, chain, export, loading, nested};
+use crate::{Blueprint, Group, Stage, Step, Weights, ZeroConfig, blueprint, chain, comparison, error, export, loading};
 
 /// What this rank's backwards have added since the last step.
 #[derive(Default)]
@@ -33,41 +32,53 @@ pub struct Engine {
     pub(crate) progress: Progress,
     /// How often each tensor has been updated, for Adam's bias correction.
     pub(crate) updates: Vec<u64>,
-    /// Whether a step of this engine has found a gradient for every tensor that needs one.
-    pub(crate) is_audited: bool,
+    /// Keeps a later engine from replacing the GPU's pool, and with it this engine's limit and peak.
+    #[cfg(feature = "cuda")]
+    _pool: Option<kernels::cuda::PoolHold>,
 }
 
 impl Engine {
     /// An engine with no model yet. On the CPU, bf16 and f16 are replaced by f32, with a notice.
+    ///
+    /// Every rank must call it: the ranks compare their settings, and the error names the first that differs.
     pub fn new(mut config: ZeroConfig, group: Group) -> Result<Self> {
         let notices = config.adapt(group.device().is_cpu(), group.size())?;
         notices.iter().filter(|_| group.rank() == 0).for_each(|notice| tracing::warn!("{notice}"));
+        comparison::of_settings(&config, &group)?;
         #[cfg(feature = "cuda")]
         if let Some(bytes) = config.memory_limit.filter(|_| group.device().is_cuda()) {
             kernels::cuda::limit_memory(group.device(), bytes)?;
         }
-        Stream::start(config.seed, group.rank());
+        #[cfg(feature = "cuda")]
+        let pool = kernels::cuda::PoolHold::of(group.device());
+        let runtime = Runtime::new(config, group)?;
+        runtime.masks.take_free_thread();
         Ok(Self {
-            runtime: Runtime::new(config, group)?,
+            runtime,
             tally: Tally::default(),
             progress: Progress::default(),
             updates: Vec::new(),
-            is_audited: false,
+            #[cfg(feature = "cuda")]
+            _pool: pool,
         })
     }
 
     /// Builds the model with `build`, then reads this rank's shard of the tensors that it asked for.
     ///
     /// Inside `build` the tensors have shapes but no values, so it may take views of them but not compute with them.
+    /// A name stands for one tensor, so a second model, such as a frozen reference, needs an engine of its own.
     pub fn load<M>(&mut self, weights: &Weights, build: impl FnOnce(VarBuilder<'static>) -> Result<M>) -> Result<M> {
         let model = loading::declare(&self.runtime, weights, build)?;
         let Runtime { config, group, registry, .. } = &*self.runtime;
         let params = &registry.lock().params;
+        comparison::of_model(params, weights, group)?;
         let blueprint = Blueprint::new(params, config)?;
         if group.rank() == 0 {
             blueprint::notices(params, config, weights)?.iter().for_each(|notice| tracing::warn!("{notice}"));
         }
-        self.runtime.install(Units::load(&blueprint, params, weights, config, group)?);
+        let units = Units::load(&blueprint, params, weights, config, group)?;
+        comparison::of_replicas(params, &units, group)?;
+        self.runtime.install(units);
         self.updates = vec![0; params.len()];
         Ok(model)
     }
@@ -130,9 +141,11 @@ impl Engine {
         let backward = Backward { written_dtype, kept_dtype, is_last, defers };
         self.runtime.units()?.backward = Some(backward);
         // A rank without targets still goes through every unit, since the others need it in the collectives.
-        let collected = self.propagate(loss_sum, if targets > 0 { self.loss_factor() as f32 } else { 0.0 });
+        let seed = if targets > 0 { self.loss_factor() as f32 } else { 0.0 };
+        let collected = chain::backward(&self.runtime, loss_sum, seed);
         self.runtime.units()?.backward = None;
-        collected?;
+        self.runtime.masks.set_rows(None);
+        collected.map_err(error::explain)?;
         self.runtime.units()?.reduce_leftovers(backward)?;
         if self.group().rank() == 0 {
             self.runtime.recompute.idle_setting(&self.runtime.config).inspect(|notice| tracing::warn!("{notice}"));
@@ -147,14 +160,6 @@ impl Engine {
             self.tally.loss_sum = Some(sum);
         }
         Ok(())
-    }
-
-    fn propagate(&self, loss: &Tensor, seed: f32) -> Result<()> {
-        if chain::backward_if_pure(&self.runtime, loss, seed)? {
-            return Ok(());
-        }
-        let seed = (loss.zeros_like()? + f64::from(seed))?;
-        self.runtime.collect(&nested::backward_from([(loss.clone(), seed)])?)
     }
 
     /// Every tensor, whole, in f32 on the CPU of each rank. For models that fit there; [`save`](Self::save) streams.

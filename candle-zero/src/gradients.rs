@@ -64,7 +64,7 @@ pub(crate) struct Grid {
     /// The ranks that hold one copy of the state between them.
     pub shards: Group,
     /// Under hybrid sharding, the ranks that hold the same shard as this one.
-    replicas: Option<Group>,
+    pub replicas: Option<Group>,
 }
 
 impl Grid {

@@ -17,14 +17,17 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
+mod audit;
 mod blueprint;
 mod chain;
 mod checkpoint;
+mod comparison;
 mod config;
 mod convert;
 mod cuts;
 mod dropout;
 mod engine;
+pub mod error;
 mod export;
 mod finished;
 mod flat;

@@ -8,6 +8,7 @@ use candle_core::{DType, Device, Error, Result, Shape, Tensor, TensorId, bail};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 
+use crate::error::{self, EngineError};
 use crate::runtime::Runtime;
 use crate::source::Origin;
 use crate::{Lora, Weights, ZeroConfig, lora, names, storage};
@@ -37,6 +38,10 @@ pub(crate) struct Declared {
     pub is_new: bool,
     /// Under LoRA: whether it is saved with the adapter, and not left to the base.
     pub is_in_adapter: bool,
+    /// Whether it is the matrix that gives a tuned model's logits.
+    pub is_head: bool,
+    /// How often the model has asked its `VarBuilder` for it.
+    requests: usize,
     pub home: Home,
     /// The file that its values came from.
     pub origin: Option<Arc<Origin>>,
@@ -77,6 +82,12 @@ impl Registry {
         self.new_modules.iter().any(|module| name.strip_prefix(module).is_some_and(|rest| rest.starts_with('.')))
     }
 
+    /// Whether every tensor is shared, as it is between two models that were meant to have their own.
+    fn was_built_twice(&self) -> bool {
+        let mut requests = self.params.iter().map(|param| param.requests).filter(|&requests| requests > 0);
+        requests.clone().count() > 1 && requests.all(|requests| requests > 1)
+    }
+
     /// Adds a tensor that the model does not hold yet, and returns its id.
     fn declare(&mut self, name: String, shape: Shape, init: Init, config: &ZeroConfig) -> usize {
         let is_in_adapter = config.lora.as_ref().is_some_and(|lora| {
@@ -94,6 +105,8 @@ impl Registry {
             is_in_adapter,
             decays: !names::is_bias_or_norm(&name) && !names::matches_any(&config.no_decay, &name),
             may_be_unused: names::is_expert(&name) || names::matches_any(&config.allow_unused, &name),
+            is_head: false,
+            requests: 0,
             home: Home::Unclaimed,
             var: None,
             name,
@@ -152,6 +165,7 @@ impl SimpleBackend for Backend {
         }
         if let Some(&id) = registry.by_name.get(name) {
             registry.note_use(id, false);
+            registry.params[id].requests += 1;
             return match &registry.params[id] {
                 Declared { var: Some(var), .. } if *var.shape() == shape => Ok(var.clone()),
                 _ => bail!("the model asks for {name} twice, in different ways"),
@@ -160,7 +174,7 @@ impl SimpleBackend for Backend {
         let id = registry.declare(name.to_owned(), shape.clone(), init, config);
         let var = storage::released_weight(shape, dtype, device, registry.params[id].trainable)?;
         registry.by_tensor.insert(var.id(), id);
-        registry.params[id].var = Some(var.clone());
+        (registry.params[id].var, registry.params[id].requests) = (Some(var.clone()), 1);
         Ok(var)
     }
 
@@ -215,13 +229,19 @@ pub(crate) fn declare<M>(
     }
 
     if runtime.registry.lock().closed {
-        bail!("an engine loads once: build all of the model's parts in one call");
+        return Err(EngineError::SecondModel.into());
     }
     runtime.registry.lock().weights = weights.clone();
     let _scope = Scope(LOADING.replace(Some(runtime.clone())));
     let backend = Box::new(Backend { runtime: runtime.clone(), weights: weights.clone() });
     let vb = VarBuilder::from_backend(backend, runtime.config.dtype, runtime.group.device().clone());
-    let model = build(vb).map_err(storage::explain)?;
+    let model = build(vb).map_err(|original| match error::is_about_a_released_weight(&original) {
+        true => EngineError::ComputesWhileLoading { original }.into(),
+        false => original,
+    })?;
+    if runtime.registry.lock().was_built_twice() {
+        return Err(EngineError::SecondModel.into());
+    }
     let settled = runtime.config.lora.as_ref().map(|lora| lora.settle(&runtime.registry.lock())).transpose()?;
     runtime.registry.lock().lora = settled;
     runtime.cuts.check_honoured(&runtime.config).map(|()| model)

@@ -1,9 +1,10 @@
 //! Runs candle's backward from tensors whose gradients are given.
 
-use candle_core::backprop::GradStore;
 use candle_core::{CpuStorage, CudaStorage, CustomOp1, Layout, Result, Shape, Tensor};
 
+use crate::audit;
 use crate::finished::Finished;
+use crate::runtime::Runtime;
 
 /// A scalar whose backward gives its argument a set gradient. A product and a sum would do too, with more tensors.
 struct Seed {
@@ -29,8 +30,13 @@ impl CustomOp1 for Seed {
     }
 }
 
-/// The gradients of the variables that the `(tensor, its gradient)` pairs depend on.
-pub(crate) fn backward_from(seeds: impl IntoIterator<Item = (Tensor, Tensor)>) -> Result<GradStore> {
+/// Gives the engine the gradients of the weights that the `(tensor, its gradient)` pairs depend on, and returns those
+/// of the variables `inputs`.
+pub(crate) fn backward_from(
+    runtime: &Runtime,
+    seeds: impl IntoIterator<Item = (Tensor, Tensor)>,
+    inputs: &[Tensor],
+) -> Result<Vec<Option<Tensor>>> {
     let mut root: Option<Tensor> = None;
     for (tensor, gradient) in seeds {
         let seed = tensor.apply_op1(Seed { gradient, token: Finished::scalar(&tensor)? })?;
@@ -39,5 +45,13 @@ pub(crate) fn backward_from(seeds: impl IntoIterator<Item = (Tensor, Tensor)>) -
             None => seed,
         });
     }
-    root.map_or_else(|| Ok(GradStore::default()), |root| root.backward())
+    let Some(root) = root else { return Ok(vec![None; inputs.len()]) };
+    let grads = root.backward()?;
+    // Afterwards, since a unit of another engine has a better error of its own.
+    if runtime.audit.is_due() {
+        audit::graph(runtime, &root, inputs)?;
+    }
+    runtime.collect(&grads)?;
+    // Not detached, the gradients would keep the whole graph alive.
+    Ok(inputs.iter().map(|input| grads.get(input).map(Tensor::detach)).collect())
 }

@@ -7,7 +7,7 @@ use candle_zero_kernels::profile::{self, Kind, Span};
 
 use crate::runtime::Runtime;
 use crate::units::Hold;
-use crate::{Param, chain};
+use crate::{Param, chain, error};
 
 /// What the engine wants from one run of a block's forward.
 #[derive(Clone, Debug)]
@@ -65,8 +65,11 @@ pub(crate) fn apply_if<B: Block>(block: B, inputs: &[&Tensor], trains: bool) -> 
     let needs = Needs { outputs: true, backward: joins_graph && !recomputes, input_grads, kept: Vec::new() };
     let detached: Vec<Tensor> = inputs.iter().map(|input| input.detach()).collect();
 
+    if joins_graph {
+        runtime.masks.take_thread();
+    }
     let running = site.enter()?;
-    let (outputs, saved) = block.forward(&detached, &needs)?;
+    let (outputs, saved) = block.forward(&detached, &needs).map_err(error::explain)?;
     drop(running);
     if !joins_graph {
         return Ok(outputs);

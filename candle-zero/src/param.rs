@@ -138,6 +138,17 @@ impl Param {
         self
     }
 
+    /// While loading: marks the matrix that gives the logits, for [`Blueprint::trains_head`](crate::Blueprint::trains_head).
+    pub fn into_head(self) -> Self {
+        self.declare(|declared| declared.is_head = true);
+        self
+    }
+
+    /// Runs `work` with the dropout masks of this tensor's engine.
+    pub fn with_its_masks<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.runtime.masks.during(work)
+    }
+
     /// While loading: makes the tensor a constant that is saved with the model, such as a running mean.
     pub fn frozen(mut self) -> Self {
         self.trainable &= !self.declare(|declared| declared.trainable = false);

@@ -7,8 +7,10 @@ use candle_core::backprop::GradStore;
 use candle_core::{DType, Error, Result, Tensor, Var};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
+use crate::audit::Audit;
 use crate::chain::Outlets;
 use crate::cuts::Cuts;
+use crate::dropout::Masks;
 use crate::loading::Registry;
 use crate::recompute::Recompute;
 use crate::units::Units;
@@ -28,6 +30,8 @@ pub(crate) struct Runtime {
     evaluating: AtomicBool,
     pub recompute: Recompute,
     pub cuts: Cuts,
+    pub masks: Arc<Masks>,
+    pub audit: Audit,
 }
 
 impl Runtime {
@@ -37,6 +41,8 @@ impl Runtime {
         let (recompute, cuts) = (Recompute::new(&config, group.device()), Cuts::new(&config, &group)?);
         let tracking = AtomicBool::new(true);
         Ok(Arc::new(Self {
+            masks: Masks::new(&config, group.rank()),
+            audit: Audit::default(),
             config,
             group,
             anchor,
@@ -78,7 +84,7 @@ impl Runtime {
     /// Runs `work` untracked, and without adapters' dropout.
     pub fn evaluate<T>(&self, work: impl FnOnce() -> T) -> T {
         let before = self.evaluating.swap(true, Ordering::Relaxed);
-        let result = self.untracked(work);
+        let result = self.masks.during(|| self.untracked(work));
         self.evaluating.store(before, Ordering::Relaxed);
         result
     }

@@ -1,6 +1,11 @@
 //! Gives each rank its rows of a global batch.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+use std::thread::ThreadId;
+
 use crate::Engine;
+use crate::dropout::{Masks, Rows};
 
 /// One rank's rows for one forward and backward.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -8,11 +13,47 @@ pub struct MicroBatch<T> {
     rows: Vec<T>,
     filler: bool,
     repeat: bool,
+    /// The index of the first row in the global batch.
+    first: usize,
+    origin: Origin,
 }
+
+/// What a micro-batch needs to key its engine's dropout masks. It is no part of its value.
+#[derive(Clone, Debug)]
+struct Origin {
+    masks: Weak<Masks>,
+    thread: ThreadId,
+    batch: u64,
+    batch_len: usize,
+}
+
+impl Origin {
+    fn new(masks: Weak<Masks>, batch_len: usize) -> Self {
+        static BATCHES: AtomicU64 = AtomicU64::new(0);
+        Self { masks, thread: std::thread::current().id(), batch: BATCHES.fetch_add(1, Ordering::Relaxed), batch_len }
+    }
+}
+
+impl PartialEq for Origin {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Origin {}
 
 impl<T> MicroBatch<T> {
     /// The rows to run; never empty.
+    ///
+    /// Until the next backward, dropout takes the first axis of a tensor for these rows, and gives each the masks of its
+    /// place in the global batch. So the masks are the same on any layout.
     pub fn rows(&self) -> &[T] {
+        let Origin { ref masks, thread, batch, batch_len } = self.origin;
+        // Another thread may be preparing rows that run later.
+        if let Some(masks) = masks.upgrade().filter(|_| thread == std::thread::current().id()) {
+            masks.take_thread();
+            masks.set_rows(Some(Rows { batch, batch_len, first: self.first, len: self.rows.len() }));
+        }
         &self.rows
     }
 
@@ -41,17 +82,21 @@ impl Engine {
     /// [`sequence_parallel`](crate::ZeroConfig::sequence_parallel) group get the same rows.
     pub fn micro_batches<T: Clone>(&self, rows: &[T], rows_each: usize) -> Vec<MicroBatch<T>> {
         let (group, sharers) = (self.group(), &self.runtime.cuts.sharers);
-        let own = share(rows, rows_each, group.rank() / sharers.size(), group.size() / sharers.size());
+        let origin = Origin::new(Arc::downgrade(&self.runtime.masks), rows.len());
+        let own = share(rows, rows_each, group.rank() / sharers.size(), group.size() / sharers.size(), &origin);
         own.into_iter().map(|batch| MicroBatch { repeat: sharers.rank() > 0, ..batch }).collect()
     }
 }
 
-fn share<T: Clone>(rows: &[T], rows_each: usize, rank: usize, ranks: usize) -> Vec<MicroBatch<T>> {
-    let own_part = |round: &[T]| match &round[round.len() * rank / ranks..round.len() * (rank + 1) / ranks] {
-        [] => MicroBatch { rows: round[..1].to_vec(), filler: true, repeat: false },
-        own => MicroBatch { rows: own.to_vec(), filler: false, repeat: false },
+fn share<T: Clone>(rows: &[T], rows_each: usize, rank: usize, ranks: usize, origin: &Origin) -> Vec<MicroBatch<T>> {
+    let round_len = rows_each.max(1).saturating_mul(ranks);
+    let own_part = |(index, round): (usize, &[T])| {
+        let own = round.len() * rank / ranks..round.len() * (rank + 1) / ranks;
+        let (filler, own) = if own.is_empty() { (true, 0..1) } else { (false, own) };
+        let first = index * round_len + own.start;
+        MicroBatch { rows: round[own].to_vec(), filler, repeat: false, first, origin: origin.clone() }
     };
-    rows.chunks(rows_each.max(1).saturating_mul(ranks)).map(own_part).collect()
+    rows.chunks(round_len).enumerate().map(own_part).collect()
 }
 
 #[cfg(test)]
@@ -62,9 +107,11 @@ mod tests {
     fn every_row_counts_once_and_ranks_stay_in_step() {
         for (count, rows_each, ranks) in [(7, 1, 3), (7, 2, 3), (1, 4, 4), (12, 3, 2), (0, 1, 2)] {
             let rows: Vec<usize> = (0..count).collect();
-            let shares: Vec<_> = (0..ranks).map(|rank| share(&rows, rows_each, rank, ranks)).collect();
+            let origin = Origin::new(Weak::new(), count);
+            let shares: Vec<_> = (0..ranks).map(|rank| share(&rows, rows_each, rank, ranks, &origin)).collect();
             assert!(shares.iter().all(|share| share.len() == count.div_ceil(rows_each * ranks)));
             assert!(shares.iter().flatten().all(|batch| (1..=rows_each).contains(&batch.rows().len())));
+            assert!(shares.iter().flatten().all(|batch| batch.first == batch.rows[0]));
             let mut counted: Vec<usize> =
                 shares.into_iter().flatten().filter(|batch| !batch.filler).flat_map(|batch| batch.rows).collect();
             counted.sort();

@@ -8,7 +8,7 @@ use crate::loading::Declared;
 use crate::loss_scale::Scaler;
 use crate::optimizer::Update;
 use crate::runtime::Runtime;
-use crate::{Engine, Group, names};
+use crate::{Engine, Group, audit};
 
 /// What one optimizer step did. It is the same on all ranks.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -64,9 +64,10 @@ impl Engine {
             [squares, loss_sum, tally.targets as f64].into_iter().chain(units.used.iter().map(|&used| used.into()));
         let sums = group.sum(&own.collect::<Vec<f64>>())?;
         let (squares, loss_sum, targets, users) = (sums[0], sums[1], sums[2], &sums[3..]);
-        if !self.is_audited {
-            audit(&registry.params, users)?;
-            self.is_audited = true;
+        if runtime.audit.is_due() {
+            drop(units);
+            audit::gradients(&runtime, &registry.params, users)?;
+            units = runtime.units()?;
         }
 
         let (loss_scale, loss_factor) = (self.progress.scaler.scale(config.loss_scaling), self.loss_factor());
@@ -97,6 +98,7 @@ impl Engine {
         }
         units.clear_gradients();
         self.progress.steps += 1;
+        runtime.masks.start_step(self.progress.steps);
         if grad_norm.is_some() && usable_norm.is_none() {
             self.progress.scaler.note_overflow(config.loss_scaling)?;
         }
@@ -123,19 +125,4 @@ fn own_squares(flats: &[Flat], group: &Group) -> Result<f64> {
     let owned = flats.iter().filter(|flat| flat.layout.partition.index == group.rank());
     let offloaded: f64 = owned.map(|flat| flat.gradient_squares(&total)).sum::<Result<_>>()?;
     Ok(offloaded + total.to_vec1::<f64>()?[0])
-}
-
-/// `users` has, for each tensor, the number of ranks on which it got a gradient.
-fn audit(params: &[Declared], users: &[f64]) -> Result<()> {
-    let idle = params.iter().zip(users).filter(|(p, users)| p.trainable && !p.may_be_unused && **users == 0.0);
-    let idle: Vec<&str> = idle.map(|(param, _)| param.name.as_str()).collect();
-    if !idle.is_empty() {
-        bail!(
-            "these trainable tensors got no gradient: {}. An op may have cut the graph, as candle-nn's fused norms, \
-             softmax and rope do (candle-zero-nn's do not). If they are unused on purpose, name them in `freeze` or \
-             `allow_unused`",
-            names::sample_of(&idle)
-        );
-    }
-    Ok(())
 }

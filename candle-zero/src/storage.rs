@@ -7,9 +7,7 @@
 //! every use is an error.
 
 use candle_core::op::BackpropOp;
-use candle_core::{
-    CpuStorage, CudaStorage, DType, Device, Error, InplaceOp1, Layout, Result, Shape, Storage, Tensor, bail,
-};
+use candle_core::{CpuStorage, CudaStorage, DType, Device, InplaceOp1, Layout, Result, Shape, Storage, Tensor, bail};
 use parking_lot::Mutex;
 
 struct Swap(Mutex<Storage>);
@@ -45,17 +43,6 @@ fn released(device: &Device) -> Result<Storage> {
         #[cfg(feature = "cuda")]
         Device::Cuda(device) => crate::window::released(device),
         _ => bail!("candle-zero runs on the CPU and, with its `cuda` feature, on CUDA; not on {:?}", device.location()),
-    }
-}
-
-/// Adds the cause to an error that a model got from computing with a weight while it was being built.
-pub(crate) fn explain(error: Error) -> Error {
-    match error.to_string() {
-        text if text.contains("F4") => Error::Msg(format!(
-            "the model computes with a weight while it is being built, when weights have no values: the result \
-             could not follow the training, so compute it in the forward instead ({text})"
-        )),
-        _ => error,
     }
 }
 

@@ -1,12 +1,14 @@
 //! Makes any block of ordinary candle code a unit.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use candle_core::{Module, Result, Tensor, Var, bail};
 use candle_nn::VarBuilder;
 
-use crate::dropout::Stream;
+use crate::audit::Excerpt;
+use crate::dropout::Bookmark;
+use crate::error::EngineError;
 use crate::runtime::Runtime;
 use crate::{Block, Needs, Param, loading, nested, node};
 
@@ -77,7 +79,7 @@ impl<B: Send + Sync + 'static> Unit<B> {
     /// Runs `forward` on the block, with any number of inputs and outputs.
     ///
     /// Every tensor that needs a gradient must come in through `inputs`; constants such as masks may be captured.
-    /// With recompute, `forward` runs twice and must give the same result both times.
+    /// With recompute, `forward` runs twice and must give the same result both times, which the first step checks.
     pub fn run(
         &self,
         inputs: &[&Tensor],
@@ -87,9 +89,15 @@ impl<B: Send + Sync + 'static> Unit<B> {
             return forward(&self.block, &inputs.iter().map(|&input| input.clone()).collect::<Vec<_>>());
         };
         // Even a frozen block joins the graph: it may use trainable tensors of the root unit.
-        let trains = !self.is_layer || self.params.iter().any(Param::is_trainable);
-        let block =
-            Ordinary { runtime: first.runtime.clone(), unit: self.clone(), forward, dropout: Stream::current() };
+        let runtime = first.runtime.clone();
+        let trains = (runtime.config.trains && !self.is_layer) || self.params.iter().any(Param::is_trainable);
+        let block = Ordinary {
+            masks: runtime.masks.bookmark(),
+            runtime,
+            unit: self.clone(),
+            forward,
+            first_run: OnceLock::new(),
+        };
         node::apply_if(block, inputs, trains)
     }
 }
@@ -108,7 +116,21 @@ struct Ordinary<B, F> {
     unit: Unit<B>,
     forward: F,
     /// Where the first run started.
-    dropout: Stream,
+    masks: Bookmark,
+    /// What it gave, in an engine's first step.
+    first_run: OnceLock<Excerpt>,
+}
+
+impl<B, F> Ordinary<B, F> {
+    fn check_second_run(&self, outputs: &[Tensor]) -> Result<()> {
+        match self.first_run.get() {
+            Some(first) if !first.matches(&Excerpt::of(outputs)?, self.runtime.config.dtype) => {
+                let tensor = self.runtime.registry.lock().params[self.unit.params[0].ids.start].name.clone();
+                Err(EngineError::RecomputeDiffers { tensor }.into())
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 /// The block's own graph, cut off from the outer one.
@@ -136,8 +158,12 @@ where
     fn forward(&self, inputs: &[Tensor], needs: &Needs) -> Result<(Vec<Tensor>, Graph)> {
         // An output may be a view of an input or a weight, or be read by the backward: the engine gets a copy.
         let copies = |outputs: &[Tensor]| outputs.iter().map(|output| output.detach().force_contiguous()).collect();
+        let Runtime { config, masks, audit, .. } = &*self.runtime;
         if !needs.backward {
-            let outputs = self.runtime.untracked(|| (self.forward)(&self.unit.block, inputs))?;
+            let outputs = masks.during(|| self.runtime.untracked(|| (self.forward)(&self.unit.block, inputs)))?;
+            if audit.is_due() && config.recompute && self.recomputes() && self.runtime.is_tracking() {
+                _ = self.first_run.set(Excerpt::of(&outputs)?);
+            }
             return Result::map(copies(&outputs), |outputs| (outputs, Graph::default()));
         }
         let leaf = |(input, &tracked): (&Tensor, &bool)| match tracked {
@@ -146,15 +172,13 @@ where
         };
         let inputs = inputs.iter().zip(&needs.input_grads).map(leaf).collect::<Result<Vec<_>>>()?;
         let run = || (self.forward)(&self.unit.block, &inputs);
-        let outputs = if needs.outputs { run() } else { self.dropout.clone().run(run) }?;
+        let outputs = if needs.outputs { masks.during(run) } else { masks.replay(self.masks.clone(), run) }?;
+        self.check_second_run(&outputs)?;
         Ok((if needs.outputs { copies(&outputs)? } else { Vec::new() }, Graph { inputs, outputs }))
     }
 
     fn backward(&self, graph: Graph, output_grads: Vec<Option<Tensor>>) -> Result<Vec<Option<Tensor>>> {
         let seeds = graph.outputs.into_iter().zip(output_grads).filter_map(|(output, grad)| Some((output, grad?)));
-        let grads = nested::backward_from(seeds)?;
-        self.runtime.collect(&grads)?;
-        // Not detached, the gradients would keep the block's whole graph alive.
-        Ok(graph.inputs.iter().map(|input| grads.get(input).map(Tensor::detach)).collect())
+        nested::backward_from(&self.runtime, seeds, &graph.inputs)
     }
 }

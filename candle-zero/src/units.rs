@@ -127,6 +127,13 @@ impl Units {
         Ok(units)
     }
 
+    /// The ranks that hold the same part of the weights as this one, if there are others.
+    pub fn replicas(&self) -> Option<&Group> {
+        let replicas =
+            if self.stage == Stage::Replicated { Some(&self.grid.shards) } else { self.grid.replicas.as_ref() };
+        replicas.filter(|replicas| replicas.size() > 1)
+    }
+
     pub fn name(&self, unit: usize) -> &str {
         &self.units[unit].name
     }

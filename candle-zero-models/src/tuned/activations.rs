@@ -99,7 +99,7 @@ fn of_head(predicted: u64, vocab_size: usize, width: usize, load: &Load) -> u64 
     match load.zero.tile_rows {
         // Three arrays of a tile's logits, and the input's gradient, are in f32.
         Some(tile) => 4 * (3 * chunk * tile as u64 + rows) + size * 3 * rows,
-        None if load.largest_trainable < vocab_size * width => size * (chunk * vocab_size as u64 + 2 * rows),
+        None if !load.trains_head => size * (chunk * vocab_size as u64 + 2 * rows),
         // The head's own gradient is summed over the chunks in f32.
         None => size * (chunk * vocab_size as u64 + 2 * rows) + 4 * vocab_size as u64 * width as u64,
     }

@@ -91,7 +91,7 @@ pub(super) struct Head {
 
 impl Head {
     pub fn new(weight: Param) -> Self {
-        Self { weight, bias: None, logit_scale: 1.0 }
+        Self { weight: weight.into_head(), bias: None, logit_scale: 1.0 }
     }
 
     /// The summed cross-entropy of `hidden`, this rank's part of `tokens`, with a label for each of the batch's tokens. Rows

@@ -56,9 +56,8 @@ impl Architecture for T5Config {
         // transformers 5 calls every T5 tied, and marks one that has a head of its own by not scaling its output.
         let has_own_head = !self.tied || (!self.scales_output && vb.contains_tensor("lm_head.weight"));
         let head = Head {
-            weight: if has_own_head { table("lm_head", false)? } else { embedding.clone() },
-            bias: None,
             logit_scale: if self.scales_output { (self.width as f32).sqrt().recip() } else { 1.0 },
+            ..Head::new(if has_own_head { table("lm_head", false)? } else { embedding.clone() })
         };
         Ok(Box::new(T5 { config: self.clone(), embedding, encoder, decoder, head, cuts: Cuts::honoured()? }))
     }
