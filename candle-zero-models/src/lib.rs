@@ -22,6 +22,8 @@ mod task;
 mod tuned;
 
 pub use folder::ModelFolder;
+#[cfg(feature = "hub")]
+pub use hub::HubError;
 pub use lora::LoraOptions;
 pub use model::{Model, Score};
 pub use network::{Batch, Loss};

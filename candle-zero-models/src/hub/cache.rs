@@ -1,0 +1,164 @@
+//! One model's part of the cache that all Hub clients share, and the only way into it.
+//!
+//! hf-hub keeps whatever body a download gives it, an error page too. So it downloads into a staging cache with the
+//! same layout, from which a file is moved here once it has been checked.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use sha1::{Digest, Sha1};
+use sha2::Sha256;
+use tempfile::TempDir;
+
+const STAGING_PREFIX: &str = "candle-zero-staging-";
+/// No error page is larger.
+const PAGE_BYTES: u64 = 1 << 20;
+
+pub(super) struct Cache {
+    /// With `blobs`, `snapshots`, `refs` and `.no_exist`.
+    model: PathBuf,
+    locks: PathBuf,
+}
+
+/// A host's one download of a model. The folder goes before the lock does.
+pub(super) struct Staging {
+    root: TempDir,
+    model: PathBuf,
+    _lock: File,
+}
+
+impl Cache {
+    pub fn new(root: &Path, id: &str) -> Self {
+        let name = format!("models--{}", id.replace('/', "--"));
+        Self { model: root.join(&name), locks: root.join(".locks").join(name) }
+    }
+
+    /// Waits until no other process is downloading this model.
+    pub fn lock(&self, id: &str) -> io::Result<Staging> {
+        fs::create_dir_all(&self.locks)?;
+        let path = self.locks.join("candle-zero.lock");
+        // In a cache that several users share, the file may be another's.
+        let lock = File::create(&path).or_else(|error| File::open(&path).map_err(|_| error))?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                tracing::info!("waiting for another process that is fetching `{id}`");
+                lock.lock()?;
+            }
+            locked => locked?,
+        }
+        for entry in fs::read_dir(&self.locks)?.flatten() {
+            if entry.file_name().to_string_lossy().starts_with(STAGING_PREFIX) {
+                // What a killed download has left only takes room.
+                _ = fs::remove_dir_all(entry.path());
+            }
+        }
+        let root = TempDir::with_prefix_in(STAGING_PREFIX, &self.locks)?;
+        let model = root.path().join(self.model.file_name().unwrap_or_default());
+        Ok(Staging { root, model, _lock: lock })
+    }
+
+    /// Records that the revision has no file `name`.
+    pub fn note_absent(&self, commit: &str, name: &str) -> io::Result<()> {
+        let folder = self.model.join(".no_exist").join(commit);
+        fs::create_dir_all(&folder).and_then(|()| fs::write(folder.join(name), ""))
+    }
+
+    /// Lets hf-hub find the contents that other revisions have brought, so that it does not download them again.
+    pub fn lend_blobs(&self, staging: &Staging) -> io::Result<()> {
+        let blobs = staging.model.join("blobs");
+        fs::create_dir_all(&blobs)?;
+        let entries = fs::read_dir(self.model.join("blobs")).into_iter().flatten().flatten();
+        for entry in entries.filter(|entry| cfg!(unix) && entry.path().extension().is_none()) {
+            // Without the link, the file is downloaded.
+            _ = fs::hard_link(entry.path(), blobs.join(entry.file_name()));
+        }
+        Ok(())
+    }
+
+    /// Moves the staged `file` and its `blob` here, in an order that leaves no link without its target.
+    pub fn admit(&self, staging: &Staging, file: &Path, blob: &Path) -> io::Result<PathBuf> {
+        File::open(blob).and_then(|blob| if cfg!(unix) { blob.sync_all() } else { Ok(()) })?;
+        self.take(staging, blob)?;
+        self.take(staging, file)
+    }
+
+    /// Moves here what hf-hub has noted: which commit is the newest, and which files it lacks.
+    pub fn admit_notes(&self, staging: &Staging) -> io::Result<()> {
+        let mut due = vec![staging.model.join("refs"), staging.model.join(".no_exist")];
+        while let Some(path) = due.pop() {
+            if path.is_dir() {
+                due.extend(fs::read_dir(path)?.flatten().map(|entry| entry.path()));
+            } else if path.is_file() {
+                self.take(staging, &path)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn take(&self, staging: &Staging, staged: &Path) -> io::Result<PathBuf> {
+        let target = self.model.join(staged.strip_prefix(&staging.model).map_err(io::Error::other)?);
+        fs::create_dir_all(target.parent().unwrap_or(&self.model))?;
+        fs::rename(staged, &target).map(|()| target)
+    }
+}
+
+impl Staging {
+    pub fn root(&self) -> &Path {
+        self.root.path()
+    }
+
+    pub fn clear(&self) -> io::Result<()> {
+        if self.model.exists() { fs::remove_dir_all(&self.model) } else { Ok(()) }
+    }
+
+    /// Where the contents of the staged `file` are, under the name of their ETag.
+    pub fn blob_of(&self, file: &Path) -> io::Result<PathBuf> {
+        let blobs = self.model.join("blobs");
+        match fs::read_link(file) {
+            Ok(target) => Ok(blobs.join(target.file_name().unwrap_or_default())),
+            // On Windows the file is a copy, of the only blob.
+            Err(error) => Ok(fs::read_dir(blobs)?.next().ok_or(error)??.path()),
+        }
+    }
+}
+
+/// Whether `blob` has the hash that it is named after: Git's, or for a large file SHA-256. `None` if its name is no
+/// hash, as a mirror's ETags need not be.
+pub(super) fn has_its_hash(blob: &Path) -> io::Result<Option<bool>> {
+    let (name, file) = (blob.file_name().unwrap_or_default().to_string_lossy(), File::open(blob)?);
+    let hash = match name.len() {
+        _ if !name.bytes().all(|byte| byte.is_ascii_hexdigit()) => return Ok(None),
+        40 => hash_of(Sha1::new_with_prefix(format!("blob {}\0", file.metadata()?.len())), file)?,
+        64 => hash_of(Sha256::new(), file)?,
+        _ => return Ok(None),
+    };
+    Ok(Some(hash.eq_ignore_ascii_case(&name)))
+}
+
+fn hash_of(mut hasher: impl Digest, mut file: File) -> io::Result<String> {
+    let mut buffer = vec![0; 1 << 20];
+    loop {
+        match file.read(&mut buffer)? {
+            0 => return Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect()),
+            len => hasher.update(&buffer[..len]),
+        }
+    }
+}
+
+/// Whether a client that checks nothing has cached an error page as `file`. A wrong hash alone does not show that:
+/// people edit a cached configuration, and their change must stay.
+pub(super) fn is_error_page(file: &Path) -> bool {
+    let judge = || -> io::Result<bool> {
+        let blob = fs::canonicalize(file)?;
+        if blob.metadata()?.len() > PAGE_BYTES || has_its_hash(&blob)? != Some(false) {
+            return Ok(false);
+        }
+        let bytes = fs::read(&blob)?;
+        let text = bytes.trim_ascii_start().to_ascii_lowercase();
+        let starts = ["<!doctype", "<html", "<?xml", "{\"error\""];
+        let lacks_header = file.extension().is_some_and(|end| end == "safetensors") && bytes.get(8) != Some(&b'{');
+        Ok(lacks_header || starts.iter().any(|start| text.starts_with(start.as_bytes())))
+    };
+    judge().unwrap_or(false)
+}

@@ -1,0 +1,237 @@
+//! Requests to the Hub, with what hf-hub lacks: timeouts, waiting out a rate limit, and a check of what came.
+
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
+use hf_hub::{HFClient, HFError, HFRepository, HFResult, RepoTypeModel};
+use tracing::subscriber::NoSubscriber;
+
+use super::HubError;
+use super::cache::{self, Cache, Staging};
+
+/// huggingface_hub's, for both of its variables.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+/// For an answer that a run can do without.
+const SHORT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The pauses between tries double from this.
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const RETRIES: u32 = 4;
+/// The Hub counts requests in windows of five minutes, so this outlasts one that has just begun.
+const LONGEST_RATE_LIMIT: Duration = Duration::from_secs(600);
+
+type Result<T> = std::result::Result<T, HubError>;
+
+/// What the cache knows of a file.
+pub(super) enum Cached {
+    Present(PathBuf),
+    Absent,
+    Unknown,
+}
+
+/// How long the Hub may be silent, and the variable that says so.
+#[derive(Clone, Copy)]
+struct Timeout(Duration, &'static str);
+
+impl Timeout {
+    fn of(variable: &'static str) -> Result<Self> {
+        let Some(text) = std::env::var_os(variable).filter(|text| !text.is_empty()) else {
+            return Ok(Self(DEFAULT_TIMEOUT, variable));
+        };
+        let seconds = text.to_str().and_then(|text| text.trim().parse::<f64>().ok()).filter(|seconds| *seconds > 0.0);
+        let seconds = seconds.ok_or(HubError::BadVariable { variable, expected: "a number of seconds above 0" })?;
+        Ok(Self(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX), variable))
+    }
+}
+
+/// What hf-hub has reported of one download.
+#[derive(Default)]
+struct Activity {
+    events: AtomicU64,
+    announced_bytes: AtomicU64,
+}
+
+impl ProgressHandler for Activity {
+    fn on_progress(&self, event: &ProgressEvent) {
+        if let ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) = event {
+            self.announced_bytes.store(*total_bytes, Ordering::Relaxed);
+        }
+        self.events.fetch_add(1, Ordering::Relaxed);
+    }
+}
+
+pub(super) struct Client<'a> {
+    id: &'a str,
+    cache: Cache,
+    /// Only ever asked what the cache has.
+    cached: HFRepository<RepoTypeModel>,
+    /// From the first request on.
+    online: Option<Arc<Online>>,
+    runtime: tokio::runtime::Runtime,
+    /// For the start of an answer, and for each further part of a file.
+    timeouts: [Timeout; 2],
+    /// If not, a request gets one short try.
+    pub is_patient: bool,
+}
+
+struct Online {
+    staging: Staging,
+    repository: HFRepository<RepoTypeModel>,
+}
+
+fn repository(id: &str, cache: &Path) -> Result<HFRepository<RepoTypeModel>> {
+    // Its own retries come at once, whatever a rate limit says.
+    let client = HFClient::builder().cache_dir(cache).retry_max_attempts(0).build().map_err(HubError::of_client)?;
+    let (owner, name) = hf_hub::split_id(id);
+    Ok(client.model(owner, name))
+}
+
+impl<'a> Client<'a> {
+    /// As the environment describes it. It must not be used on a thread of an async runtime.
+    pub fn new(id: &'a str) -> Result<Self> {
+        let root = hf_hub::resolve_cache_dir();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        Ok(Self {
+            id,
+            cache: Cache::new(&root, id),
+            cached: repository(id, &root)?,
+            online: None,
+            runtime: runtime.map_err(|error| HubError::Unreachable(error.to_string()))?,
+            timeouts: [Timeout::of("HF_HUB_ETAG_TIMEOUT")?, Timeout::of("HF_HUB_DOWNLOAD_TIMEOUT")?],
+            is_patient: true,
+        })
+    }
+
+    /// Without a revision, at the newest that the cache knows.
+    pub fn cached(&self, revision: Option<&str>, name: &str) -> Cached {
+        let file = self.cached.download_file().filename(name).maybe_revision(revision);
+        match self.runtime.block_on(file.local_files_only(true).send()) {
+            Ok(file) if !cache::is_error_page(&file) => Cached::Present(file),
+            Err(HFError::EntryNotFound { .. }) => Cached::Absent,
+            _ => Cached::Unknown,
+        }
+    }
+
+    /// Becomes the host's one client that may download this model. The cache may have gained files meanwhile.
+    pub fn lock(&mut self) -> Result<()> {
+        self.online().map(drop)
+    }
+
+    fn online(&mut self) -> Result<Arc<Online>> {
+        if let Some(online) = &self.online {
+            return Ok(online.clone());
+        }
+        let staging = self.cache.lock(self.id).map_err(HubError::of_cache)?;
+        let repository = repository(self.id, staging.root())?;
+        Ok(self.online.insert(Arc::new(Online { staging, repository })).clone())
+    }
+
+    pub fn note_absent(&self, commit: &str, name: &str) -> Result<()> {
+        self.cache.note_absent(commit, name).map_err(HubError::of_cache)
+    }
+
+    /// The names of all files of the revision.
+    pub fn list(&mut self, commit: &str) -> Result<Vec<String>> {
+        let online = self.online()?;
+        let request = || online.repository.info().revision(commit).expand(vec!["siblings".to_owned()]).send();
+        let info = self.with_retries(|_| self.watch(request(), &Activity::default()))?;
+        Ok(info.siblings.ok_or(HubError::NotFound)?.into_iter().map(|file| file.rfilename).collect())
+    }
+
+    /// Brings a file into the cache.
+    pub fn download(&mut self, revision: Option<&str>, name: &str) -> Result<PathBuf> {
+        let online = self.online()?;
+        let file = self.with_retries(|tries| {
+            online.staging.clear().map_err(HubError::of_cache)?;
+            // Only once, since the cache's own copy may be the damaged one.
+            if tries == 0 {
+                self.cache.lend_blobs(&online.staging).map_err(HubError::of_cache)?;
+            }
+            self.download_once(&online, revision, name)
+        });
+        if matches!(file, Ok(_) | Err(HubError::NotFound)) {
+            self.cache.admit_notes(&online.staging).map_err(HubError::of_cache)?;
+        }
+        file
+    }
+
+    fn download_once(&self, online: &Online, revision: Option<&str>, name: &str) -> Result<PathBuf> {
+        let (Online { staging, repository }, activity) = (online, Arc::new(Activity::default()));
+        let request = repository.download_file().filename(name).maybe_revision(revision).progress(activity.clone());
+        let file = self.watch(request.send(), &activity)?;
+        let admit = || {
+            let blob = staging.blob_of(&file)?;
+            let has_its_size = blob.metadata()?.len() == activity.announced_bytes.load(Ordering::Relaxed);
+            let is_right = cache::has_its_hash(&blob)?.unwrap_or(has_its_size);
+            is_right.then(|| self.cache.admit(staging, &file, &blob)).transpose()
+        };
+        if let Some(file) = admit().map_err(HubError::of_cache)? {
+            return Ok(file);
+        }
+        // hf-hub does not look at the status of a download into a cache, but does at that of a stream.
+        let request = repository.download_file_stream().filename(name).maybe_revision(revision).range(0..1);
+        match self.watch(request.send(), &Activity::default()) {
+            // The Hub has just said that it has the file.
+            Ok(_) | Err(HubError::NotFound) => Err(HubError::WrongContents),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Runs `request` until it ends, or until a whole timeout has passed without `activity`.
+    fn watch<T>(&self, request: impl Future<Output = HFResult<T>>, activity: &Activity) -> Result<T> {
+        /// A stall is seen at most this late.
+        const TICK: Duration = Duration::from_millis(100);
+        let watched = async {
+            let (mut request, mut seen, mut silence) = (pin!(request), 0, Duration::ZERO);
+            loop {
+                if let Ok(result) = tokio::time::timeout(TICK, &mut request).await {
+                    return result.map_err(HubError::of_client);
+                }
+                let events = activity.events.load(Ordering::Relaxed);
+                silence = if std::mem::replace(&mut seen, events) == events { silence + TICK } else { Duration::ZERO };
+                let Timeout(limit, variable) = self.timeouts[usize::from(events > 0)];
+                if silence >= if self.is_patient { limit } else { limit.min(SHORT_TIMEOUT) } {
+                    return Err(HubError::Stalled(variable));
+                }
+            }
+        };
+        // hf-hub logs addresses, with any credentials that the endpoint has.
+        tracing::subscriber::with_default(NoSubscriber::new(), || self.runtime.block_on(watched))
+    }
+
+    /// `request` is told how many tries have failed.
+    fn with_retries<T>(&self, request: impl Fn(u32) -> Result<T>) -> Result<T> {
+        let (mut failures, mut refusals, mut limited) = (0, 0, Duration::ZERO);
+        loop {
+            let error = match request(failures) {
+                Err(error) if self.is_patient && error.may_pass() => error,
+                outcome => return outcome,
+            };
+            let pause = if let HubError::RateLimited { retry_after } = error {
+                let pause = rate_limit_pause(retry_after, refusals);
+                (refusals, limited) = (refusals + 1, limited.saturating_add(pause));
+                if limited > LONGEST_RATE_LIMIT {
+                    return Err(error);
+                }
+                tracing::warn!("the Hub limits the rate of requests: waiting {:.0?}", pause);
+                pause
+            } else if failures < RETRIES {
+                tracing::warn!("fetching `{}` failed, and is tried again: {error}", self.id);
+                failures += 1;
+                FIRST_PAUSE * (1 << (failures - 1))
+            } else {
+                return Err(error);
+            };
+            std::thread::sleep(pause);
+        }
+    }
+}
+
+/// As long as the Hub says, and longer with each refusal, so that a limit that stays is not hammered.
+fn rate_limit_pause(retry_after: Option<Duration>, refusals: u32) -> Duration {
+    let growing = |first: Duration| (first * (1 << refusals.min(7))).min(Duration::from_secs(60));
+    retry_after.map_or(growing(Duration::from_secs(10)), |pause| pause.max(growing(FIRST_PAUSE)))
+}
