@@ -19,9 +19,22 @@ impl Failure {
             Self::WhileRunning(error) => (1, error),
             Self::Stopped => return ExitCode::from(crate::signals::stopped_code()),
         };
-        crate::console::report_error(&message(&error));
+        crate::console::report_error(&without_credentials(&message(&error)));
         ExitCode::from(code)
     }
+}
+
+/// An address that was given for a path comes back in the error, perhaps with a password or a signature.
+fn without_credentials(message: &str) -> String {
+    let mut pieces = message.split("://");
+    let start = pieces.next().unwrap_or_default().to_owned();
+    pieces.fold(start, |before, piece| {
+        let end = piece.find(|letter: char| letter.is_whitespace() || "`'\"".contains(letter)).unwrap_or(piece.len());
+        let (address, after) = piece.split_at(end);
+        let (address, query) = address.split_once('?').map_or((address, ""), |(address, _)| (address, "?…"));
+        let (user, address) = address.rsplit_once('@').map_or(("", address), |(_, address)| ("…@", address));
+        format!("{before}://{user}{address}{query}{after}")
+    })
 }
 
 /// The error without the backtraces that candle attaches when `RUST_BACKTRACE` is set.

@@ -14,9 +14,16 @@ output-dir = "never-written"
 device = "cpu"
 "#;
 
+const RUN_FLAGS: &str = "train --dry-run --json --model tests/reference/cases/llama --device cpu \
+                         --data tests/reference/cases/llama/train.jsonl";
+
 fn with_config(text: impl AsRef<[u8]>, words: &str) -> Exit {
+    with_file("run.toml", text, words)
+}
+
+fn with_file(name: &str, text: impl AsRef<[u8]>, words: &str) -> Exit {
     let folder = TempDir::new().unwrap();
-    let file = folder.path().join("run.toml");
+    let file = folder.path().join(name);
     fs::write(&file, text).unwrap();
     run(command().args(words.split_whitespace()).arg("--config").arg(file))
 }
@@ -44,6 +51,104 @@ fn a_file_gives_what_its_flags_give_and_flags_win() {
 }
 
 #[test]
+fn yaml_json_and_utf16_give_what_the_flags_give() {
+    let settings = |name: &str, text: &[u8], flags: &str| {
+        let mut settings = with_file(name, text, &format!("{RUN_FLAGS} {flags}")).success().json();
+        settings.as_object_mut().unwrap().retain(|key, _| !key.ends_with("_bytes"));
+        settings
+    };
+    let flags = r#"--output-dir 007 --learning-rate 2e-4 --max-steps 1000 --freeze lm_head,norm --no-shuffle
+        --gradient-checkpointing --lr-scheduler-type cosine_with_min_lr --lr-scheduler-kwargs {"min_lr":1e-6}
+        --optim sgd --optim-args momentum=0.9"#;
+    let expected = settings("empty.yaml", b"# Nothing yet\n", flags);
+    assert_eq!((&expected["output_dir"], &expected["max_steps"]), (&json!("007"), &json!(1000)));
+    let yaml = "---\noutput_dir: 007\nlearning_rate: 2e-4 # peak\nmax_steps: 1_000\nfreeze:\n  - lm_head\n  - 'norm'\n\
+                no_shuffle: &on yes\ngradient_checkpointing: *on\npacking: False\neval_steps:\noptim: sgd\n\
+                optim_args: {momentum: 0.9}\nlr_scheduler_type: cosine_with_min_lr\nlr_scheduler_kwargs:\n  min_lr: 1e-6\n";
+    let json = r#"{"output_dir": "007", "learning_rate": 2e-4, "max_steps": 1e3, "freeze": ["lm_head", "norm"],
+        "no_shuffle": true, "gradient_checkpointing": true, "eval_steps": null, "optim": "sgd", "optim_args": "momentum=0.9",
+        "lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr": 1e-6}}"#;
+    let toml = "output_dir = '007'\nlearning_rate = 2e-4\nmax_steps = 1000\nfreeze = ['lm_head', 'norm']\nno_shuffle = true\n\
+                gradient_checkpointing = true\noptim = 'sgd'\noptim_args = { momentum = 0.9 }\n\
+                lr_scheduler_type = 'cosine_with_min_lr'\n[lr_scheduler_kwargs]\nmin_lr = 1e-6\n";
+    for (name, text) in [("run.YML", yaml), ("run.json", json), ("run.toml", toml)] {
+        let windows = format!("\u{feff}{text}").replace('\n', "\r\n");
+        let utf16 = |bytes: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(bytes).collect::<Vec<u8>>();
+        for bytes in [text.into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
+            assert_eq!(settings(name, &bytes, ""), expected, "{name}");
+        }
+    }
+}
+
+#[test]
+fn bad_yaml_and_json_are_refused_at_their_line() {
+    let laughs: String = (1..40).map(|at| format!("k{at}: &a{at} [*a{0}, *a{0}]\n", at - 1)).collect();
+    for (name, text, words) in [
+        ("a.yaml", "seed: 1\n\nlerning_rate: 1\n", "line 3: `lerning_rate` is not a setting: did you mean"),
+        ("a.yaml", "seed: 1\nseed: 2\n", "line 2: `seed` is there twice"),
+        ("a.yaml", "seed: 1\ntraining:\n  max_steps: 2\n", "line 2: `training` cannot hold other keys"),
+        ("a.yaml", "seed: 1\n---\nseed: 2\n", "line 3: a second document"),
+        ("a.yaml", "seed: 1\noutput_dir: !env OUT\n", "line 2: this value has a tag"),
+        ("a.yaml", "seed: 1\nmax_steps: 2.5\n", "line 2: `max_steps` is refused: invalid value '2.5'"),
+        ("a.yaml", "seed: [1\n", "not valid YAML"),
+        ("a.yaml", "seed = 1\n", "must map the names of settings"),
+        ("a.yaml", &format!("seed: {}", "[".repeat(100_000)), "line 1: "),
+        ("a.yaml", &format!("k0: &a0 x\n{laughs}"), "4 MiB"),
+        ("a.json", "{\n\"seed\": 1,\n\"stage\": 7\n}", "line 3: `stage` is refused"),
+        ("a.json", "{\n\"seed\": 1,\n\"seed\": 1}", "line 3: `seed` is there twice"),
+        ("a.json", "{\n\"seed\": 1 2}", "line 2: this is not valid JSON"),
+        ("a.json", &"[".repeat(100_000), "not valid JSON"),
+        ("a.json", "{\0}\0", "byte-order mark"),
+    ] {
+        let exit = with_file(name, text, RUN_FLAGS);
+        assert!(exit.code == Some(2) && exit.stderr.contains(name) && exit.stderr.contains(words), "{}", exit.stderr);
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn a_tilde_in_a_path_is_the_home() {
+    let home = TempDir::new().unwrap();
+    std::os::unix::fs::symlink(fs::canonicalize(case("llama")).unwrap(), home.path().join("llama")).unwrap();
+    let offload = json!({ "zero_optimization": { "offload_optimizer": { "device": "nvme", "nvme_path": "~/fast" } } });
+    let dry_run = |keys: &str| {
+        let text = format!("model: ~/llama\ndata: [~/llama/train.jsonl]\ndevice: cpu\n{keys}");
+        fs::write(home.path().join("run.yaml"), text).unwrap();
+        run(command().args(["train", "--dry-run", "--json", "--config=~/run.yaml"]).env("HOME", home.path()))
+    };
+    assert_eq!(dry_run("output_dir: ~/run").success().json()["output_dir"], json!(home.path().join("run")));
+    if cfg!(target_os = "linux") {
+        fs::create_dir(home.path().join("fast")).unwrap();
+        fs::write(home.path().join("ds.json"), offload.to_string()).unwrap();
+        let settings = dry_run("output_dir: ~/run\ndeepspeed: ~/ds.json").success().json();
+        assert_eq!(settings["nvme_path"], json!(home.path().join("fast")));
+    }
+    let exit = dry_run("output_dir: ~alice/run");
+    assert!(exit.code == Some(2) && exit.stderr.contains("line 4: `output_dir` starts with a `~`"), "{}", exit.stderr);
+}
+
+#[test]
+fn no_error_repeats_a_secret_of_the_file() {
+    for (name, text) in [
+        ("a.toml", "hub_token = 'SECRET'"),
+        ("a.toml", "hub_token = SECRET"),
+        ("a.toml", "stage = 'SECRET'"),
+        ("a.toml", "optim_args = 'token=SECRET'"),
+        ("a.yaml", "dtype: SECRET"),
+        ("a.yaml", "SECRET"),
+        ("a.yaml", "token=SECRET: 1"),
+        ("a.yaml", "hub_token: \"SECRET\nseed: 1"),
+        ("a.yaml", "lr_scheduler_kwargs: {token: SECRET}"),
+        ("a.yaml", "eval_data: https://me:SECRET@host.invalid/rows.jsonl?signature=SECRET"),
+        ("a.json", "\"SECRET\""),
+        ("a.json", "{\"hub_token\" \"SECRET\"}"),
+    ] {
+        let exit = with_file(name, text, &format!("{RUN_FLAGS} --output-dir never-written"));
+        assert!(exit.code == Some(2) && !exit.stderr.contains("SECRET"), "{text}: {}", exit.stderr);
+    }
+}
+
+#[test]
 fn one_file_serves_plan_and_bench() {
     let text = format!("{RUN}ranks = 2\nstage = 1\ngradient_checkpointing = true\n");
     assert_eq!(with_config(&text, "plan --json").success().json()["stage"], 1);
@@ -63,7 +168,7 @@ fn a_bad_key_is_named_with_its_line() {
         ("config = 'other.toml'", "`config` is not a setting"),
         ("stage = 7", "`stage` is refused: invalid value '7'"),
         ("dtype = 'int8'", "possible values: f32"),
-        ("stage = [1]", "cannot be a TOML array"),
+        ("stage = [1]", "cannot be a list"),
         ("packing = 'yes'", "true or false"),
         ("output_dir = 'twice'", "set twice"),
         ("[optimizer]", "top level"),

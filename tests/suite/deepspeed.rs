@@ -367,6 +367,54 @@ fn a_refusal_names_the_key() {
     assert!(exit.code == Some(2) && exit.stderr.contains("`train_batch_size` (3)"), "{}", exit.stderr);
 }
 
+fn bytes_under(folder: &Path) -> Vec<u8> {
+    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    paths.flat_map(|path| if path.is_dir() { bytes_under(&path) } else { fs::read(path).unwrap() }).collect()
+}
+
+#[test]
+fn no_secret_of_the_file_reaches_the_output_or_a_message() {
+    let config = Config::new(json!({
+        "comet": { "enabled": true, "api_key": "SECRET" }, "wandb": { "keys": ["SECRET"], "pin": 7_355_608_123_u64 },
+        "_note": "SECRET", "# token=SECRET": "", "checkpoint": { "url": "SECRET" }, "steps_per_print": "SECRET",
+        "nebula": { "enabled": false, "persistent_storage_path": "SECRET" }, "gradient_clipping": 0.25,
+        "zero_optimization": { "offload_param": { "device": "none", "nvme_path": "SECRET" } },
+    }));
+    let (trained, dry_run) = (train(&config.flags("--max-steps 1 --save-steps 1")), config.dry_run("").success());
+    let files = String::from_utf8_lossy(&bytes_under(trained.folder.path())).into_owned();
+    for text in [&files, &dry_run.stdout] {
+        assert!(text.contains("comet.api_key") && text.contains("0.25: applied"));
+    }
+    for text in [files, trained.exit.stdout, trained.exit.stderr, dry_run.stdout, dry_run.stderr] {
+        assert!(!text.contains("SECRET") && !text.contains("7355608123"));
+    }
+    for text in [
+        r#"{"comet": {"api_key" "SECRET"}}"#,
+        r#"{"fp16": "SECRET"}"#,
+        r#"{"fp16": {"enabled": "SECRET"}}"#,
+        r#"{"zero_optimization": {"cpu_offload": ["SECRET"]}}"#,
+        r#"{"gradient_allreduce_op": "SECRET"}"#,
+        r#"{"token=SECRET": 1}"#,
+        "SECRET",
+    ] {
+        let error = Config::new(text).apply().map(drop).unwrap_err();
+        assert!(!error.contains("SECRET"), "{error}");
+    }
+}
+
+#[test]
+fn a_key_that_only_concerns_logging_never_stops_a_run() {
+    let config = Config::new(
+        r#"{"monitor_config": {"enabled": true, "tensorboard": {"job_name": "a", "job_name": "b"}}, "wandb": true,
+            "steps_per_print": "inf", "steps_per_print": 10, "wall_clock_breakdwn": false, "swanlab": {"enabled": true},
+            "zero_optimization": {"stage": 2, "memory_breakdown": true}, "tensorboard_output_path": "logs"}"#,
+    );
+    let notices = config.assert_resolves("", json!({ "stage": 2 }));
+    for key in ["monitor_config", "wall_clock_breakdwn", "swanlab", "zero_optimization.memory_breakdown"] {
+        assert!(notices.contains(key), "{notices}");
+    }
+}
+
 #[test]
 fn no_text_makes_the_reader_panic() {
     let pieces = [

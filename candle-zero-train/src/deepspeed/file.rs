@@ -29,8 +29,8 @@ impl fmt::Display for Outcome {
 }
 
 pub(super) struct Entry {
-    /// The key and the value as the file has them.
-    pub written: (String, Value),
+    /// The key and the value as the file has them. The value may be a secret: see [`shown`](Self::shown).
+    written: (String, Value),
     /// The table's name.
     key: String,
     /// Of the table's type, or `None` for "auto".
@@ -53,8 +53,9 @@ impl<'a> File<'a> {
         let (mut entries, mut faults) = (Vec::<Entry>::new(), Vec::new());
         for (name, value) in written {
             let entry = Entry::new(name, value, written).and_then(|entry| {
-                match entries.iter().find(|other| other.key == entry.key) {
-                    Some(other) => Err(format!("`{name}` and `{}` are one setting: keep one", other.written.0)),
+                let (name, is_idle) = (keys::shown(name), keys::is_logging(name));
+                match entries.iter().find(|other| other.key == entry.key && !is_idle) {
+                    Some(other) => Err(format!("`{name}` and `{}` are one setting: keep one", other.shown().0)),
                     None => Ok(entry),
                 }
             });
@@ -155,7 +156,30 @@ fn is_auto(value: &Value) -> bool {
     value.as_str().is_some_and(|text| text.trim().eq_ignore_ascii_case("auto"))
 }
 
+/// For a refusal. Text is not repeated: it may be a secret under the wrong key.
+fn described(value: &Value) -> String {
+    match value {
+        Value::String(_) => "this text".to_owned(),
+        Value::Array(_) => "this list".to_owned(),
+        Value::Object(_) => "a block".to_owned(),
+        plain => plain.to_string(),
+    }
+}
+
 impl Entry {
+    /// The key and the value, for a report that may be published. A value is shown only if it has been understood, or
+    /// cannot be a secret: blocks such as `comet` hold API keys, and a comment holds anything.
+    pub fn shown(&self) -> (String, String) {
+        let (name, value) = &self.written;
+        let is_harmless = match keys::find(name) {
+            _ if value.is_boolean() || value.is_null() || is_auto(value) || *value == json!({}) => true,
+            Some((_, Rule::Sets(Type::Path, _))) | None => false,
+            Some((block, Rule::Inert(_) | Rule::Lacking(_))) => value.is_number() && !is_inside(name, &block),
+            Some(_) => true,
+        };
+        (keys::shown(name), if is_harmless { value.to_string() } else { "(not shown)".to_owned() })
+    }
+
     fn new(name: &str, written: &Value, all: &[(String, Value)]) -> Result<Self, String> {
         let entry = |key: &str, value, outcome| Self {
             written: (name.to_owned(), written.clone()),
@@ -166,18 +190,20 @@ impl Entry {
         let idle = |reason| Ok(entry(name, None, Some(Outcome::NoEffect(reason))));
         let (found, is_block) = (keys::find(name), keys::is_block(name));
         let is_comment = name.split('.').any(|part| part.starts_with(['_', '#', '/']) || part == "comment");
+        let (shown, value) = (keys::shown(name), described(written));
         match found {
             None if is_comment => idle("it is a comment"),
+            None if keys::is_logging(name) => idle(keys::ALWAYS_LOGGED),
             None if !is_block => {
                 let hint = keys::closest(name).map(|meant| format!(": did you mean `{meant}`?")).unwrap_or_default();
-                Err(format!("`{name}` is not a key that candle-zero knows{hint}"))
+                Err(format!("`{shown}` is not a key that candle-zero knows{hint}"))
             }
             _ if written.is_null() => idle("it is null"),
             _ if name == "activation_checkpointing" && written.is_object() => {
                 Ok(entry(name, Some(written.clone()), None))
             }
             _ if is_block && written.is_object() => idle("it is empty"),
-            None => Err(format!("`{name}` must be a block in braces, not {written}")),
+            None => Err(format!("`{name}` must be a block in braces, not {value}")),
             Some((_, Rule::Inert(reason))) => idle(reason),
             Some((block, Rule::Lacking(feature))) => {
                 match all.iter().any(|(key, value)| keys::turns_off(&block, key, value)) {
@@ -188,17 +214,17 @@ impl Entry {
             Some((key, _)) if is_auto(written) => Ok(entry(&key, None, Some(Outcome::Auto))),
             Some((_, Rule::Only(values, reason))) => match keys::is_one_of(values, written) {
                 true => idle("that is so anyway"),
-                false => Err(format!("`{name}` cannot be {written}: {reason}")),
+                false => Err(format!("`{name}` cannot be {value}: {reason}")),
             },
             Some((_, Rule::Old(key, values))) => {
                 let is_on =
-                    convert(Type::Switch, written).map_err(|kind| format!("`{name}` must be {kind}, not {written}"))?;
+                    convert(Type::Switch, written).map_err(|kind| format!("`{name}` must be {kind}, not {value}"))?;
                 let new = Self::new(key, &values[usize::from(is_on == true)].into(), all)?;
                 Ok(entry(key, new.value, None))
             }
             Some((key, Rule::Sets(kind, _))) => match convert(kind, written) {
                 Ok(value) => Ok(entry(&key, Some(value), None)),
-                Err(kind) => Err(format!("`{name}` must be {kind}, not {written}")),
+                Err(kind) => Err(format!("`{name}` must be {kind}, not {value}")),
             },
         }
     }
@@ -227,6 +253,10 @@ fn convert(kind: Type, value: &Value) -> Result<Value, String> {
             let word = words.split(' ').find(|word| word.eq_ignore_ascii_case(&text));
             word.map(Into::into).ok_or_else(|| format!("one of {}", words.replace(' ', ", ")))
         }
-        Type::Text => value.as_str().map(Into::into).ok_or("text".to_owned()),
+        Type::Path => {
+            // No shell reads the file.
+            let path = value.as_str().map(shellexpand::tilde).filter(|path| !path.starts_with('~'));
+            path.map(Into::into).ok_or("a path, in which only your own home may be `~`".to_owned())
+        }
     }
 }

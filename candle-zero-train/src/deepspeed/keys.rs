@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use Rule::{Inert, Lacking, Old, Only, Sets};
-use Type::{Betas, Number, Switch, Text, Whole, Word};
+use Type::{Betas, Number, Path, Switch, Whole, Word};
 
 #[derive(Clone, Copy)]
 pub(super) enum Type {
@@ -15,7 +15,7 @@ pub(super) enum Type {
     Betas,
     /// One of these, in any letter case.
     Word(&'static str),
-    Text,
+    Path,
 }
 
 #[derive(Clone, Copy)]
@@ -38,9 +38,14 @@ const PLACE: Type = Word("none cpu nvme");
 const BUCKETS: Rule = Inert("weights and gradients travel a whole block at a time; --prefetch sets how far ahead");
 const BUFFERS: Rule = Inert("offload sizes, pins and overlaps its own buffers");
 const EXACT_SUMS: Rule = Inert("gradients are summed in f32, and divided by the count of targets");
-const LOGGING: Rule = Inert("every step goes to metrics.jsonl, and to TensorBoard events in the output folder");
+pub(super) const ALWAYS_LOGGED: &str =
+    "every step goes to metrics.jsonl, and to TensorBoard events in the output folder";
+const LOGGING: Rule = Inert(ALWAYS_LOGGED);
 const PROFILING: Rule = Inert("--profile times a step, and report.html shows the memory");
 const PYTORCH: Rule = Inert("it concerns PyTorch");
+const MONITORS: &str = "steps_per_print monitor_config monitor tensorboard csv_monitor wandb comet mlflow swanlab \
+                        trackio neptune clearml report_to logging logging_steps logging_dir log_level";
+const PROFILERS: &str = "wall_clock_breakdown memory_breakdown flops_profiler comms_logger comms_config timers";
 const OPTIMIZER: &str = "optimizer.params";
 const SCHEDULER: &str = "scheduler.params";
 const ZERO: &str = "zero_optimization";
@@ -127,11 +132,11 @@ const KEYS: &[(&str, &str, Rule)] = &[
     (ZERO, "cpu_offload_param cpu_offload_params", Old("zero_optimization.offload_param.device", ["none", "cpu"])),
     (ZERO, "cpu_offload_use_pin_memory", BUFFERS),
     (OFFLOAD_OPTIMIZER, "device", Sets(PLACE, "offload_optimizer auto")),
-    (OFFLOAD_OPTIMIZER, "nvme_path", Sets(Text, "nvme_path")),
+    (OFFLOAD_OPTIMIZER, "nvme_path", Sets(Path, "nvme_path")),
     (OFFLOAD_OPTIMIZER, "ratio", Sets(Number, "offload_share auto")),
     (OFFLOAD_OPTIMIZER, "pin_memory buffer_count pipeline_read pipeline_write fast_init super_offload cpuadam_cores_perc", BUFFERS),
     (OFFLOAD_PARAM, "device", Sets(PLACE, "offload_param auto")),
-    (OFFLOAD_PARAM, "nvme_path", Sets(Text, "nvme_path")),
+    (OFFLOAD_PARAM, "nvme_path", Sets(Path, "nvme_path")),
     (OFFLOAD_PARAM, "pin_memory buffer_count buffer_size max_in_cpu", BUFFERS),
     ("aio", "block_size queue_depth intra_op_parallelism thread_count single_submit overlap_events use_gds", BUFFERS),
 
@@ -141,8 +146,8 @@ const KEYS: &[(&str, &str, Rule)] = &[
         Inert("what a recomputed block keeps needs no buffer of its own")),
     ("activation_checkpointing", "synchronize_checkpoint_boundary profile", PROFILING),
 
-    ("", "steps_per_print tensorboard csv_monitor wandb comet", LOGGING),
-    ("", "wall_clock_breakdown memory_breakdown flops_profiler comms_logger timers", PROFILING),
+    ("", MONITORS, LOGGING),
+    ("", PROFILERS, PROFILING),
     ("", "dump_state", Inert("--dry-run prints the resolved settings")),
     ("", "compile graph_harvesting dataloader_drop_last use_data_before_expert_parallelism", PYTORCH),
 
@@ -174,6 +179,25 @@ pub(super) fn find(key: &str) -> Option<(String, Rule)> {
         let covers = matches!(rule, Inert(_) | Lacking(_)) && is_inside(&key, name);
         covers || *name == key || name.replace(".stage3_", ".") == key
     })
+}
+
+/// Whether `key` is, or lies in, one that only concerns logging, also if that is in the wrong block or has a typo.
+pub(super) fn is_logging(key: &str) -> bool {
+    let names = || MONITORS.split_whitespace().chain(PROFILERS.split_whitespace()).chain(["dump_state"]);
+    let is_name = |part: &str| {
+        // As in the flat form of early versions: `tensorboard_enabled`.
+        let is_prefix = |name| part.strip_prefix(name).is_some_and(|rest: &str| rest.starts_with('_'));
+        names().any(|name| {
+            is_prefix(name) || (part.len().abs_diff(name.len()) <= 1 && strsim::osa_distance(name, part) <= 1)
+        })
+    };
+    key.to_lowercase().split('.').any(is_name)
+}
+
+/// The key for a message or a report. A comment or a mistyped line may have left a value in it.
+pub(super) fn shown(key: &str) -> String {
+    let start = key.len() - key.trim_start_matches(['#', '/', ' ']).len();
+    key[start..].find(['=', ':', ' ']).map_or(key.to_owned(), |end| format!("{}…", &key[..start + end]))
 }
 
 pub(super) fn is_block(key: &str) -> bool {

@@ -20,7 +20,7 @@ use file::{File, Outcome};
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct DeepSpeedReport {
-    /// Every key of the file, with a text that gives its value and what became of it.
+    /// Every key of the file, with a text that gives what became of it, and its value unless that could be a secret.
     pub keys: Map<String, Value>,
     /// The optimizer, schedule and other settings that came of it, under the names of their flags.
     pub settings: Map<String, Value>,
@@ -51,9 +51,9 @@ impl TrainConfig {
 
 /// Also gives one notice for all keys with the same outcome, unless that is the expected one.
 fn report(file: File, path: &Path) -> DeepSpeedReport {
-    let (mut keys, mut notices) = (Map::new(), Vec::<(Outcome, Vec<&str>)>::new());
+    let (mut keys, mut notices) = (Map::new(), Vec::<(Outcome, Vec<String>)>::new());
     for entry in &file.entries {
-        let (name, value) = &entry.written;
+        let (name, value) = entry.shown();
         let outcome = entry.outcome.unwrap_or(Outcome::NoEffect("the rest of its block makes no use of it"));
         keys.insert(name.clone(), format!("{value}: {outcome}").into());
         match notices.iter_mut().find(|(other, _)| *other == outcome) {

@@ -8,6 +8,8 @@ use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
+use super::keys;
+
 const MAX_BYTES: u64 = 64 << 10;
 const MAX_DEPTH: usize = 16;
 /// A block's name is repeated for each key inside it.
@@ -41,11 +43,13 @@ fn parse(text: &str) -> Result<Map<String, Value>, String> {
     let ascii = text.chars().map(escape).collect::<String>() + "  ";
     deser_hjson::from_str::<Root>(&ascii).map(|root| root.0).map_err(|error| match error {
         _ if error.is_eof() => "it ends too early: a bracket or a quote is not closed".to_owned(),
-        deser_hjson::Error::Syntax { line, code, at, .. } => {
-            format!("line {line}: this is not valid JSON ({code:?} at {:?})", unescape(&at))
+        // Without the text at that place, which may hold a secret.
+        deser_hjson::Error::Syntax { line, col, code, .. } => {
+            format!("line {line}: this is not valid JSON ({code:?} near column {col})")
         }
         deser_hjson::Error::Serde { line, message, .. } => format!("line {line}: {message}"),
-        other => other.to_string(),
+        deser_hjson::Error::RawSerde(message) => message,
+        _ => "this is not valid JSON".to_owned(),
     })
 }
 
@@ -68,7 +72,7 @@ struct Root(Map<String, Value>);
 
 impl<'de> Deserialize<'de> for Root {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        match input.deserialize_map(AtDepth(0))? {
+        match input.deserialize_map(Block { depth: 0, is_logging: false })? {
             Value::Object(block) => Ok(Self(block)),
             _ => Err(de::Error::custom("it is not an object")),
         }
@@ -77,20 +81,24 @@ impl<'de> Deserialize<'de> for Root {
 
 /// Reads a value as serde_json does, but refuses a repeated key, and nesting that would overflow the stack.
 #[derive(Clone, Copy)]
-struct AtDepth(usize);
+struct Block {
+    depth: usize,
+    /// Nothing is read from such a block, so a key may be repeated there.
+    is_logging: bool,
+}
 
-impl<'de> DeserializeSeed<'de> for AtDepth {
+impl<'de> DeserializeSeed<'de> for Block {
     type Value = Value;
 
     fn deserialize<D: Deserializer<'de>>(self, input: D) -> Result<Value, D::Error> {
-        if self.0 > MAX_DEPTH {
+        if self.depth > MAX_DEPTH {
             return Err(de::Error::custom(format!("it is nested more than {MAX_DEPTH} levels deep")));
         }
         input.deserialize_any(self)
     }
 }
 
-impl<'de> Visitor<'de> for AtDepth {
+impl<'de> Visitor<'de> for Block {
     type Value = Value;
 
     fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
@@ -122,7 +130,7 @@ impl<'de> Visitor<'de> for AtDepth {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
-        std::iter::from_fn(|| items.next_element_seed(Self(self.0 + 1)).transpose()).collect()
+        std::iter::from_fn(|| items.next_element_seed(Self { depth: self.depth + 1, ..self }).transpose()).collect()
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
@@ -131,10 +139,11 @@ impl<'de> Visitor<'de> for AtDepth {
             if name.len() > MAX_KEY_BYTES {
                 return Err(de::Error::custom(format!("a key has more than {MAX_KEY_BYTES} bytes")));
             }
-            if block.contains_key(&name) {
-                return Err(de::Error::custom(format!("`{name}` is there twice")));
+            let is_logging = self.is_logging || keys::is_logging(&name);
+            if block.contains_key(&name) && !is_logging {
+                return Err(de::Error::custom(format!("`{}` is there twice", keys::shown(&name))));
             }
-            block.insert(name, entries.next_value_seed(Self(self.0 + 1))?);
+            block.insert(name, entries.next_value_seed(Self { depth: self.depth + 1, is_logging })?);
         }
         Ok(block.into())
     }
