@@ -215,6 +215,7 @@ fn reason(error: &clap::Error, text: &str, value: &Value) -> String {
             let parts = text.split([',', '=', ':', '"']).filter(|part| part.len() >= SHORTEST_SECRET);
             format!("{invalid}: {}", parts.fold(reason, |reason, part| reason.replace(part, "…")))
         }
+        (None, None) if text.is_empty() => "it is empty".to_owned(),
         (None, None) => invalid,
     }
 }
