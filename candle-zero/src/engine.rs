@@ -32,9 +32,6 @@ pub struct Engine {
     pub(crate) progress: Progress,
     /// How often each tensor has been updated, for Adam's bias correction.
     pub(crate) updates: Vec<u64>,
-    /// Keeps a later engine from replacing the GPU's pool, and with it this engine's limit and peak.
-    #[cfg(feature = "cuda")]
-    _pool: Option<kernels::cuda::PoolHold>,
 }
 
 impl Engine {
@@ -49,18 +46,9 @@ impl Engine {
         if let Some(bytes) = config.memory_limit.filter(|_| group.device().is_cuda()) {
             kernels::cuda::limit_memory(group.device(), bytes)?;
         }
-        #[cfg(feature = "cuda")]
-        let pool = kernels::cuda::PoolHold::of(group.device());
         let runtime = Runtime::new(config, group)?;
         runtime.masks.take_free_thread();
-        Ok(Self {
-            runtime,
-            tally: Tally::default(),
-            progress: Progress::default(),
-            updates: Vec::new(),
-            #[cfg(feature = "cuda")]
-            _pool: pool,
-        })
+        Ok(Self { runtime, tally: Tally::default(), progress: Progress::default(), updates: Vec::new() })
     }
 
     /// Builds the model with `build`, then reads this rank's shard of the tensors that it asked for.
@@ -138,7 +126,7 @@ impl Engine {
         let kept_dtype = config.gradient_dtype(self.group().size(), is_only);
         let written_dtype = config.written_dtype(kept_dtype);
         let defers = written_dtype == kept_dtype && (is_alone || (!is_last && config.stage < Stage::Gradients));
-        let backward = Backward { written_dtype, kept_dtype, is_last, defers };
+        let backward = Backward { written_dtype, kept_dtype, is_last, defers, has_targets: targets > 0 };
         self.runtime.units()?.backward = Some(backward);
         // A rank without targets still goes through every unit, since the others need it in the collectives.
         let seed = if targets > 0 { self.loss_factor() as f32 } else { 0.0 };

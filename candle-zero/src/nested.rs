@@ -47,8 +47,9 @@ pub(crate) fn backward_from(
     }
     let Some(root) = root else { return Ok(vec![None; inputs.len()]) };
     let grads = root.backward()?;
-    // Afterwards, since a unit of another engine has a better error of its own.
-    if runtime.audit.is_due() {
+    // Afterwards, since a unit of another engine has a better error of its own. A loss that is ignored may be any
+    // variable that an idle rank has at hand.
+    if runtime.audit.is_due() && runtime.units()?.backward.is_some_and(|backward| backward.has_targets) {
         audit::graph(runtime, &root, inputs)?;
     }
     runtime.collect(&grads)?;

@@ -24,30 +24,31 @@ pub(crate) struct Runtime {
     pub anchor: Tensor,
     pub registry: Mutex<Registry>,
     pub outlets: Outlets,
+    pub masks: Arc<Masks>,
+    pub audit: Audit,
     units: Mutex<Option<Units>>,
     tracking: AtomicBool,
     /// Unlike `tracking`, it does not change for a forward that will be recomputed.
     evaluating: AtomicBool,
     pub recompute: Recompute,
     pub cuts: Cuts,
-    pub masks: Arc<Masks>,
-    pub audit: Audit,
 }
 
 impl Runtime {
     pub fn new(config: ZeroConfig, group: Group) -> Result<Arc<Self>> {
         let anchor = Var::zeros((), DType::F32, group.device())?.into_inner();
-        let (registry, outlets, units) = Default::default();
+        let masks = Masks::new(&config, group.rank());
+        let (registry, outlets, audit, units) = Default::default();
         let (recompute, cuts) = (Recompute::new(&config, group.device()), Cuts::new(&config, &group)?);
         let tracking = AtomicBool::new(true);
         Ok(Arc::new(Self {
-            masks: Masks::new(&config, group.rank()),
-            audit: Audit::default(),
             config,
             group,
             anchor,
             registry,
             outlets,
+            masks,
+            audit,
             units,
             tracking,
             evaluating: false.into(),

@@ -95,6 +95,7 @@ impl Engine {
                 })
             })?;
             self.progress.scaler.note_good_step(config.loss_scaling);
+            runtime.audit.pass();
         }
         units.clear_gradients();
         self.progress.steps += 1;

@@ -161,7 +161,7 @@ where
         let Runtime { config, masks, audit, .. } = &*self.runtime;
         if !needs.backward {
             let outputs = masks.during(|| self.runtime.untracked(|| (self.forward)(&self.unit.block, inputs)))?;
-            if audit.is_due() && config.recompute && self.recomputes() && self.runtime.is_tracking() {
+            if audit.is_due() && config.trains && config.recompute && self.recomputes() && self.runtime.is_tracking() {
                 _ = self.first_run.set(Excerpt::of(&outputs)?);
             }
             return Result::map(copies(&outputs), |outputs| (outputs, Graph::default()));

@@ -51,6 +51,8 @@ pub(crate) struct Backward {
     pub defers: bool,
     /// Whether it is known to be the last of its step.
     pub is_last: bool,
+    /// Without any, its loss is ignored.
+    pub has_targets: bool,
 }
 
 impl Backward {

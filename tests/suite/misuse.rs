@@ -6,7 +6,7 @@ use candle_core::{D, DType, Device, IndexOp, Module, Result, Tensor};
 use candle_nn::{Init, Linear, VarBuilder, VarMap, linear};
 use candle_zero::error::{EngineError, cause};
 use candle_zero::{Blueprint, Engine, Group, Stage, Unit, Weights, ZeroConfig};
-use candle_zero_models::ModelSpec;
+use candle_zero_models::{Load, ModelSpec};
 use candle_zero_nn::ops::dropout;
 
 use crate::support::*;
@@ -170,6 +170,8 @@ fn a_var_that_is_not_the_engines_is_refused_inside_a_unit_and_outside() {
     let train = |is_inside: bool, is_detached: bool| {
         Group::threads(2, |group| {
             let (mut zero, trunk) = loaded(ZeroConfig::stage3(), &group, layer)?;
+            // A step without targets does not use the checks up.
+            zero.backward_step(&trunk.forward(&values(&[2, WIDTH]))?.sum_all()?, 0)?;
             let head = VarBuilder::from_varmap(&VarMap::new(), DType::F32, &Device::Cpu).get((WIDTH, 3), "head")?;
             let (head, x) = (if is_detached { head.detach() } else { head }, values(&[2, WIDTH]));
             let output = match is_inside {
@@ -385,6 +387,14 @@ fn the_plan_asks_whether_the_head_is_trained() -> Result<()> {
     ] {
         assert_eq!(trains_head(name, freeze)?, expected, "{name} with {freeze} frozen");
     }
+    let (config, zero) = (read_json(case("llama").join("config.json")), &ZeroConfig::stage3());
+    let spec = ModelSpec::new(&config, &Default::default())?;
+    let [frozen, trained] = [false, true].map(|trains_head| {
+        let load = Load { rows: 1, input_tokens: 8, target_tokens: 0, zero, on_gpu: false, trains_head };
+        spec.activations(&load).unwrap().head
+    });
+    let [vocabulary, width] = ["vocab_size", "hidden_size"].map(|key| config[key].as_u64().unwrap());
+    assert_eq!(trained - frozen, 4 * vocabulary * width);
     Ok(())
 }
 

@@ -27,6 +27,11 @@ impl Audit {
     pub fn is_due(&self) -> bool {
         !self.has_passed.load(Ordering::Relaxed)
     }
+
+    /// After a step that updated the weights. One without targets, or with an overflow, has shown too little.
+    pub fn pass(&self) {
+        self.has_passed.store(true, Ordering::Relaxed);
+    }
 }
 
 /// Looks at a graph that candle's backward has run on. `inputs` are the variables that stand for a unit's.
@@ -65,7 +70,6 @@ pub(crate) fn gradients(runtime: &Runtime, params: &[Declared], users: &[f64]) -
     if !tensors.is_empty() {
         return Err(EngineError::PartialGradient { tensors }.into());
     }
-    runtime.audit.has_passed.store(true, Ordering::Relaxed);
     Ok(())
 }
 

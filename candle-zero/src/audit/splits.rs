@@ -70,7 +70,8 @@ fn by_features(parts: &[&Layout], width: usize) -> Option<Split> {
     let mut is_used = vec![false; width];
     for part in parts {
         let mut features = vec![part.start_offset() % width];
-        for (&len, &stride) in part.dims().iter().zip(part.stride()).filter(|(_, stride)| *stride % width != 0) {
+        for (&len, &stride) in part.dims().iter().zip(part.stride()).filter(|(_, stride)| !stride.is_multiple_of(width))
+        {
             let along = |first: usize| (0..len.min(width)).map(move |at| (first + at * stride) % width);
             features = features.into_iter().flat_map(along).collect();
             features.sort_unstable();
