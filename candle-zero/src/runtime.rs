@@ -7,8 +7,10 @@ use candle_core::backprop::GradStore;
 use candle_core::{DType, Error, Result, Tensor, Var};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
+use crate::audit::Audit;
 use crate::chain::Outlets;
 use crate::cuts::Cuts;
+use crate::dropout::Masks;
 use crate::loading::Registry;
 use crate::recompute::Recompute;
 use crate::units::Units;
@@ -22,6 +24,8 @@ pub(crate) struct Runtime {
     pub anchor: Tensor,
     pub registry: Mutex<Registry>,
     pub outlets: Outlets,
+    pub masks: Arc<Masks>,
+    pub audit: Audit,
     units: Mutex<Option<Units>>,
     tracking: AtomicBool,
     /// Unlike `tracking`, it does not change for a forward that will be recomputed.
@@ -36,7 +40,8 @@ pub(crate) struct Runtime {
 impl Runtime {
     pub fn new(config: ZeroConfig, group: Group) -> Result<Arc<Self>> {
         let anchor = Var::zeros((), DType::F32, group.device())?.into_inner();
-        let (registry, outlets, units) = Default::default();
+        let masks = Masks::new(&config, group.rank());
+        let (registry, outlets, audit, units) = Default::default();
         let (recompute, cuts) = (Recompute::new(&config, group.device()), Cuts::new(&config, &group)?);
         let tracking = AtomicBool::new(true);
         Ok(Arc::new(Self {
@@ -47,6 +52,8 @@ impl Runtime {
             anchor,
             registry,
             outlets,
+            masks,
+            audit,
             units,
             tracking,
             evaluating: false.into(),
@@ -83,7 +90,7 @@ impl Runtime {
     /// Runs `work` untracked, and without adapters' dropout.
     pub fn evaluate<T>(&self, work: impl FnOnce() -> T) -> T {
         let before = self.evaluating.swap(true, Ordering::Relaxed);
-        let result = self.untracked(work);
+        let result = self.masks.during(|| self.untracked(work));
         self.evaluating.store(before, Ordering::Relaxed);
         result
     }

@@ -51,6 +51,8 @@ pub(crate) struct Backward {
     pub defers: bool,
     /// Whether it is known to be the last of its step.
     pub is_last: bool,
+    /// Without any, its loss is ignored.
+    pub has_targets: bool,
 }
 
 impl Backward {
@@ -125,6 +127,13 @@ impl Units {
         units.request(ROOT)?;
         units.receive(ROOT)?;
         Ok(units)
+    }
+
+    /// The ranks that hold the same part of the weights as this one, if there are others.
+    pub fn replicas(&self) -> Option<&Group> {
+        let replicas =
+            if self.stage == Stage::Replicated { Some(&self.grid.shards) } else { self.grid.replicas.as_ref() };
+        replicas.filter(|replicas| replicas.size() > 1)
     }
 
     pub fn name(&self, unit: usize) -> &str {
