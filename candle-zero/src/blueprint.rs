@@ -228,7 +228,7 @@ pub(crate) fn notices(params: &[Declared], config: &ZeroConfig, weights: &Weight
     let unread = unread(weights.names(), params, weights)?;
     if config.trains && config.lora.is_none() && !unread.is_empty() {
         let sample = names::sample_of(&unread);
-        notices.push(format!("the model does not read these stored tensors, and they will not be saved: {sample}"));
+        notices.push(format!("the model does not read these stored tensors, which are saved as they are: {sample}"));
     }
     let new = params.iter().filter(|param| param.is_new && weights.shape(&param.name).is_none());
     let new: Vec<&str> = new.map(|param| param.name.as_str()).collect();

@@ -11,7 +11,7 @@ pub use deepspeed::DeepSpeedSchedule;
 use crate::optimizer::check_not_negative;
 
 /// What the rate does after the warm-up. A `floor` is a share of the peak rate.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub enum Decay {
     /// Stays at its peak.

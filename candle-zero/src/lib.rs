@@ -85,6 +85,8 @@ pub use self::{
     node::{Block, Needs, apply},
     op::with_backward,
     param::Param,
+    source::Unread,
+    writer::{FileSum, replace_file},
 };
 
 #[cfg(doctest)]

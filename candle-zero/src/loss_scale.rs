@@ -17,7 +17,7 @@ const NOMINAL_TARGETS: f64 = 4096.0;
 ///
 /// The scale halves when the gradient overflows, and doubles after a run of good steps. A step that overflows changes no
 /// weight and does not move the schedule. The default is DeepSpeed's; PyTorch's has a window of 2000 and a hysteresis of 1.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct LossScaling {
     /// The first scale.

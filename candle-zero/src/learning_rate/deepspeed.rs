@@ -6,7 +6,7 @@ use super::{above, half_cosine};
 ///
 /// The three with a warm-up take its length from the [`LrSchedule`](crate::LrSchedule), but at least 2. They give the
 /// first two steps the same rate, because DeepSpeed moves its counter only after a step, and starts it at -1.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 pub enum DeepSpeedSchedule {
     /// `WarmupLR`: up, then constant.
     Warmup {

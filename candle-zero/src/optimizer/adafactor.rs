@@ -13,7 +13,7 @@ const SMALLEST_SCALE: f64 = 1e-3;
 
 /// transformers' `Adafactor` with no first moment and no `relative_step`. For a matrix, it keeps only the means of the
 /// second moment over each row and each column. The default is what transformers' `Trainer` sets up.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Adafactor {
     /// Multiply each tensor's rate by the root mean square of its weights, as T5 was trained.
@@ -92,6 +92,10 @@ impl Adafactor {
 impl Optimizer for Adafactor {
     fn name(&self) -> &str {
         "adafactor"
+    }
+
+    fn settings(&self) -> Option<serde_json::Value> {
+        serde_json::to_value(self).ok()
     }
 
     fn has_momentum(&self) -> bool {

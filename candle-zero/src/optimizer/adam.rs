@@ -8,7 +8,7 @@ use super::config::{check_fraction, check_positive};
 use super::{Extent, Optimizer, Part, Slot, TensorInfo, Update};
 
 /// The settings of Adam's two moments, with PyTorch's meaning and defaults.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 pub struct Moments {
     /// Decay of the first moment.
     pub beta1: f64,
@@ -47,12 +47,16 @@ impl Moments {
 }
 
 /// `torch.optim.AdamW`: Adam with decoupled weight decay.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
 pub struct AdamW(pub Moments);
 
 impl Optimizer for AdamW {
     fn name(&self) -> &str {
         "adamw"
+    }
+
+    fn settings(&self) -> Option<serde_json::Value> {
+        serde_json::to_value(self).ok()
     }
 
     fn slots(&self, _: &TensorInfo) -> Vec<Slot> {
@@ -73,12 +77,16 @@ impl Optimizer for AdamW {
 }
 
 /// `torch.optim.Adam`: the weight decay is an L2 penalty, which joins the gradient after clipping.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
 pub struct Adam(pub Moments);
 
 impl Optimizer for Adam {
     fn name(&self) -> &str {
         "adam"
+    }
+
+    fn settings(&self) -> Option<serde_json::Value> {
+        serde_json::to_value(self).ok()
     }
 
     fn slots(&self, _: &TensorInfo) -> Vec<Slot> {
@@ -98,12 +106,16 @@ impl Optimizer for Adam {
 }
 
 /// AdamW with a byte for each moment and a scale for each 256 of them, as in bitsandbytes, for tensors of any size.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
 pub struct AdamW8bit(pub Moments);
 
 impl Optimizer for AdamW8bit {
     fn name(&self) -> &str {
         "adamw_8bit"
+    }
+
+    fn settings(&self) -> Option<serde_json::Value> {
+        serde_json::to_value(self).ok()
     }
 
     fn slots(&self, _: &TensorInfo) -> Vec<Slot> {

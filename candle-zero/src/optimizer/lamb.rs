@@ -9,7 +9,7 @@ use super::{Moments, Optimizer, Part, Slot, TensorInfo, Update};
 
 /// LAMB, by You and others: AdamW, with each tensor's rate multiplied by its *trust ratio*, the norm of its weights
 /// over the norm of their update.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Lamb {
     /// As for AdamW.
@@ -30,6 +30,10 @@ impl Default for Lamb {
 impl Optimizer for Lamb {
     fn name(&self) -> &str {
         "lamb"
+    }
+
+    fn settings(&self) -> Option<serde_json::Value> {
+        serde_json::to_value(self).ok()
     }
 
     fn slots(&self, _: &TensorInfo) -> Vec<Slot> {

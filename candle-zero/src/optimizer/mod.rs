@@ -88,6 +88,12 @@ pub trait Optimizer: Debug + Send + Sync {
         Ok(sum)
     }
 
+    /// Its own settings, which a checkpoint of the trainer records, so that a resumed run can say what has changed.
+    #[doc(hidden)]
+    fn settings(&self) -> Option<serde_json::Value> {
+        None
+    }
+
     /// Whether `update` is one kernel, which takes neighbouring tensors at once and writes the compute type's copy too.
     #[doc(hidden)]
     fn is_fused(&self) -> bool {

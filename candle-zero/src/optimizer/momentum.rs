@@ -7,7 +7,7 @@ use super::config::check_fraction;
 use super::{Optimizer, Part, Slot, TensorInfo, Update};
 
 /// `torch.optim.SGD`. The weight decay is an L2 penalty.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Sgd {
     /// With 0, it keeps no state.
@@ -19,6 +19,10 @@ pub struct Sgd {
 impl Optimizer for Sgd {
     fn name(&self) -> &str {
         if self.has_momentum() { "sgd with momentum" } else { "sgd" }
+    }
+
+    fn settings(&self) -> Option<serde_json::Value> {
+        serde_json::to_value(self).ok()
     }
 
     fn slots(&self, _: &TensorInfo) -> Vec<Slot> {
@@ -51,7 +55,7 @@ impl Optimizer for Sgd {
 }
 
 /// Lion, by Chen and others: every weight moves by the rate, against the sign of its momentum.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 pub struct Lion {
     /// The momentum's share in the direction.
     pub beta1: f64,
@@ -68,6 +72,10 @@ impl Default for Lion {
 impl Optimizer for Lion {
     fn name(&self) -> &str {
         "lion"
+    }
+
+    fn settings(&self) -> Option<serde_json::Value> {
+        serde_json::to_value(self).ok()
     }
 
     fn slots(&self, _: &TensorInfo) -> Vec<Slot> {

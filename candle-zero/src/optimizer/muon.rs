@@ -33,7 +33,7 @@ const TABLES_AND_HEADS: [&str; 13] = [
 
 /// `torch.optim.Muon` for the hidden matrices, whose momentum it orthogonalises, and AdamW for all else: tensors that do
 /// not have two axes, and embeddings and heads, which it knows by their usual names.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Muon {
     /// Decay of the momentum.
@@ -53,7 +53,7 @@ pub struct Muon {
 }
 
 /// PyTorch's `adjust_lr_fn`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub enum MuonScaling {
     /// By `sqrt(max(1, rows / columns))`. It wants a rate some twenty times AdamW's, or more.
@@ -87,6 +87,10 @@ impl Muon {
 impl Optimizer for Muon {
     fn name(&self) -> &str {
         "muon"
+    }
+
+    fn settings(&self) -> Option<serde_json::Value> {
+        serde_json::to_value(self).ok()
     }
 
     fn slots(&self, tensor: &TensorInfo) -> Vec<Slot> {
