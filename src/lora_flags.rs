@@ -12,7 +12,7 @@ pub struct LoraFlags {
     /// Freeze the model, and train a LoRA adapter of this rank
     #[arg(long, alias = "lora-rank", value_name = "R", value_parser = count)]
     lora_r: Option<usize>,
-    /// The adapter's output is scaled by alpha / r [default: 8]
+    /// The adapter's output is scaled by alpha / r [default: 32]
     #[arg(long, value_name = "ALPHA")]
     lora_alpha: Option<f64>,
     /// Dropout on the adapter's input [default: 0]

@@ -44,6 +44,8 @@ pub fn resolved(
         "gradient_accumulation_steps": config.accumulation,
         "num_train_epochs": config.max_steps.is_none().then_some(config.epochs),
         "max_steps": trainer.total_steps(),
+        "eval_steps": config.eval_steps,
+        "save_steps": config.save_steps,
         "global_batch": config.global_batch(),
         "rows": trainer.rows(),
         "rows_cut": trainer.data().row_counts().cut,

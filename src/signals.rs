@@ -1,4 +1,4 @@
-//! SIGTERM and Ctrl-C: the first asks the run to save and stop, and the second ends the process.
+//! SIGTERM and Ctrl-C: the first asks the run to save and stop, and the second ends the process. SIGHUP ends nothing.
 
 use std::sync::Arc;
 use std::sync::LazyLock;
@@ -29,7 +29,7 @@ pub fn is_started_rank() -> bool {
 
 /// From now on, a signal sets `stop`. A rank that this command started gets each signal from the terminal and again
 /// from the command, and ends when that does, so it does not count them.
-pub fn catch(stop: &Arc<AtomicBool>) -> std::io::Result<()> {
+pub fn catch(stop: &Arc<AtomicBool>, has_launcher: bool) -> std::io::Result<()> {
     let is_second = Arc::<AtomicBool>::default();
     for signal in STOPPING {
         flag::register_conditional_shutdown(signal, exit_code(signal), is_second.clone())?;
@@ -39,6 +39,11 @@ pub fn catch(stop: &Arc<AtomicBool>) -> std::io::Result<()> {
     // Past `ulimit -f`, a write then fails as it does on a full disk, instead of ending the process without a word.
     #[cfg(unix)]
     flag::register(signal_hook::consts::SIGXFSZ, Arc::<AtomicBool>::default())?;
+    // A run outlives its terminal, as under nohup. A launcher does not, and takes its ranks with it, so they save first.
+    #[cfg(unix)]
+    flag::register(signal_hook::consts::SIGHUP, if has_launcher { stop.clone() } else { Arc::default() })?;
+    #[cfg(not(unix))]
+    let _ = has_launcher;
     if !is_started_rank() {
         std::thread::Builder::new().spawn(move || {
             while received().is_none() {

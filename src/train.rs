@@ -58,7 +58,8 @@ pub fn run(flags: Flags, given: &[&str]) -> std::result::Result<(), Failure> {
     if flags.dry_run {
         return settings::print_dry_run(settings, &trainer, flags.json).map_err(Failure::WhileRunning);
     }
-    signals::catch(trainer.stop_flag()).map_err(|error| Failure::WhileRunning(error.into()))?;
+    let has_launcher = launch.launcher_id.is_some() && !signals::is_started_rank();
+    signals::catch(trainer.stop_flag(), has_launcher).map_err(|error| Failure::WhileRunning(error.into()))?;
     announce(launch, &trainer);
     let has_stopped = AtomicBool::new(false);
     let train = |group: candle_zero::Group| {
@@ -69,7 +70,9 @@ pub fn run(flags: Flags, given: &[&str]) -> std::result::Result<(), Failure> {
             progress.iter_mut().for_each(|progress| progress.show(metrics));
         })?;
         has_stopped.store(!summary.is_finished, Ordering::Relaxed);
-        progress.map(drop).map_or(Ok(()), |()| print_summary(&summary, &trainer))
+        // The work is saved, so a terminal that has closed is no failure.
+        _ = progress.map(drop).map(|()| print_summary(&summary, &trainer));
+        Ok(())
     };
     launch.run(train)?;
     if has_stopped.into_inner() { Err(Failure::Stopped) } else { Ok(()) }
@@ -92,21 +95,28 @@ fn announce(launch: Launch, trainer: &Trainer) {
     );
 }
 
-fn print_summary(Summary { first_eval_loss, last, is_finished, .. }: &Summary, trainer: &Trainer) -> Result<()> {
-    let (folder, steps) = (trainer.config().output_dir.display(), trainer.total_steps());
-    if let (Some(last), false) = (last, is_finished) {
-        return print_result(format_args!(
-            "stopped after step {} of {steps}: go on in {folder} with --resume",
-            last.step
-        ));
+fn print_summary(summary: &Summary, trainer: &Trainer) -> Result<()> {
+    let Summary { first_eval_loss, last, is_finished, steps, best, .. } = summary;
+    let (folder, total) = (trainer.config().output_dir.display(), trainer.total_steps());
+    if !is_finished {
+        return print_result(format_args!("stopped after step {steps} of {total}: go on in {folder} with --resume"));
     }
-    if let Some(loss) = last.as_ref().and_then(|last| last.eval_loss) {
+    if *steps < total {
+        print_result(format_args!("stopped early, after step {steps} of {total}: the evaluations no longer improved"))?;
+    }
+    // Those of the model that was saved.
+    let (loss, accuracy) = match best {
+        Some(best) => (best.eval_loss.map(f64::from), best.eval_accuracy.map(f64::from)),
+        None => last.as_ref().map_or((None, None), |last| (last.eval_loss, last.eval_accuracy)),
+    };
+    if let Some(loss) = loss {
         let before = first_eval_loss.map(|first| format!(" (before training: {first:.6})")).unwrap_or_default();
         print_result(format_args!("eval loss {loss:.6}{before}"))?;
     }
-    if let Some(share) = last.as_ref().and_then(|last| last.eval_accuracy) {
+    if let Some(share) = accuracy {
         print_result(format_args!("eval accuracy {share:.4}"))?;
     }
     let saved = if trainer.config().zero.lora.is_some() { "adapter" } else { "model" };
-    print_result(format_args!("saved the {saved} to {folder} after {steps} steps"))
+    let which = best.map(|best| format!(" of step {}, the best,", best.step)).unwrap_or_default();
+    print_result(format_args!("saved the {saved}{which} to {folder} after {steps} steps"))
 }

@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
 
 use candle_core::{Error, Result, bail};
-use candle_zero::Lora;
+use candle_zero::{Lora, replace_file};
 use serde_json::Value;
 
 use crate::{ModelOptions, ModelSpec};
@@ -80,6 +80,12 @@ impl ModelFolder {
     /// The contents of `config.json`, always an object.
     pub fn config(&self) -> &Value {
         &self.config
+    }
+
+    /// The same as the file has it, without what an adapter, a task or new tokens change.
+    #[doc(hidden)]
+    pub fn stored_config(&self) -> Result<Value> {
+        Ok(read_object(&self.base.join(CONFIG))?.unwrap_or_default())
     }
 
     /// The checked configuration. Errors name the file and the key.
@@ -160,7 +166,13 @@ impl ModelFolder {
 
     /// Copies the tokenizer's files, the chat templates and `generation_config.json`, those that exist, into `to`.
     pub fn copy_companions(&self, to: &Path) -> Result<()> {
-        let mut names: BTreeSet<_> = COMPANIONS.iter().chain(self.replaced.keys()).map(PathBuf::from).collect();
+        self.companions()?.write(to)
+    }
+
+    /// Reads what [`copy_companions`](Self::copy_companions) copies.
+    #[doc(hidden)]
+    pub fn companions(&self) -> Result<Companions> {
+        let mut names: BTreeSet<_> = COMPANIONS.iter().map(PathBuf::from).collect();
         let templates = self.path.join(NAMED_TEMPLATES);
         if templates.is_dir() {
             let unreadable = |error| Error::msg(format!("cannot read {}: {error}", templates.display()));
@@ -168,19 +180,38 @@ impl ModelFolder {
                 names.insert(Path::new(NAMED_TEMPLATES).join(entry.map_err(unreadable)?.file_name()));
             }
         }
-        for name in names {
-            let (source, target) = (self.path.join(&name), to.join(&name));
-            let replaced = name.to_str().and_then(|name| self.replaced.get(name));
-            if replaced.is_some() || source.is_file() {
-                // `fs::copy` would carry over the permissions of a read-only source.
-                fs::create_dir_all(target.parent().unwrap_or(to))
-                    .and_then(|()| fs::write(&target, replaced.cloned().map_or_else(|| fs::read(&source), Ok)?))
-                    .map_err(|e| {
-                        Error::msg(format!("cannot copy {} to {}: {e}", source.display(), target.display()))
-                    })?;
-            }
+        let mut files = BTreeMap::new();
+        for name in names.into_iter().filter(|name| self.path.join(name).is_file()) {
+            files.extend(read_file(&self.path.join(&name))?.map(|contents| (name, contents)));
         }
-        Ok(())
+        files.extend(self.replaced.iter().map(|(name, contents)| (name.into(), contents.clone())));
+        Ok(Companions(files))
+    }
+
+    /// The folders that it reads from.
+    #[doc(hidden)]
+    pub fn folders(&self) -> [&Path; 2] {
+        [&self.base, &self.path]
+    }
+}
+
+/// A model's files other than its weights and configuration, in memory.
+pub struct Companions(BTreeMap<PathBuf, Vec<u8>>);
+
+impl Companions {
+    /// Their size.
+    pub fn bytes(&self) -> u64 {
+        self.0.values().map(|contents| contents.len() as u64).sum()
+    }
+
+    /// Writes each as a new file of the folder `to`.
+    pub fn write(&self, to: &Path) -> Result<()> {
+        self.0.iter().try_for_each(|(name, contents)| {
+            let target = to.join(name);
+            let made = fs::create_dir_all(target.parent().unwrap_or(to));
+            made.map_err(|error| Error::msg(format!("cannot write {}: {error}", target.display())))?;
+            replace_file(&target, contents)
+        })
     }
 }
 

@@ -32,7 +32,10 @@ pub use task::{BertTask, Task};
 
 // For this workspace's crates and tests alone: any release may change these.
 #[doc(hidden)]
-pub use self::load::{Activations, Load};
+pub use self::{
+    folder::Companions,
+    load::{Activations, Load},
+};
 
 #[cfg(all(doctest, feature = "stock"))]
 #[doc = include_str!("../docs/models.md")]

@@ -10,13 +10,16 @@ use crate::folder::{ADAPTER_TASK, read_object};
 use crate::keys::Keys;
 use crate::{BertTask, ModelFolder, Task};
 
+/// TRL's. At the usual ranks, PEFT's own 8 makes an adapter learn slowly.
+const ALPHA: f64 = 32.0;
+
 /// The settings of a new adapter. With an existing one, only `dropout` may differ from what it has.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct LoraOptions {
     /// `None` trains the whole model, unless there is an adapter already.
     pub rank: Option<usize>,
-    /// By default 8.
+    /// By default 32, as in TRL.
     pub alpha: Option<f64>,
     /// By default 0.
     pub dropout: Option<f64>,
@@ -46,7 +49,7 @@ impl LoraOptions {
             }
             given => Lora::new(rank, given),
         };
-        lora.alpha = self.alpha.unwrap_or(lora.alpha);
+        lora.alpha = self.alpha.unwrap_or(ALPHA);
         lora.dropout = self.dropout.unwrap_or(lora.dropout);
         lora.modules_to_save = self.modules_to_save.clone();
         let task_type = match task {

@@ -1,6 +1,6 @@
 //! The model that a run starts from: a base, and what is added to it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use candle_core::{Result, bail};
 use candle_zero::{Lora, Weights};
@@ -54,6 +54,9 @@ impl ModelSource {
         };
         // The configuration first, so that an unknown architecture is refused before its weights are downloaded.
         let mut base = open_base(false)?;
+        if base_name == model {
+            check_adapter_beside(model, base.path(), adapter.as_deref())?;
+        }
         let (task, labels) = match &adapter {
             _ if !additions.labels.is_empty() => (Some(BertTask::Classification), additions.labels.clone()),
             Some(adapter) => lora::stored_task(adapter)?,
@@ -97,13 +100,24 @@ impl ModelSource {
     }
 }
 
+/// Nothing says whether the weights have an adapter beside them merged in already, and either guess can be wrong.
+fn check_adapter_beside(model: &str, folder: &Path, adapter: Option<&Path>) -> Result<()> {
+    if folder.join(Lora::CONFIG).is_file()
+        && adapter.map(Path::canonicalize).transpose()? != Some(folder.canonicalize()?)
+    {
+        bail!(
+            "{model} has an adapter beside its weights. To apply it, name that folder twice: as --model, and as \
+             --adapter or as what to export. To use the weights alone, move its {} away",
+            Lora::CONFIG
+        );
+    }
+    Ok(())
+}
+
 fn base_and_adapter(model: &str, adapter: Option<&str>) -> Result<(String, Option<PathBuf>)> {
     let path = &folder::local_path(model)?;
     let has_adapter = path.join(Lora::CONFIG).is_file();
     if !has_adapter || folder::WEIGHTS.iter().any(|name| path.join(name).is_file()) {
-        if has_adapter && adapter.is_none() {
-            tracing::warn!("the adapter beside the model in {model} is not applied: give that folder as --adapter too");
-        }
         return Ok((model.to_owned(), adapter.map(folder::adapter_path).transpose()?));
     }
     if adapter.is_some() {

@@ -6,7 +6,7 @@ use candle_core::{DType, Result, bail};
 use candle_zero::{Decay, ZeroConfig};
 use candle_zero_models::{Additions, BertTask, ModelOptions, ModelSource, Task};
 
-use crate::{DataOptions, Settings, class_names};
+use crate::{BestMetric, DataOptions, Settings, class_names};
 
 /// What to train on what. The defaults are those of transformers' `TrainingArguments`, at stage 3.
 #[derive(Clone, Debug)]
@@ -62,8 +62,15 @@ pub struct TrainConfig {
     pub eval_on_start: bool,
     /// Write `checkpoint-STEP` into the output folder every so many steps, and after the last.
     pub save_steps: Option<u64>,
-    /// Keep only the newest so many checkpoints.
+    /// Keep only so many checkpoints. The newest and the best are always among them.
     pub save_total_limit: Option<usize>,
+    /// Write the model of the best evaluation, not that of the last step. Each new best then gets a checkpoint, and each
+    /// of `eval_steps` and `save_steps` is by default the other.
+    pub load_best_model_at_end: bool,
+    /// What says which evaluation is the best; by default the loss.
+    pub metric_for_best_model: Option<BestMetric>,
+    /// End the run after so many evaluations in a row that are no better than the best.
+    pub early_stopping_patience: Option<usize>,
     /// Go on from the newest complete checkpoint in the output folder, or start afresh if there is none.
     pub resume: bool,
     /// The type of the saved weights; by default the one that was trained in, or f32 for an adapter.
@@ -102,6 +109,9 @@ impl TrainConfig {
             eval_on_start: false,
             save_steps: None,
             save_total_limit: None,
+            load_best_model_at_end: false,
+            metric_for_best_model: None,
+            early_stopping_patience: None,
             resume: false,
             save_dtype: None,
             profile: None,
@@ -146,6 +156,46 @@ impl TrainConfig {
         Settings { zero: self.zero.clone(), batch_size: self.batch_size, accumulation: self.accumulation }
     }
 
+    pub(crate) fn best_metric(&self) -> BestMetric {
+        self.metric_for_best_model.unwrap_or_default()
+    }
+
+    pub(crate) fn evaluates(&self) -> bool {
+        !self.eval_data.is_empty() || self.eval_share.is_some()
+    }
+
+    /// Fails unless the settings for the best model can act, and gives them the evaluations and checkpoints they need.
+    pub(crate) fn settle_best(&mut self) -> Result<()> {
+        if self.load_best_model_at_end {
+            (self.eval_steps, self.save_steps) =
+                (self.eval_steps.or(self.save_steps), self.save_steps.or(self.eval_steps));
+        }
+        let stops_early = self.early_stopping_patience.is_some();
+        for (flag, is_set, needs_steps) in [
+            ("--load-best-model-at-end", self.load_best_model_at_end, true),
+            ("--early-stopping-patience", stops_early, true),
+            ("--metric-for-best-model", self.metric_for_best_model.is_some(), false),
+        ] {
+            if is_set && !self.evaluates() {
+                bail!("{flag} needs data to evaluate on: give --eval-data or --eval-share");
+            }
+            if is_set && needs_steps && self.eval_steps.is_none() {
+                bail!("{flag} needs evaluations to compare: give --eval-steps");
+            }
+        }
+        if stops_early && !self.load_best_model_at_end {
+            tracing::warn!("a run that stops early saves its last model: for the best, add --load-best-model-at-end");
+        }
+        let is_used = self.load_best_model_at_end || stops_early || self.save_total_limit.is_some();
+        if self.metric_for_best_model.is_some() && !is_used {
+            tracing::warn!(
+                "--metric-for-best-model has no effect without --load-best-model-at-end, --early-stopping-patience or \
+                 --save-total-limit"
+            );
+        }
+        Ok(())
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let counts = [
             ("ranks", self.ranks as u64),
@@ -155,6 +205,7 @@ impl TrainConfig {
             ("eval_steps", self.eval_steps.unwrap_or(1)),
             ("save_steps", self.save_steps.unwrap_or(1)),
             ("save_total_limit", self.save_total_limit.unwrap_or(1) as u64),
+            ("early_stopping_patience", self.early_stopping_patience.unwrap_or(1) as u64),
         ];
         if let Some((name, _)) = counts.iter().find(|(_, count)| *count == 0) {
             bail!("{name} must be at least 1");
@@ -179,7 +230,7 @@ impl TrainConfig {
                 "without --save-steps, --save-total-limit counts only the checkpoints that a signal asks for"
             );
         }
-        if self.eval_data.is_empty() && self.eval_share.is_none() && (self.eval_steps.is_some() || self.eval_on_start) {
+        if !self.evaluates() && (self.eval_steps.is_some() || self.eval_on_start) {
             tracing::warn!("nothing will be evaluated: there is no evaluation data (--eval-data, --eval-share)");
         }
         Ok(())

@@ -1,21 +1,26 @@
 //! Makes a Hub folder of a checkpoint or an adapter.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use candle_core::{DType, Device, Result, bail};
 use candle_zero::{Checkpoint, Group, Lora, Weights, ZeroConfig};
 use candle_zero_models::{Additions, ModelFolder, ModelSource};
 
-use crate::{checkpoints, output};
+use crate::base::Base;
+use crate::checkpoints;
+use crate::output::model::{self, Draft};
+use crate::output::{self, Folder, Lock, ModelFiles};
+use crate::recipe::State;
 
 /// A checkpoint and an output folder that have been checked.
 pub struct Export {
     weights: Weights,
     /// The trainer keeps `config.json` and the tokenizer's files in its checkpoints. Another loop may not.
-    files: Option<ModelFolder>,
+    files: Option<ModelFiles>,
     /// If the output is an adapter.
-    lora: Option<Lora>,
-    output_dir: PathBuf,
+    base: Option<Base>,
+    default_dtype: Option<DType>,
+    output: Folder,
 }
 
 impl Export {
@@ -29,12 +34,15 @@ impl Export {
         }
         let is_adapter = checkpoint.join(Lora::CONFIG).exists();
         if let Some(newest) = checkpoints::list(checkpoint)?.first().filter(|_| !is_adapter) {
+            let newest = checkpoint.join(&newest.name);
             bail!("{} is the folder of a run: give a checkpoint, such as {}", checkpoint.display(), newest.display());
         }
-        output::check_writable(output_dir)?;
-        output::check_holds_no_model(output_dir)?;
+        let mut output = Folder::new(output_dir);
+        output.add_inputs([checkpoint].into_iter().chain(model.map(Path::new)));
+        Lock::check(&output)?;
+        model::check_absent(&output)?;
         if is_adapter {
-            return Self::of_adapter(&checkpoint.to_string_lossy(), model, merge_adapter, output_dir);
+            return Self::of_adapter(checkpoint, model, merge_adapter, output);
         }
         if merge_adapter {
             bail!("there is no adapter to merge: {} has no {}", checkpoint.display(), Lora::CONFIG);
@@ -44,37 +52,78 @@ impl Export {
             Some(model) => Weights::open(&ModelFolder::open(model, true)?.weight_files()?)?,
             None => saved.source().map_err(|error| error.context("--model must say where the model is now"))?,
         };
+        let weights = saved.weights(&source)?;
+        // Its unread tensors may be carried over.
+        if let Some(model) = model
+            && State::of_checkpoint(saved.state(), checkpoint).is_ok_and(|state| state.started_from_other(&source))
+        {
+            bail!("{model} is not the model that the run of {} started from", checkpoint.display());
+        }
         let has_config = checkpoint.join(output::CONFIG).exists();
         if !has_config {
             tracing::warn!("only the weights are written: {} has no {}", checkpoint.display(), output::CONFIG);
         }
-        let files = has_config.then(|| ModelFolder::open(&checkpoint.to_string_lossy(), false)).transpose()?;
-        Ok(Self { weights: saved.weights(&source)?, files, lora: None, output_dir: output_dir.to_owned() })
+        let folder = has_config.then(|| ModelFolder::open(&checkpoint.to_string_lossy(), false)).transpose()?;
+        let files = folder.as_ref().map(|folder| ModelFiles::read(folder, None)).transpose()?;
+        Ok(Self { weights, files, base: None, default_dtype: folder.as_ref().and_then(output::dtype_of), output })
     }
 
-    fn of_adapter(adapter: &str, base: Option<&str>, merges: bool, output_dir: &Path) -> Result<Self> {
-        let (mut additions, mut config) = (Additions::default(), ZeroConfig::inference());
-        additions.adapter = base.map(|_| adapter.to_owned());
+    fn of_adapter(adapter: &Path, model: Option<&str>, merges: bool, output: Folder) -> Result<Self> {
+        let (name, mut additions, mut config) =
+            (adapter.to_string_lossy(), Additions::default(), ZeroConfig::inference());
+        additions.adapter = model.map(|_| name.to_string());
         let ModelSource { folder, spec, weights, lora, .. } =
-            ModelSource::open(base.unwrap_or(adapter), &additions, &Default::default(), merges)?;
+            ModelSource::open(model.unwrap_or(&name), &additions, &Default::default(), merges)?;
         config.lora = lora;
-        let (weights, lora) = match spec.blueprint(&config, &weights)?.lora() {
-            Some(lora) if merges => (lora.merge(&weights, |vb| spec.build(vb))?, None),
-            lora => (weights, lora.cloned()),
+        let (blueprint, base) = (spec.blueprint(&config, &weights)?, Base::of_adapter(adapter)?);
+        let Some(lora) = blueprint.lora().filter(|_| merges) else {
+            let files = Some(ModelFiles::read(&folder, blueprint.lora())?);
+            return Ok(Self { weights, files, base, default_dtype: None, output });
         };
-        Ok(Self { weights, files: Some(folder), lora, output_dir: output_dir.to_owned() })
+        check_base(adapter, base, &folder, &weights)?;
+        let (weights, files) = (lora.merge(&weights, |vb| spec.build(vb))?, Some(ModelFiles::read(&folder, None)?));
+        Ok(Self { weights, files, base: None, default_dtype: output::dtype_of(&folder), output })
     }
 
     /// Writes the folder, a few megabytes at a time. By default the weights get the type that the run would give them,
-    /// and a merged model that of its base.
+    /// and a merged model that of its base. If it fails or is killed, it can be repeated.
     pub fn write(&self, dtype: Option<DType>) -> Result<()> {
-        let dtype = dtype
-            .or_else(|| output::dtype_of(self.files.as_ref().filter(|_| self.lora.is_none())?))
-            .unwrap_or(DType::F32);
-        std::fs::create_dir_all(&self.output_dir).map_err(|error| output::failed(&self.output_dir, error))?;
-        self.weights.save(&self.output_dir, dtype)?;
-        self.files
-            .iter()
-            .try_for_each(|files| output::write_model_files(files, self.lora.as_ref(), dtype, &self.output_dir))
+        let (dtype, path) = (dtype.or(self.default_dtype).unwrap_or(DType::F32), Draft::path(&self.output));
+        let _lock = Lock::take(&self.output)?;
+        model::check_absent(&self.output)?;
+        model::take_back_incomplete(&self.output)?;
+        let draft = Draft::new(&self.output)?;
+        self.weights.save(&path, dtype)?;
+        self.files.iter().try_for_each(|files| files.write(dtype, self.base.as_ref(), &path))?;
+        draft.publish(None)
+    }
+}
+
+/// Fails if `folder` and `weights` are known not to be what `adapter` was trained on.
+fn check_base(adapter: &Path, base: Option<Base>, folder: &ModelFolder, weights: &Weights) -> Result<()> {
+    if let Some(base) = base {
+        let Some(difference) = base.difference(&folder.stored_config()?, weights)? else { return Ok(()) };
+        bail!(
+            "{} is not the base that {} was trained on: {difference}. Give that base as --model. To merge into another \
+             on purpose, remove {} from an exported adapter",
+            folder.folders()[0].display(),
+            adapter.display(),
+            Base::FILE
+        );
+    }
+    // A checkpoint of version 1 has the fingerprints of the base's files, also for the adapter of its run.
+    let inside = checkpoints::list(adapter)?.into_iter().map(|entry| adapter.join(entry.name));
+    let mut older = std::iter::once(adapter.to_owned())
+        .chain(inside)
+        .filter(|path| path.join(Lora::CONFIG).exists() && !path.join(Base::FILE).exists());
+    match older.find_map(|path| Checkpoint::open(&path, &Group::single(&Device::Cpu)).ok()) {
+        Some(checkpoint) => checkpoint.weights(weights).map(drop),
+        None => {
+            tracing::warn!(
+                "{} does not say which weights it was trained on, so the base is not checked",
+                adapter.display()
+            );
+            Ok(())
+        }
     }
 }

@@ -11,6 +11,8 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
+mod base;
+mod best;
 mod checkpoints;
 mod config;
 mod data;
@@ -28,12 +30,13 @@ mod run;
 mod step;
 mod trainer;
 
+pub use best::{BestMetric, Score};
 pub use config::TrainConfig;
 pub use data::{DataOptions, Dataset, RowCounts, Tokenizer};
 pub use deepspeed::DeepSpeedReport;
 pub use export::Export;
 pub use monitor::Monitor;
-pub use output::Metrics;
+pub use output::metrics::Metrics;
 pub use run::Summary;
 pub use step::{Evaluation, evaluate, train_step};
 pub use trainer::Trainer;

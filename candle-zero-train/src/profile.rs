@@ -1,6 +1,8 @@
 //! Where one step's time went.
 
 use std::fmt;
+use std::fs::File;
+use std::io::Write;
 use std::path::Path;
 
 use candle_core::{Device, Result, bail};
@@ -66,7 +68,7 @@ impl Profile {
     }
 
     /// Writes the timeline in the Trace Event format, which Perfetto opens, with a lane each for compute, collectives
-    /// and copies.
+    /// and copies. It replaces no file.
     pub fn write_trace(&self, path: &Path) -> Result<()> {
         let lanes = (1..).zip(["compute", "collectives", "copies"]);
         let names = lanes.map(
@@ -90,7 +92,7 @@ impl Profile {
         let trace = json!({ "traceEvents": names.chain(slices).collect::<Vec<Value>>() });
         let with_folder = std::fs::create_dir_all(path.parent().unwrap_or(path));
         with_folder
-            .and_then(|()| std::fs::write(path, trace.to_string()))
+            .and_then(|()| File::create_new(path)?.write_all(trace.to_string().as_bytes()))
             .map_err(|error| crate::output::failed(path, error))
     }
 }

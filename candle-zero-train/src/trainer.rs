@@ -1,6 +1,5 @@
 //! A fine-tune that has been checked, and its step.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Instant, SystemTime};
@@ -10,14 +9,16 @@ use candle_zero::{Engine, Group, LrSchedule, Step, Weights};
 use candle_zero_kernels::mix;
 use candle_zero_models::{Implementation, Model, ModelFolder, ModelSource};
 
-use crate::checkpoints::Earlier;
+use crate::checkpoints::{self, Earlier};
 use crate::data::training_and_evaluation;
 use crate::order::{self, Row, Rows};
+use crate::output::room::Sizes;
+use crate::output::{Folder, ModelFiles};
 use crate::recipe::Recipe;
 use crate::run::Run;
 use crate::{
-    Dataset, Limits, Metrics, Planner, Profile, RowTokens, Settings, Summary, TrainConfig, output, peak_bytes,
-    train_step,
+    BestMetric, Dataset, Limits, Metrics, Planner, Profile, RowTokens, Settings, Summary, TrainConfig, output,
+    peak_bytes, train_step,
 };
 
 /// A fine-tune whose model, data and output folder have been checked.
@@ -31,6 +32,11 @@ pub struct Trainer {
     pub(crate) eval_data: Option<Dataset>,
     total_steps: u64,
     pub(crate) recipe: Recipe,
+    pub(crate) output: Folder,
+    pub(crate) files: ModelFiles,
+    pub(crate) sizes: Sizes,
+    /// The model's `config.json`, as the file had it.
+    pub(crate) base_config: serde_json::Value,
     limits: Limits,
     stop: Arc<AtomicBool>,
 }
@@ -39,12 +45,21 @@ impl Trainer {
     /// Finds all that can be wrong with the input, and tokenises the data. It reads no weights, and writes
     /// nothing but the cache of tokens.
     pub fn new(mut config: TrainConfig) -> Result<Self> {
+        config.settle_best()?;
         config.check()?;
         config.adapt()?;
         let limits = Limits::of_machine(&config.zero, config.on_gpu, config.ranks, config.host_memory_limit)?;
-        output::check(&config.output_dir, config.resume)?;
-        let earlier = if config.resume { Earlier::find(&config.output_dir)? } else { None };
-        let first_start = earlier.as_ref().and_then(|earlier| earlier.recipe.time);
+        let mut output = Folder::new(&config.output_dir);
+        output.add_inputs(config.additions.adapter.iter().chain([&config.model]));
+        output.add_inputs(config.data.iter().chain(&config.eval_data));
+        output::check(&output, config.resume)?;
+        let earlier = if config.resume { Earlier::find(&output)? } else { None };
+        // A run keeps the alpha that it started with, whatever the default was then.
+        let new_adapter = &mut config.additions.lora;
+        if let (Some(earlier), Some(_)) = (&earlier, new_adapter.rank) {
+            new_adapter.alpha = new_adapter.alpha.or(earlier.state.lora_alpha());
+        }
+        let first_start = earlier.as_ref().and_then(|earlier| earlier.state.time);
         config.data_options.time.get_or_insert(first_start.unwrap_or_else(SystemTime::now));
         // A job that is queued again repeats its command, so its first start may have written the profile.
         if let Some(path) = config.profile.take_if(|path| config.resume && path.is_file()) {
@@ -52,6 +67,12 @@ impl Trainer {
         }
         config.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
         let ModelSource { folder, spec, weights, lora, .. } = config.open_model(!config.from_scratch)?;
+        // Only now is it known where an adapter's base or a Hub model is.
+        output.add_inputs(folder.folders());
+        output::check(&output, config.resume)?;
+        if config.best_metric() == BestMetric::Accuracy && spec.task().classes().is_none() {
+            bail!("--metric-for-best-model accuracy needs a model with classes: this one has only a loss");
+        }
         if lora.is_some() {
             config.save_dtype.get_or_insert(DType::F32);
             if config.from_scratch {
@@ -73,7 +94,12 @@ impl Trainer {
         Settings { zero: config.zero, batch_size: config.batch_size, accumulation: config.accumulation } =
             planner.resolve(config.settings(), config.auto)?;
         let recipe = Recipe::new(&config, &folder, &weights, &data, total_steps);
-        earlier.map_or(Ok(()), |earlier| earlier.check(&recipe, total_steps))?;
+        earlier.iter().try_for_each(|earlier| earlier.check(&recipe, total_steps))?;
+        let (files, base_config) = (ModelFiles::read(&folder, planner.blueprint().lora())?, folder.stored_config()?);
+        let save_dtype = config.save_dtype.unwrap_or(config.zero.dtype);
+        let sizes = Sizes::new(planner.blueprint(), &config.zero, &weights, &files, save_dtype);
+        let done = earlier.map_or(0, |earlier| earlier.steps);
+        sizes.check_free(&output, checkpoints::plan(&output, &config, done, total_steps)?)?;
         Ok(Self {
             config,
             folder,
@@ -84,6 +110,10 @@ impl Trainer {
             eval_data,
             total_steps,
             recipe,
+            output,
+            files,
+            sizes,
+            base_config,
             limits,
             stop: Arc::default(),
         })
@@ -144,10 +174,6 @@ impl Trainer {
         summary.map_err(|error| self.planner.explain(error, &config.settings()))
     }
 
-    pub(crate) fn write_model_files(&self, dtype: DType, to: &Path) -> Result<()> {
-        output::write_model_files(&self.folder, self.planner.blueprint().lora(), dtype, to)
-    }
-
     pub(crate) fn host_room(&self) -> u64 {
         self.limits.host_room(&self.planner.estimate(&self.config.settings()), self.config.on_gpu, self.config.ranks)
     }
@@ -173,8 +199,10 @@ impl Trainer {
         let step = match &self.config.profile {
             Some(path) if is_first_rank && is_profiled => {
                 let (step, profile) = Profile::record(&device, train)?;
-                profile.write_trace(path)?;
-                tracing::info!("step {number}, traced in {}:\n{profile}", path.display());
+                match profile.write_trace(path) {
+                    Ok(()) => tracing::info!("step {number}, traced in {}:\n{profile}", path.display()),
+                    Err(error) => tracing::warn!("{error}; the run is not affected"),
+                }
                 step
             }
             _ => train()?,

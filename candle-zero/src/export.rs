@@ -12,7 +12,7 @@ use crate::layout::Piece;
 use crate::loading::Registry;
 use crate::runtime::Runtime;
 use crate::writer::Writer;
-use crate::{Weights, lora};
+use crate::{Engine, Unread, Weights, lora};
 
 /// The Hub's customary limit for one file.
 pub(crate) const PART_BYTES: usize = 5_000_000_000;
@@ -106,32 +106,68 @@ impl Form {
     }
 
     /// Each tensor comes with its id.
-    fn writer(&self, folder: &Path, tensors: &[(usize, &str, &Shape)], dtype: DType) -> Result<Writer> {
+    fn writer(
+        &self,
+        folder: &Path,
+        tensors: &[(usize, &str, &Shape)],
+        dtype: DType,
+        unread: &Unread,
+    ) -> Result<Writer> {
         let names: Vec<String> = tensors.iter().map(|(_, name, _)| format!("{}{name}", self.prefix)).collect();
         let tensors = tensors.iter().zip(&names).map(|(&(id, _, shape), name)| (id, name.as_str(), shape));
-        Writer::create(folder, self.stem, tensors, dtype, self.part_bytes)
+        Writer::create(folder, self.stem, tensors, dtype, unread, self.part_bytes)
     }
 }
 
+/// On rank 0, what the model does not read of its weights. An adapter is saved without any.
+fn unread(runtime: &Runtime) -> Result<Unread> {
+    let Registry { params, lora, weights, .. } = &*runtime.registry.lock();
+    let read: Vec<&str> = params.iter().map(|param| param.name.as_str()).collect();
+    let is_needed = lora.is_none() && runtime.group.rank() == 0;
+    runtime.group.share_outcome(if is_needed { weights.unread(&read) } else { Ok(Unread::default()) })
+}
+
 pub(crate) fn to_folder(runtime: &Runtime, folder: &Path, dtype: DType, part_bytes: usize) -> Result<()> {
+    write(runtime, folder, dtype, &unread(runtime)?, part_bytes)
+}
+
+/// If rank 0 cannot write, all ranks get its error and stay in step, so that they can still save in another way.
+fn write(runtime: &Runtime, folder: &Path, dtype: DType, unread: &Unread, part_bytes: usize) -> Result<()> {
     let Registry { params, lora, .. } = &*runtime.registry.lock();
     let (form, is_saved) =
         (Form::new(lora.is_some(), part_bytes), |id: usize| lora.is_none() || params[id].is_in_adapter);
     let saved =
         (0..params.len()).filter(|&id| is_saved(id)).map(|id| (id, params[id].name.as_str(), &params[id].shape));
     let saved: Vec<_> = saved.collect();
-    let mut writer = (runtime.group.rank() == 0).then(|| form.writer(folder, &saved, dtype)).transpose()?;
-    stream(runtime, Content::Weights, is_saved, |piece, values| match &mut writer {
-        Some(writer) => writer.write(piece.param, piece.in_tensor, &download(&values, dtype)?),
-        None => Ok(()),
+    let mut writer = (runtime.group.rank() == 0).then(|| form.writer(folder, &saved, dtype, unread)).transpose();
+    stream(runtime, Content::Weights, is_saved, |piece, values| {
+        if let Ok(Some(open)) = &mut writer
+            && let Err(error) = download(&values, dtype).and_then(|own| open.write(piece.param, piece.in_tensor, &own))
+        {
+            writer = Err(error);
+        }
+        Ok(())
     })?;
     // A failed collective leaves its buffer unwritten, so nothing gets its final name before all ranks agree.
-    runtime.group.sum(&[])?;
-    if let Some(writer) = writer {
+    let finished = runtime.group.share_outcome(writer)?.map_or(Ok(()), |writer| {
         writer.finish(folder, form.stem)?;
-        lora.iter().try_for_each(|lora| lora.save(folder))?;
+        lora.iter().try_for_each(|lora| lora.save(folder))
+    });
+    runtime.group.share_outcome(finished)
+}
+
+impl Engine {
+    /// Opens the tensors that [`save`](Self::save) would carry over, so that their files may go. All ranks call it.
+    #[doc(hidden)]
+    pub fn unread(&self) -> Result<Unread> {
+        unread(&self.runtime)
     }
-    runtime.group.sum(&[]).map(drop)
+
+    /// [`save`](Self::save), with what [`unread`](Self::unread) gave earlier.
+    #[doc(hidden)]
+    pub fn save_with(&self, folder: &Path, dtype: DType, unread: &Unread) -> Result<()> {
+        write(&self.runtime, folder, dtype, unread, PART_BYTES)
+    }
 }
 
 impl Weights {
@@ -145,7 +181,8 @@ impl Weights {
         let names: Vec<&str> = if is_adapter { self.adapter_names().collect() } else { self.names().collect() };
         let named = names.into_iter().filter_map(|name| Some((name, self.shape(name)?)));
         let tensors: Vec<_> = named.enumerate().map(|(id, (name, shape))| (id, name, shape)).collect();
-        let mut writer = form.writer(folder, &tensors, dtype)?;
+        let unread = if is_adapter { Unread::default() } else { self.carried() };
+        let mut writer = form.writer(folder, &tensors, dtype, &unread)?;
         for (id, name, shape) in tensors {
             self.check(name, shape)?;
             self.for_chunks(name, CHUNK, |first, values| writer.write(id, first, &values.to_dtype(dtype)?))?;

@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::path::Path;
 
 use candle_core::{Error, Result};
+use candle_zero::FileSum;
 use minijinja::value::Serde;
 use minijinja::{Environment, context};
 use serde::Deserialize;
@@ -12,10 +13,17 @@ use serde_json::{Map, Value};
 
 use super::chart::{Chart, Series, short};
 use crate::Trainer;
-use crate::output::{METRICS, failed};
+use crate::output::metrics::METRICS;
+use crate::output::room::size;
+use crate::output::{Folder, Proof, Sums, failed};
 
 /// The ending also makes minijinja escape every value.
 const NAME: &str = "report.html";
+const KIND: &str = "report";
+/// Is in every page.
+const SIGNATURE: &str = "Written by candle-zero";
+/// Far more than a page takes.
+const MAX_BYTES: u64 = 64 << 20;
 
 #[derive(Deserialize)]
 struct Line {
@@ -34,11 +42,34 @@ fn read(path: &Path) -> std::io::Result<Vec<Line>> {
 }
 
 pub(super) fn write(trainer: &Trainer, settings: &Map<String, Value>) -> Result<()> {
-    let folder = &trainer.config().output_dir;
-    let (path, partial) = (folder.join(NAME), folder.join(".report.partial"));
-    let lines = read(&folder.join(METRICS)).map_err(|error| failed(&path, error))?;
+    let folder = &trainer.output;
+    let lines = read(&folder.join(METRICS)).map_err(|error| failed(&folder.join(NAME), error))?;
     let page = render(trainer, settings, &lines).map_err(Error::wrap)?;
-    std::fs::write(&partial, page).and_then(|()| std::fs::rename(&partial, &path)).map_err(|error| failed(&path, error))
+
+    // The page before this one stays listed, in case the run is killed before this one has its name.
+    let listed: [Sums; 2] = folder.manifest(KIND).unwrap_or_default();
+    let proof = Proof::Listed(&[&listed[0], &listed[1]]);
+    let (mut name, mut number) = (NAME.to_owned(), 1);
+    while folder.has(&name) && !is_a_report(folder, &name) {
+        number += 1;
+        name = format!("{KIND}-{number}.html");
+    }
+    let sums = |sum: Option<FileSum>| Sums::from_iter(sum.map(|sum| (name.clone(), sum)));
+    let (draft, is_ours) = (folder.draft(NAME, page.as_bytes())?, folder.is_ours(&name, proof));
+    let before = is_ours.then(|| FileSum::of(&folder.join(&name))).transpose()?;
+    folder.write_manifest(KIND, &[sums(before), sums(Some(FileSum::of(&draft)?))])?;
+    if number > 1 && !is_ours {
+        tracing::warn!("the report is {}: {NAME} is somebody else's", folder.join(&name).display());
+    }
+    folder.install(&draft, &name, proof)
+}
+
+/// Whether a run wrote it, even if it has been edited since. It then gives up its name; any other file keeps it.
+fn is_a_report(folder: &Folder, name: &str) -> bool {
+    let path = folder.join(name);
+    path.symlink_metadata().is_ok_and(|found| found.is_file() && found.len() < MAX_BYTES)
+        && std::fs::read_to_string(path).is_ok_and(|page| page.contains(SIGNATURE))
+        && !folder.is_input(name)
 }
 
 fn render(
@@ -89,10 +120,4 @@ fn render(
         settings => Serde(&settings),
     };
     environment.render_named_str(NAME, include_str!("report.html"), variables)
-}
-
-fn size(bytes: u64) -> String {
-    let power = (bytes.max(1).ilog2() / 10).min(4);
-    let number = bytes as f64 / 1024f64.powi(power as i32);
-    format!("{number:.*} {}", usize::from(power > 0), ["B", "KiB", "MiB", "GiB", "TiB"][power as usize])
 }

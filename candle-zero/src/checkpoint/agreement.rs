@@ -1,5 +1,8 @@
 //! Lets ranks that work on files by themselves come to one outcome.
 
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
 use candle_core::{Error, Result};
 
 use crate::Group;
@@ -25,6 +28,45 @@ pub(super) fn agree<T>(group: &Group, own: Result<T>) -> Result<T> {
         return own;
     }
     let message = own.err().filter(|_| group.rank() == first).map(|error| error.to_string()).unwrap_or_default();
-    let bytes = gather(group, &message.bytes().map(f64::from).collect::<Vec<_>>())?.concat();
-    Err(Error::Msg(String::from_utf8_lossy(&bytes.into_iter().map(|byte| byte as u8).collect::<Vec<_>>()).into_owned()))
+    Err(Error::Msg(group.joined_text(&message)?))
+}
+
+impl Group {
+    /// All ranks' texts, one after another. Every rank must call it.
+    #[doc(hidden)]
+    pub fn joined_text(&self, own: &str) -> Result<String> {
+        let bytes = gather(self, &own.bytes().map(f64::from).collect::<Vec<_>>())?.concat();
+        Ok(String::from_utf8_lossy(&bytes.into_iter().map(|byte| byte as u8).collect::<Vec<_>>()).into_owned())
+    }
+
+    /// `own` if it is well on every rank, and otherwise on every rank the first one's error. Every rank must call it.
+    #[doc(hidden)]
+    pub fn share_outcome<T>(&self, own: Result<T>) -> Result<T> {
+        agree(self, own)
+    }
+
+    /// Runs `work` on rank 0, and gives its result there and its error everywhere. Every rank must call it. It may take
+    /// longer than a rank waits for one collective.
+    #[doc(hidden)]
+    pub fn on_first_rank<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<Option<T>> {
+        const PULSE: Duration = Duration::from_millis(250);
+        if self.size() == 1 {
+            return work().map(Some);
+        }
+        if self.rank() > 0 {
+            while self.max(0.0)? > 0.0 {}
+            return agree(self, Ok(None));
+        }
+        let outcome = std::thread::scope(|scope| {
+            let (sender, receiver) = mpsc::channel();
+            std::thread::Builder::new().spawn_scoped(scope, move || drop(sender.send(work())))?;
+            loop {
+                let received = receiver.recv_timeout(PULSE);
+                if self.max(f64::from(matches!(received, Err(RecvTimeoutError::Timeout))))? == 0.0 {
+                    return Result::Ok(received.map_err(Error::wrap).and_then(|outcome| outcome));
+                }
+            }
+        })?;
+        agree(self, outcome.map(Some))
+    }
 }

@@ -8,11 +8,12 @@ use std::path::Path;
 use candle_core::{Error, Result, bail};
 use serde::{Deserialize, Serialize};
 
+use super::shards::is_shard;
 use crate::source::Origin;
 use crate::step::Progress;
-use crate::writer::failed;
+use crate::writer::{FileSum, failed};
 
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 const MANIFEST: &str = "manifest.json";
 const CHECKSUM: &str = "manifest.crc32c";
 
@@ -37,28 +38,14 @@ pub(super) struct TensorEntry {
     pub updates: Option<u64>,
     /// Which of the sources has it, if the checkpoint has no copy.
     pub source: Option<usize>,
-}
-
-/// Of the bytes that have been written to it.
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct FileSum {
-    pub bytes: u64,
-    pub crc32c: u32,
+    /// Of its bytes in that source. Version 1 has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub crc32c: Option<u32>,
 }
 
 impl FileSum {
-    pub fn of(path: &Path) -> io::Result<Self> {
-        let mut sum = Self::default();
-        io::copy(&mut io::BufReader::with_capacity(1 << 20, File::open(path)?), &mut sum)?;
-        Ok(sum)
-    }
-
-    pub fn add(&mut self, bytes: &[u8]) {
-        *self = Self { bytes: self.bytes + bytes.len() as u64, crc32c: crc32c::crc32c_append(self.crc32c, bytes) };
-    }
-
     /// Fails unless the file has this length.
-    pub fn check_length(self, path: &Path) -> Result<()> {
+    fn check_length(self, path: &Path) -> Result<()> {
         let found = fs::metadata(path).map_err(|error| unreadable(path, error))?.len();
         if found != self.bytes {
             let fault = if found < self.bytes { "truncated" } else { "damaged" };
@@ -67,21 +54,10 @@ impl FileSum {
         Ok(())
     }
 
-    pub fn check_contents(self, path: &Path) -> Result<()> {
+    pub(super) fn check_contents(self, path: &Path) -> Result<()> {
         if Self::of(path).map_err(|error| unreadable(path, error))? != self {
             return Err(altered(path));
         }
-        Ok(())
-    }
-}
-
-impl Write for FileSum {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.add(bytes);
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
 }
@@ -120,9 +96,9 @@ impl Manifest {
         let damaged = |error| Error::Msg(format!("{} is damaged: {error}", path.display()));
         // The version first, since a later one may keep its checksum in another way.
         let Versioned { version, rest: serde::de::IgnoredAny } = serde_json::from_slice(&text).map_err(damaged)?;
-        if version != VERSION {
+        if !(1..=VERSION).contains(&version) {
             bail!(
-                "{} has format version {version}, but this candle-zero reads version {VERSION}: use a newer candle-zero",
+                "{} has format version {version}, but this candle-zero reads up to {VERSION}: use a newer candle-zero",
                 path.display()
             );
         }
@@ -134,12 +110,34 @@ impl Manifest {
         Ok(manifest)
     }
 
+    /// Whether all that is in `folder` is what the manifest lists, as it was written. The shards, which take long to
+    /// read and which nobody edits, are judged by their lengths.
+    pub fn covers(&self, folder: &Path) -> bool {
+        let mut pending = vec![String::new()];
+        while let Some(prefix) = pending.pop() {
+            let Ok(entries) = fs::read_dir(folder.join(&prefix)) else { return false };
+            for entry in entries {
+                let Ok((kind, entry)) = entry.and_then(|entry| Ok((entry.file_type()?, entry))) else { return false };
+                let name = format!("{prefix}{}", entry.file_name().display());
+                let is_as_written = |sum: &FileSum| is_shard(&name) || sum.check_contents(&entry.path()).is_ok();
+                if kind.is_dir() {
+                    pending.push(name + "/");
+                } else if !kind.is_file()
+                    || !([MANIFEST, CHECKSUM].contains(&&*name) || self.files.get(&name).is_some_and(is_as_written))
+                {
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
     pub fn write(&self, folder: &Path) -> Result<()> {
         let text = serde_json::to_vec_pretty(&Versioned { version: VERSION, rest: self }).map_err(Error::wrap)?;
         [(CHECKSUM, checksum_line(&text).into_bytes()), (MANIFEST, text)].into_iter().try_for_each(|(name, bytes)| {
             let path = folder.join(name);
             let written =
-                File::create(&path).and_then(|mut file| file.write_all(&bytes).and_then(|()| file.sync_all()));
+                File::create_new(&path).and_then(|mut file| file.write_all(&bytes).and_then(|()| file.sync_all()));
             written.map_err(|error| failed(&path, error))
         })
     }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use agreement::agree;
-use candle_core::{Error, Result, Shape, bail};
+use candle_core::{Device, Error, Result, Shape, bail};
 use candle_nn::VarBuilder;
 use manifest::{Manifest, TensorEntry};
 pub use saving::Saving;
@@ -18,7 +18,7 @@ pub use saving::Saving;
 use crate::dropout::Stream;
 use crate::optimizer::{StateArray, WEIGHT};
 use crate::source::Pieces;
-use crate::{Engine, Group, Weights};
+use crate::{Engine, Group, Unread, Weights};
 
 /// Elements of the optimizer's state that are read at a time.
 const CHUNK: usize = 1 << 22;
@@ -55,6 +55,13 @@ impl Checkpoint {
         Ok(manifest.map(|manifest| (manifest.progress.steps, manifest.state)))
     }
 
+    /// Whether `folder` is a checkpoint that holds nothing but what was written into it, so that deleting it loses
+    /// nothing else.
+    #[doc(hidden)]
+    pub fn is_as_written(folder: &Path) -> bool {
+        Manifest::read(folder).is_ok_and(|manifest| manifest.covers(folder))
+    }
+
     /// The number of steps before it.
     pub fn steps(&self) -> u64 {
         self.manifest.progress.steps
@@ -76,8 +83,29 @@ impl Checkpoint {
     }
 
     /// The model's tensors. Frozen ones that came from a file are taken from `source`, which must have the same file.
+    /// Saving them also writes the source's tensors that the model did not read.
     pub fn weights(&self, source: &Weights) -> Result<Weights> {
-        self.weights_where(source, |_| true)
+        self.checked_weights(source, &Group::single(&Device::Cpu))
+    }
+
+    /// The ranks share the reading of the frozen tensors.
+    fn checked_weights(&self, source: &Weights, group: &Group) -> Result<Weights> {
+        let weights = self.weights_where(source, |_| true)?;
+        let entries = self.manifest.tensors.iter();
+        let (names, then): (Vec<_>, Vec<_>) =
+            entries.filter_map(|(name, entry)| Some((&**name, entry.crc32c?))).unzip();
+        let now = source.checksums(&names, group)?;
+        if let Some(changed) = (0..names.len()).find(|&index| now[index] != then[index]) {
+            bail!(
+                "the model has changed: {} takes the frozen tensor {} from {}, where it has other values now",
+                self.folder.display(),
+                names[changed],
+                source.origin()
+            );
+        }
+        let file = format!("{}.safetensors", Unread::STEM);
+        let copy = self.manifest.files.contains_key(&file).then(|| Weights::open(&[self.folder.join(file)]));
+        weights.with_unread(copy.transpose()?)
     }
 
     /// The tensors that it has the values of. After LoRA, those are the adapter's.
@@ -136,7 +164,7 @@ impl Engine {
         if optimizer != own {
             bail!("{folder} has the state of the optimizer {optimizer}, which {own} cannot take up");
         }
-        let model = self.load(&checkpoint.weights(source)?, build)?;
+        let model = self.load(&checkpoint.checked_weights(source, self.group())?, build)?;
         let runtime = self.runtime.clone();
         let params = &runtime.registry.lock().params;
         let updates: Vec<_> = params.iter().map(|param| tensors.get(&param.name)?.updates).collect();

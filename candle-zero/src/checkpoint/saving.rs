@@ -8,14 +8,17 @@ use std::path::{Path, PathBuf};
 use candle_core::{Result, bail};
 
 use super::agreement::{agree, gather};
-use super::manifest::{FileSum, Manifest, TensorEntry};
+use super::manifest::{Manifest, TensorEntry};
 use super::shards::{self, ShardWriter};
 use crate::dropout::Stream;
 use crate::loading::Declared;
 use crate::optimizer::StateArray;
 use crate::source::Origin;
-use crate::writer::failed;
+use crate::writer::{FileSum, failed};
 use crate::{Engine, Group};
+
+/// Is in an unfinished folder from its making until its manifest is written, and proves that it may be removed.
+const MARK: &str = ".candle-zero-unfinished";
 
 /// A hidden folder, which is removed with all that is in it unless it has got its final name.
 struct Unfinished {
@@ -50,16 +53,21 @@ impl Engine {
     /// If this rank's part fits into `host_room` bytes, the call copies it to host memory and returns, and training
     /// can go on beside the writing. If not, the call returns when it has gone to the disk through 12 MiB of buffers.
     pub fn save_checkpoint(&self, folder: &Path, state: &str, host_room: u64) -> Result<Saving> {
-        let (group, params) = (self.group(), &self.runtime.registry.lock().params);
         if self.tally.micro_batches > 0 {
             bail!("a checkpoint holds no gradients: save it after `step`, not between `backward` and `step`");
         }
         let Some(name) = folder.file_name() else { bail!("{} is no name for a new folder", folder.display()) };
-        let path = folder.with_file_name(format!(".{}.unfinished", name.display()));
+        let checksums = self.frozen_checksums().unwrap_or_else(|error| {
+            // The trained tensors are worth saving whatever has become of the source.
+            tracing::warn!("the checkpoint has only a fingerprint of the frozen tensors: {error}");
+            BTreeMap::new()
+        });
+        let (group, params) = (self.group(), &self.runtime.registry.lock().params);
+        let hidden = |number: usize| folder.with_file_name(format!(".{}.{number}.unfinished", name.display()));
         // Past this collective, no rank is still clearing up after an earlier attempt.
         let dropouts = gather(group, &[Stream::drawn() as f64])?.concat();
-        agree(group, if group.rank() == 0 { prepare(folder, &path) } else { Ok(()) })?;
-        let unfinished = Unfinished { path, is_ours_to_remove: true };
+        let number = agree(group, if group.rank() == 0 { prepare(folder, hidden) } else { Ok(0) })?;
+        let unfinished = Unfinished { path: hidden(group.max(number as f64)? as usize), is_ours_to_remove: true };
         let writer = self.own_arrays(params).and_then(|arrays| {
             if !unfinished.path.is_dir() {
                 bail!("rank {} does not see {}: all hosts must share that folder", group.rank(), folder.display());
@@ -77,7 +85,7 @@ impl Engine {
                 })
             });
             let (shape, updates) = (param.shape.dims().to_vec(), param.trainable.then_some(updates));
-            (param.name.clone(), TensorEntry { shape, updates, source })
+            (param.name.clone(), TensorEntry { shape, updates, source, crc32c: checksums.get(&param.name).copied() })
         };
         let manifest = Manifest {
             optimizer: self.runtime.config.optimizer.algorithm.name().to_owned(),
@@ -89,6 +97,29 @@ impl Engine {
             files: BTreeMap::new(),
         };
         Ok(Saving { writer, unfinished, folder: folder.to_owned(), manifest, group: group.clone() })
+    }
+
+    /// The [checksums](crate::Weights::checksums) of the frozen tensors that came from files, which a checkpoint has in
+    /// place of their values. All ranks call it; right after loading, it also catches an edit during the run.
+    #[doc(hidden)]
+    pub fn frozen_checksums(&self) -> Result<BTreeMap<String, u32>> {
+        let registry = self.runtime.registry.lock();
+        let frozen = registry.params.iter().filter(|param| unchanged_origin(param).is_some());
+        let names: Vec<&str> = frozen.map(|param| param.name.as_str()).collect();
+        let checksums = registry.weights.checksums(&names, self.group())?;
+        Ok(names.into_iter().map(str::to_owned).zip(checksums).collect())
+    }
+
+    /// The steps that it has been through, with those before a checkpoint and those that made no update.
+    #[doc(hidden)]
+    pub fn steps_done(&self) -> u64 {
+        self.progress.steps
+    }
+
+    /// Whether any of those steps has updated a tensor.
+    #[doc(hidden)]
+    pub fn has_updated(&self) -> bool {
+        self.updates.iter().any(|&updates| updates > 0)
     }
 
     /// What this rank writes. Of the ranks that hold the same shard, the first does.
@@ -109,12 +140,20 @@ fn unchanged_origin(param: &Declared) -> Option<&Origin> {
     param.origin.as_deref().filter(|_| !param.trainable)
 }
 
-fn prepare(folder: &Path, unfinished: &Path) -> Result<()> {
+/// Makes the first of the `hidden` folders that is free, or that an earlier attempt has left, and returns its number.
+fn prepare(folder: &Path, hidden: impl Fn(usize) -> PathBuf) -> Result<usize> {
     if folder.symlink_metadata().is_ok() {
         bail!("{} exists already, and a checkpoint replaces nothing: give a new name", folder.display());
     }
-    _ = fs::remove_dir_all(unfinished);
-    fs::create_dir_all(unfinished).map_err(|error| failed(unfinished, error))
+    let mut number = 0;
+    while let Ok(found) = hidden(number).symlink_metadata() {
+        if !(found.is_dir() && hidden(number).join(MARK).exists() && fs::remove_dir_all(hidden(number)).is_ok()) {
+            number += 1;
+        }
+    }
+    let unfinished = hidden(number);
+    let made = fs::create_dir_all(&unfinished).and_then(|()| File::create_new(unfinished.join(MARK)));
+    made.map(|_| number).map_err(|error| failed(&unfinished, error))
 }
 
 impl Saving {
@@ -152,7 +191,9 @@ impl Saving {
 }
 
 fn publish(mut manifest: Manifest, unfinished: &Path, folder: &Path) -> Result<()> {
-    add_callers_files(&mut manifest.files, unfinished, "").map_err(|error| failed(unfinished, error))?;
+    let listed = fs::remove_file(unfinished.join(MARK));
+    let listed = listed.and_then(|()| add_callers_files(&mut manifest.files, unfinished, ""));
+    listed.map_err(|error| failed(unfinished, error))?;
     manifest.write(unfinished)?;
     let renamed = sync(unfinished).and_then(|()| fs::rename(unfinished, folder));
     renamed.and_then(|()| sync(&folder.join(".."))).map_err(|error| failed(folder, error))

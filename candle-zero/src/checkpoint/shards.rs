@@ -19,12 +19,11 @@ use candle_core::{Device, Error, Result, Tensor, bail};
 use safetensors::tensor::TensorInfo;
 
 use super::array_name;
-use super::manifest::FileSum;
 use crate::loading::Declared;
 use crate::offload::{Copier, with_bytes};
 use crate::optimizer::{Buffer, StateArray};
 use crate::source::Pieces;
-use crate::writer::{encode_header, failed};
+use crate::writer::{FileSum, encode_header, failed};
 
 /// A file takes no further array once it has so many bytes, so that ranks can share the work of checking the files.
 const FILE_BYTES: usize = 1 << 30;
@@ -155,7 +154,7 @@ impl Drop for ShardWriter {
 }
 
 fn write_file(path: PathBuf, plan: FilePlan, copies: &mut impl Iterator<Item = Tensor>) -> Result<FileSum> {
-    let (mut file, mut sum) = (File::create(&path).map_err(|error| failed(&path, error))?, FileSum::default());
+    let (mut file, mut sum) = (File::create_new(&path).map_err(|error| failed(&path, error))?, FileSum::default());
     let mut append = |bytes: &[u8]| {
         sum.add(bytes);
         file.write_all(bytes).map_err(|error| failed(&path, error))

@@ -104,7 +104,8 @@ impl Lora {
         let runtime = Runtime::new(config, Group::single(&Device::Cpu))?;
         loading::declare(&runtime, weights, build)?;
         let Registry { params, linear_layers, .. } = &*runtime.registry.lock();
-        Ok(weights.merged(params.iter().map(|param| &*param.name), self.scale(), |layer| linear_layers[layer]))
+        let names: Vec<&str> = params.iter().map(|param| &*param.name).collect();
+        weights.merged(&names, self.scale(), |layer| linear_layers[layer])
     }
 
     /// Once the model is built: checks these settings against it, and returns them as PEFT needs them written.

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
 use super::Lora;
-use crate::writer::failed;
+use crate::writer::replace_file;
 
 pub(crate) const WEIGHTS_STEM: &str = "adapter_model";
 /// What PEFT puts before a model's own tensor names.
@@ -109,8 +109,7 @@ impl Lora {
             "bias": "none",
             "inference_mode": true,
         });
-        let file = folder.join(Self::CONFIG);
-        std::fs::write(&file, format!("{config:#}\n")).map_err(|error| failed(&file, error))
+        replace_file(&folder.join(Self::CONFIG), format!("{config:#}\n").as_bytes())
     }
 }
 

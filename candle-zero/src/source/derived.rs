@@ -45,7 +45,7 @@ impl Weights {
     }
 
     /// What decides which tensors are new or the adapter's, so that a resumed run trains the same ones.
-    fn at_start(&self) -> &Self {
+    pub(super) fn at_start(&self) -> &Self {
         self.before_checkpoint.as_deref().unwrap_or(self)
     }
 
@@ -87,25 +87,21 @@ impl Weights {
     }
 
     /// The tensors with these names, but for adapters' matrices, whose product is added to their layer's weight.
-    pub(crate) fn merged<'a>(
-        &self,
-        names: impl Iterator<Item = &'a str>,
-        scale: f64,
-        is_transposed: impl Fn(&str) -> bool,
-    ) -> Self {
+    pub(crate) fn merged(&self, names: &[&str], scale: f64, is_transposed: impl Fn(&str) -> bool) -> Result<Self> {
         let merge = |name: &str| {
             let (base, layer) = (self.stored(name)?.clone(), name.strip_suffix(".weight").unwrap_or(name));
             let stored = match MATRICES.map(|end| self.stored(&format!("{layer}{end}")).cloned()) {
                 [Some(a), Some(b)] if layer != name => {
                     let merge = Merge { base: base.clone(), a, b, scale, transposed: is_transposed(layer) };
-                    Stored { origin: None, place: Place::Merged(Arc::new(merge)), ..base }
+                    Stored::new(base.shape, base.dtype, &base.file, Place::Merged(Arc::new(merge)))
                 }
                 _ => base,
             };
             Some((name.to_owned(), stored))
         };
-        let stored: BTreeMap<_, _> = names.filter(|name| !lora::is_matrix(name)).filter_map(merge).collect();
-        Self::new(Some(stored), self.origin.clone())
+        let stored: BTreeMap<_, _> =
+            names.iter().copied().filter(|name| !lora::is_matrix(name)).filter_map(merge).collect();
+        Ok(Self { unread: Arc::new(self.beside(names)?), ..Self::new(Some(stored), self.origin.clone()) })
     }
 }
 

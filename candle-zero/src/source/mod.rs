@@ -1,15 +1,17 @@
 //! Where the starting weights come from.
 
+mod bytes;
 mod derived;
 mod origin;
 mod pickle;
 mod pieces;
 mod safetensors;
+mod unread;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use candle_core::pickle::PthTensors;
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
@@ -18,6 +20,7 @@ use candle_nn::init::NormalOrUniform;
 use candle_zero_kernels::{self as kernels, Distribution, Target};
 pub(crate) use origin::Origin;
 pub(crate) use pieces::Pieces;
+pub use unread::Unread;
 
 /// Elements read at a time, which bounds the host memory that loading takes beyond the shard.
 const CHUNK: usize = 1 << 22;
@@ -26,6 +29,9 @@ const CHUNK: usize = 1 << 22;
 enum Place {
     Safetensors {
         offset: u64,
+        /// As the header has them: candle does not know every type.
+        dtype: ::safetensors::Dtype,
+        bytes: u64,
     },
     /// With the tensor's name in the archive.
     Pickle(Arc<PthTensors>, String),
@@ -41,10 +47,16 @@ struct Stored {
     file: Arc<PathBuf>,
     /// Set if opening that file again would give these values.
     origin: Option<Arc<Origin>>,
+    /// Of its bytes in that file, as they were when it was first asked for.
+    checksum: Arc<OnceLock<u32>>,
     place: Place,
 }
 
 impl Stored {
+    fn new(shape: Shape, dtype: DType, file: &Arc<PathBuf>, place: Place) -> Self {
+        Self { shape, dtype, file: file.clone(), origin: None, checksum: Arc::default(), place }
+    }
+
     /// Ready for [`values`](Self::values): a pickled tensor can only be read whole.
     fn opened(&self) -> Result<Self> {
         let place = match &self.place {
@@ -66,7 +78,7 @@ impl Stored {
     /// The elements in `range`, on the CPU.
     fn values(&self, range: Range<usize>) -> Result<Tensor> {
         match &self.place {
-            Place::Safetensors { offset } => {
+            Place::Safetensors { offset, .. } => {
                 safetensors::read(self, *offset, range.start, range.len()).map_err(|error| error.with_path(&*self.file))
             }
             Place::Pickle(..) => self.opened()?.values(range),
@@ -91,6 +103,8 @@ pub struct Weights {
     vocabulary: Option<(usize, usize)>,
     /// If these are a checkpoint's, the weights that its run started from.
     before_checkpoint: Option<Arc<Weights>>,
+    /// Of the weights that these were made from, the tensors that the model does not read. They are saved with these.
+    unread: Arc<BTreeMap<String, Stored>>,
 }
 
 impl Default for Weights {
@@ -102,7 +116,8 @@ impl Default for Weights {
 
 impl Weights {
     fn new(stored: Option<BTreeMap<String, Stored>>, origin: String) -> Self {
-        Self { stored: stored.map(Arc::new), origin, adapter: None, vocabulary: None, before_checkpoint: None }
+        let (stored, unread) = (stored.map(Arc::new), Arc::default());
+        Self { stored, origin, adapter: None, vocabulary: None, before_checkpoint: None, unread }
     }
 
     /// The tensors of `.safetensors` files, or of PyTorch's `.bin` files, whose pickled code is never run.
@@ -134,7 +149,7 @@ impl Weights {
         let file = Arc::new(PathBuf::from(origin));
         let stored = tensors.into_iter().map(|(name, tensor)| {
             let (shape, dtype) = (tensor.shape().clone(), tensor.dtype());
-            (name, Stored { shape, dtype, file: file.clone(), origin: None, place: Place::Memory(tensor.detach()) })
+            (name, Stored::new(shape, dtype, &file, Place::Memory(tensor.detach())))
         });
         Self::new(Some(stored.collect()), origin.to_owned())
     }

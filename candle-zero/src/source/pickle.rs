@@ -20,7 +20,7 @@ pub(super) fn index(path: &Arc<PathBuf>) -> Result<Vec<(String, Stored)>> {
     }
     let stored = archive.tensor_infos().iter().map(|(name, info)| {
         let (shape, place) = (info.layout.shape().clone(), Place::Pickle(archive.clone(), name.clone()));
-        (name.clone(), Stored { shape, dtype: info.dtype, file: path.clone(), origin: None, place })
+        (name.clone(), Stored::new(shape, info.dtype, path, place))
     });
     Ok(stored.collect())
 }

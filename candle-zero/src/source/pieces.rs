@@ -46,7 +46,7 @@ impl Pieces {
         let mut parts = Vec::new();
         for (&first, piece) in self.0.range(..range.end) {
             let (start, end) = (first.max(range.start), range.end.min(first + piece.shape.elem_count()));
-            if let (Place::Safetensors { offset }, true) = (&piece.place, start < end) {
+            if let (Place::Safetensors { offset, .. }, true) = (&piece.place, start < end) {
                 let part = safetensors::read(piece, *offset, start - first, end - start);
                 parts.push(part.map_err(|error| error.with_path(&*piece.file))?);
             }
@@ -56,6 +56,6 @@ impl Pieces {
 
     /// The array as a tensor of this shape, which was found in `folder`.
     pub(super) fn into_stored(self: Arc<Self>, shape: Shape, folder: &Arc<PathBuf>) -> Stored {
-        Stored { shape, dtype: DType::F32, file: folder.clone(), origin: None, place: Place::Pieces(self) }
+        Stored::new(shape, DType::F32, folder, Place::Pieces(self))
     }
 }

@@ -44,8 +44,9 @@ pub(super) fn index(path: &Arc<PathBuf>) -> Result<Vec<(String, Stored)>> {
     let stored = metadata.tensors().into_iter().map(|(name, info)| {
         // Masks and counters of other types may lie in the file; a model that asks for one is refused.
         let dtype = DType::try_from(info.dtype).unwrap_or(DType::U8);
-        let place = Place::Safetensors { offset: data_start + info.data_offsets.0 as u64 };
-        (name, Stored { shape: info.shape.clone().into(), dtype, file: path.clone(), origin: None, place })
+        let (start, end) = (info.data_offsets.0 as u64, info.data_offsets.1 as u64);
+        let place = Place::Safetensors { offset: data_start + start, dtype: info.dtype, bytes: end - start };
+        (name, Stored::new(info.shape.clone().into(), dtype, path, place))
     });
     Ok(stored.collect())
 }

@@ -1,33 +1,28 @@
 //! Writes safetensors files from pieces that come in any order.
 
+mod file;
+
+use std::cmp::Reverse;
 use std::collections::HashMap;
-use std::fs::File;
 use std::io::{Seek, SeekFrom, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use candle_core::{DType, Error, Result, Shape, Tensor, bail};
 use candle_zero_kernels as kernels;
+use file::NewFile;
+pub use file::{FileSum, replace_file};
 use safetensors::View;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::json;
 
-/// A file that has its final name only once it is complete, and is removed if it never is.
-struct Part {
-    file: File,
-    name: String,
-    unfinished: PathBuf,
-}
-
-impl Drop for Part {
-    fn drop(&mut self) {
-        _ = std::fs::remove_file(&self.unfinished);
-    }
-}
+use crate::Unread;
 
 pub(crate) struct Writer {
-    parts: Vec<Part>,
-    /// Each tensor's name, part and first byte.
-    places: HashMap<usize, (String, usize, u64)>,
+    parts: Vec<NewFile>,
+    /// Each tensor's part and first byte.
+    places: HashMap<String, (usize, u64)>,
+    /// Of the tensors that [`write`](Self::write) takes, by id.
+    names: HashMap<usize, String>,
     weight_map: serde_json::Map<String, serde_json::Value>,
     total_bytes: usize,
 }
@@ -37,71 +32,87 @@ pub(crate) fn failed(path: &Path, error: impl std::fmt::Display) -> Error {
 }
 
 impl Writer {
-    /// `STEM.safetensors`, or indexed parts if the tensors, each given with its id, take more than `part_bytes`.
+    /// `STEM.safetensors`, or indexed parts if the tensors, each given with its id, take more than `part_bytes`. The
+    /// `unread` ones are written at once, each in its own type.
     pub fn create<'a>(
         folder: &Path,
         stem: &str,
         tensors: impl Iterator<Item = (usize, &'a str, &'a Shape)>,
         dtype: DType,
+        unread: &Unread,
         part_bytes: usize,
     ) -> Result<Self> {
         if !matches!(dtype, DType::F32 | DType::BF16 | DType::F16) {
             bail!("weights are saved as f32, bf16 or f16, not as {}", dtype.as_str());
         }
-        let mut headers: Vec<Vec<(usize, (String, TensorInfo))>> = vec![Vec::new()];
-        let (mut end, mut total_bytes) = (0, 0);
+        let (mut names, mut infos, unread) = (HashMap::new(), Vec::new(), unread.intact());
         for (id, name, shape) in tensors {
-            let bytes = shape.elem_count() * dtype.size_in_bytes();
+            let data_offsets = (0, shape.elem_count() * dtype.size_in_bytes());
+            names.insert(id, name.to_owned());
+            infos.push((
+                name.to_owned(),
+                TensorInfo { dtype: dtype.into(), shape: shape.dims().to_vec(), data_offsets },
+            ));
+        }
+        infos.extend(unread.iter().map(|tensor| (tensor.name.clone(), tensor.info())));
+        // Wide types first, which keeps every tensor aligned.
+        infos.sort_by_key(|(_, info)| Reverse(info.dtype.bitsize()));
+
+        let mut headers: Vec<Vec<(String, TensorInfo)>> = vec![Vec::new()];
+        let (mut end, mut total_bytes) = (0, 0);
+        for (name, info) in infos {
+            let bytes = info.data_offsets.1;
             if end > 0 && end + bytes > part_bytes {
                 headers.push(Vec::new());
                 end = 0;
             }
-            let info =
-                TensorInfo { dtype: dtype.into(), shape: shape.dims().to_vec(), data_offsets: (end, end + bytes) };
-            headers.last_mut().into_iter().for_each(|header| header.push((id, (name.to_owned(), info.clone()))));
+            let last = headers.len() - 1;
+            headers[last].push((name, TensorInfo { data_offsets: (end, end + bytes), ..info }));
             (end, total_bytes) = (end + bytes, total_bytes + bytes);
         }
         let mut writer =
-            Self { parts: Vec::new(), places: HashMap::new(), weight_map: Default::default(), total_bytes };
+            Self { parts: Vec::new(), places: HashMap::new(), names, weight_map: Default::default(), total_bytes };
         let count = headers.len();
         for (index, tensors) in headers.into_iter().enumerate() {
             let name = match count {
                 1 => format!("{stem}.safetensors"),
                 _ => format!("{stem}-{:05}-of-{count:05}.safetensors", index + 1),
             };
-            let header = encode_header(tensors.iter().map(|(_, tensor)| tensor.clone()).collect())?;
-            for (id, (tensor, info)) in tensors {
-                writer.places.insert(id, (tensor.clone(), index, (header.len() + info.data_offsets.0) as u64));
+            let header = encode_header(tensors.clone())?;
+            for (tensor, info) in tensors {
+                writer.places.insert(tensor.clone(), (index, (header.len() + info.data_offsets.0) as u64));
                 writer.weight_map.insert(tensor, json!(name));
             }
-            let unfinished = folder.join(format!("{name}.unfinished"));
-            let file = File::create(&unfinished).map_err(|error| failed(&unfinished, error))?;
-            let mut part = Part { file, name, unfinished };
-            part.file.write_all(&header).map_err(|error| failed(&part.unfinished, error))?;
+            let mut part = NewFile::create(&folder.join(name))?;
+            part.file.write_all(&header).map_err(|error| failed(&part.path, error))?;
             writer.parts.push(part);
+        }
+        for tensor in unread {
+            let (part, start) = writer.places[&tensor.name];
+            let NewFile { file, path, .. } = &mut writer.parts[part];
+            let copied = file.seek(SeekFrom::Start(start)).and_then(|_| tensor.bytes.copy_to(file));
+            copied.map_err(|error| failed(path, error))?;
         }
         Ok(writer)
     }
 
     /// `values`, on the CPU and in the file's type, are the elements of tensor `id` from `first` on.
     pub fn write(&mut self, id: usize, first: usize, values: &Tensor) -> Result<()> {
-        let (name, part, start) = &self.places[&id];
+        let name = &self.names[&id];
         check_finite(name, values)?;
-        let Part { file, unfinished, .. } = &mut self.parts[*part];
+        let (part, start) = self.places[name];
+        let NewFile { file, path, .. } = &mut self.parts[part];
         file.seek(SeekFrom::Start(start + (first * values.dtype().size_in_bytes()) as u64))
             .and_then(|_| file.write_all(&values.data()))
-            .map_err(|error| failed(unfinished, error))
+            .map_err(|error| failed(path, error))
     }
 
     pub fn finish(self, folder: &Path, stem: &str) -> Result<()> {
-        for Part { file, name, unfinished } in &self.parts {
-            let path = folder.join(name);
-            file.sync_all().and_then(|()| std::fs::rename(unfinished, &path)).map_err(|error| failed(&path, error))?;
-        }
-        if self.parts.len() > 1 {
+        let is_indexed = self.parts.len() > 1;
+        self.parts.into_iter().try_for_each(NewFile::finish)?;
+        if is_indexed {
             let index = json!({ "metadata": { "total_size": self.total_bytes }, "weight_map": self.weight_map });
-            let path = folder.join(format!("{stem}.safetensors.index.json"));
-            std::fs::write(&path, format!("{index:#}\n")).map_err(|error| failed(&path, error))?;
+            replace_file(&folder.join(format!("{stem}.safetensors.index.json")), format!("{index:#}\n").as_bytes())?;
         }
         Ok(())
     }
@@ -110,7 +121,8 @@ impl Writer {
 fn check_finite(name: &str, values: &Tensor) -> Result<()> {
     let all_finite = |values: &[f32]| values.iter().fold(true, |all, value| all & value.is_finite());
     if !kernels::host::read(&values.to_dtype(DType::F32)?, all_finite)? {
-        bail!("nothing was saved: {name} has values that are not finite in {}", values.dtype().as_str());
+        let advice = if values.dtype() == DType::F16 { ", which ends at 65504: save them as bf16 or f32" } else { "" };
+        bail!("{name} has values that are not finite in {}{advice}", values.dtype().as_str());
     }
     Ok(())
 }

@@ -1,0 +1,234 @@
+//! The training loop of one rank: where it starts, what follows each step, and how it ends.
+
+mod rescue;
+mod saving;
+
+use std::path::Path;
+use std::sync::atomic::Ordering;
+
+use candle_core::{DType, Error, Result};
+use candle_zero::{Engine, Group, Step, Unread};
+use candle_zero_models::Model;
+use rescue::Failure;
+
+use crate::base::Base;
+use crate::checkpoints::Checkpoints;
+use crate::output::metrics::Log;
+use crate::output::model::Point;
+use crate::output::{self, Lock};
+use crate::{Evaluation, Metrics, Score, Trainer, evaluate};
+
+/// The first two steps load kernels and fill the memory pool.
+const PROFILED_STEP: u64 = 3;
+
+const OUTGROWS_F16: &str = "its loss is not finite in f16, which no loss scale can mend. Activations may pass 65504, as \
+                            T5's often do: use --dtype bf16";
+
+/// How a run ended.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The loss on the evaluation data before the first step, if that was asked for.
+    pub first_eval_loss: Option<f64>,
+    /// The last step; `None` if a checkpoint had all of them behind it.
+    pub last: Option<Metrics>,
+    /// False if [`Trainer::stop_flag`] ended the run early, with a checkpoint in place of the model.
+    pub is_finished: bool,
+    /// The steps that the run has behind it. A finished run has fewer than were planned if it stopped early.
+    pub steps: u64,
+    /// Under [`load_best_model_at_end`](crate::TrainConfig::load_best_model_at_end), the step that the model is of.
+    pub best: Option<Score>,
+}
+
+pub(crate) struct Run<'a> {
+    trainer: &'a Trainer,
+    model: Model,
+    engine: Engine,
+    /// Rank 0's.
+    unread: Unread,
+    /// Under LoRA.
+    base: Option<Base>,
+    checkpoints: Checkpoints<'a>,
+    /// What the host had room for at the first checkpoint, whose own copy would count as taken later.
+    host_room: Option<u64>,
+    has_saved_model: bool,
+    /// Rank 0's.
+    log: Option<Log>,
+    /// Rank 0's. Last, so that the folder stays locked until nothing writes it any more.
+    _lock: Option<Lock>,
+}
+
+impl<'a> Run<'a> {
+    pub fn start(trainer: &'a Trainer, group: Group) -> Result<Self> {
+        let (config, folder, is_first_rank) = (trainer.config(), &trainer.output, group.rank() == 0);
+        // Each process has checked that the folder is free before rank 0 locks it, and looks into it only afterwards.
+        group.sum(&[])?;
+        let lock = is_first_rank.then(|| output::lock(folder, config.resume)).transpose()?;
+        group.sum(&[])?;
+        let mut checkpoints = Checkpoints::new(folder, &trainer.recipe, config, group.clone());
+        let checkpoint = if config.resume { checkpoints.open_newest()? } else { None };
+        let mut engine = Engine::new(config.zero.clone(), group.clone())?;
+        let build = |vb| trainer.planner().spec().build(vb);
+        let model = match &checkpoint {
+            Some(checkpoint) => engine.resume(checkpoint, &trainer.weights, build)?,
+            None => engine.load(&trainer.weights, build)?,
+        };
+        // Now, while the source's files are still what was loaded.
+        let (unread, frozen) = (engine.unread()?, engine.frozen_checksums()?);
+        let base = config.zero.lora.as_ref().and_then(|_| Base::new(&trainer.base_config, frozen));
+        if trainer.eval_data.as_ref().is_some_and(|data| checkpoints.history.go_on_with(data.fingerprint()))
+            && is_first_rank
+        {
+            tracing::warn!("the evaluation data has changed, so the search for the best checkpoint starts again");
+        }
+        group.sum(&[])?;
+        let mut log = None;
+        if is_first_rank {
+            trainer.sizes.check_largest_file(folder)?;
+            note_another_base(trainer)?;
+            checkpoints.tidy()?;
+            let start = Point { run: trainer.recipe.time, steps: engine.steps_done() };
+            log = Some(Log::start(folder, start.steps, output::model::settle(folder, start)?)?);
+        }
+        let (host_room, has_saved_model) = (None, false);
+        Ok(Self { trainer, model, engine, unread, base, checkpoints, host_room, has_saved_model, log, _lock: lock })
+    }
+
+    pub fn train(mut self, on_step: impl FnMut(&Metrics)) -> Result<Summary> {
+        self.steps(on_step).map_err(|failure| self.rescue(failure))
+    }
+
+    fn steps(&mut self, mut on_step: impl FnMut(&Metrics)) -> std::result::Result<Summary, Failure> {
+        let (config, total, resumed) = (self.trainer.config(), self.trainer.total_steps(), self.engine.steps_done());
+        let first_eval_loss = self.evaluate(config.eval_on_start && resumed == 0)?.map(|first| first.loss);
+        let mut summary = Summary { first_eval_loss, last: None, is_finished: true, steps: resumed, best: None };
+        let (profiled, mut health) = (total.min(resumed + PROFILED_STEP), Health::default());
+        let mut ends = resumed >= total || self.checkpoints.history.stops_early(config);
+        while !ends {
+            let number = summary.steps + 1;
+            let (step, mut metrics) = self.step(number, number == profiled)?;
+            self.note(&step, &mut health)?;
+            let is_last = number == total;
+            // Before the evaluation, whose rows may be longer than any that the memory had to hold so far. A failure
+            // waits until the step is on record.
+            let saved =
+                match is_last && !config.load_best_model_at_end && !health.is_broken && self.engine.has_updated() {
+                    true => self.save_model(None),
+                    false => self.checkpoints.finish_if_written(),
+                };
+            let is_due = |every: Option<u64>, ends| every.is_some_and(|every| ends || number.is_multiple_of(every));
+            if let Some(evaluation) = self.evaluate(is_last || is_due(config.eval_steps, false))? {
+                (metrics.eval_loss, metrics.eval_accuracy) = (Some(evaluation.loss), evaluation.accuracy);
+                self.checkpoints.history.add(number, evaluation);
+            }
+            let recorded = self.log.as_mut().map_or(Ok(()), |log| log.record(&metrics).map(|()| on_step(&metrics)));
+            saved.and(self.engine.group().share_outcome(recorded)).map_err(Failure::Shared)?;
+            (summary.last, summary.steps) = (Some(metrics), number);
+
+            ends = is_last || self.checkpoints.history.stops_early(config);
+            // The flag may be set in one process only.
+            let stops = !ends && self.engine.group().max(self.trainer.stop_flag().load(Ordering::SeqCst).into())? > 0.0;
+            let best = self.checkpoints.history.best(config.best_metric()).filter(|_| config.load_best_model_at_end);
+            if ends && (!self.engine.has_updated() || (health.is_broken && best.is_none())) {
+                break;
+            }
+            if stops || is_due(config.save_steps, ends) || best.is_some_and(|best| best.step == number) {
+                self.save_checkpoint_if_sound(health.is_broken)?;
+            }
+            if stops {
+                self.checkpoints.finish().map_err(Failure::Shared)?;
+                return Ok(Summary { is_finished: false, ..summary });
+            }
+        }
+        let best = self.end(&health).map_err(Failure::Shared)?;
+        Ok(Summary { best, ..summary })
+    }
+
+    fn step(&mut self, number: u64, is_profiled: bool) -> std::result::Result<(Step, Metrics), Failure> {
+        match self.trainer.step(&mut self.engine, &self.model, number, is_profiled) {
+            Err(error) if self.engine.steps_done() < number => Err(Failure::InStep(error)),
+            // The engine has ended the step on all ranks, whatever has failed since.
+            outcome => self.engine.group().share_outcome(outcome).map_err(Failure::Shared),
+        }
+    }
+
+    /// Says why a step made no update, if it made none.
+    fn note(&self, step: &Step, health: &mut Health) -> std::result::Result<(), Failure> {
+        health.is_broken = step.loss.map_or(health.is_broken, |loss| !loss.is_finite());
+        health.skipped = if step.updated { 0 } else { health.skipped + u64::from(step.targets > 0) };
+        health.has_had_rate |= step.updated && step.learning_rate > 0.0;
+        health.is_from_start |= step.number == 1;
+        let outgrows_f16 = health.is_broken && self.engine.dtype() == DType::F16;
+        if outgrows_f16 && step.number == 1 {
+            return Err(Failure::Shared(Error::Msg(format!("the first step failed: {OUTGROWS_F16}"))));
+        }
+        if self.log.is_some() {
+            report_if_skipped(step, outgrows_f16);
+        }
+        Ok(())
+    }
+
+    /// Leaves the model in the folder. Returns the step that it is of, if the best was asked for.
+    fn end(&mut self, health: &Health) -> Result<Option<Score>> {
+        self.checkpoints.finish()?;
+        let best = if self.trainer.config().load_best_model_at_end { self.best_to_load()? } else { None };
+        let has_updated = self.engine.has_updated();
+        if (health.is_broken && best.is_none()) || !has_updated {
+            let reason = match health.skipped {
+                0 => "no step updated a weight. Check that the rows have something to learn".to_owned(),
+                count => format!(
+                    "the gradient was not finite in the last {count} step(s){}. Lower the learning rate, or check the \
+                     weights and the data",
+                    if has_updated { "" } else { ", and no step updated a weight" }
+                ),
+            };
+            return Err(Error::Msg(format!("the model was not saved: {reason}")));
+        }
+        if health.is_from_start && !health.has_had_rate && self.log.is_some() {
+            tracing::warn!("the learning rate was 0 in every step, so the weights that follow it are as they were");
+        }
+        if !self.has_saved_model {
+            self.save_model(best.map(|best| best.step).filter(|&step| step != self.engine.steps_done()))?;
+        }
+        Ok(best)
+    }
+
+    fn evaluate(&self, is_due: bool) -> Result<Option<Evaluation>> {
+        let data = self.trainer.eval_data.as_ref().filter(|_| is_due);
+        data.map(|data| evaluate(&self.engine, &self.model, data, self.trainer.config().batch_size)).transpose()
+    }
+}
+
+/// How the steps since the start or the resume have gone.
+#[derive(Default)]
+struct Health {
+    /// Whether the last loss was not finite. A bad gradient alone leaves good weights.
+    is_broken: bool,
+    /// The last steps in a row whose gradient was not finite.
+    skipped: u64,
+    has_had_rate: bool,
+    is_from_start: bool,
+}
+
+/// To go on training an adapter on another base may well be meant.
+fn note_another_base(trainer: &Trainer) -> Result<()> {
+    let config = trainer.config();
+    let adapter = Path::new(config.additions.adapter.as_ref().unwrap_or(&config.model));
+    if let Some(base) = Base::of_adapter(adapter)?.filter(|_| config.zero.lora.is_some() && !config.from_scratch)
+        && let Some(difference) = base.difference(&trainer.base_config, &trainer.weights)?
+    {
+        tracing::warn!("the base is not the one that {} was trained on: {difference}", adapter.display());
+    }
+    Ok(())
+}
+
+fn report_if_skipped(step: &Step, outgrows_f16: bool) {
+    let reason = match step.loss_scale {
+        _ if step.updated => return,
+        _ if step.targets == 0 => "its rows have nothing to learn",
+        _ if outgrows_f16 => OUTGROWS_F16,
+        Some(scale) => &format!("its gradient is not finite at a loss scale of {scale}"),
+        None => "its gradient is not finite",
+    };
+    tracing::warn!("step {} made no update: {reason}", step.number);
+}

@@ -1,0 +1,134 @@
+//! What a run that fails leaves of its training, and what it tells the user to do with that.
+
+use std::path::PathBuf;
+
+use candle_core::{DType, Error, Result};
+
+use super::Run;
+use crate::output::failed;
+use crate::{Dataset, evaluate};
+
+/// How many samples are tried to tell broken weights from a bad row.
+const TRIED_SAMPLES: usize = 4;
+
+/// An error, by what can still be done after it.
+pub(super) enum Failure {
+    /// All ranks have it, between two steps, and can still work together.
+    Shared(Error),
+    /// This rank has it, between two steps. Any others are out of step with it.
+    Own(Error),
+    /// The weights may be half updated.
+    InStep(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Own(error)
+    }
+}
+
+/// Without the backtrace that candle attaches when `RUST_BACKTRACE` is set.
+pub(super) fn text(error: &Error) -> String {
+    if let Error::WithBacktrace { inner, .. } = error { text(inner) } else { error.to_string() }
+}
+
+impl Run<'_> {
+    /// Saves what can be saved, and returns the error to end with.
+    pub(super) fn rescue(&mut self, failure: Failure) -> Error {
+        let is_alone = self.engine.group().size() == 1;
+        let (error, advice) = match failure {
+            // The failure may be that of the connection itself.
+            Failure::Shared(error) if self.engine.group().sum(&[]).is_ok() => {
+                let sentences: Vec<String> = std::iter::once(text(&error)).chain(self.keep_weights()).collect();
+                return Error::Msg(sentences.join(". "));
+            }
+            Failure::Own(error) if is_alone => (error, self.keep_weights()),
+            Failure::Shared(error) | Failure::Own(error) | Failure::InStep(error) => {
+                if is_alone {
+                    _ = self.checkpoints.finish();
+                }
+                (error, self.way_on())
+            }
+        };
+        // These errors keep their type, which callers act on.
+        if self.log.is_some() && !advice.is_empty() {
+            tracing::warn!("{}", advice.join(". "));
+        }
+        error
+    }
+
+    /// Saves the weights unless they are saved already or of no use. Returns sentences that say what there is.
+    fn keep_weights(&mut self) -> Vec<String> {
+        self.checkpoints.prunes = false;
+        let (mut sentences, step) = (Vec::new(), self.engine.steps_done());
+        sentences.extend(self.checkpoints.finish().err().map(|error| format!("Also, {error}")));
+        let is_saved = self.has_saved_model || self.checkpoints.newest.as_ref().is_some_and(|newest| newest.0 == step);
+        if is_saved || !self.engine.has_updated() {
+            return [sentences, self.way_on()].concat();
+        }
+        // What overflows in f16 may be sound in bf16. In doubt, they are kept.
+        if self.engine.dtype() != DType::F16 && matches!(self.is_sound(), Ok(false)) {
+            sentences.push("The weights give no finite loss any more, and are not kept".to_owned());
+            return [sentences, self.way_on()].concat();
+        }
+        if !self.checkpoints.has_failed {
+            let saved = self.save_checkpoint().and_then(|()| self.checkpoints.finish());
+            sentences.extend(saved.err().map(|error| format!("Also, {error}")));
+        }
+        if self.checkpoints.has_failed {
+            sentences.push(match self.save_elsewhere() {
+                Ok(folder) => {
+                    format!("The weights of step {step} are in {}: move them somewhere safe", folder.display())
+                }
+                Err(error) => format!("Nor could the weights of step {step} be put elsewhere: {}", text(&error)),
+            });
+        }
+        [sentences, self.way_on()].concat()
+    }
+
+    /// Writes the model into the folder for temporary files, which is mostly on another disk.
+    fn save_elsewhere(&self) -> Result<PathBuf> {
+        let group = self.engine.group();
+        let make = || {
+            let made = tempfile::Builder::new().prefix("candle-zero-model-").tempdir();
+            made.map_err(|error| failed(&std::env::temp_dir(), error))
+        };
+        let folder = group.share_outcome((group.rank() == 0).then(make).transpose())?;
+        let path = folder.as_ref().map(|folder| folder.path().to_owned()).unwrap_or_default();
+        // f16's range may be what failed.
+        let dtype = Some(self.save_dtype()).filter(|&dtype| dtype != DType::F16).unwrap_or(DType::F32);
+        self.write_model(None, dtype, &path)?;
+        // Each rank's error names it, since any of them may be the one that is shown.
+        let own = folder.map(|folder| folder.keep().to_string_lossy().into_owned()).unwrap_or_default();
+        Ok(group.joined_text(&own)?.into())
+    }
+
+    fn way_on(&self) -> Vec<String> {
+        let config = self.trainer.config();
+        if self.has_saved_model {
+            return vec![format!("The trained model is whole, in {}", config.output_dir.display())];
+        }
+        let newest = self.checkpoints.newest.as_ref().filter(|_| self.engine.has_updated()).map(|(step, path)| {
+            format!(
+                "The state after step {step} is saved: go on with --resume, or get its model with `candle-zero export {} \
+                 --output-dir DIR`",
+                path.display()
+            )
+        });
+        let best = self.checkpoints.history.best(config.best_metric()).filter(|_| config.load_best_model_at_end);
+        newest.into_iter().chain(best.map(|best| format!("The best step so far was {}", best.step))).collect()
+    }
+
+    /// Whether the weights give a finite loss on any of a few samples, so that a loss which was not is its rows' fault.
+    pub(super) fn is_sound(&self) -> Result<bool> {
+        let (data, task) = (self.trainer.data(), self.model.spec().task());
+        let spread = (0..data.len()).step_by(data.len().div_ceil(TRIED_SAMPLES));
+        let next_with_targets = |first| (first..data.len()).map(|at| data.sample(at)).find(|one| task.targets(one) > 0);
+        for sample in spread.filter_map(next_with_targets) {
+            if evaluate(&self.engine, &self.model, &Dataset::from_samples(vec![sample])?, 1)?.loss.is_finite() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
