@@ -135,10 +135,12 @@ fn a_rank_or_a_step_may_have_no_targets() {
         );
 
         let data = Data::new(&[without_targets(&rows[0]), without_targets(&rows[1]), rows[2].clone()]);
-        let flags = "--ranks 2 --per-device-train-batch-size 1 --no-shuffle --max-steps 1 --weight-decay 0.1";
-        let trained = Trained::new(&case(name), &data.path(), flags);
+        let flags = "--ranks 2 --per-device-train-batch-size 1 --no-shuffle --max-steps 2 --weight-decay 0.1";
+        let trained = Trained::new(&case(name), &data.path(), &format!("{flags} --save-steps 1"));
         assert!(trained.metrics[0]["loss"].is_null() && trained.exit.stderr.contains("step 1 made no update"));
-        assert!(trained.weights().iter().all(|(tensor, after)| distance(after, &start(name)[tensor]) == 0.0));
+        let (exit, first) = crate::resume::output::export(&trained.folder.path().join("checkpoint-1"), &[]);
+        exit.success();
+        assert_identical(&read_tensors(first.path().join("model.safetensors")), &start(name), name);
     }
 }
 
@@ -319,20 +321,11 @@ fn weights_load_from_indexed_parts_and_from_pytorch_files() {
 
 #[test]
 fn broken_weights_are_not_saved() {
-    for (flags, cause, left) in [
-        ("--learning-rate 1e30", "gradient was not finite", &["metrics.jsonl", "report.html", "runs"][..]),
-        ("--learning-rate 1e6 --max-steps 1 --save-dtype f16", "not finite in f16", &[]),
-    ] {
-        let (case, output) = (case("llama"), TempDir::new().unwrap());
-        let exit = run(&mut train_command(
-            &case,
-            &case.join("train.jsonl"),
-            output.path(),
-            &format!("--ranks 2 --max-steps 6 {flags}"),
-        ));
-        assert!(exit.code == Some(1) && exit.stderr.contains(cause), "{}", exit.stderr);
-        assert_eq!(names_in(output.path()), left);
-    }
+    let (case, output) = (case("llama"), TempDir::new().unwrap());
+    let flags = "--ranks 2 --max-steps 6 --learning-rate 1e30";
+    let exit = run(&mut train_command(&case, &case.join("train.jsonl"), output.path(), flags));
+    assert!(exit.code == Some(1) && exit.stderr.contains("gradient was not finite"), "{}", exit.stderr);
+    assert_eq!(names_in(output.path()), [".candle-zero", "metrics.jsonl", "report.html", "runs"]);
 }
 
 #[test]

@@ -121,7 +121,7 @@ impl Folder {
     /// Before the files that it lists get their names, so that none is ever there without it.
     pub fn write_manifest(&self, kind: &str, manifest: &impl Serialize) -> Result<()> {
         let (path, text) = (self.manifest_path(kind), serde_json::to_vec_pretty(manifest).map_err(Error::wrap)?);
-        fs::rename(self.draft(kind, &text)?, &path).map_err(|error| failed(&path, error))?;
+        fs::rename(self.draft("manifest", &text)?, &path).map_err(|error| failed(&path, error))?;
         sync(&self.own())
     }
 

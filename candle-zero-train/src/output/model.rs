@@ -129,8 +129,13 @@ impl<'a> Draft<'a> {
     /// Makes it the folder's model. Only that of a run, which has ended at `end`, can be replaced later.
     pub fn publish(self, end: Option<Point>) -> Result<()> {
         let (folder, path, arriving) = (self.0, Self::path(self.0), arriving(self.0));
-        let files = sums_in(&path)?;
-        let waste = make_way(folder, &files)?;
+        let (files, present) = (sums_in(&path)?, entries(folder)?);
+        // As when a run of release 0.1 is asked for its model again.
+        let is_same = |name: &String| folder.is_ours(name, Proof::Listed(&[&files]));
+        if present == names_in(&path)? && present.iter().all(is_same) && files.keys().all(|name| folder.has(name)) {
+            return folder.write_manifest(KIND, &Manifest { end, files });
+        }
+        let waste = make_way(folder, &present)?;
         folder.write_manifest(KIND, &Manifest { end, files })?;
         fs::rename(&path, &arriving).map_err(|error| failed(&arriving, error))?;
         let mut names = names_in(&arriving)?;
@@ -151,12 +156,12 @@ impl Drop for Draft<'_> {
     }
 }
 
-/// The model that is there goes as a whole: it is deleted if each file is ours or the same as the `new` one, and else kept.
-fn make_way(folder: &Folder, new: &Sums) -> Result<Option<tempfile::TempDir>> {
-    let (names, old): (_, Manifest) = (entries(folder)?, folder.manifest(KIND).unwrap_or_default());
-    let waste = folder.discard(&names, Proof::Listed(&[&old.files, new]))?;
+/// The model that is there goes as a whole: it is deleted if each file is ours, and else kept.
+fn make_way(folder: &Folder, names: &[String]) -> Result<Option<tempfile::TempDir>> {
+    let Manifest { files, .. } = folder.manifest(KIND).unwrap_or_default();
+    let waste = folder.discard(names, Proof::Listed(&[&files]))?;
     if waste.is_none() {
-        let aside = folder.set_aside_together(&names, "earlier", KIND)?;
+        let aside = folder.set_aside_together(names, "earlier", KIND)?;
         tracing::warn!("the model that was in {} is kept in {}", folder.path().display(), aside.display());
     }
     Ok(waste)

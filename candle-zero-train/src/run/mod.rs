@@ -104,6 +104,7 @@ impl<'a> Run<'a> {
         let mut summary = Summary { first_eval_loss, last: None, is_finished: true, steps: resumed, best: None };
         let (profiled, mut health) = (total.min(resumed + PROFILED_STEP), Health::default());
         let mut ends = resumed >= total || self.checkpoints.history.stops_early(config);
+        let mut last_checkpoint = Ok(());
         while !ends {
             let number = summary.steps + 1;
             let (step, mut metrics) = self.step(number, number == profiled)?;
@@ -133,14 +134,19 @@ impl<'a> Run<'a> {
                 break;
             }
             if stops || is_due(config.save_steps, ends) || best.is_some_and(|best| best.step == number) {
-                self.save_checkpoint_if_sound(health.is_broken)?;
+                match self.save_checkpoint_if_sound(health.is_broken) {
+                    // The model, which is smaller, may still be saved.
+                    Err(Failure::Shared(error)) if ends => last_checkpoint = Err(error),
+                    saved => saved?,
+                }
             }
             if stops {
                 self.checkpoints.finish().map_err(Failure::Shared)?;
                 return Ok(Summary { is_finished: false, ..summary });
             }
         }
-        let best = self.end(&health).map_err(Failure::Shared)?;
+        let last_checkpoint = last_checkpoint.and(self.checkpoints.finish());
+        let best = self.end(&health).and_then(|best| last_checkpoint.map(|()| best)).map_err(Failure::Shared)?;
         Ok(Summary { best, ..summary })
     }
 
@@ -170,7 +176,6 @@ impl<'a> Run<'a> {
 
     /// Leaves the model in the folder. Returns the step that it is of, if the best was asked for.
     fn end(&mut self, health: &Health) -> Result<Option<Score>> {
-        self.checkpoints.finish()?;
         let best = if self.trainer.config().load_best_model_at_end { self.best_to_load()? } else { None };
         let has_updated = self.engine.has_updated();
         if (health.is_broken && best.is_none()) || !has_updated {

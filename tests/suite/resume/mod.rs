@@ -1,6 +1,6 @@
 //! The command's checkpoints: killed, stopped and damaged runs go on, and `export`.
 
-mod output;
+pub mod output;
 
 use std::fs;
 use std::path::Path;
@@ -28,12 +28,14 @@ fn a_run_that_is_killed_at_any_moment_resumes() {
         let (step, delay) = (mix(seed, 0) as usize % 10, mix(seed, 1) % 8000);
         let mut running = output.start("");
         match step {
-            9 => running.wait_until(|| output.join(".model.unfinished").exists()),
+            9 => running.wait_until(|| output.join(".candle-zero/scratch/model").exists()),
             _ => running.wait_until(|| output.steps() >= step),
         }
         std::thread::sleep(Duration::from_micros(if step == 9 { delay / 8 } else { delay }));
         drop(running);
-        inside_a_save += usize::from(output.checkpoints().iter().any(|name| name.ends_with(".unfinished")));
+        let scratch = fs::read_dir(output.join(".candle-zero/scratch")).into_iter().flatten().flatten();
+        inside_a_save +=
+            scratch.filter(|entry| entry.path().extension().is_some_and(|end| end == "unfinished")).count();
 
         let what = format!("killed {delay} µs after step {step}, at {:?}", names_in(output.folder.path()));
         assert_follows_reference(
@@ -123,7 +125,7 @@ fn the_profile_of_the_first_start_is_kept() {
 }
 
 #[test]
-fn without_a_checkpoint_only_an_unfinished_model_is_replaced() {
+fn without_a_checkpoint_a_run_starts_afresh_only_beside_a_model_that_is_marked_unfinished() {
     let output = Output::new("llama", &format!("{RECIPE} {} --resume", layout(3, 1, false, false)));
     output.train("").success();
     assert_refusal(&output.train(""), &["already holds a model"]);
@@ -132,6 +134,7 @@ fn without_a_checkpoint_only_an_unfinished_model_is_replaced() {
     let again = output.finish("");
     assert_follows_reference(&again, "afresh");
     assert!(read_json(again.folder.path().join("config.json")).is_object());
+    assert_eq!(fs::read(again.folder.path().join("earlier-model/config.json")).unwrap(), b"{");
 }
 
 #[test]
@@ -147,7 +150,7 @@ fn damage_is_named_and_the_last_good_checkpoint_is_used() {
         (SHARD, "cannot read", |path| fs::remove_file(path).unwrap()),
         ("config.json", "checksum", |path| replace(path, "llama", "qwen2")),
         ("manifest.json", "checksum", |path| replace(path, "\"updates\": ", "\"updates\": 1")),
-        ("manifest.json", "format version 2", |path| replace(path, "\"version\": 1", "\"version\": 2")),
+        ("manifest.json", "format version 3", |path| replace(path, "\"version\": 2", "\"version\": 3")),
     ];
     for (file, words, damage) in damages {
         let (output, named) = (whole.copy(), format!("checkpoint-6/{file}"));
@@ -172,18 +175,14 @@ fn damage_is_named_and_the_last_good_checkpoint_is_used() {
     }
 }
 
-/// A limit on the size of files fails a write as a full disk does, and needs no privilege.
+/// The limit is above the model's size, and below that of a checkpoint's shard.
 #[cfg(unix)]
 #[test]
 fn a_full_disk_is_named_and_costs_no_checkpoint() {
-    let flags = format!("{RECIPE} {} --resume --save-steps 2 --save-total-limit 1", layout(3, 3, false, false));
-    let output = Output::new("llama", &flags);
+    let flags = format!("{RECIPE} {} --resume --save-steps 2 --save-total-limit 1", layout(3, 2, false, false));
+    let (output, temporary) = (Output::new("llama", &flags), TempDir::new().unwrap());
     output.train("--max-steps 2").success();
-    let train = output.command("");
-    let exit = run(Command::new("sh")
-        .args(["-c", "ulimit -f 32; exec \"$@\"", "sh"])
-        .arg(train.get_program())
-        .args(train.get_args()));
+    let exit = run(with_files_up_to(150, &output.command("")).env("TMPDIR", temporary.path()));
     let words = ["the checkpoint was not saved", "cannot write", "checkpoint-4", "--resume"];
     assert!(exit.code == Some(1) && words.iter().all(|word| exit.stderr.contains(word)), "{}", exit.stderr);
     assert_eq!(output.checkpoints(), ["checkpoint-2"]);

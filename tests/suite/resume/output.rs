@@ -144,3 +144,12 @@ pub fn export(checkpoint: &Path, flags: &[&str]) -> (Exit, TempDir) {
     let folder = TempDir::new().unwrap();
     (run(command().arg("export").arg(checkpoint).arg("--output-dir").arg(folder.path()).args(flags)), folder)
 }
+
+/// A limit on the size of files fails a write as a full disk does, and needs no privilege.
+#[cfg(unix)]
+pub fn with_files_up_to(kibibytes: usize, command: &Command) -> Command {
+    let mut limited = Command::new("sh");
+    limited.args(["-c", &format!("ulimit -f {}; exec \"$@\"", 2 * kibibytes), "sh"]);
+    limited.arg(command.get_program()).args(command.get_args());
+    limited
+}

@@ -1,0 +1,86 @@
+//! Stored runs go on. The fixtures are never written again.
+//!
+//! Release 0.1 wrote `lora_v1/run` with [`LORA`] and `--max-steps 2`, on `lora_v1/base`. `checkpoint_v2` was written with
+//! [`FROZEN`] and `--max-steps 2 --ranks 2 --per-device-train-batch-size 1`, on the same base.
+
+use super::*;
+
+const BASE: &str = "tests/fixtures/lora_v1/base";
+const DATA: &str = "tests/fixtures/checkpoint_v1/train.jsonl";
+const LORA: &str = "--lora-r 2 --learning-rate 1e-2 --weight-decay 0.1 --optim lamb --param-group q_proj:lr=0.003";
+const FROZEN: &str = "--freeze mlp --learning-rate 1e-2";
+
+fn run_of(fixture: Option<&str>, flags: &str) -> Output {
+    let flags = format!(
+        "{flags} --per-device-train-batch-size 2 --lr-scheduler-type constant --save-steps 1 --eval-steps 1 \
+         --eval-data {DATA} --resume"
+    );
+    let output = Output { folder: TempDir::new().unwrap(), model: BASE.into(), data: DATA.into(), flags };
+    fixture.into_iter().for_each(|name| copy_into(&Path::new("tests/fixtures").join(name), output.folder.path()));
+    output
+}
+
+#[track_caller]
+fn assert_goes_on(stored: Output, unbroken: Output) -> Trained {
+    let [resumed, unbroken] = [stored, unbroken].map(|output| output.finish("--max-steps 4"));
+    assert_says(&resumed.exit, 0, &["resuming from", "the number of steps changed from 2 to 4"]);
+    assert_eq!(resumed.exit.stderr.matches("changed").count(), 1, "{}", resumed.exit.stderr);
+    resumed.assert_series(&unbroken.series("loss"), &unbroken.series("grad_norm"), "resumed");
+    resumed
+}
+
+#[test]
+fn a_finished_lora_run_of_release_0_1_goes_on_with_its_alpha_and_keeps_its_adapter() {
+    let stored = run_of(Some("lora_v1/run"), LORA);
+    let adapter = fs::read(stored.join(crate::lora::ADAPTER)).unwrap();
+    let resumed = assert_goes_on(stored, run_of(None, &format!("{LORA} --lora-alpha 8")));
+    assert!(fs::read(resumed.folder.path().join("earlier-model").join(crate::lora::ADAPTER)).unwrap() == adapter);
+    assert_eq!(run_of(None, LORA).train("--dry-run --json").json()["lora_alpha"], 32.0);
+}
+
+#[test]
+fn the_settings_of_a_version_1_checkpoint_are_still_compared() {
+    let stored = run_of(Some("lora_v1/run"), &format!("{LORA} --max-steps 3"));
+    for (flags, words) in [
+        ("--lora-alpha 32", "--lora-alpha changed from 8.0 to 32.0"),
+        ("--lora-target-modules q_proj", "--lora-target-modules changed"),
+        ("--seed 1", "--seed changed from 42 to 1"),
+        ("--max-length 3", "the dataset (--data) changed"),
+    ] {
+        assert_refusal(&stored.train(flags), &[words]);
+    }
+    let exit = stored.train("--adam-beta1 0.5 --lr-scheduler-type cosine --dry-run");
+    assert_says(&exit, 0, &["the optimizer's settings changed", "--lr-scheduler-type changed from Constant to Cosine"]);
+}
+
+#[test]
+fn the_evaluations_before_a_version_1_checkpoint_count() {
+    let stored = run_of(Some("lora_v1/run"), &format!("{LORA} --max-steps 4 --save-total-limit 1"));
+    let mut lines = read_lines(stored.join("metrics.jsonl"));
+    lines[0]["eval_loss"] = 0.01.into();
+    write(&stored.join("metrics.jsonl"), format!("{}\n{}\n", lines[0], lines[1]));
+    assert_says(&stored.train("--load-best-model-at-end"), 0, &["of step 1, the best"]);
+    assert_eq!(stored.checkpoints(), ["checkpoint-1", "checkpoint-4"]);
+}
+
+#[test]
+fn an_adapter_of_release_0_1_merges_into_its_base_alone() {
+    let (run, other) = (Path::new("tests/fixtures/lora_v1/run"), TempDir::new().unwrap());
+    copy_into(BASE.as_ref(), other.path());
+    let flags = ["--merge-adapter", "--model", other.path().to_str().unwrap()];
+    assert_identical(&exported(run, &flags), &exported(&run.join("checkpoint-2"), &flags), "merged");
+    edit(&other.path().join(WEIGHTS), |bytes| *bytes.last_mut().unwrap() ^= 1);
+    for source in [run, &run.join("checkpoint-2")] {
+        assert_refusal(&export(source, &flags).0, &["the model has changed"]);
+    }
+}
+
+#[test]
+fn a_checkpoint_of_format_version_2_resumes_and_its_recipe_is_data() {
+    let resumed = assert_goes_on(run_of(Some("checkpoint_v2"), FROZEN), run_of(None, FROZEN));
+    let manifest = read_json(resumed.folder.path().join("checkpoint-4/manifest.json"));
+    let state: serde_json::Value = serde_json::from_str(manifest["state"].as_str().unwrap()).unwrap();
+    let fields = ["/settings/optimizer_settings/beta1", "/settings/freeze/0", "/evaluations/scores/0/step"];
+    assert_eq!(serde_json::json!(fields.map(|field| state.pointer(field))), serde_json::json!([0.9, "mlp", 1]));
+    exported("tests/fixtures/checkpoint_v2/checkpoint-2".as_ref(), &["--model", BASE]);
+}
