@@ -87,7 +87,9 @@ impl Earlier {
 pub(crate) fn plan(folder: &Folder, config: &TrainConfig, done: u64, total: u64) -> Result<Growth> {
     let (later, present): (Vec<_>, Vec<_>) = list(folder.path())?.into_iter().partition(|entry| entry.step > done);
     later.iter().filter(|entry| entry.step <= total).try_for_each(|entry| folder.check_movable(&entry.name))?;
-    let saves = config.save_steps.filter(|_| done < total).map_or(0, |every| total.div_ceil(every) - done / every);
+    // Any evaluation may be a new best.
+    let every = config.eval_steps.filter(|_| config.load_best_model_at_end).into_iter().chain(config.save_steps).min();
+    let saves = every.filter(|_| done < total).map_or(0, |every| total.div_ceil(every) - done / every);
     let Some(limit) = config.save_total_limit else { return Ok(Growth { least: saves.min(1), most: saves }) };
     // The best is kept beside the newest, and the oldest goes only once the next is complete.
     let at_once = limit.max(1 + usize::from(config.evaluates())).saturating_add(1);
@@ -103,6 +105,8 @@ pub(crate) struct Checkpoints<'a> {
     group: Group,
     /// Each checkpoint gets it, and it says which one is the best.
     pub history: History,
+    /// Each checkpoint gets this too: see [`State::has_trained`].
+    pub has_trained: bool,
     /// The step and the folder of the newest that is complete.
     pub newest: Option<(u64, PathBuf)>,
     /// Whether a save has failed.
@@ -126,6 +130,7 @@ impl<'a> Checkpoints<'a> {
             config,
             group,
             history: History::default(),
+            has_trained: false,
             newest: None,
             has_failed: false,
             prunes: true,
@@ -154,6 +159,7 @@ impl<'a> Checkpoints<'a> {
             self.recipe.compare(&state, path)?;
             self.history =
                 state.evaluations.map_or_else(|| History::of_metrics(self.folder, checkpoint.steps()), Ok)?;
+            self.has_trained = state.has_trained.unwrap_or(checkpoint.has_updates());
             self.newest = Some((checkpoint.steps(), path.clone()));
         }
         if self.group.rank() == 0 {
@@ -191,7 +197,7 @@ impl<'a> Checkpoints<'a> {
         self.wait_for_remover();
         let (step, is_first_rank) = (engine.steps_done(), self.group.rank() == 0);
         let start = || {
-            let state = self.recipe.to_state(&self.history)?;
+            let state = self.recipe.to_state(&self.history, self.has_trained)?;
             let saving = engine.save_checkpoint(&self.folder.scratch().join(name_of(step)), &state, host_room)?;
             let added = if is_first_rank { add_files(saving.unfinished_folder()) } else { Ok(()) };
             self.group.share_outcome(added).map(|()| saving)

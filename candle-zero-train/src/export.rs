@@ -53,11 +53,14 @@ impl Export {
             None => saved.source().map_err(|error| error.context("--model must say where the model is now"))?,
         };
         let weights = saved.weights(&source)?;
-        // Its unread tensors may be carried over.
-        if let Some(model) = model
-            && State::of_checkpoint(saved.state(), checkpoint).is_ok_and(|state| state.started_from_other(&source))
-        {
-            bail!("{model} is not the model that the run of {} started from", checkpoint.display());
+        match (model, State::of_checkpoint(saved.state(), checkpoint)) {
+            (Some(model), Ok(state)) if state.started_from_other(&source) => {
+                bail!("{model} is not the model that the run of {} started from", checkpoint.display())
+            }
+            (None, Ok(state)) if state.may_lack_unread() => tracing::warn!(
+                "a checkpoint of version 1 lacks any tensors that the model did not read: --model carries them over"
+            ),
+            _ => {}
         }
         let has_config = checkpoint.join(output::CONFIG).exists();
         if !has_config {

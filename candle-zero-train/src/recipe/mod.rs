@@ -54,6 +54,8 @@ pub(crate) struct State {
     settings: Map<String, Value>,
     /// Version 1 has none.
     pub evaluations: Option<History>,
+    /// Whether a step has updated the weights, other than at a rate that its schedule made 0. Version 1 does not say.
+    pub has_trained: Option<bool>,
 }
 
 impl State {
@@ -67,6 +69,11 @@ impl State {
     /// That of the run's adapter, if it has one.
     pub fn lora_alpha(&self) -> Option<f64> {
         self.settings.get("lora_alpha")?.as_f64()
+    }
+
+    /// Whether its source may have had tensors that the model did not read, and of which it has no copy.
+    pub fn may_lack_unread(&self) -> bool {
+        self.version == 1 && self.settings.get("weights").is_some_and(Value::is_string)
     }
 
     /// Whether the run started from files other than those of `weights`.
@@ -123,7 +130,7 @@ impl Recipe {
         Self { time: config.data_options.time, model_config: essential_config(folder.config()), fixed, adjustable }
     }
 
-    pub fn to_state(&self, evaluations: &History) -> Result<String> {
+    pub fn to_state(&self, evaluations: &History, has_trained: bool) -> Result<String> {
         let settings = self.fixed.iter().chain(&self.adjustable);
         let state = State {
             version: VERSION,
@@ -131,6 +138,7 @@ impl Recipe {
             model_config: self.model_config.clone(),
             settings: settings.map(|setting| (setting.key.to_owned(), setting.value.clone())).collect(),
             evaluations: Some(evaluations.clone()),
+            has_trained: Some(has_trained),
         };
         serde_json::to_string(&state).map_err(Error::wrap)
     }

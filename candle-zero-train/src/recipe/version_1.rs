@@ -87,7 +87,8 @@ pub(super) fn read(text: &str) -> Option<State> {
     settings.extend(others.map(|(key, value)| (key.to_owned(), value)));
     settings.extend(implied(&settings).into_iter().map(|(key, value)| (key.to_owned(), value)));
     let model_config = model_config.into_iter().map(|(key, text)| Some((key, serde_json::from_str(&text).ok()?)));
-    Some(State { version: 1, time, model_config: model_config.collect::<Option<_>>()?, settings, evaluations: None })
+    let model_config = model_config.collect::<Option<_>>()?;
+    Some(State { version: 1, time, model_config, settings, evaluations: None, has_trained: None })
 }
 
 /// The value as serde would have written it.

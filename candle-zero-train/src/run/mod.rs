@@ -113,7 +113,7 @@ impl<'a> Run<'a> {
             // Before the evaluation, whose rows may be longer than any that the memory had to hold so far. A failure
             // waits until the step is on record.
             let saved =
-                match is_last && !config.load_best_model_at_end && !health.is_broken && self.engine.has_updated() {
+                match is_last && !config.load_best_model_at_end && !health.is_broken && self.checkpoints.has_trained {
                     true => self.save_model(None),
                     false => self.checkpoints.finish_if_written(),
                 };
@@ -130,7 +130,7 @@ impl<'a> Run<'a> {
             // The flag may be set in one process only.
             let stops = !ends && self.engine.group().max(self.trainer.stop_flag().load(Ordering::SeqCst).into())? > 0.0;
             let best = self.checkpoints.history.best(config.best_metric()).filter(|_| config.load_best_model_at_end);
-            if ends && (!self.engine.has_updated() || (health.is_broken && best.is_none())) {
+            if ends && (!self.checkpoints.has_trained || (health.is_broken && best.is_none())) {
                 break;
             }
             if stops || is_due(config.save_steps, ends) || best.is_some_and(|best| best.step == number) {
@@ -159,11 +159,12 @@ impl<'a> Run<'a> {
     }
 
     /// Says why a step made no update, if it made none.
-    fn note(&self, step: &Step, health: &mut Health) -> std::result::Result<(), Failure> {
+    fn note(&mut self, step: &Step, health: &mut Health) -> std::result::Result<(), Failure> {
         health.is_broken = step.loss.map_or(health.is_broken, |loss| !loss.is_finite());
         health.skipped = if step.updated { 0 } else { health.skipped + u64::from(step.targets > 0) };
-        health.has_had_rate |= step.updated && step.learning_rate > 0.0;
-        health.is_from_start |= step.number == 1;
+        // A peak rate of 0 asks for weights that stay, as in a run that only evaluates. A warm-up's first rate does not.
+        let has_rate = step.learning_rate > 0.0 || self.trainer.config().zero.optimizer.learning_rate == 0.0;
+        self.checkpoints.has_trained |= step.updated && has_rate;
         let outgrows_f16 = health.is_broken && self.engine.dtype() == DType::F16;
         if outgrows_f16 && step.number == 1 {
             return Err(Failure::Shared(Error::Msg(format!("the first step failed: {OUTGROWS_F16}"))));
@@ -177,10 +178,14 @@ impl<'a> Run<'a> {
     /// Leaves the model in the folder. Returns the step that it is of, if the best was asked for.
     fn end(&mut self, health: &Health) -> Result<Option<Score>> {
         let best = if self.trainer.config().load_best_model_at_end { self.best_to_load()? } else { None };
-        let has_updated = self.engine.has_updated();
+        let has_updated = self.checkpoints.has_trained;
         if (health.is_broken && best.is_none()) || !has_updated {
             let reason = match health.skipped {
-                0 => "no step updated a weight. Check that the rows have something to learn".to_owned(),
+                0 => {
+                    "no step updated a weight. Check that the rows have something to learn, and that the run outlasts \
+                      the steps of its warm-up whose rate is 0"
+                        .to_owned()
+                }
                 count => format!(
                     "the gradient was not finite in the last {count} step(s){}. Lower the learning rate, or check the \
                      weights and the data",
@@ -188,9 +193,6 @@ impl<'a> Run<'a> {
                 ),
             };
             return Err(Error::Msg(format!("the model was not saved: {reason}")));
-        }
-        if health.is_from_start && !health.has_had_rate && self.log.is_some() {
-            tracing::warn!("the learning rate was 0 in every step, so the weights that follow it are as they were");
         }
         if !self.has_saved_model {
             self.save_model(best.map(|best| best.step).filter(|&step| step != self.engine.steps_done()))?;
@@ -211,8 +213,6 @@ struct Health {
     is_broken: bool,
     /// The last steps in a row whose gradient was not finite.
     skipped: u64,
-    has_had_rate: bool,
-    is_from_start: bool,
 }
 
 /// To go on training an adapter on another base may well be meant.

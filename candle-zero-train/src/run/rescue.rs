@@ -1,11 +1,12 @@
 //! What a run that fails leaves of its training, and what it tells the user to do with that.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Error, Result};
+use tempfile::TempDir;
 
 use super::Run;
-use crate::output::failed;
+use crate::output::{Proof, failed};
 use crate::{Dataset, evaluate};
 
 /// How many samples are tried to tell broken weights from a bad row.
@@ -63,7 +64,7 @@ impl Run<'_> {
         let (mut sentences, step) = (Vec::new(), self.engine.steps_done());
         sentences.extend(self.checkpoints.finish().err().map(|error| format!("Also, {error}")));
         let is_saved = self.has_saved_model || self.checkpoints.newest.as_ref().is_some_and(|newest| newest.0 == step);
-        if is_saved || !self.engine.has_updated() {
+        if is_saved || !self.checkpoints.has_trained {
             return [sentences, self.way_on()].concat();
         }
         // What overflows in f16 may be sound in bf16. In doubt, they are kept.
@@ -76,31 +77,36 @@ impl Run<'_> {
             sentences.extend(saved.err().map(|error| format!("Also, {error}")));
         }
         if self.checkpoints.has_failed {
-            sentences.push(match self.save_elsewhere() {
-                Ok(folder) => {
-                    format!("The weights of step {step} are in {}: move them somewhere safe", folder.display())
-                }
+            sentences.push(match self.save_model_aside() {
+                Ok(folder) => format!("The model of step {step}, without the optimizer's state, is in {folder}"),
                 Err(error) => format!("Nor could the weights of step {step} be put elsewhere: {}", text(&error)),
             });
         }
         [sentences, self.way_on()].concat()
     }
 
-    /// Writes the model into the folder for temporary files, which is mostly on another disk.
-    fn save_elsewhere(&self) -> Result<PathBuf> {
+    /// The model alone is smaller than a checkpoint, so the output folder may take it. If not, the folder for temporary
+    /// files is mostly on another disk. Returns where it is.
+    fn save_model_aside(&self) -> Result<String> {
+        let (output, name) = (&self.trainer.output, format!("model-at-step-{}", self.engine.steps_done()));
+        let install = |draft: TempDir| output.install(draft.path(), &name, Proof::None).map(|()| output.join(&name));
+        self.save_model_in(&output.scratch(), install).or_else(|_| {
+            let folder = self.save_model_in(&std::env::temp_dir(), |draft| Ok(draft.keep()))?;
+            Ok(format!("{folder}, from where it should soon be moved"))
+        })
+    }
+
+    /// Writes it into a new folder in `parent`, which rank 0 then gives to `keep`.
+    fn save_model_in(&self, parent: &Path, keep: impl FnOnce(TempDir) -> Result<PathBuf>) -> Result<String> {
         let group = self.engine.group();
-        let make = || {
-            let made = tempfile::Builder::new().prefix("candle-zero-model-").tempdir();
-            made.map_err(|error| failed(&std::env::temp_dir(), error))
-        };
-        let folder = group.share_outcome((group.rank() == 0).then(make).transpose())?;
-        let path = folder.as_ref().map(|folder| folder.path().to_owned()).unwrap_or_default();
+        let make = || TempDir::with_prefix_in("candle-zero-model-", parent).map_err(|error| failed(parent, error));
+        let draft = group.share_outcome((group.rank() == 0).then(make).transpose())?;
         // f16's range may be what failed.
         let dtype = Some(self.save_dtype()).filter(|&dtype| dtype != DType::F16).unwrap_or(DType::F32);
-        self.write_model(None, dtype, &path)?;
+        self.write_model(None, dtype, draft.as_ref().map_or(parent, TempDir::path))?;
+        let kept = group.share_outcome(draft.map(keep).transpose())?;
         // Each rank's error names it, since any of them may be the one that is shown.
-        let own = folder.map(|folder| folder.keep().to_string_lossy().into_owned()).unwrap_or_default();
-        Ok(group.joined_text(&own)?.into())
+        group.joined_text(&kept.unwrap_or_default().to_string_lossy())
     }
 
     fn way_on(&self) -> Vec<String> {
@@ -108,7 +114,7 @@ impl Run<'_> {
         if self.has_saved_model {
             return vec![format!("The trained model is whole, in {}", config.output_dir.display())];
         }
-        let newest = self.checkpoints.newest.as_ref().filter(|_| self.engine.has_updated()).map(|(step, path)| {
+        let newest = self.checkpoints.newest.as_ref().filter(|_| self.checkpoints.has_trained).map(|(step, path)| {
             format!(
                 "The state after step {step} is saved: go on with --resume, or get its model with `candle-zero export {} \
                  --output-dir DIR`",

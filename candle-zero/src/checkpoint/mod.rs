@@ -67,6 +67,12 @@ impl Checkpoint {
         self.manifest.progress.steps
     }
 
+    /// Whether any of those steps updated a tensor.
+    #[doc(hidden)]
+    pub fn has_updates(&self) -> bool {
+        self.manifest.tensors.values().any(|entry| entry.updates > Some(0))
+    }
+
     /// What was given to [`Engine::save_checkpoint`].
     pub fn state(&self) -> &str {
         &self.manifest.state

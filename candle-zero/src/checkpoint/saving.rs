@@ -116,12 +116,6 @@ impl Engine {
         self.progress.steps
     }
 
-    /// Whether any of those steps has updated a tensor.
-    #[doc(hidden)]
-    pub fn has_updated(&self) -> bool {
-        self.updates.iter().any(|&updates| updates > 0)
-    }
-
     /// What this rank writes. Of the ranks that hold the same shard, the first does.
     fn own_arrays(&self, params: &[Declared]) -> Result<Vec<StateArray>> {
         let mut arrays = Vec::new();

@@ -10,8 +10,8 @@ use crate::training::{Data, rows_of};
 
 #[test]
 fn a_disk_without_room_is_found_before_the_first_step() {
-    let output = Output::new("llama", "--max-steps 1000000000000 --save-steps 1");
-    assert_refusal(&output.train("--save-total-limit 1000000000000"), &["free", "checkpoint(s) take", "make room"]);
+    let output = Output::new("llama", "--max-steps 4000000000 --save-steps 1");
+    assert_refusal(&output.train("--save-total-limit 4000000000"), &["free", "checkpoint(s) take", "make room"]);
     assert_says(&output.train("--dry-run"), 0, &["give --save-total-limit"]);
     #[cfg(unix)]
     assert_says(&run(&mut with_files_up_to(100, &output.command(""))), 1, &["cannot take", "Nothing was trained"]);
@@ -40,7 +40,7 @@ fn a_last_save_that_fails_leaves_a_checkpoint_on_any_number_of_ranks() {
 }
 
 #[test]
-fn weights_past_f16_are_left_in_a_checkpoint_or_else_elsewhere() {
+fn weights_past_f16_are_left_in_a_checkpoint_or_else_as_a_model_in_f32() {
     let (model, mut output) = (own_copy("llama"), Output::new("llama", "--ranks 2 --max-steps 2 --save-dtype f16"));
     change_tensors(model.path(), |tensors| {
         let table = tensors.get_mut("model.embed_tokens.weight").unwrap();
@@ -50,16 +50,34 @@ fn weights_past_f16_are_left_in_a_checkpoint_or_else_elsewhere() {
     let expected = output.copy().finish("--save-dtype f32").weights();
     #[cfg(unix)]
     {
-        let (no_room, temporary) = (output.copy(), TempDir::new().unwrap());
-        let exit = run(with_files_up_to(150, &no_room.command("")).env("TMPDIR", temporary.path()));
-        let rescued = temporary.path().join(&names_in(temporary.path())[0]);
+        let no_room = output.copy();
+        let (exit, rescued) = (run(&mut with_files_up_to(150, &no_room.command(""))), no_room.join("model-at-step-2"));
         assert_says(&exit, 1, &["the checkpoint was not saved", rescued.to_str().unwrap()]);
-        assert_identical(&read_tensors(rescued.join(WEIGHTS)), &expected, "elsewhere");
+        assert_identical(&read_tensors(rescued.join(WEIGHTS)), &expected, "without room");
         assert_eq!(names_in(&rescued), ["config.json", WEIGHTS]);
     }
     assert_says(&output.train(""), 1, &["not finite in f16", "bf16", "checkpoint-2", "--resume"]);
     assert!(!output.join(WEIGHTS).exists());
     assert_identical(&exported(&output.join("checkpoint-2"), &["--dtype", "f32"]), &expected, "exported");
+}
+
+#[cfg(unix)]
+#[test]
+fn weights_that_the_output_folder_cannot_take_go_to_the_folder_for_temporary_files() {
+    let (output, temporary) = (Output::new("llama", &format!("{STEADY} --ranks 2")), TempDir::new().unwrap());
+    let mut command = output.command("--max-steps 1000000");
+    let mut running =
+        Running(command.env("TMPDIR", temporary.path()).stderr(std::process::Stdio::null()).spawn().unwrap());
+    running.wait_until(|| output.join("report.html").exists());
+    running.signal("STOP");
+    fs::remove_dir_all(output.join(".candle-zero/scratch")).unwrap();
+    write(&output.join(".candle-zero/scratch"), "in the way");
+    running.signal("TERM");
+    running.signal("CONT");
+    assert_eq!(running.code(), Some(1));
+    let expected = Output::new("llama", &output.flags).finish(&format!("--max-steps {}", output.steps()));
+    let rescued = temporary.path().join(&names_in(temporary.path())[0]);
+    assert_identical(&read_tensors(rescued.join(WEIGHTS)), &expected.weights(), "rescued");
 }
 
 /// The embedding of a token that only the bad rows have is NaN.
@@ -110,7 +128,7 @@ fn a_run_without_an_update_fails_also_when_it_is_resumed() {
         assert!(!output.join(WEIGHTS).exists());
     }
     output.train("--max-steps 3").success();
-    assert_says(&Output::new("llama", "--max-steps 1 --warmup-steps 1").train(""), 0, &["rate was 0 in every step"]);
+    assert_says(&Output::new("llama", "--max-steps 1 --warmup-steps 1").train(""), 1, &["no step updated a weight"]);
 }
 
 #[cfg(unix)]

@@ -57,6 +57,7 @@ fn change_tensors(model: &Path, change: impl FnOnce(&mut Tensors)) {
     candle_core::safetensors::save(&tensors, model.join(WEIGHTS)).unwrap();
 }
 
+#[cfg(unix)]
 fn export_to(checkpoint: &Path, folder: &Path) -> std::process::Command {
     let mut export = command();
     export.arg("export").arg(checkpoint).arg("--output-dir").arg(folder);

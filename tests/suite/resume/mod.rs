@@ -180,10 +180,10 @@ fn damage_is_named_and_the_last_good_checkpoint_is_used() {
 #[test]
 fn a_full_disk_is_named_and_costs_no_checkpoint() {
     let flags = format!("{RECIPE} {} --resume --save-steps 2 --save-total-limit 1", layout(3, 2, false, false));
-    let (output, temporary) = (Output::new("llama", &flags), TempDir::new().unwrap());
+    let output = Output::new("llama", &flags);
     output.train("--max-steps 2").success();
-    let exit = run(with_files_up_to(150, &output.command("")).env("TMPDIR", temporary.path()));
-    let words = ["the checkpoint was not saved", "cannot write", "checkpoint-4", "--resume"];
+    let exit = run(&mut with_files_up_to(150, &output.command("")));
+    let words = ["the checkpoint was not saved", "cannot write", "checkpoint-4", "model-at-step-", "--resume"];
     assert!(exit.code == Some(1) && words.iter().all(|word| exit.stderr.contains(word)), "{}", exit.stderr);
     assert_eq!(output.checkpoints(), ["checkpoint-2"]);
     assert_follows_reference(&output.finish(""), "with room again");
