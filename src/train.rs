@@ -21,7 +21,7 @@ pub struct Flags {
     /// A folder or a Hub id
     #[arg(long, alias = "model-name-or-path", value_name = "DIR_OR_HUB_ID")]
     model: String,
-    /// JSON Lines, JSON, CSV, TSV, Parquet or text: one file, several, or a folder
+    /// JSON, CSV, TSV, xlsx, Parquet, Arrow or text: one file, several, a folder or a zip archive
     #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
     #[serde(serialize_with = "one_or_list")]
     data: Vec<PathBuf>,

@@ -49,7 +49,7 @@ pub struct TrainConfig {
     pub max_steps: Option<u64>,
     /// Take the rows in a new order each epoch, which depends on the seed alone.
     pub shuffle: bool,
-    /// Make each row of consecutive samples, up to `data_options.max_length` tokens. They do not see each other.
+    /// Fill each row with samples, best-fit, up to `data_options.max_length` tokens. They do not see each other.
     pub packing: bool,
     /// What the rate does after the warm-up.
     pub decay: Decay,

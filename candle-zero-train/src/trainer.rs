@@ -59,6 +59,7 @@ impl Trainer {
         if let (Some(earlier), Some(_)) = (&earlier, new_adapter.rank) {
             new_adapter.alpha = new_adapter.alpha.or(earlier.state.lora_alpha());
         }
+        config.data_options.cuts_text = earlier.as_ref().is_some_and(|earlier| earlier.state.cuts_text());
         let first_start = earlier.as_ref().and_then(|earlier| earlier.state.time);
         config.data_options.time.get_or_insert(first_start.unwrap_or_else(SystemTime::now));
         // A job that is queued again repeats its command, so its first start may have written the profile.

@@ -28,7 +28,7 @@ const SYSTEMS: [&str; 3] = ["system", "system_prompt", "system_message"];
 const TOOLS: [&str; 2] = ["tools", "functions"];
 const VARIABLES: &str = "chat_template_kwargs";
 /// OpenAI's name for a list of messages, and ShareGPT's.
-const CHATS: [&str; 3] = ["messages", "conversations", "conversation"];
+pub(super) const CHATS: [&str; 3] = ["messages", "conversations", "conversation"];
 const LABELS: [&[&str]; 2] = [&["label", "labels"], &["class", "category", "sentiment", "target"]];
 /// What an encoder reads.
 const TEXTS: [&[&str]; 2] = [&["text"], &["sentence", "review", "document", "content", "comment", "tweet"]];
@@ -254,6 +254,11 @@ fn objects(column: &str, value: &Value, what: &str) -> RowResult<Vec<Value>> {
 pub(super) fn is_a_rows_list(name: &str) -> bool {
     let pairs = PROMPTS[0].iter().chain(RESPONSES[0]).chain(&["chosen", "rejected"]);
     pairs.chain(&CHATS).chain(&TOOLS).any(|known| same(name, known))
+}
+
+/// Whether a field of this name holds a part of a chat.
+pub(super) fn is_a_rows_field(name: &str) -> bool {
+    is_a_rows_list(name) || SYSTEMS.iter().any(|known| same(name, known))
 }
 
 impl fmt::Display for Columns {

@@ -21,8 +21,8 @@ const INCIDENTAL: [&str; 5] = ["_name_or_path", "transformers_version", "torch_d
 
 /// One field of a recipe. Checkpoints store its key and its value, so neither may change its form; the label may.
 ///
-/// A field that a checkpoint lacks is not compared. If a new one had a known value in the runs of version 1, give that in
-/// [`version_1::implied`].
+/// A field that a checkpoint lacks is not compared. If a new one had a known value in the runs of version 1,
+/// [`version_1::read`] gives that.
 struct Setting {
     key: &'static str,
     /// What messages call it.
@@ -71,6 +71,12 @@ impl State {
         self.settings.get("lora_alpha")?.as_f64()
     }
 
+    /// Whether the run began in version 1, which cut long text and packed samples in the order of the file. Its place in
+    /// the data means something only among such rows.
+    pub fn cuts_text(&self) -> bool {
+        self.settings.get("cuts_text").is_some_and(|cuts| *cuts == true)
+    }
+
     /// Whether its source may have had tensors that the model did not read, and of which it has no copy.
     pub fn may_lack_unread(&self) -> bool {
         self.version == 1 && self.settings.get("weights").is_some_and(Value::is_string)
@@ -107,6 +113,7 @@ impl Recipe {
             setting("seed", "--seed", json!(zero.seed)),
             setting("no_shuffle", "--no-shuffle", json!(!config.shuffle)),
             setting("packed_length", "the length of packed rows (--packing)", json!(packed_length)),
+            setting("cuts_text", "how text is cut and packed", json!(config.data_options.cuts_text)),
         ];
         // By way of its digits, or an f32 would gain some.
         let dropout = config.model_options.dropout.and_then(|rate| rate.to_string().parse::<f64>().ok());
@@ -148,7 +155,11 @@ impl Recipe {
         let changes = |settings: &[Setting]| -> Vec<String> {
             settings.iter().filter_map(|now| change(now.label, then.settings.get(now.key)?, &now.value)).collect()
         };
-        let refused = [config_changes(&then.model_config, &self.model_config), changes(&self.fixed)].concat();
+        let mut refused = [config_changes(&then.model_config, &self.model_config), changes(&self.fixed)].concat();
+        let is_dataset = |now: &Setting| now.key == "dataset" && then.settings.get(now.key) != Some(&now.value);
+        if then.version == 1 && self.fixed.iter().any(is_dataset) {
+            refused.push("release 0.1 also learnt some rows otherwise, as CHANGELOG.md lists".to_owned());
+        }
         if !refused.is_empty() {
             bail!(
                 "cannot resume from {}: {}. Give the same model, data and settings, or `export` the checkpoint and \

@@ -7,11 +7,6 @@ use serde_json::{Map, Value, json};
 
 use super::State;
 
-/// The settings that a later version added, with the value that they had in a run of version 1, which has these.
-pub(super) fn implied(_settings: &Map<String, Value>) -> Vec<(&'static str, Value)> {
-    Vec::new()
-}
-
 /// Those whose text is `Debug`'s, each with its key of today.
 const KEYS: [(&str, &str); 21] = [
     ("the global batch", "global_batch"),
@@ -83,9 +78,9 @@ pub(super) fn read(text: &str) -> Option<State> {
         ("added_tokens", tokens[0].clone()),
         ("added_special_tokens", tokens[1].clone()),
         ("dtype", json!(adjustable.get("--dtype")?.to_lowercase())),
+        ("cuts_text", json!(true)),
     ];
     settings.extend(others.map(|(key, value)| (key.to_owned(), value)));
-    settings.extend(implied(&settings).into_iter().map(|(key, value)| (key.to_owned(), value)));
     let model_config = model_config.into_iter().map(|(key, text)| Some((key, serde_json::from_str(&text).ok()?)));
     let model_config = model_config.collect::<Option<_>>()?;
     Some(State { version: 1, time, model_config, settings, evaluations: None, has_trained: None })

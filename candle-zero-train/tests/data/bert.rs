@@ -84,12 +84,12 @@ fn the_share_is_a_setting_and_a_short_row_has_one_word_to_predict() {
 }
 
 #[test]
-fn plain_text_is_split_a_column_is_cut_and_tokens_are_masked_unless_they_have_labels() {
+fn long_text_is_split_and_tokens_are_masked_unless_they_have_labels() {
     let model = bert("MaskedLM");
     let load = |name, text: &str| samples(&model.dataset(name, text, &max_length(4)).unwrap());
     let tokens = |name, text| load(name, text).iter().map(unmasked).collect::<Vec<_>>();
     assert_eq!(tokens("a.txt", "10 11 12"), [vec![CLS, 10, 11, SEP], vec![CLS, 12, SEP]]);
-    assert_eq!(tokens("a.csv", "sentence\n10 11 12"), [[CLS, 10, 11, SEP]]);
+    assert_eq!(tokens("a.csv", "sentence\n10 11 12"), tokens("a.txt", "10 11 12"));
     assert_eq!(load("a.jsonl", r#"{"input_ids": [2, 10, 3]}"#)[0].labels, [None, Some(10), None]);
     let labelled = r#"{"input_ids": [2, 10, 11], "labels": [-100, -100, 12]}"#;
     assert_eq!(load("a.jsonl", labelled), [Sample::new(vec![2, 10, 11], vec![None, None, Some(12)])]);

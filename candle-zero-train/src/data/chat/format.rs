@@ -204,6 +204,7 @@ fn as_written(chat: &Chat, rendering: &Rendering<'_>, index: usize) -> Option<(S
     let mut lost = rendering.dropped().iter().filter(|mark| mark.message == Some(index));
     (lost.all(|mark| mark.piece == Piece::Content) && chat.messages[index].calls.is_empty()).then_some(())?;
     let (prompt, left) = (rendering.prompt(index)?, rendering.what_is_left_of(index).ok()?);
+    // It begins with as much of the white space at the answer's end as the template keeps.
     let closing = &rendering.text()[rendering.end_of_words(index)?..left.spans.last()?.end];
     // The prompt may open the reasoning itself.
     let opening = prompt[shared_start(&prompt, rendering.text()).len()..].trim();

@@ -106,7 +106,7 @@ impl Turns {
 
     /// Some templates end every chat by asking for an answer.
     pub fn without_header<'a>(&self, tail: &'a str) -> &'a str {
-        let cut = tail.trim_end().strip_suffix(self.header.trim()).filter(|_| !self.header.is_empty());
+        let cut = tail.trim_end().strip_suffix(self.header.trim_end()).filter(|_| !self.header.is_empty());
         cut.unwrap_or(tail)
     }
 }

@@ -12,9 +12,9 @@ use std::io;
 use std::ops::Range;
 
 use super::json::Nesting;
-use super::{Entries, Entry, Notes, Place, Purpose, splits};
+use super::{Entries, Entry, Notes, Place, Wanted, splits};
 use crate::data::RowResult;
-use crate::data::columns::is_a_rows_list;
+use crate::data::columns::{CHATS, is_a_rows_field, is_a_rows_list};
 
 /// Some of the document's bytes.
 type Span = Range<usize>;
@@ -35,8 +35,8 @@ enum Rows {
 
 impl Document {
     /// Gives `text` back if it is no document, but one row.
-    pub fn open(text: String, start: Place, purpose: Purpose, notes: &Notes) -> RowResult<Result<Self, String>> {
-        Ok(match Json(&text).rows(purpose, notes)? {
+    pub fn open(text: String, start: Place, wanted: Wanted<'_>, notes: &Notes) -> RowResult<Result<Self, String>> {
+        Ok(match Json(&text).rows(wanted, notes)? {
             Some(rows) => Ok(Self { text, rows, taken: 0, counted: (0, start.line.unwrap_or(1)) }),
             None => Err(text),
         })
@@ -76,7 +76,7 @@ impl Entries for Document {
 struct Json<'a>(&'a str);
 
 impl<'a> Json<'a> {
-    fn rows(self, purpose: Purpose, notes: &Notes) -> RowResult<Option<Rows>> {
+    fn rows(self, wanted: Wanted<'_>, notes: &Notes) -> RowResult<Option<Rows>> {
         let Some(members) = self.members(&self.trimmed(0..self.0.len())) else { return Ok(None) };
         let member = |name: &str| members.iter().find(|(key, _)| self.name(key) == name).map(|(_, value)| value);
         let list = |name: &str| self.items(member(name)?, '[', ']');
@@ -88,15 +88,22 @@ impl<'a> Json<'a> {
         let begins_with = |value: &Span, bracket: char| {
             self.0[value.clone()].strip_prefix('[').is_some_and(|items| items.trim_start().starts_with(bracket))
         };
+        let names: Vec<_> = members.iter().map(|(key, _)| self.name(key)).collect();
         let lists = members.iter().filter(|(_, value)| begins_with(value, '{')).map(|(key, _)| self.name(key));
         let (of_a_row, of_rows): (Vec<_>, Vec<_>) = lists.partition(|name| is_a_rows_list(name));
-        if let Some(rows) = self.of_columns(&members).filter(|_| of_a_row.is_empty()) {
+        // A chat's messages may each be JSON in a string, but a column of chats has a list in each cell.
+        let is_one_chat = CHATS.into_iter().any(|name| {
+            let first = list(name).and_then(|items| items.into_iter().next());
+            first.is_some_and(|first| self.0[first].starts_with("\"{"))
+        });
+        if let Some(rows) = self.of_columns(&members).filter(|_| of_a_row.is_empty() && !is_one_chat) {
             return Ok(Some(rows));
         }
-        if of_rows.is_empty() || members.iter().any(|(key, _)| is_a_rows_list(self.name(key))) {
+        // What looks like a row's own field must not be dropped as part of the wrapping.
+        if of_rows.is_empty() || (wanted.are_columns)(&names) || names.iter().any(|name| is_a_rows_field(name)) {
             return Ok(None);
         }
-        let chosen = splits::choose_one(&of_rows, purpose, "lists")?;
+        let chosen = splits::choose_one(&of_rows, wanted.purpose, "lists")?;
         notes.borrow_mut().push(format!("its rows are those of `{}`", chosen.escape_debug()));
         Ok(list(chosen).map(Rows::Objects))
     }

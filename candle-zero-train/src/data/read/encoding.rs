@@ -27,7 +27,7 @@ impl Decoded {
         let mut sample = Vec::new();
         self.input.by_ref().take(SAMPLE_BYTES).read_to_end(&mut sample)?;
         // To read damaged UTF-8 as another encoding would spoil every letter that is whole.
-        let whole: usize = sample.utf8_chunks().map(|run| run.valid().chars().filter(|c| !c.is_ascii()).count()).sum();
+        let whole: usize = sample.utf8_chunks().map(|run| sure_letters(run.valid())).sum();
         let broken = sample.utf8_chunks().filter(|run| !run.invalid().is_empty()).count();
         let encoding = (broken > 2 * whole).then(|| {
             let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
@@ -42,6 +42,14 @@ impl Decoded {
         ));
         Ok(())
     }
+}
+
+/// The letters beyond ASCII in a run of valid UTF-8. Text of two bytes a letter spells a few by chance, right before a
+/// byte that is invalid.
+fn sure_letters(run: &str) -> usize {
+    let letters = |text: &str| text.chars().filter(|letter| !letter.is_ascii()).count();
+    let (all, apart) = (letters(run), letters(run.trim_end_matches(|letter: char| !letter.is_ascii())));
+    if all - apart > 4 { all } else { apart }
 }
 
 impl Read for Decoded {

@@ -4,7 +4,7 @@ use std::io;
 
 use super::document::Document;
 use super::text::Text;
-use super::{Entries, Entry, MAX_ROW_BYTES, Notes, Place, Purpose, Wanted, too_long};
+use super::{Entries, Entry, MAX_ROW_BYTES, Notes, Place, Wanted, too_long};
 use crate::data::value::{MAX_NESTING, strict};
 use crate::data::{Record, RowResult};
 
@@ -12,7 +12,7 @@ const FORMAT: &str = "the data must be objects such as {\"text\": \"...\"}, one 
 /// A file that is one object, which holds all the rows, is read into memory.
 const MAX_DOCUMENT_BYTES: usize = 1 << 30;
 
-pub(super) fn open(mut text: Text, purpose: Purpose, notes: &Notes) -> io::Result<Box<dyn Entries>> {
+pub(super) fn open(mut text: Text, wanted: Wanted<'_>, notes: &Notes) -> io::Result<Box<dyn Entries>> {
     let mut rows = match text.skip_separators()? {
         Some(b'[') => {
             text.until(1, |_| true)?;
@@ -24,7 +24,7 @@ pub(super) fn open(mut text: Text, purpose: Purpose, notes: &Notes) -> io::Resul
     let place = rows.place();
     let first = match rows.object(MAX_DOCUMENT_BYTES) {
         Ok(first) if rows.text.skip_separators()?.is_none() => {
-            match Document::open(first, place, purpose, notes).map_err(io::Error::other)? {
+            match Document::open(first, place, wanted, notes).map_err(io::Error::other)? {
                 Ok(document) => return Ok(Box::new(document)),
                 Err(row) => Ok(row),
             }

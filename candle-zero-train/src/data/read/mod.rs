@@ -173,7 +173,7 @@ impl<'a> Reader<'a> {
 fn entries(source: &Source, wanted: Wanted<'_>, notes: &Notes) -> io::Result<Box<dyn Entries>> {
     let text = || Text::new(packed::stream(source)?, notes);
     Ok(match source.format {
-        Format::Json => json::open(text()?, wanted.purpose, notes)?,
+        Format::Json => json::open(text()?, wanted, notes)?,
         Format::Table(separator) => {
             let text = text()?;
             let layout = table::Layout::find(&text, wanted).unwrap_or_else(|| table::Layout::of_first_line(&text));
@@ -183,7 +183,7 @@ fn entries(source: &Source, wanted: Wanted<'_>, notes: &Notes) -> io::Result<Box
         Format::Text => {
             let text = text()?;
             match table::Layout::find(&text, wanted) {
-                _ if json::begins(&text, wanted) => json::open(text, wanted.purpose, notes)?,
+                _ if json::begins(&text, wanted) => json::open(text, wanted, notes)?,
                 Some(layout) if layout.is_plainly_a_table(&text) => Box::new(table::Table::new(text, layout, notes)?),
                 _ => Box::new(paragraphs::Paragraphs(text)),
             }
