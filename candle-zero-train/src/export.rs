@@ -41,6 +41,7 @@ impl Export {
         output.add_inputs([checkpoint].into_iter().chain(model.map(Path::new)));
         Lock::check(&output)?;
         model::check_absent(&output)?;
+        output.check_is_no_input()?;
         if is_adapter {
             return Self::of_adapter(checkpoint, model, merge_adapter, output);
         }

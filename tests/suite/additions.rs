@@ -60,7 +60,7 @@ fn added_tokens_keep_the_old_rows_and_start_the_same_on_any_layout() {
     assert_eq!(file("config.json")["vocab_size"], 134);
     let added = file("tokenizer.json")["added_tokens"].as_array().unwrap().clone();
     let added: Value = added.iter().map(|token| json!([token["id"], token["content"], token["special"]])).collect();
-    assert_eq!(added, json!([[131, "north", false], [132, "south", false], [133, "<mark>", true]]));
+    assert_eq!(added, json!([[1, "w1", true], [131, "north", false], [132, "south", false], [133, "<mark>", true]]));
     assert_eq!(file("tokenizer_config.json")["added_tokens_decoder"]["133"]["content"], "<mark>");
 
     // The rows were read with the new ids, as the output's own tokenizer reads them.

@@ -35,7 +35,7 @@ fn a_setting_that_cannot_act_says_so() {
         ("--max-length 9", "were cut to 9 tokens"),
     ] {
         let trained =
-            Trained::new(&case("llama"), &case("llama").join("train.jsonl"), &format!("--max-steps 1 {flags}"));
+            Trained::new(&case("llama"), &case("llama").join("train.jsonl"), &format!("--max-steps 2 {flags}"));
         assert_eq!(trained.exit.stderr.matches(notice).count(), 1, "{flags}: {}", trained.exit.stderr);
     }
 }

@@ -89,7 +89,10 @@ fn masked_words_alone_give_their_head_the_gradient_of_pre_training() {
     let name = "bert_pretraining";
     let model = case_with_config(name, &config_with(name, json!({ "architectures": ["BertForMaskedLM"] })));
     let (_, mut actual) = first_gradients(model.path(), &case(name).join("train.jsonl"), &layout(3, 2, true, false));
-    assert!(actual.keys().all(|tensor| !tensor.contains("pooler") && !tensor.contains("seq_relationship")));
+    // The heads that it does not read are carried over as they were.
+    for unread in ["bert.pooler.dense.weight", "cls.seq_relationship.weight"] {
+        assert_eq!(norm(&actual[unread]), 0.0);
+    }
     let mut expected = read_tensors(case(name).join("grads.safetensors"));
     for tensors in [&mut actual, &mut expected] {
         tensors.retain(|tensor, _| tensor.starts_with("cls.predictions"));
@@ -210,7 +213,9 @@ fn a_pretrained_bert_gets_a_classifier_for_the_datas_classes() {
         let config = read_json(trained.folder.path().join("config.json"));
         assert_eq!(config["architectures"], json!(["BertForSequenceClassification"]));
         assert_eq!(config["id2label"], json!({ "0": names[0], "1": names[1], "2": names[2] }));
-        assert_same_names(&trained.weights(), &start("bert_classify"), &flags);
+        let mut with_the_old_heads = start("bert_classify");
+        with_the_old_heads.extend(start("bert_pretraining"));
+        assert_same_names(&trained.weights(), &with_the_old_heads, &flags);
         let pooler = "bert.pooler.dense.weight";
         assert_eq!(distance(&trained.weights()[pooler], &start("bert_pretraining")[pooler]), 0.0);
         assert_close(eval_loss(trained.folder.path(), &data.path(), ""), trained.series("eval_loss")[0], 1e-6, &flags);

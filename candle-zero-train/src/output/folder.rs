@@ -80,7 +80,7 @@ impl Folder {
     }
 
     /// Fails if merely adding files would change an input.
-    pub(super) fn check_is_no_input(&self) -> Result<()> {
+    pub fn check_is_no_input(&self) -> Result<()> {
         if let Some(input) = self.inputs.same_as(&self.path) {
             bail!("the output folder is {}, which this command reads: choose another one", input.display());
         }
@@ -94,7 +94,8 @@ impl Folder {
                 bail!("{} is in the way: move it, or choose another output folder", path.display());
             }
         }
-        self.check_movable(OWN)
+        // An output folder that is itself an input has a plainer message of its own.
+        if self.inputs.same_as(&self.path).is_some() { Ok(()) } else { self.check_movable(OWN) }
     }
 
     pub fn is_input(&self, name: &str) -> bool {

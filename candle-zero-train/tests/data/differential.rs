@@ -33,18 +33,26 @@ fn undated(template: &str) -> String {
 /// Returns how many chats are learned, and a line for each whose result is not the recorded one.
 fn compare(name: &str, model: &Model, case: &Value) -> (usize, Vec<String>) {
     let chats = fs::read_to_string(recorded("conversations.jsonl")).unwrap();
-    let (mut learned, mut differences) = (0, Vec::new());
-    for ((chat, expected), number) in chats.lines().zip(case["results"].as_array().unwrap()).zip(1..) {
-        let Some(expected) = expected.as_str() else { continue };
-        let samples = model.load(chat);
-        learned += usize::from(samples.is_ok());
-        if expected != samples.as_ref().map_or("refused".to_owned(), |samples| format!("{:x}", digest(samples))) {
+    let results = chats.lines().zip(case["results"].as_array().unwrap()).zip(1..);
+    let decided = results.filter_map(|((chat, expected), number)| Some((chat, expected.as_str()?, number)));
+    let (refused, learned): (Vec<_>, Vec<_>) = decided.partition(|(_, expected, _)| *expected == "refused");
+    // Each load opens the tokenizer, so the chats are only tried one by one if they differ as one file.
+    let all = model.load(learned.iter().map(|(chat, ..)| format!("{chat}\n")).collect::<String>()).unwrap_or_default();
+    let rest = learned.iter().try_fold(&all[..], |samples, (_, expected, _)| {
+        (1..=samples.len())
+            .find(|&len| format!("{:x}", digest(&samples[..len])) == *expected)
+            .map(|len| &samples[len..])
+    });
+    let mut differences = Vec::from_iter((rest != Some(&[])).then(|| format!("{name} differs")));
+    let suspects = if differences.is_empty() { &[] } else { &learned[..] };
+    for (chat, expected, number) in refused.iter().chain(suspects) {
+        if *expected != model.load(chat).map_or("refused".to_owned(), |samples| format!("{:x}", digest(&samples))) {
             let preview =
                 model.dataset("rows.jsonl", chat, &Default::default()).and_then(|data| data.preview(&model.folder()));
             differences.push(format!("{name}, chat {number}: not {expected}, but {preview:?}"));
         }
     }
-    (learned, differences)
+    (learned.len(), differences)
 }
 
 #[track_caller]

@@ -6,7 +6,7 @@ use candle_zero_models::ModelFolder;
 use candle_zero_train::{DataOptions, Dataset, Tokenizer};
 
 use crate::model::{Model, max_length, samples};
-use crate::recorded::{expected, recorded};
+use crate::recorded::{assert_like_transformers, expected, recorded};
 
 const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
@@ -31,8 +31,8 @@ fn smollm2_chats_match_transformers() {
 #[ignore = "downloads Flan-T5's tokenizer and reads ../shared/data"]
 fn flan_t5_pairs_match_transformers() {
     let gsm8k = |options| digest("google/flan-t5-small", "../shared/data/gsm8k.jsonl", &options);
-    assert_eq!(gsm8k(DataOptions::default()), 0xe0b3_798a_2029_729a);
-    assert_eq!(gsm8k(max_length(64)), 0xf0f0_39ad_35ce_f886);
+    assert_eq!(gsm8k(DataOptions::default()), 0xe6cf_f186_b9f8_e568);
+    assert_eq!(gsm8k(max_length(64)), 0xdab7_2459_3038_e232);
 }
 
 #[test]
@@ -63,7 +63,7 @@ fn chats_of_several_turns_match_transformers() {
             model = model.with_file("chat_template.jinja", undated);
         }
         let model = model.with_file("config.json", source.config().to_string());
-        assert_eq!(model.load(without_calls.join("\n")).unwrap(), expected(name), "{name}");
+        assert_eq!(assert_like_transformers(&model, &without_calls, "reasoning_content", name), [1; 4], "{name}");
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use candle_zero_models::Sample;
 
-use crate::model::{Model, written};
+use crate::model::{Model, assert_refused, ignoring, written};
 
 pub fn recorded(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/recorded").join(name)
@@ -29,19 +29,49 @@ fn model(template: &str) -> Model {
     model.with_key("config.json", "vocab_size", 1000.into()).with_template(template)
 }
 
+/// Checks each chat against transformers' sample, and returns how many samples it gives: none if it is refused.
+///
+/// transformers drops in silence what a template does not write. Here the `unwritten` field must be left out by name.
+pub fn assert_like_transformers(model: &Model, chats: &[&str], unwritten: &str, name: &str) -> Vec<usize> {
+    let (expected, mut counts) = (expected(name), Vec::new());
+    assert_eq!(chats.len(), expected.len());
+    for ((chat, mut expected), number) in chats.iter().zip(expected).zip(1..) {
+        if chat.contains(&format!("\"{unwritten}\":")) {
+            assert_refused(model.load(chat), "the chat template would drop");
+        }
+        let found = model.load_with(chat, &ignoring(&[unwritten]));
+        counts.push(found.as_ref().map_or(0, Vec::len));
+        let Ok(found) = found else {
+            assert_refused(found, "the chat template would drop message");
+            continue;
+        };
+        if let [first, _] = &found[..] {
+            // The first answer has lost its reasoning in the whole chat, so it is learned from a sample of its own.
+            let start = first.labels.iter().position(Option::is_some).unwrap();
+            expected.labels[start..].iter_mut().take_while(|label| label.is_some()).for_each(|label| *label = None);
+        }
+        assert_eq!(found.last(), Some(&expected), "{name}, chat {number}");
+    }
+    counts
+}
+
 /// transformers needs generation blocks to find the answers. Few templates have them, so each is also tried without.
 #[test]
 fn ids_and_labels_are_those_of_transformers_in_every_style() {
-    for style in ["tools", "reasoning", "headers", "instructions"] {
+    let chats = String::from_utf8(read("chats.jsonl")).unwrap();
+    let chats: Vec<_> = chats.lines().collect();
+    for (style, unwritten, samples) in [
+        ("tools", "reasoning_content", [1, 1, 1, 1, 1, 1]),
+        ("reasoning", "tools", [1, 1, 2, 2, 1, 1]),
+        // These two have no place for the text beside the last chat's call.
+        ("headers", "reasoning_content", [1, 1, 1, 1, 1, 0]),
+        ("instructions", "reasoning_content", [1, 1, 1, 1, 1, 0]),
+    ] {
         let marked = template(style);
         let unmarked = marked.replace("{%- generation -%}", "").replace("{%- endgeneration -%}", "");
         assert_ne!(marked, unmarked);
-        for (template, kind) in [(marked, "with"), (unmarked, "without")] {
-            let (found, expected) = (model(&template).load(read("chats.jsonl")).unwrap(), expected(style));
-            assert_eq!(found.len(), expected.len());
-            for (row, (found, expected)) in found.iter().zip(&expected).enumerate() {
-                assert_eq!(found, expected, "{style} {kind} generation blocks, row {}", row + 1);
-            }
+        for template in [marked, unmarked] {
+            assert_eq!(assert_like_transformers(&model(&template), &chats, unwritten, style), samples, "{style}");
         }
     }
 }
@@ -49,15 +79,14 @@ fn ids_and_labels_are_those_of_transformers_in_every_style() {
 #[cfg(feature = "parquet")]
 #[test]
 fn parquet_gives_the_tokens_of_the_same_rows_in_json() {
-    use crate::model::{assert_refused, ignoring, samples};
-    let load = |style, name| {
-        samples(&model(&template(style)).dataset(name, read(name), &ignoring(&["image", "score"])).unwrap())
+    let load = |style, name, unwritten| {
+        let options = ignoring(&["image", "score", unwritten]);
+        crate::model::samples(&model(&template(style)).dataset(name, read(name), &options).unwrap())
     };
     assert_refused(model(&template("tools")).load_named("a.parquet", read("chats.parquet")), "has `score`, `image`");
-    for style in ["tools", "reasoning"] {
-        assert_eq!(load(style, "chats.parquet"), expected(style));
-    }
-    assert_eq!(load("tools", "tokens.parquet"), expected("tools"));
+    assert_eq!(load("tools", "chats.parquet", "reasoning_content"), expected("tools"));
+    assert_eq!(load("reasoning", "chats.parquet", "tools"), load("reasoning", "chats.jsonl", "tools"));
+    assert_eq!(load("tools", "tokens.parquet", ""), expected("tools"));
     let cut_short = model("").load_named("rows.parquet", &read("tokens.parquet")[..1000]);
     assert_refused(cut_short, "rows.parquet: this is not a whole Parquet file");
 }

@@ -69,10 +69,12 @@ fn a_hosts_ranks_divide_its_cores_unless_the_user_has() {
 
 #[test]
 fn every_rank_gives_the_first_cause() {
-    // Rank 0 alone writes the profile, in the third step, when a file has taken the place of its folder.
-    let mut job = Job::start(mpirun(3), 3, &format!("{ENDLESS} --profile OUTPUT/metrics.jsonl/trace.json"));
+    // Rank 0 alone opens the output's lock, in whose place a folder stands.
+    let output = tempfile::tempdir().unwrap();
+    std::fs::create_dir_all(output.path().join(".candle-zero/lock")).unwrap();
+    let mut job = Job::start(mpirun(3), 3, &format!("{ENDLESS} --output-dir {}", output.path().display()));
     job.assert_fails();
-    (0..3).for_each(|rank| job.assert_says(rank, &["rank 0: ", "trace.json"]));
+    (0..3).for_each(|rank| job.assert_says(rank, &["rank 0: ", "lock"]));
 }
 
 #[test]

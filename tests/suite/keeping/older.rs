@@ -1,7 +1,8 @@
 //! Stored runs go on. The fixtures are never written again.
 //!
 //! Release 0.1 wrote `lora_v1/run` with [`LORA`] and `--max-steps 2`, on `lora_v1/base`. `checkpoint_v2` was written with
-//! [`FROZEN`] and `--max-steps 2 --ranks 2 --per-device-train-batch-size 1`, on the same base.
+//! [`FROZEN`] and `--max-steps 2 --ranks 2 --per-device-train-batch-size 1`, on the same base. Release 0.1 also wrote
+//! `text_v1`, with [`PACKED`] and `--max-steps 8`, on that base with the tokenizer of the checkpoint.
 
 use super::*;
 
@@ -9,6 +10,8 @@ const BASE: &str = "tests/fixtures/lora_v1/base";
 const DATA: &str = "tests/fixtures/checkpoint_v1/train.jsonl";
 const LORA: &str = "--lora-r 2 --learning-rate 1e-2 --weight-decay 0.1 --optim lamb --param-group q_proj:lr=0.003";
 const FROZEN: &str = "--freeze mlp --learning-rate 1e-2";
+const PACKED: &str = "--data tests/fixtures/text_v1/prose.txt --packing --max-length 8 --learning-rate 1e-2 \
+                      --per-device-train-batch-size 2 --lr-scheduler-type constant --save-steps 2";
 
 fn run_of(fixture: Option<&str>, flags: &str) -> Output {
     let flags = format!(
@@ -51,6 +54,22 @@ fn the_settings_of_a_version_1_checkpoint_are_still_compared() {
     }
     let exit = stored.train("--adam-beta1 0.5 --lr-scheduler-type cosine --dry-run");
     assert_says(&exit, 0, &["the optimizer's settings changed", "--lr-scheduler-type changed from Constant to Cosine"]);
+}
+
+#[test]
+fn a_run_of_release_0_1_keeps_its_cut_and_packed_rows_through_any_number_of_resumes() {
+    let (fixture, model) = (Path::new("tests/fixtures/text_v1"), TempDir::new().unwrap());
+    copy_into(BASE.as_ref(), model.path());
+    for name in ["tokenizer.json", "tokenizer_config.json"] {
+        fs::copy(fixture.join("checkpoint-2").join(name), model.path().join(name)).unwrap();
+    }
+    let (folder, flags) = (TempDir::new().unwrap(), format!("{PACKED} --resume"));
+    let output = Output { folder, model: model.path().to_owned(), data: fixture.join("rows.jsonl"), flags };
+    copy_into(fixture, output.folder.path());
+    output.train("--max-steps 4").success();
+    let then = read_lines(fixture.join("metrics.jsonl"));
+    let series = |key| then.iter().map(|line| line[key].as_f64().unwrap()).collect::<Vec<_>>();
+    output.finish("--max-steps 8").assert_series(&series("loss"), &series("grad_norm"), "resumed twice");
 }
 
 #[test]

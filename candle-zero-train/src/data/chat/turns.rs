@@ -107,7 +107,7 @@ impl Turns {
     /// Some templates end every chat by asking for an answer.
     pub fn without_header<'a>(&self, tail: &'a str) -> &'a str {
         let cut = tail.trim_end().strip_suffix(self.header.trim_end()).filter(|_| !self.header.is_empty());
-        cut.unwrap_or(tail)
+        cut.map_or(tail, |cut| cut.trim_end_matches(' '))
     }
 }
 

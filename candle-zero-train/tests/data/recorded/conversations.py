@@ -44,7 +44,8 @@ def conversation(seed: int) -> Json:
         return {"role": "assistant", "content": content, **reasoning, **more}
 
     def call() -> Json:
-        arguments = {"place": f"w{next(numbers)}x é", **draw.choice([{}, {"days": 2}, {"at": [1.5, True, None]}])}
+        others: list[Json] = [{}, {"days": 2}, {"at": [1.5, True, None]}]
+        arguments = {"place": f"w{next(numbers)}x é", **draw.choice(others)}
         function = {"name": draw.choice(["tide", "wind"]), "arguments": arguments}
         return {"id": f"call{next(numbers):05}", "type": "function", "function": function}
 

@@ -5,7 +5,8 @@ TRL's form of the template that has them. An answer of which the template drops 
 that answer. If a word is missing even there, the chat must be refused.
 
 For each template and chat, `expected/differential.json` has a digest of the samples, "refused", or null where
-transformers decides nothing: it fails on the chat, or there is no form of the template with blocks that renders it alike.
+transformers decides nothing: it fails on the chat, there is no form of the template with blocks that renders it alike,
+or its mask does not show which answer each block belongs to.
 """
 
 import json
@@ -63,16 +64,21 @@ class Reference:
         ids, mask = encoded["input_ids"], [0, *encoded["assistant_masks"], 0]
         edges = [place for place in range(len(ids) + 1) if mask[place] != mask[place + 1]]
         turns = [index for index in range(length) if chat["messages"][index]["role"] == "assistant"]
+        if self.template == self.marked and answers == turns:
+            return ids, [token if is_learnt else -100 for token, is_learnt in zip(ids, mask[1:-1], strict=True)]
         if len(edges) != 2 * len(turns):
             return None
         labels, offsets = [-100] * len(ids), encoded.encodings[0].offsets
         for index, start, end in zip(turns, edges[::2], edges[1::2], strict=True):
+            # An answer may have several blocks, and those of two answers may touch.
+            if not set(words(self.tokenizer.decode(ids[start:end]))) <= set(words(chat["messages"][index])):
+                return None
             if self.template != self.marked:
-                # Without blocks of its own, a template's generation prompt is not learnt, nor what follows the end.
+                # Without blocks of its own, a template is learnt from its generation prompt on, through the end token.
                 prompt = self.render(chat, index, self.template, add_generation_prompt=True)
-                while text.startswith(prompt) and offsets[start][1] <= len(prompt):
-                    start += 1
-                if end == len(ids) and text.endswith("\n" + self.tokenizer.eos_token):
+                if text.startswith(prompt):
+                    start = sum(token_end <= len(prompt) for _, token_end in offsets)
+                if end == len(ids) and text.endswith("|>\n" + self.tokenizer.eos_token):
                     end -= 1
                 while self.tokenizer.decode(ids[end - 1]).isspace():
                     end -= 1
@@ -121,7 +127,7 @@ def with_markers(template: str) -> tuple[Any, list[str]]:
 def main() -> None:
     chats = [conversation(seed) for seed in range(CHATS)]
     (HERE / "conversations.jsonl").write_text("".join(json.dumps(chat, ensure_ascii=False) + "\n" for chat in chats))
-    cases = []
+    cases: list[Json] = []
     for file in sorted((HERE / "families").glob("*.jinja")):
         marked = file.read_text()
         tokenizer, markers = with_markers(marked)
@@ -133,9 +139,9 @@ def main() -> None:
     for name in PUBLISHED:
         marked = (TRLS / f"{name}_training.jinja").read_text()
         tokenizer, markers = with_markers(marked)
-        for file in (f"{name}.jinja", f"{name}_training.jinja"):
-            results = record(chats, tokenizer, (TRLS / file).read_text(), marked, is_strict=False)
-            cases.append({"trl": file, "markers": markers, "results": results})
+        for form in (f"{name}.jinja", f"{name}_training.jinja"):
+            results = record(chats, tokenizer, (TRLS / form).read_text(), marked, is_strict=False)
+            cases.append({"trl": form, "markers": markers, "results": results})
     for model in ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM3-3B"):
         tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
         own = tokenizer.chat_template

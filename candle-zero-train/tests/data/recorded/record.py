@@ -116,8 +116,8 @@ def record_formats() -> None:
     table = pa.table(columns | others)
     for codec in ("none", "snappy", "gzip", "brotli", "lz4", "zstd"):
         pq.write_table(table, HERE / "formats" / f"{codec}.parquet", compression=codec, write_statistics=False)
-    for name, writer, codec in [("stream", pa.ipc.new_stream, None), ("file", pa.ipc.new_file, "lz4")]:
-        options = pa.ipc.IpcWriteOptions(compression=codec)
+    for name, writer, packing in [("stream", pa.ipc.new_stream, None), ("file", pa.ipc.new_file, "lz4")]:
+        options = pa.ipc.IpcWriteOptions(compression=packing)
         with writer(HERE / "formats" / f"{name}.arrow", table.schema, options=options) as file:
             file.write_table(table, max_chunksize=1)
     pq.write_table(pa.table({"input_ids": [[id % 100 for id in range(3000)]]}), HERE / "formats" / "long.parquet")
