@@ -79,7 +79,7 @@ pub fn read(path: &Path) -> Result<Vec<Entry>, Fault> {
     if text.contains('\0') {
         return Err(Fault(None, "this is not text: save it as UTF-8, or as UTF-16 with a byte-order mark".to_owned()));
     }
-    let text = text.trim_start_matches('\u{feff}');
+    let text = &tidied(text.trim_start_matches('\u{feff}'));
     let root = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
         Some("yaml" | "yml") => super::yaml::parse(text),
         Some("json") => super::json::parse(text),
@@ -92,6 +92,17 @@ pub fn read(path: &Path) -> Result<Vec<Entry>, Fault> {
         Node::Mapping(entries) => Ok(entries),
         _ => Err(Fault(None, "it must map the names of settings to their values".to_owned())),
     }
+}
+
+/// Without what copying from a page or a chat adds: a fence, and no-break spaces before a value. Each line keeps its
+/// number.
+fn tidied(text: &str) -> String {
+    let tidy = |line: &str| {
+        let rest = line.split_once(['=', ':']).map_or(line, |(_, value)| value).trim_start();
+        let key = line[..line.len() - rest.len()].replace('\u{a0}', " ");
+        if line.starts_with("```") { "\n".to_owned() } else { format!("{key}{rest}\n") }
+    };
+    text.replace("\r\n", "\n").replace('\r', "\n").lines().map(tidy).collect()
 }
 
 fn parse_toml(text: &str) -> Result<Node, Fault> {

@@ -10,11 +10,23 @@ use serde_json::Value;
 use super::document::{Entry, Fault, Node};
 
 pub fn parse(text: &str) -> Result<Node, Fault> {
-    let line = Cell::new(1);
+    let (text, line) = (strict(text), Cell::new(1));
     let mut input = serde_json::Deserializer::from_reader(Counting { rest: text.as_bytes(), line: &line });
     // Any value is taken, so these are errors of syntax, which quote nothing. serde_json limits the depth.
     let root = Nodes(&line).deserialize(&mut input).and_then(|root| input.end().map(|()| root));
     root.map_err(|error| Fault(Some(error.line()), format!("this is not valid JSON: {error}")))
+}
+
+/// Without lines of comment, and without a comma at the end of a list's last line. No string spans lines.
+fn strict(text: &str) -> String {
+    let (mut lines, mut closes) = (Vec::new(), false);
+    for line in text.lines().rev().map(str::trim_end) {
+        let line = if line.trim_start().starts_with("//") { "" } else { line };
+        lines.push(line.strip_suffix(',').filter(|_| closes).unwrap_or(line));
+        closes = line.trim_start().starts_with([']', '}']) || (closes && line.is_empty());
+    }
+    lines.reverse();
+    lines.join("\n")
 }
 
 /// serde_json reads a byte at a time, so this knows which line it is on.

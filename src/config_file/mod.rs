@@ -192,11 +192,12 @@ impl File<'_> {
             self.refusal(&words).map_or(Ok(words), Err)
         };
         let text = if takes_path(flag) { with_home(text)? } else { text.clone() };
-        // Such as `true` for `yes`, and `1000` for `1e3`.
+        // Such as `true` for `yes`, `1000` for `1e3`, and a choice without the spaces round it.
         let plainly = value.as_f64().map(|number| number.to_string()).or(value.as_bool().map(|on| on.to_string()));
+        let plainly = plainly.unwrap_or_else(|| text.trim().to_owned());
         let may_stand_alone = flag.get_num_args().is_some_and(|count| count.min_values() == 0);
         with_value(&text).or_else(|error| {
-            let words = plainly.and_then(|text| with_value(&text).ok()).or(bare.filter(|_| may_stand_alone));
+            let words = with_value(&plainly).ok().or(bare.filter(|_| may_stand_alone));
             words.ok_or_else(|| format!("is refused: {}", reason(&error, &text, value)))
         })
     }

@@ -74,10 +74,14 @@ fn yaml_json_and_utf16_give_what_the_flags_give() {
     for (name, text) in [("run.YML", yaml), ("run.json", json), ("run.toml", toml)] {
         let windows = format!("\u{feff}{text}").replace('\n', "\r\n");
         let utf16 = |bytes: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(bytes).collect::<Vec<u8>>();
-        for bytes in [text.into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
+        let pasted =
+            format!("```\n{text}\n```").replacen(": ", ":\u{a0}", 1).replacen("= ", "=\u{a0}", 1).replace('\n', "\r");
+        for bytes in [text.into(), pasted.into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
             assert_eq!(settings(name, &bytes, ""), expected, "{name}");
         }
     }
+    let typed = format!("// A run\n{}", json.replace("1e-6}}", "1e-6},\n// The end\n}").replace("\"sgd", "\" sgd"));
+    assert_eq!(settings("run.json", typed.as_bytes(), ""), expected);
 }
 
 #[test]

@@ -44,7 +44,7 @@ fn a_file_that_is_not_json_lines_is_refused_with_its_line() {
         (r#"{"question": "a", "answer": null}"#.to_owned(), "all rows have null, NaN or an empty cell"),
         (r#"{"question": "a", "answer": ["b"]}"#.to_owned(), "line 1: `answer` must be text, but it is a list"),
         (r#"{"en": "a", "fr": "b"}"#.to_owned(), "are `en`, `fr`: name the two to train on with --prompt-column and"),
-        (format!("My rows\n{ROW}"), "with no title or comment"),
+        (format!("My rows\n{ROW}"), "with no title"),
         (nested, "line 1: the row reaches the limit of 128 levels"),
         (format!("{ROW}\n{}", "x".repeat(17 << 20)), "line 2: the row is longer than the limit of 16 MiB"),
     ] {

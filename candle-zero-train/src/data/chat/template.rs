@@ -89,7 +89,8 @@ impl Template {
             environment.add_global(name.clone(), text.as_str());
         }
         // Jinja reads every kind of line end in its source as "\n".
-        environment.add_template_owned(NAME, generation_as_filter(&source.replace("\r\n", "\n")))?;
+        environment
+            .add_template_owned(NAME, generation_as_filter(&source.replace("\r\n", "\n").replace('\r', "\n")))?;
         Ok(Self { environment, tags: tags(source) })
     }
 

@@ -3,7 +3,7 @@
 use std::io;
 
 use super::document::Document;
-use super::text::Text;
+use super::text::{FENCE, Text};
 use super::{Entries, Entry, MAX_ROW_BYTES, Notes, Place, Wanted, too_long};
 use crate::data::value::{MAX_NESTING, strict};
 use crate::data::{Record, RowResult};
@@ -13,7 +13,7 @@ const FORMAT: &str = "the data must be objects such as {\"text\": \"...\"}, one 
 const MAX_DOCUMENT_BYTES: usize = 1 << 30;
 
 pub(super) fn open(mut text: Text, wanted: Wanted<'_>, notes: &Notes) -> io::Result<Box<dyn Entries>> {
-    let mut rows = match text.skip_separators()? {
+    let mut rows = match upcoming(&mut text)? {
         Some(b'[') => {
             text.until(1, |_| true)?;
             return Ok(Box::new(Objects { text, row: Some(0), first: None }));
@@ -23,7 +23,7 @@ pub(super) fn open(mut text: Text, wanted: Wanted<'_>, notes: &Notes) -> io::Res
     };
     let place = rows.place();
     let first = match rows.object(MAX_DOCUMENT_BYTES) {
-        Ok(first) if rows.text.skip_separators()?.is_none() => {
+        Ok(first) if upcoming(&mut rows.text)?.is_none() => {
             match Document::open(first, place, wanted, notes).map_err(io::Error::other)? {
                 Ok(document) => return Ok(Box::new(document)),
                 Err(row) => Ok(row),
@@ -33,6 +33,17 @@ pub(super) fn open(mut text: Text, wanted: Wanted<'_>, notes: &Notes) -> io::Res
     };
     rows.first = Some(first.map(|first| Entry::json(place, first)));
     Ok(Box::new(rows))
+}
+
+/// The byte that begins what comes next. Comments, and the fence round what was copied from a chat, are passed over.
+fn upcoming(text: &mut Text) -> io::Result<Option<u8>> {
+    loop {
+        let next = text.skip_separators()?;
+        if !["//", "#", FENCE].iter().any(|start| text.is_at(start)) {
+            return Ok(next);
+        }
+        text.next_line()?;
+    }
 }
 
 /// Whether the first line is a row with columns that can be used.
@@ -62,7 +73,7 @@ pub(super) fn parse(text: &str, place: Place) -> RowResult<Record> {
 
 fn not_an_object() -> String {
     format!(
-        "this is not a JSON object: {FORMAT}, with no title or comment. A table's name must end in .csv or .tsv, and \
+        "this is not a JSON object: {FORMAT}, with no title. A table's name must end in .csv or .tsv, and \
          that of plain text in .txt"
     )
 }
@@ -121,11 +132,11 @@ impl Entries for Objects {
         }
         self.row = self.row.map(|row| row + 1);
         let refuse = |problem: &str| Err(io::Error::other(format!("{problem}: {FORMAT}")));
-        match (self.text.skip_separators()?, self.row) {
+        match (upcoming(&mut self.text)?, self.row) {
             (Some(b'{'), _) => Ok(Some(Entry::json(self.place(), self.object(MAX_ROW_BYTES)?))),
             (Some(b']'), Some(_)) => {
                 self.text.until(1, |_| true)?;
-                self.text.skip_separators()?.map_or(Ok(None), |_| refuse("the file goes on after its array"))
+                upcoming(&mut self.text)?.map_or(Ok(None), |_| refuse("the file goes on after its array"))
             }
             // The line may be no text at all, which is the better message.
             (Some(_), _) => {

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use csv::{ReaderBuilder, StringRecord, Terminator};
 
 use super::header::{Header, MAX_TITLE_ROWS};
-use super::text::Text;
+use super::text::{FENCE, Text};
 use super::{Entries, Entry, MAX_ROW_BYTES, Notes, Place, Wanted, too_long};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
@@ -71,7 +71,8 @@ impl Table {
             notes.borrow_mut().push(format!("its header is line {}, and what stands above is left out", skipped + 1));
         }
         (0..skipped).try_for_each(|_| text.next_line().map(drop))?;
-        let feed = Feed { line: text.line, text, row: String::new(), served: 0 };
+        let is_fenced = text.start.trim_start().starts_with(FENCE);
+        let feed = Feed { line: text.line, text, is_fenced, row: String::new(), served: 0 };
         Ok(Self { reader: reader(separator).from_reader(feed), separator, header: None })
     }
 }
@@ -140,6 +141,8 @@ fn check_quotes(mut row: &str, cells: &StringRecord) -> io::Result<()> {
 /// Hands the csv crate a line at a time, each ending in LF, so that the text and the place of a row are known.
 struct Feed {
     text: Text,
+    /// Whether the table was copied from a chat, with the fence round it.
+    is_fenced: bool,
     /// The lines of the row that is being read.
     row: String,
     served: usize,
@@ -149,12 +152,13 @@ struct Feed {
 
 impl Feed {
     fn take_line(&mut self) -> io::Result<()> {
+        let is_no_row = |line: &str| line.is_empty() || (self.is_fenced && line == FENCE);
         loop {
             if self.row.is_empty() {
                 self.line = self.text.line;
             }
             match self.text.next_line()? {
-                Some((_, line)) if self.row.is_empty() && line.trim().is_empty() => {}
+                Some((_, line)) if self.row.is_empty() && is_no_row(line.trim()) => {}
                 Some((_, line)) if self.row.len() + line.len() > MAX_ROW_BYTES => return Err(too_long()),
                 Some((_, line)) => break self.row.extend([&line, "\n"]),
                 None => break,

@@ -8,6 +8,8 @@ use super::{Format, MAX_ROW_BYTES, Notes, too_long};
 const BUFFER_BYTES: usize = 1 << 16;
 /// Files that were joined end to end have one on more lines than the first.
 const BYTE_ORDER_MARK: char = '\u{feff}';
+/// Markdown's, round a block of code.
+pub(super) const FENCE: &str = "```";
 
 pub(super) struct Text {
     input: BufReader<Box<dyn Read>>,
@@ -54,6 +56,12 @@ impl Text {
                 next => return Ok(next),
             }
         }
+    }
+
+    /// After [`skip_separators`](Self::skip_separators), whether `start` comes next, as far as it has been read.
+    pub fn is_at(&self, start: &str) -> bool {
+        let read = self.input.buffer();
+        !read.is_empty() && read.iter().zip(start.bytes()).all(|(&own, byte)| own == byte)
     }
 
     /// The text up to and including the first byte that `is_last`, or else all that is left. Counts no lines.
