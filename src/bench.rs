@@ -142,8 +142,8 @@ impl<'a> Bench<'a> {
         flags.step.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
         let tokens = RowTokens::of([(workload.seq.get(), workload.target.map_or(0, NonZeroUsize::get))]);
         let limits = Limits::of_machine(&run.zero, run.on_gpu, run.ranks, run.host_memory_limit)?;
-        let blueprint = spec.blueprint(&run.zero, &Weights::random())?;
-        let planner = Planner::new(spec, blueprint, run.on_gpu, run.ranks, tokens, limits).with_links(run.links);
+        let outline = spec.outline(&run.zero, &Weights::random())?;
+        let planner = Planner::new(outline, run.on_gpu, run.ranks, tokens, limits).with_links(run.links);
         let settings = planner.resolve(run.settings(), run.auto)?;
         Ok(Self { flags, workload, launch, settings, planner, limits, rows, started })
     }

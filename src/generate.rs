@@ -57,7 +57,7 @@ impl Request {
         let ModelSource { folder, spec, weights, lora, .. } =
             ModelSource::open(&flags.model, &additions, &flags.compute.model_options(None), true)?;
         config.lora = lora;
-        spec.blueprint(&config, &weights)?;
+        spec.outline(&config, &weights)?;
         let mut options = DataOptions::default();
         flags.template.apply(&mut options);
         let tokenizer = Tokenizer::open_with(&folder, &options)?;

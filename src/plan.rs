@@ -105,8 +105,8 @@ impl Plan {
         let ModelSource { folder, spec, weights, lora, .. } = config.open_model(false)?;
         config.zero.lora = lora;
         let rows = row_tokens(flags, &config, &folder, &spec)?;
-        let blueprint = spec.blueprint(&config.zero, &weights)?;
-        let planner = Planner::new(spec, blueprint, config.on_gpu, launch.ranks, rows, limits).with_links(config.links);
+        let outline = spec.outline(&config.zero, &weights)?;
+        let planner = Planner::new(outline, config.on_gpu, launch.ranks, rows, limits).with_links(config.links);
         let settings = match planner.resolve(config.settings(), config.auto) {
             Err(too_large) if !config.auto => {
                 tracing::warn!("{}", crate::failure::message(&too_large));

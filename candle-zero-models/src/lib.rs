@@ -4,16 +4,18 @@
 //! inside [`Engine::load`](candle_zero::Engine::load).
 
 mod added_tokens;
+mod batch;
 mod chat_files;
+mod config;
+mod families;
 mod folder;
 mod generate;
 #[cfg(feature = "hub")]
 mod hub;
-mod keys;
-mod load;
 mod lora;
 mod model;
-mod network;
+mod networks;
+mod objective;
 mod sample;
 mod source;
 mod spec;
@@ -21,26 +23,25 @@ mod spec;
 mod stock;
 mod task;
 mod tokenizer;
-mod tuned;
 
+pub use batch::{Batch, Loss};
+pub use candle_zero_layers::Prediction;
+pub use config::{Implementation, ModelOptions};
 pub use folder::ModelFolder;
 #[cfg(feature = "hub")]
 pub use hub::HubError;
 pub use lora::LoraOptions;
 pub use model::{Model, Score};
-pub use network::{Batch, Loss};
+pub use objective::{CrossEntropy, Objective};
 pub use sample::Sample;
 pub use source::{Additions, ModelSource};
-pub use spec::{Implementation, ModelOptions, ModelSpec};
+pub use spec::ModelSpec;
 pub use task::{BertTask, Task};
 
 // For this workspace's crates and tests alone: any release may change these.
 #[doc(hidden)]
-pub use self::{
-    folder::Companions,
-    load::{Activations, Load},
-};
+pub use self::{folder::Companions, model::Outline};
 
 #[cfg(all(doctest, feature = "stock"))]
-#[doc = include_str!("../docs/models.md")]
+#[doc = include_str!("../../docs/models.md")]
 struct StockModelsGuide;

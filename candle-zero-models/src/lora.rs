@@ -6,8 +6,9 @@ use candle_core::{Result, bail};
 use candle_zero::{Lora, Weights};
 use serde_json::{Value, json};
 
+use crate::config::Keys;
+use crate::families::Family;
 use crate::folder::{ADAPTER_TASK, read_object};
-use crate::keys::Keys;
 use crate::{BertTask, ModelFolder, Task};
 
 /// TRL's. At the usual ranks, PEFT's own 8 makes an adapter learn slowly.
@@ -42,7 +43,7 @@ impl LoraOptions {
         };
         let (family, task) = (Family::of(config), Task::of(config)?);
         let mut lora = match &self.target_modules[..] {
-            [] => Lora::new(rank, family.targets),
+            [] => Lora::new(rank, family.lora_targets),
             // transformers 5 keeps routers and experts as bare tensors, which PEFT does not count as linear layers.
             [all] if all == Lora::ALL_LINEAR && config["model_type"] == "qwen3_moe" => {
                 Lora::new(rank, &["q_proj", "k_proj", "v_proj", "o_proj"])
@@ -135,43 +136,9 @@ pub(crate) fn stored_task(adapter: &Path) -> Result<(Option<BertTask>, Vec<Strin
     read(Keys(&stored)).map_err(|error| error.with_path(file))
 }
 
-#[derive(Clone, Copy)]
-struct Family {
-    targets: &'static [&'static str],
-    embedding: &'static str,
-    head: &'static str,
-    is_tied_by_default: bool,
-    can_be_untied: bool,
-}
-
-impl Family {
-    fn of(config: &Value) -> Self {
-        let (embedding, head) = ("model.embed_tokens", "lm_head");
-        let llama =
-            Self { targets: &["q_proj", "v_proj"], embedding, head, is_tied_by_default: false, can_be_untied: true };
-        let tied = Self { is_tied_by_default: true, can_be_untied: false, ..llama };
-        match config["model_type"].as_str().unwrap_or_default() {
-            "t5" => Self { targets: &["q", "v"], embedding: "shared", ..tied },
-            "gpt2" => Self { targets: &["c_attn"], embedding: "transformer.wte", can_be_untied: true, ..tied },
-            "bert" => {
-                let (embedding, head) = ("bert.embeddings.word_embeddings", "cls.predictions.decoder");
-                Self { targets: &["query", "value"], embedding, head, ..tied }
-            }
-            "rwkv" => {
-                let targets = &["key", "value", "receptance", "output"];
-                Self { targets, embedding: "rwkv.embeddings", head: "head", ..llama }
-            }
-            "gemma2" | "gemma3_text" => tied,
-            // PEFT has no default for it.
-            "phi3" => Self { targets: &["qkv_proj"], ..llama },
-            _ => llama,
-        }
-    }
-}
-
 fn is_tied(config: &Value) -> bool {
     let has_head = !matches!(Task::of(config), Ok(Task::Classification { .. }));
-    let is_tied = config["tie_word_embeddings"].as_bool().unwrap_or(Family::of(config).is_tied_by_default);
+    let is_tied = Family::of(config).with_defaults(config)["tie_word_embeddings"] == true;
     // transformers 5 calls every T5 tied, and marks one that has a head of its own by not scaling its output.
     has_head && is_tied && config["scale_decoder_outputs"] != false
 }

@@ -1,10 +1,14 @@
 //! The model that users hold.
 
-use candle_core::{Result, Tensor, bail};
-use candle_zero::Engine;
+use std::sync::Arc;
 
-use crate::network::Network;
-use crate::{Batch, Loss, ModelSpec};
+use candle_core::{Result, bail};
+use candle_nn::VarBuilder;
+use candle_zero::{Blueprint, Engine, Weights, ZeroConfig};
+use candle_zero_layers::{Activations, Prediction, Workload};
+
+use crate::networks::Network;
+use crate::{Batch, CrossEntropy, Loss, ModelSpec, Objective};
 
 /// How a model does on a batch. Ranks that share the batch each get their part of the sums, and all of its targets.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -24,19 +28,64 @@ pub struct Model {
     pub(crate) spec: ModelSpec,
 }
 
+/// A model whose tensors have shapes and no values: all that planning needs.
+#[derive(Clone)]
+pub struct Outline {
+    /// Its tensors.
+    pub blueprint: Blueprint,
+    model: Arc<Model>,
+}
+
+impl Outline {
+    /// What it was built from.
+    pub fn spec(&self) -> &ModelSpec {
+        &self.model.spec
+    }
+
+    /// The memory of one micro-batch's activations. `None` for a stock model.
+    pub fn activations(&self, workload: Workload) -> Option<Activations> {
+        self.model.network.activations(workload)
+    }
+}
+
+impl ModelSpec {
+    /// Builds the model; to be called by [`Engine::load`].
+    pub fn build(&self, vb: VarBuilder<'static>) -> Result<Model> {
+        Ok(Model { network: self.architecture.build(vb)?, spec: self.clone() })
+    }
+
+    /// Checks the model against its weights without reading them.
+    #[doc(hidden)]
+    pub fn outline(&self, config: &ZeroConfig, weights: &Weights) -> Result<Outline> {
+        self.architecture.check(config)?;
+        let (blueprint, model) = Blueprint::of(config, weights, |vb| self.build(vb))?;
+        if let Some(name) = blueprint.unread().iter().find(|name| *name == "lm_head.weight" || *name == "head.weight") {
+            bail!(
+                "config.json ties the head to the embedding, but the weights have {name} of their own: set \
+                 tie_word_embeddings to false (and for a T5 whose output is scaled, scale_decoder_outputs to true)"
+            );
+        }
+        Ok(Outline { blueprint, model: Arc::new(model) })
+    }
+}
+
 impl Model {
     /// The configuration that it was built from.
     pub fn spec(&self) -> &ModelSpec {
         &self.spec
     }
 
-    /// Runs the batch forward, in one piece.
-    pub fn loss(&self, batch: &Batch) -> Result<Loss> {
-        let targets = self.check(batch)?;
-        Ok(Loss { sum: self.network.loss_sum(batch)?, targets })
+    /// Runs the batch forward in one piece, up to the head. An [`Objective`] takes the result.
+    pub fn predict(&self, batch: &Batch) -> Result<Vec<Prediction>> {
+        self.check(batch).and_then(|()| self.network.predict(batch))
     }
 
-    /// The batch's loss in parts, each of which must go through [`Engine::backward`] before the next is taken. There is
+    /// Runs the batch forward in one piece, for its cross-entropy.
+    pub fn loss(&self, batch: &Batch) -> Result<Loss> {
+        CrossEntropy.loss(&self.predict(batch)?, batch)
+    }
+
+    /// The batch's cross-entropy in parts, each of which must go through [`Engine::backward`] before the next is taken. There is
     /// one, except that a recurrent model runs a long batch in segments, whose activations never exist together.
     /// Every rank must call it, and all get equally many parts.
     pub fn losses<'a>(
@@ -44,38 +93,52 @@ impl Model {
         engine: &Engine,
         batch: &'a Batch,
     ) -> Result<impl ExactSizeIterator<Item = Result<Loss>> + use<'a>> {
+        self.losses_of(&CrossEntropy, engine, batch)
+    }
+
+    /// [`losses`](Self::losses) under any objective.
+    pub fn losses_of<'a>(
+        &'a self,
+        objective: &'a dyn Objective,
+        engine: &Engine,
+        batch: &'a Batch,
+    ) -> Result<impl ExactSizeIterator<Item = Result<Loss>> + use<'a>> {
         self.check(batch)?;
-        let mut segments = self.network.segments(batch, engine.group())?;
+        let segments = objective.is_sum_over_tokens().then(|| self.network.segments(batch, engine.group()));
+        let mut segments = segments.transpose()?.flatten();
         let count = segments.as_ref().map_or(1, |segments| segments.count());
         if let Some(segments) = &mut segments {
-            engine.no_grad(|| (0..count - 1).try_for_each(|index| segments.advance(index)))?;
+            engine.no_grad(|| (0..count - 1).try_for_each(|index| segments.predict(index).map(drop)))?;
         }
-        Ok((0..count).rev().map(move |index| segments.as_mut().map_or_else(|| self.loss(batch), |all| all.loss(index))))
+        Ok((0..count).rev().map(move |index| match &mut segments {
+            Some(segments) => objective.loss(&[segments.predict(index)?], batch),
+            None => objective.loss(&self.network.predict(batch)?, batch),
+        }))
     }
 
     /// Runs the batch with nothing kept for a backward. Every rank must call it.
     pub fn score(&self, engine: &Engine, batch: &Batch) -> Result<Score> {
-        let targets = self.check(batch)?;
-        let number = |sum: Tensor| sum.to_scalar::<f32>().map(f64::from);
+        self.check(batch)?;
+        let mut score = Score::default();
+        let mut add = |predictions: &[Prediction]| {
+            let Loss { sum, targets } = CrossEntropy.loss(predictions, batch)?;
+            let classes = predictions.last().filter(|_| self.spec.task().classes().is_some());
+            score.correct += classes.map_or(Ok(0), Prediction::count_correct)?;
+            (score.loss_sum, score.targets) =
+                (score.loss_sum + f64::from(sum.to_scalar::<f32>()?), score.targets + targets);
+            Result::Ok(())
+        };
         engine.no_grad(|| match self.network.segments(batch, engine.group())? {
-            Some(mut segments) => {
-                let loss_sum =
-                    (0..segments.count()).map(|index| number(segments.loss(index)?.sum)).sum::<Result<_>>()?;
-                Ok(Score { loss_sum, targets, correct: 0 })
-            }
-            None => {
-                let (sum, correct) = self.network.loss_and_correct(batch)?;
-                Ok(Score { loss_sum: number(sum)?, targets, correct })
-            }
-        })
+            Some(mut segments) => (0..segments.count()).try_for_each(|index| add(&[segments.predict(index)?])),
+            None => add(&self.network.predict(batch)?),
+        })?;
+        Ok(score)
     }
 
-    /// Returns the batch's targets.
-    fn check(&self, batch: &Batch) -> Result<usize> {
+    fn check(&self, batch: &Batch) -> Result<()> {
         if batch.samples.is_empty() {
             bail!("a batch needs a sample: `Engine::micro_batches` gives every rank one");
         }
-        batch.samples.iter().try_for_each(|sample| self.spec.check_sample(sample))?;
-        Ok(batch.samples.iter().map(|sample| self.spec.task().targets(sample)).sum())
+        batch.samples.iter().try_for_each(|sample| self.spec.check_sample(sample))
     }
 }

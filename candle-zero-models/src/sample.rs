@@ -33,4 +33,15 @@ impl Sample {
     pub fn with_class(self, class: Option<u32>) -> Self {
         Self { class, ..self }
     }
+
+    /// What a decoder-only model is to predict at each position.
+    pub(crate) fn next_tokens(&self) -> impl Iterator<Item = Option<u32>> {
+        self.labels[1..].iter().copied().chain([None])
+    }
+
+    /// What an encoder-decoder's decoder reads.
+    pub(crate) fn shifted_labels(&self, start_id: u32, pad_id: u32) -> Vec<u32> {
+        let labels = self.labels.iter().map(|label| label.unwrap_or(pad_id));
+        [start_id].into_iter().chain(labels).take(self.labels.len()).collect()
+    }
 }

@@ -3,49 +3,17 @@
 use std::sync::Arc;
 
 use candle_core::{Result, bail};
-use candle_nn::VarBuilder;
-use candle_zero::{Blueprint, Weights, ZeroConfig};
 use serde_json::Value;
 
-use crate::keys::Keys;
-use crate::network::Architecture;
-use crate::tuned;
-use crate::{Activations, Load, Model, Sample, Task};
-
-/// Whose code computes the model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Implementation {
-    /// Blocks with fused kernels and a hand-written backward, which do no work on padding.
-    Tuned,
-    /// candle-transformers' own model, with candle's backward.
-    Stock,
-}
-
-impl Implementation {
-    /// `tuned` or `stock`.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Tuned => "tuned",
-            Self::Stock => "stock",
-        }
-    }
-}
-
-/// Choices that `config.json` does not make.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct ModelOptions {
-    /// By default tuned where the family has tuned blocks, else stock.
-    pub implementation: Option<Implementation>,
-    /// Replaces every dropout rate of the configuration.
-    pub dropout: Option<f32>,
-}
+use crate::config::Keys;
+use crate::families::Family;
+use crate::networks::Architecture;
+use crate::{Implementation, ModelOptions, Sample, Task};
 
 /// A model's configuration, in which every key that changes the mathematics has been honoured.
 #[derive(Clone)]
 pub struct ModelSpec {
-    architecture: Arc<dyn Architecture>,
+    pub(crate) architecture: Arc<dyn Architecture>,
     implementation: Implementation,
     vocab_size: usize,
     task: Task,
@@ -54,7 +22,8 @@ pub struct ModelSpec {
 impl ModelSpec {
     /// Reads the contents of a `config.json`, as the Hub or transformers 5 spells it. Errors name the key.
     pub fn new(config: &Value, options: &ModelOptions) -> Result<Self> {
-        let keys = Keys(config);
+        let family = Family::of(config);
+        let keys = Keys(&family.with_defaults(config));
         if let Some(rate) = options.dropout.filter(|rate| !(0.0..1.0).contains(rate)) {
             bail!("dropout must be at least 0 and below 1, not {rate}");
         }
@@ -69,50 +38,24 @@ impl ModelSpec {
                 return Err(keys.refuse(key, "it must not be negative"));
             }
         }
-        let family: String = keys.required("model_type")?;
-        let tuned = tuned::FAMILIES.contains(&family.as_str());
-        let implementation =
-            options.implementation.unwrap_or(if tuned { Implementation::Tuned } else { Implementation::Stock });
+        let _model_type: String = keys.required("model_type")?;
+        let usual = if family.tuned.is_some() { Implementation::Tuned } else { Implementation::Stock };
+        let implementation = options.implementation.unwrap_or(usual);
         let architecture = match implementation {
-            Implementation::Tuned if tuned => tuned::architecture(&family, keys, options)?,
+            Implementation::Tuned if let Some(read) = family.tuned => read(keys, options)?,
             #[cfg(feature = "stock")]
-            Implementation::Stock => crate::stock::architecture(&family, keys, options)?,
+            Implementation::Stock => crate::stock::architecture(family.model_type, keys, options)?,
             #[cfg(not(feature = "stock"))]
             Implementation::Stock => {
                 let reason = "unknown architecture for stock models in this build, which lacks the `stock` feature";
                 return Err(keys.refuse("model_type", reason));
             }
             Implementation::Tuned => {
-                let reason = format!("unknown architecture; the tuned families are {}", tuned::FAMILIES.join(", "));
+                let reason = format!("unknown architecture; the tuned families are {}", Family::all_tuned());
                 return Err(keys.refuse("model_type", &reason));
             }
         };
         Ok(Self { architecture, implementation, vocab_size: keys.size("vocab_size")?, task: Task::of(config)? })
-    }
-
-    /// Builds the model; to be called by [`Engine::load`](candle_zero::Engine::load).
-    pub fn build(&self, vb: VarBuilder<'static>) -> Result<Model> {
-        Ok(Model { network: self.architecture.build(vb)?, spec: self.clone() })
-    }
-
-    /// Checks the model against its weights without reading them, and works out its size.
-    #[doc(hidden)]
-    pub fn blueprint(&self, config: &ZeroConfig, weights: &Weights) -> Result<Blueprint> {
-        self.architecture.check(config)?;
-        let blueprint = Blueprint::of(config, weights, |vb| self.build(vb))?;
-        if let Some(name) = blueprint.unread().iter().find(|name| *name == "lm_head.weight" || *name == "head.weight") {
-            bail!(
-                "config.json ties the head to the embedding, but the weights have {name} of their own: set \
-                 tie_word_embeddings to false (and for a T5 whose output is scaled, scale_decoder_outputs to true)"
-            );
-        }
-        Ok(blueprint)
-    }
-
-    /// The memory of one micro-batch's activations. `None` for a stock model.
-    #[doc(hidden)]
-    pub fn activations(&self, load: &Load) -> Option<Activations> {
-        self.architecture.activations(load)
     }
 
     /// The implementation that was picked.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::Sample;
-use crate::keys::Keys;
+use crate::config::Keys;
 
 /// What a model learns from a [`Sample`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

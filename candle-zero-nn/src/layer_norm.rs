@@ -4,15 +4,18 @@ pub use candle_nn::LayerNormConfig;
 
 use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
-use candle_zero::{Block, Needs, Param, Unit};
-use candle_zero_kernels as kernels;
+use candle_zero::{Param, Unit};
+use candle_zero_layers::Norm;
 
-use crate::graph::{apply_one, only_gradient, rows};
 use crate::ops;
 
 /// Normalises the last axis.
 #[derive(Clone, Debug)]
-pub struct LayerNorm(Unit<Differentiable>);
+pub struct LayerNorm {
+    unfused: Unit<Differentiable>,
+    /// In an engine, for the two usual kinds.
+    fused: Option<Norm>,
+}
 
 #[derive(Debug)]
 struct Differentiable(candle_nn::LayerNorm);
@@ -30,7 +33,12 @@ impl Module for Differentiable {
 impl From<candle_nn::LayerNorm> for LayerNorm {
     fn from(plain: candle_nn::LayerNorm) -> Self {
         let params = Param::claim_all([plain.weight()].into_iter().chain(plain.bias()));
-        Self(Unit::layer(Differentiable(plain), params))
+        let is_usual = plain.remove_mean() == plain.bias().is_some() && plain.weight().rank() == 1;
+        let fused = |weight: &Param| Norm::new(weight.clone(), params.get(1).cloned(), plain.eps() as f32);
+        Self {
+            fused: params.first().filter(|_| is_usual).map(fused),
+            unfused: Unit::layer(Differentiable(plain), params),
+        }
     }
 }
 
@@ -52,102 +60,68 @@ impl LayerNorm {
 
     /// The scale. Asking for it while an engine loads ties the layer: it then stays gathered.
     pub fn weight(&self) -> &Tensor {
-        self.0.exposed().0.weight()
+        self.unfused.exposed().0.weight()
     }
 
     /// The bias, on the terms of [`weight`](Self::weight).
     pub fn bias(&self) -> Option<&Tensor> {
-        self.0.exposed().0.bias()
+        self.unfused.exposed().0.bias()
     }
 
     /// What is added to the variance.
     pub fn eps(&self) -> f64 {
-        self.0.0.eps()
+        self.unfused.0.eps()
     }
 
     /// Whether the mean is subtracted.
     pub fn remove_mean(&self) -> bool {
-        self.0.0.remove_mean()
+        self.unfused.0.remove_mean()
     }
 }
 
 impl Module for LayerNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.0.forward(x)
+        self.fused.as_ref().map_or_else(|| self.unfused.forward(x), |fused| fused.apply(x, None))
     }
 }
 
 /// Divides the last axis by its root mean square, and scales it.
 #[derive(Clone, Debug)]
-pub struct RmsNorm {
-    unfused: LayerNorm,
-    param: Option<Param>,
-}
+pub struct RmsNorm(LayerNorm);
 
 impl RmsNorm {
     /// A layer with this scale.
     pub fn new(weight: Tensor, eps: f64) -> Self {
-        Self { param: Param::claim(&weight), unfused: LayerNorm::rms_norm(weight, eps) }
+        Self(LayerNorm::rms_norm(weight, eps))
     }
 
     /// The same layer as a [`LayerNorm`].
     pub fn into_inner(self) -> LayerNorm {
-        self.unfused
+        self.0
     }
 
     /// The scale. Asking for it while an engine loads ties it: it then stays gathered.
     pub fn weight(&self) -> &Tensor {
-        self.unfused.weight()
+        self.0.weight()
     }
 
     /// What is added to the mean square.
     pub fn eps(&self) -> f64 {
-        self.unfused.eps()
+        self.0.eps()
     }
 
     /// The forward in plain tensor ops. [`Module::forward`] has gradients too, and is faster.
     pub fn forward_diff(&self, xs: &Tensor) -> Result<Tensor> {
-        self.unfused.forward(xs)
+        self.0.unfused.forward(xs)
     }
 }
 
 impl Module for RmsNorm {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
-        match self.param.clone() {
-            Some(weight) => apply_one(Fused { weight, eps: self.eps() as f32 }, &[xs]),
+        match &self.0.fused {
             None if xs.is_contiguous() => ops::rms_norm(xs, self.weight(), self.eps() as f32),
-            None => self.unfused.forward(xs),
+            _ => self.0.forward(xs),
         }
-    }
-}
-
-struct Fused {
-    weight: Param,
-    eps: f32,
-}
-
-impl Block for Fused {
-    /// The input and its reciprocal root mean square.
-    type Saved = (Tensor, Tensor);
-
-    fn params(&self) -> Vec<&Param> {
-        vec![&self.weight]
-    }
-
-    fn recomputes(&self) -> bool {
-        false
-    }
-
-    fn forward(&self, inputs: &[Tensor], _: &Needs) -> Result<(Vec<Tensor>, Self::Saved)> {
-        let x = rows(&inputs[0])?;
-        let (y, rstd) = kernels::rms_norm(&x, &self.weight.weight()?, self.eps)?;
-        Ok((vec![y.reshape(inputs[0].shape())?], (x, rstd)))
-    }
-
-    fn backward(&self, (x, rstd): Self::Saved, output_grads: Vec<Option<Tensor>>) -> Result<Vec<Option<Tensor>>> {
-        let (dy, weight, target) = (only_gradient(output_grads)?, self.weight.weight()?, self.weight.gradient()?);
-        let dx = kernels::rms_norm_backward(&rows(&dy)?, &x, &weight, &rstd, None, target.as_ref())?;
-        Ok(vec![Some(dx.reshape(dy.shape())?)])
     }
 }
 

@@ -43,5 +43,5 @@ pub use self::linear::{Linear, linear, linear_b, linear_no_bias};
 pub use self::ops::Dropout;
 
 #[cfg(doctest)]
-#[doc = include_str!("../docs/lora.md")]
+#[doc = include_str!("../../docs/lora.md")]
 struct LoraGuide;

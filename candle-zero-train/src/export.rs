@@ -79,7 +79,7 @@ impl Export {
         let ModelSource { folder, spec, weights, lora, .. } =
             ModelSource::open(model.unwrap_or(&name), &additions, &Default::default(), merges)?;
         config.lora = lora;
-        let (blueprint, base) = (spec.blueprint(&config, &weights)?, Base::of_adapter(adapter)?);
+        let (blueprint, base) = (spec.outline(&config, &weights)?.blueprint, Base::of_adapter(adapter)?);
         let Some(lora) = blueprint.lora().filter(|_| merges) else {
             let files = Some(ModelFiles::read(&folder, blueprint.lora())?);
             return Ok(Self { weights, files, base, default_dtype: None, output });

@@ -38,7 +38,7 @@ pub use export::Export;
 pub use monitor::Monitor;
 pub use output::metrics::Metrics;
 pub use run::Summary;
-pub use step::{Evaluation, evaluate, train_step};
+pub use step::{Evaluation, evaluate, train_step, train_step_for};
 pub use trainer::Trainer;
 
 // For this workspace's crates and tests alone: any release may change these.
@@ -52,5 +52,5 @@ pub use self::{
 };
 
 #[cfg(doctest)]
-#[doc = include_str!("../docs/deepspeed.md")]
+#[doc = include_str!("../../docs/deepspeed.md")]
 struct DeepSpeedGuide;

@@ -3,7 +3,7 @@
 use candle_core::{Result, bail};
 use candle_zero::{Engine, Step};
 use candle_zero_kernels::profile::{self, Kind};
-use candle_zero_models::{Batch, Model, Sample};
+use candle_zero_models::{Batch, CrossEntropy, Model, Objective, Sample};
 
 use crate::Dataset;
 
@@ -18,13 +18,25 @@ pub fn train_step<Row: Clone, Samples: IntoIterator<Item = (Sample, u64)>>(
     rows_each: usize,
     samples_of: impl Fn(&Row) -> Samples,
 ) -> Result<Step> {
+    train_step_for(&CrossEntropy, engine, model, rows, rows_each, samples_of)
+}
+
+/// [`train_step`] under any objective. The samples of a row stay together in one [`Batch`], in their order.
+pub fn train_step_for<Row: Clone, Samples: IntoIterator<Item = (Sample, u64)>>(
+    objective: &dyn Objective,
+    engine: &mut Engine,
+    model: &Model,
+    rows: &[Row],
+    rows_each: usize,
+    samples_of: impl Fn(&Row) -> Samples,
+) -> Result<Step> {
     let word_weight = model.spec().task().word_weight(rows.iter().flat_map(&samples_of).map(|(sample, _)| sample));
     let mut micro_batches = engine.micro_batches(rows, rows_each).into_iter().peekable();
     while let Some(micro_batch) = micro_batches.next() {
         let forward = || profile::span(Kind::Phase, "forward");
         let batch = Batch::training(micro_batch.rows().iter().flat_map(&samples_of)).with_word_weight(word_weight);
         let mut span = forward();
-        let mut losses = model.losses(engine, &batch)?;
+        let mut losses = model.losses_of(objective, engine, &batch)?;
         while let Some(loss) = losses.next().transpose()? {
             drop(span);
             let targets = micro_batch.count(loss.targets);

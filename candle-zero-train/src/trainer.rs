@@ -81,7 +81,7 @@ impl Trainer {
             }
         }
         config.zero.lora = lora;
-        let blueprint = spec.blueprint(&config.zero, &weights)?;
+        let outline = spec.outline(&config.zero, &weights)?;
         let (data, eval_data) = training_and_evaluation(&config, &mut folder)?;
 
         let lengths = (0..data.len()).map(|sample| data.tokens(sample..sample + 1, false).0);
@@ -95,8 +95,7 @@ impl Trainer {
         config.zero.schedule = LrSchedule::new(config.decay, config.warmup_steps, total_steps)?;
 
         let tokens = RowTokens::of(rows.iter().map(|row| data.tokens(row, spec.is_encoder_decoder())));
-        let planner =
-            Planner::new(spec, blueprint, config.on_gpu, config.ranks, tokens, limits).with_links(config.links);
+        let planner = Planner::new(outline, config.on_gpu, config.ranks, tokens, limits).with_links(config.links);
         Settings { zero: config.zero, batch_size: config.batch_size, accumulation: config.accumulation } =
             planner.resolve(config.settings(), config.auto)?;
         let recipe = Recipe::new(&config, &folder, &weights, &data, total_steps);

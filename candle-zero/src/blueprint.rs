@@ -66,21 +66,25 @@ pub struct Blueprint {
     pub(crate) flats: Vec<FlatPlan>,
     unread: Vec<String>,
     lora: Option<Lora>,
-    trains_head: bool,
 }
 
 impl Blueprint {
     /// Makes every check that [`Engine::load`](crate::Engine::load) makes, but reads no weights and needs no device.
+    /// The model that comes with it has shapes, and never any values.
     pub fn of<M>(
         config: &ZeroConfig,
         weights: &Weights,
         build: impl FnOnce(VarBuilder<'static>) -> Result<M>,
-    ) -> Result<Self> {
+    ) -> Result<(Self, M)> {
         config.check()?;
-        let runtime = Runtime::new(ZeroConfig { dtype: DType::F32, ..config.clone() }, Group::single(&Device::Cpu))?;
-        loading::declare(&runtime, weights, build)?;
+        let runtime = Runtime::new(
+            ZeroConfig { dtype: DType::F32, offload_activations: Placement::Device, ..config.clone() },
+            Group::single(&Device::Cpu),
+        )?;
+        let model = loading::declare(&runtime, weights, build)?;
         let Registry { params, lora, .. } = &*runtime.registry.lock();
-        Ok(Self { unread: unread(weights.names(), params, weights)?, lora: lora.clone(), ..Self::new(params, config)? })
+        let unread = unread(weights.names(), params, weights)?;
+        Ok((Self { unread, lora: lora.clone(), ..Self::new(params, config)? }, model))
     }
 
     pub(crate) fn new(params: &[Declared], config: &ZeroConfig) -> Result<Self> {
@@ -115,7 +119,11 @@ impl Blueprint {
                 None => flats.push(plan(unit, len, 0)),
             }
         }
-        let info = |param: &Declared| TensorInfo { name: param.name.clone(), shape: param.shape.clone() };
+        let info = |param: &Declared| TensorInfo {
+            name: param.name.clone(),
+            shape: param.shape.clone(),
+            is_table: param.role.is_table,
+        };
         config.optimizer.check_for(&params.iter().filter(|param| param.trainable).map(info).collect::<Vec<_>>())?;
         for flat in flats.iter_mut().filter(|flat| flat.trainable) {
             let tensors = flat.sizes.iter().map(|&(id, _)| info(&params[id]));
@@ -126,8 +134,7 @@ impl Blueprint {
         }
         // The root unit is updated first, so that its gather runs beside the other units' updates.
         flats.sort_by_key(|flat| flat.unit);
-        let trains_head = params.iter().any(|param| param.is_head && param.trainable);
-        Ok(Self { unit_names, flats, unread: Vec::new(), lora: None, trains_head })
+        Ok(Self { unit_names, flats, unread: Vec::new(), lora: None })
     }
 
     /// The stored tensors that the model does not read. A tied tensor's second name is not among them.
@@ -148,11 +155,6 @@ impl Blueprint {
     /// The number of parameters that are not frozen.
     pub fn trainable_parameters(&self) -> usize {
         self.flats.iter().filter(|flat| flat.trainable).map(FlatPlan::elements).sum()
-    }
-
-    /// Whether the matrix that gives a tuned model's logits is trained, as it is when it is tied to a trained embedding.
-    pub fn trains_head(&self) -> bool {
-        self.trains_head
     }
 
     /// For each flat buffer. The units loaded last are offloaded: the host updates them while the first ones run.

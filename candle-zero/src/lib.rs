@@ -48,6 +48,7 @@ pub mod optimizer;
 mod param;
 mod recompute;
 mod residency;
+mod role;
 mod runtime;
 mod schedule;
 mod share;
@@ -60,6 +61,7 @@ mod units;
 mod window;
 mod writer;
 
+pub use candle_zero_kernels::Target;
 pub use checkpoint::{Checkpoint, Saving};
 pub use config::{Placement, Stage, ZeroConfig};
 pub use dropout::with_sample_keys;
@@ -71,6 +73,8 @@ pub use learning_rate::{Decay, LrSchedule};
 pub use loading::may_be_new;
 pub use lora::Lora;
 pub use loss_scale::LossScaling;
+pub use node::{Block, Needs, apply, apply_fn};
+pub use param::Param;
 pub use share::MicroBatch;
 pub use source::Weights;
 pub use step::Step;
@@ -84,18 +88,16 @@ pub use self::{
     dropout::next_dropout,
     footprint::{Bytes, StateBytes},
     learning_rate::DeepSpeedSchedule,
-    lora::Adapters,
-    node::{Block, Needs, apply},
+    lora::Adapter,
     op::with_backward,
-    param::Param,
     source::Unread,
     writer::{FileSum, replace_file},
 };
 
 #[cfg(doctest)]
-#[doc = include_str!("../docs/library.md")]
+#[doc = include_str!("../../docs/library.md")]
 struct LibraryGuide;
 
 #[cfg(doctest)]
-#[doc = include_str!("../docs/checkpoints.md")]
+#[doc = include_str!("../../docs/checkpoints.md")]
 struct CheckpointGuide;

@@ -9,6 +9,7 @@ use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 
 use crate::error::{self, EngineError};
+use crate::role::Role;
 use crate::runtime::Runtime;
 use crate::source::Origin;
 use crate::{Lora, Weights, ZeroConfig, lora, names, storage};
@@ -32,14 +33,13 @@ pub(crate) struct Declared {
     pub shape: Shape,
     pub init: Init,
     pub trainable: bool,
-    pub decays: bool,
-    pub may_be_unused: bool,
+    pub role: Role,
+    /// Whether [`ZeroConfig::allow_unused`] names it.
+    may_be_unused: bool,
     /// Whether it is part of a module that the starting weights lack.
     pub is_new: bool,
     /// Under LoRA: whether it is saved with the adapter, and not left to the base.
     pub is_in_adapter: bool,
-    /// Whether it is the matrix that gives a tuned model's logits.
-    pub is_head: bool,
     /// How often the model has asked its `VarBuilder` for it.
     requests: usize,
     pub home: Home,
@@ -50,6 +50,14 @@ pub(crate) struct Declared {
 }
 
 impl Declared {
+    pub fn decays(&self, config: &ZeroConfig) -> bool {
+        self.role.decays && !names::matches_any(&config.no_decay, &self.name)
+    }
+
+    pub fn needs_gradient(&self) -> bool {
+        self.trainable && !self.role.is_routed && !self.may_be_unused
+    }
+
     /// `None` for a tensor that may be tied: one of the root unit, or one in tiles.
     pub fn unit_name(&self) -> Option<&str> {
         match &self.home {
@@ -103,9 +111,8 @@ impl Registry {
             trainable: config.trains && is_free && !names::matches_any(&config.freeze, &name),
             is_new: self.is_new(&name),
             is_in_adapter,
-            decays: !names::is_bias_or_norm(&name) && !names::matches_any(&config.no_decay, &name),
-            may_be_unused: names::is_expert(&name) || names::matches_any(&config.allow_unused, &name),
-            is_head: false,
+            role: Role::by_custom(&name),
+            may_be_unused: names::matches_any(&config.allow_unused, &name),
             requests: 0,
             home: Home::Unclaimed,
             var: None,
@@ -126,6 +133,7 @@ impl Registry {
     ) -> usize {
         let id = self.by_name.get(&name).copied().unwrap_or_else(|| self.declare(name, shape, init, config));
         self.params[id].home = self.params[beside].home.clone();
+        self.params[id].role.is_routed = self.params[beside].role.is_routed;
         id
     }
 

@@ -1,4 +1,4 @@
-//! What a tensor's dotted name says about it.
+//! Tensors' dotted names, and patterns of them.
 
 use std::borrow::Borrow;
 
@@ -24,20 +24,6 @@ pub(crate) fn indexed_prefix(name: &str) -> Option<&str> {
         end += 1;
     }
     None
-}
-
-/// Whether transformers' `Trainer` exempts this name from weight decay.
-pub(crate) fn is_bias_or_norm(name: &str) -> bool {
-    let name = name.to_lowercase();
-    ["bias", "layernorm", "rmsnorm"].iter().any(|word| name.contains(word))
-        || name.split('.').any(|part| part == "norm" || part.ends_with("_norm"))
-}
-
-/// Whether the tensor belongs to one of a list of experts, which a router may leave idle.
-pub(crate) fn is_expert(name: &str) -> bool {
-    name.split('.')
-        .zip(name.split('.').skip(1))
-        .any(|(list, index)| list == "experts" && index.parse::<usize>().is_ok())
 }
 
 /// The first few of `names`, for a message.

@@ -55,46 +55,52 @@ pub fn apply<B: Block>(block: B, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
     apply_if(block, inputs, trains)
 }
 
+/// [`apply`] for a small block that is never recomputed, and has one output. `forward` gives that, with the backward.
+pub fn apply_fn<'a, B>(
+    params: impl IntoIterator<Item = &'a Param>,
+    inputs: &[&Tensor],
+    forward: impl FnOnce(&[Tensor], &Needs) -> Result<(Tensor, B)>,
+) -> Result<Tensor>
+where
+    B: FnOnce(Tensor) -> Result<Vec<Option<Tensor>>> + Send + 'static,
+{
+    let params: Vec<&Param> = params.into_iter().collect();
+    let site = Site::of(&params)?;
+    let (needs, joins_graph) = site.needs(inputs, params.iter().any(|param| param.is_trainable()));
+    let (output, backward) = site.run(inputs, |inputs| forward(inputs, &needs))?;
+    if !joins_graph {
+        return Ok(output);
+    }
+    let backward = |mut grads: Grads| grads.pop().flatten().map_or(Ok(Vec::new()), backward);
+    Ok(site.attach(inputs, &needs, vec![output], backward)?.swap_remove(0))
+}
+
 /// `trains` says whether the backward has work even if no input needs a gradient.
 pub(crate) fn apply_if<B: Block>(block: B, inputs: &[&Tensor], trains: bool) -> Result<Vec<Tensor>> {
     let site = Site::of(&block.params())?;
-    let runtime = site.runtime.clone();
-    let input_grads: Vec<bool> = inputs.iter().map(|input| input.track_op() && input.dtype().is_float()).collect();
-    let joins_graph = runtime.is_tracking() && (trains || input_grads.contains(&true));
+    let (runtime, (mut needs, joins_graph)) = (site.runtime.clone(), site.needs(inputs, trains));
     let recomputes = block.recomputes() && runtime.recompute.wants_more();
-    let needs = Needs { outputs: true, backward: joins_graph && !recomputes, input_grads, kept: Vec::new() };
-    let detached: Vec<Tensor> = inputs.iter().map(|input| input.detach()).collect();
-
-    if joins_graph {
-        runtime.masks.take_thread();
-    }
-    let running = site.enter()?;
-    let (outputs, saved) = block.forward(&detached, &needs).map_err(error::explain)?;
-    drop(running);
+    needs.backward &= !recomputes;
+    let (outputs, saved) = site.run(inputs, |inputs| block.forward(inputs, &needs))?;
     if !joins_graph {
         return Ok(outputs);
     }
-
-    let tracked: Vec<_> = inputs.iter().copied().enumerate().filter(|(index, _)| needs.input_grads[*index]).collect();
-    let awaited = site.await_gradients()?;
     let saved = match (recomputes, runtime.config.keep_attention) {
         (false, _) => Ok(saved),
         (true, true) => Err(runtime.recompute.keep(inputs, block.attention_of(saved))?),
         (true, false) => Err(runtime.recompute.keep(inputs, Vec::new())?),
     };
-    let backward = move |output_grads| {
-        let running = site.enter()?;
+    let again = Needs { outputs: false, backward: true, ..needs.clone() };
+    site.attach(inputs, &needs, outputs, move |output_grads| {
         let saved = saved.or_else(|kept| {
             let (inputs, kept) = kept.take()?;
-            block.forward(&inputs, &Needs { outputs: false, backward: true, kept, ..needs }).map(|(_, saved)| saved)
+            block.forward(&inputs, &Needs { kept, ..again }).map(|(_, saved)| saved)
         })?;
-        let input_grads = block.backward(saved, output_grads)?;
-        drop((running, awaited));
-        site.units.iter().try_for_each(|&unit| site.runtime.units()?.after_backward_of(unit))?;
-        Ok(input_grads)
-    };
-    chain::attach(&runtime, &tracked, outputs, Box::new(backward))
+        block.backward(saved, output_grads)
+    })
 }
+
+type Grads = Vec<Option<Tensor>>;
 
 /// The units that a block's parameters lie in.
 struct Site {
@@ -124,7 +130,39 @@ impl Site {
         Ok((self.units.iter().map(|&unit| units.enter(unit)).collect::<Result<_>>()?, span))
     }
 
-    fn await_gradients(&self) -> Result<Vec<Hold>> {
-        self.units.iter().map(|&unit| Ok(self.runtime.units()?.await_gradients(unit))).collect()
+    /// For a first run, and whether that becomes a node of the graph.
+    fn needs(&self, inputs: &[&Tensor], trains: bool) -> (Needs, bool) {
+        let input_grads: Vec<bool> = inputs.iter().map(|input| input.track_op() && input.dtype().is_float()).collect();
+        let joins_graph = self.runtime.is_tracking() && (trains || input_grads.contains(&true));
+        if joins_graph {
+            self.runtime.masks.take_thread();
+        }
+        (Needs { outputs: true, backward: joins_graph, input_grads, kept: Vec::new() }, joins_graph)
+    }
+
+    fn run<T>(&self, inputs: &[&Tensor], forward: impl FnOnce(&[Tensor]) -> Result<T>) -> Result<T> {
+        let _running = self.enter()?;
+        forward(&inputs.iter().map(|input| input.detach()).collect::<Vec<_>>()).map_err(error::explain)
+    }
+
+    fn attach(
+        self,
+        inputs: &[&Tensor],
+        needs: &Needs,
+        outputs: Vec<Tensor>,
+        backward: impl FnOnce(Grads) -> Result<Grads> + Send + 'static,
+    ) -> Result<Vec<Tensor>> {
+        let tracked: Vec<_> = inputs.iter().copied().enumerate().filter(|(at, _)| needs.input_grads[*at]).collect();
+        let runtime = self.runtime.clone();
+        let awaited = self.units.iter().map(|&unit| Ok(runtime.units()?.await_gradients(unit)));
+        let awaited = awaited.collect::<Result<Vec<Hold>>>()?;
+        let backward = move |output_grads| {
+            let running = self.enter()?;
+            let input_grads = backward(output_grads)?;
+            drop((running, awaited));
+            self.units.iter().try_for_each(|&unit| self.runtime.units()?.after_backward_of(unit))?;
+            Ok(input_grads)
+        };
+        chain::attach(&runtime, &tracked, outputs, Box::new(backward))
     }
 }

@@ -1,4 +1,4 @@
-//! The handle through which a layer or a tuned block reaches a sharded tensor.
+//! The handle through which a layer reaches a sharded tensor.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -48,7 +48,7 @@ impl Param {
     /// Declares a tensor that is reached through this handle alone. `vb` must be the engine's.
     pub fn load(vb: &VarBuilder, shape: impl Into<Shape>, name: &str, init: Init) -> Result<Self> {
         let Some(param) = Self::claim(&vb.get_with_hints(shape, name, init)?) else {
-            bail!("{name} belongs to a tuned block, which must be built inside `Engine::load`")
+            bail!("{name} belongs to a fused layer, which must be built inside `Engine::load`")
         };
         param.declare(|declared| declared.var = None);
         Ok(param)
@@ -134,19 +134,20 @@ impl Param {
 
     /// While loading: exempts the tensor from weight decay, whatever its name.
     pub fn without_decay(self) -> Self {
-        self.declare(|declared| declared.decays = false);
+        self.declare(|declared| declared.role.decays = false);
         self
     }
 
-    /// While loading: marks the matrix that gives the logits, for [`Blueprint::trains_head`](crate::Blueprint::trains_head).
-    pub fn into_head(self) -> Self {
-        self.declare(|declared| declared.is_head = true);
+    /// While loading: marks an embedding's or a head's matrix, which optimizers such as Muon treat apart.
+    pub fn into_table(self) -> Self {
+        self.declare(|declared| declared.role.is_table = true);
         self
     }
 
-    /// Runs `work` with the dropout masks of this tensor's engine.
-    pub fn with_its_masks<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.runtime.masks.during(work)
+    /// While loading: marks a tensor whose tokens a router picks. It may go without a gradient in a step.
+    pub fn into_routed(self) -> Self {
+        self.declare(|declared| declared.role.is_routed = true);
+        self
     }
 
     /// While loading: makes the tensor a constant that is saved with the model, such as a running mean.

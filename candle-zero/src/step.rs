@@ -81,13 +81,13 @@ impl Engine {
             let grad_scale = clipping / (targets * loss_factor);
             self.updates.iter_mut().zip(users).for_each(|(count, &users)| *count += u64::from(users > 0.0));
             units.update(config.dtype, |id| {
-                let (Declared { name, decays, .. }, optimizer) = (&registry.params[id], &config.optimizer);
+                let (param @ Declared { name, .. }, optimizer) = (&registry.params[id], &config.optimizer);
                 let own_rate = optimizer.grouped(name, |group| group.learning_rate);
                 let own_decay = optimizer.grouped(name, |group| group.weight_decay);
                 (users[id] > 0.0).then_some(Update {
                     number: self.updates[id],
                     learning_rate: own_rate.map_or(learning_rate, |rate| rate * factor),
-                    weight_decay: own_decay.unwrap_or(if *decays { optimizer.weight_decay } else { 0.0 }),
+                    weight_decay: own_decay.unwrap_or(if param.decays(config) { optimizer.weight_decay } else { 0.0 }),
                     momentum: config.schedule.momentum(scheduled_steps),
                     ungrouped_factor: own_rate.is_none().then_some(factor),
                     grad_scale,

@@ -54,7 +54,7 @@ pub use matmul::{matmul, matmul_into};
 pub use memory::{Target, empty, fill, store};
 pub use random::{Distribution, fill_random, mix};
 pub use rms_norm::{rms_norm, rms_norm_backward};
-pub use rope::{Rotation, rope, rope_backward};
+pub use rope::{Pairs, Rotation, rope, rope_backward};
 pub use squares::add_squares;
 pub use wkv::{Runs, Wkv};
 

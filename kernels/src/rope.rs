@@ -9,6 +9,24 @@ use crate::{check, cpu, empty, host};
 pub struct Rotation {
     /// f32 `[tokens, 2 * pairs]`: each token's cosines, then its sines.
     table: Tensor,
+    pairs: Pairs,
+}
+
+/// Which elements of a head turn together. Those past the last pair stay as they are.
+#[derive(Clone, Copy, Debug)]
+pub struct Pairs {
+    /// At least two elements for each pair.
+    pub head_dim: usize,
+    /// Whether pair `i` is `2i` and `2i + 1`, and not `i` and `i + pairs`.
+    pub is_interleaved: bool,
+    /// The factor of the elements that turn.
+    pub scale: f32,
+}
+
+impl Pairs {
+    fn halves(pairs: usize) -> Self {
+        Self { head_dim: 2 * pairs, is_interleaved: false, scale: 1.0 }
+    }
 }
 
 impl Rotation {
@@ -22,7 +40,8 @@ impl Rotation {
         let table = empty((positions.len(), 2 * pairs), DType::F32, device)?;
         #[cfg(feature = "cuda")]
         if let Some(gpu) = crate::cuda::Gpu::of(device)? {
-            return cuda::tabulate(&gpu, positions, inv_freq, &table).map(|()| Self { table });
+            return cuda::tabulate(&gpu, positions, inv_freq, &table)
+                .map(|()| Self { table, pairs: Pairs::halves(pairs) });
         }
         host::write(&table, |table| {
             cpu::for_rows(table, 2 * pairs, |token, row: &mut [f32]| {
@@ -31,11 +50,16 @@ impl Rotation {
                 }
             })
         })?;
-        Ok(Self { table })
+        Ok(Self { table, pairs: Pairs::halves(pairs) })
+    }
+
+    /// The same angles for other pairs than a whole head's two halves.
+    pub fn with_pairs(self, pairs: Pairs) -> Self {
+        Self { pairs, ..self }
     }
 }
 
-/// Turns a row view `[tokens, heads * head_dim]` in place. Element `i` of a head pairs with `i + head_dim / 2`.
+/// Turns a row view `[tokens, heads * head_dim]` in place.
 pub fn rope(x: &Tensor, rotation: &Rotation) -> Result<()> {
     let _span = crate::profile::op("rope");
     turn("rope", x, rotation, 1.0)
@@ -47,17 +71,17 @@ pub fn rope_backward(dx: &Tensor, rotation: &Rotation) -> Result<()> {
     turn("rope_backward", dx, rotation, -1.0)
 }
 
-fn turn(op: &str, x: &Tensor, Rotation { table }: &Rotation, sign: f32) -> Result<()> {
+fn turn(op: &str, x: &Tensor, Rotation { table, pairs }: &Rotation, sign: f32) -> Result<()> {
     check::compute_type(op, x)?;
     check::typed(op, "the rotation", table, &[DType::F32], x)?;
     let rows = check::rows(op, "x", x)?;
-    let (tokens, head_dim) = table.dims2()?;
-    if rows.count != tokens || !rows.width.is_multiple_of(head_dim) {
+    let ((tokens, turned), Pairs { head_dim, is_interleaved, scale }) = (table.dims2()?, *pairs);
+    if rows.count != tokens || turned > head_dim || !rows.width.is_multiple_of(head_dim) {
         bail!("{op}: the rotation is for {tokens} tokens and heads of {head_dim}, but x has shape {:?}", x.dims())
     }
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(x.device())? {
-        return cuda::turn(&gpu, x, rows, table, sign);
+        return cuda::turn(&gpu, x, rows, table, pairs, sign);
     }
     let table = &*host::span::<f32>(table)?;
     host::write_span(x, |x| {
@@ -66,11 +90,19 @@ fn turn(op: &str, x: &Tensor, Rotation { table }: &Rotation, sign: f32) -> Resul
             rows.stride,
             #[inline(always)]
             move |token, row: &mut [f32]| {
-                let (cos, sin) = cpu::row(table, head_dim, token).split_at(head_dim / 2);
+                let (cos, sin) = cpu::row(table, turned, token).split_at(turned / 2);
+                let turn = |a: &mut f32, b: &mut f32, (cos, sin): (&f32, &f32)| {
+                    let (cos, sin) = (scale * cos, sign * scale * sin);
+                    (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+                };
                 for head in row[..rows.width].chunks_mut(head_dim) {
-                    let (first, second) = head.split_at_mut(head_dim / 2);
-                    for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(cos).zip(sin) {
-                        (*a, *b) = (*a * cos - *b * (sign * sin), *b * cos + *a * (sign * sin));
+                    if is_interleaved {
+                        let pairs = head.as_chunks_mut().0.iter_mut().zip(cos.iter().zip(sin));
+                        pairs.for_each(|([a, b], angle)| turn(a, b, angle));
+                    } else {
+                        let (first, second) = head.split_at_mut(turned / 2);
+                        let pairs = first.iter_mut().zip(second).zip(cos.iter().zip(sin));
+                        pairs.for_each(|((a, b), angle)| turn(a, b, angle));
                     }
                 }
             },
@@ -79,16 +111,21 @@ fn turn(op: &str, x: &Tensor, Rotation { table }: &Rotation, sign: f32) -> Resul
 }
 
 /// [`rope`], as a new tensor.
-pub fn twin(x: &Tensor, positions: &[u32], inv_freq: &[f32]) -> Result<Tensor> {
-    let ((tokens, width), pairs) = (x.dims2()?, inv_freq.len());
-    let positions = Tensor::from_slice(positions, (tokens, 1, 1), x.device())?.to_dtype(DType::F32)?;
-    let angles = positions.broadcast_mul(&Tensor::new(inv_freq, x.device())?)?;
-    let (cos, sin) = (angles.cos()?.to_dtype(x.dtype())?, angles.sin()?.to_dtype(x.dtype())?);
-    let heads = x.reshape((tokens, width / (2 * pairs), 2 * pairs))?;
-    let (a, b) = (heads.narrow(2, 0, pairs)?, heads.narrow(2, pairs, pairs)?);
+pub fn twin(x: &Tensor, positions: &[u32], inv_freq: &[f32], layout: Pairs) -> Result<Tensor> {
+    let ((tokens, width), pairs, head_dim) = (x.dims2()?, inv_freq.len(), layout.head_dim);
+    let positions = Tensor::from_slice(positions, (tokens, 1, 1, 1), x.device())?.to_dtype(DType::F32)?;
+    // A pair's two elements lie along this axis.
+    let (shape, axis) = if layout.is_interleaved { ([pairs, 2], 3) } else { ([2, pairs], 2) };
+    let angles = positions.broadcast_mul(&Tensor::new(inv_freq, x.device())?.unsqueeze(axis - 2)?)?;
+    let [cos, sin] = [angles.cos()?, angles.sin()?].map(|of| (of * f64::from(layout.scale))?.to_dtype(x.dtype()));
+    let (heads, cos, sin) = (x.reshape((tokens, width / head_dim, head_dim))?, cos?, sin?);
+    let turned = heads.narrow(2, 0, 2 * pairs)?.reshape((tokens, width / head_dim, shape[0], shape[1]))?;
+    let (a, b) = (turned.narrow(axis, 0, 1)?, turned.narrow(axis, 1, 1)?);
     let first = (a.broadcast_mul(&cos)? - b.broadcast_mul(&sin)?)?;
     let second = (b.broadcast_mul(&cos)? + a.broadcast_mul(&sin)?)?;
-    Tensor::cat(&[first, second], 2)?.reshape((tokens, width))
+    let rest = (head_dim > 2 * pairs).then(|| heads.narrow(2, 2 * pairs, head_dim - 2 * pairs)).transpose()?;
+    let parts: Vec<Tensor> = [Tensor::cat(&[first, second], axis)?.flatten_from(2)?].into_iter().chain(rest).collect();
+    Tensor::cat(&parts, 2)?.reshape((tokens, width))
 }
 
 #[cfg(feature = "cuda")]
@@ -110,12 +147,24 @@ mod cuda {
         )
     }
 
-    pub fn turn(gpu: &Gpu, x: &Tensor, rows: check::Rows, table: &Tensor, sign: f32) -> Result<()> {
+    pub fn turn(gpu: &Gpu, x: &Tensor, rows: check::Rows, table: &Tensor, layout: &Pairs, sign: f32) -> Result<()> {
+        let (Pairs { head_dim, is_interleaved, scale }, pairs) = (*layout, table.dim(1)? / 2);
+        let (heads, sine_scale) = (rows.width / head_dim, sign * scale);
         gpu.launch(
             &KERNELS,
-            &kernel("rope", [x]),
-            Grid::of_packs(x.elem_count() / 2),
-            &[&address(x)?, &address(table)?, &sign, &rows.count, &rows.width, &rows.stride, &(table.dim(1)? / 2)],
+            &kernel(if is_interleaved { "rope_neighbours" } else { "rope_halves" }, [x]),
+            Grid::of_packs(rows.count * heads * pairs),
+            &[
+                &address(x)?,
+                &address(table)?,
+                &scale,
+                &sine_scale,
+                &rows.count,
+                &heads,
+                &head_dim,
+                &rows.stride,
+                &pairs,
+            ],
         )
     }
 }

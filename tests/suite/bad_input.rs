@@ -69,7 +69,11 @@ fn configurations_that_do_not_fit() {
             json!({ "architectures": ["LlamaForQuestionAnswering"] }),
             &["config.json", "LlamaForQuestionAnswering"],
         ),
-        ("llama", json!({ "rope_scaling": { "type": "yarn", "factor": 4 } }), &["config.json", "rope_scaling", "yarn"]),
+        (
+            "llama",
+            json!({ "rope_scaling": { "type": "dynamic", "factor": 4 } }),
+            &["config.json", "rope_scaling", "dynamic"],
+        ),
         ("llama", json!({ "hidden_act": "mish" }), &["hidden_act", "mish"]),
         ("llama", json!({ "hidden_size": "40" }), &["hidden_size"]),
         ("llama", json!({ "num_attention_heads": 0 }), &["num_attention_heads"]),

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use candle_core::{Device, Result};
 use candle_zero::{Engine, Group, Weights, ZeroConfig};
-use candle_zero_models::{Load, ModelSpec, Sample, Task};
+use candle_zero_layers::Workload;
+use candle_zero_models::{ModelSpec, Sample, Task};
 use candle_zero_train::train_step;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -237,15 +238,10 @@ fn an_answer_ends_with_the_positions_and_bert_gives_none() -> Result<()> {
 fn one_step(config: Value, rows: usize, length: usize, tile_tokens: Option<usize>) -> Result<[f64; 3]> {
     let (spec, mut zero) = (ModelSpec::new(&config, &Default::default())?, ZeroConfig::stage3());
     zero.tile_tokens = tile_tokens;
-    let load = Load {
-        rows: rows as u64,
-        input_tokens: (rows * length) as u64,
-        target_tokens: 0,
-        zero: &zero,
-        on_gpu: false,
-        trains_head: true,
-    };
-    let planned = spec.activations(&load).map(|bytes| bytes.kept + bytes.head.max(bytes.layer)).unwrap();
+    let input_tokens = (rows * length) as u64;
+    let workload = Workload { rows: rows as u64, input_tokens, target_tokens: 0, zero: &zero, on_gpu: false };
+    let activations = spec.outline(&zero, &Weights::random())?.activations(workload);
+    let planned = activations.map(|bytes| bytes.kept + bytes.head.max(bytes.layer)).unwrap();
     let mut engine = Engine::new(zero, Group::single(&Device::Cpu))?;
     let model = engine.load(&Weights::random(), |vb| spec.build(vb))?;
     let ids: Vec<u32> = (0..length as u32).map(|at| at * at % 127).collect();

@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use candle_core::{D, DType, Device, IndexOp, Module, Result, Tensor};
 use candle_nn::{Init, Linear, VarBuilder, VarMap, linear};
 use candle_zero::error::{EngineError, cause};
-use candle_zero::{Blueprint, Engine, Group, Stage, Unit, Weights, ZeroConfig};
-use candle_zero_models::{Load, ModelSpec};
+use candle_zero::{Engine, Group, Stage, Unit, Weights, ZeroConfig};
+use candle_zero_layers::Workload;
+use candle_zero_models::ModelSpec;
 use candle_zero_nn::ops::dropout;
 
 use crate::support::*;
@@ -371,11 +372,13 @@ fn each_engine_has_its_own_masks() -> Result<()> {
 
 #[test]
 fn the_plan_asks_whether_the_head_is_trained() -> Result<()> {
-    let trains_head = |name: &str, freeze: &str| {
+    let head_bytes = |name: &str, freeze: &[&str]| {
         let spec = ModelSpec::new(&read_json(case(name).join("config.json")), &Default::default())?;
-        let config = with(|config| config.freeze = vec![freeze.to_owned()]);
-        Blueprint::of(&config, &Weights::random(), |vb| spec.build(vb)).map(|blueprint| blueprint.trains_head())
+        let zero = &with(|config| config.freeze = freeze.iter().map(|&name| name.to_owned()).collect());
+        let workload = Workload { rows: 1, input_tokens: 8, target_tokens: 8, zero, on_gpu: false };
+        spec.outline(zero, &Weights::random()).map(|outline| outline.activations(workload).unwrap().head)
     };
+    let trains_head = |name, freeze| Result::Ok(head_bytes(name, &[freeze])? == head_bytes(name, &[])?);
     for (name, freeze, expected) in [
         ("llama", "lm_head", false),
         ("llama", "embed_tokens", true),
@@ -387,12 +390,8 @@ fn the_plan_asks_whether_the_head_is_trained() -> Result<()> {
     ] {
         assert_eq!(trains_head(name, freeze)?, expected, "{name} with {freeze} frozen");
     }
-    let (config, zero) = (read_json(case("llama").join("config.json")), &ZeroConfig::stage3());
-    let spec = ModelSpec::new(&config, &Default::default())?;
-    let [frozen, trained] = [false, true].map(|trains_head| {
-        let load = Load { rows: 1, input_tokens: 8, target_tokens: 0, zero, on_gpu: false, trains_head };
-        spec.activations(&load).unwrap().head
-    });
+    let config = read_json(case("llama").join("config.json"));
+    let (frozen, trained) = (head_bytes("llama", &["lm_head"])?, head_bytes("llama", &[])?);
     let [vocabulary, width] = ["vocab_size", "hidden_size"].map(|key| config[key].as_u64().unwrap());
     assert_eq!(trained - frozen, 4 * vocabulary * width);
     Ok(())

@@ -5,6 +5,8 @@ use std::path::Path;
 use crate::support::*;
 
 pub const MAIN_CASES: [&str; 4] = ["llama", "llama_tied", "t5", "t5_gated"];
+/// Families and settings that change a part of LLaMA's layer.
+pub const LLAMA_LINE: [&str; 5] = ["smollm3", "olmo3", "granite", "glm4", "qwen2_yarn"];
 
 /// The reference's recipe, but for the layout.
 pub const RECIPE: &str =
@@ -91,8 +93,17 @@ fn the_tuned_decoder_is_also_mistral_and_qwen() {
 }
 
 #[test]
+fn the_families_in_llamas_line_follow_pytorch() {
+    for name in LLAMA_LINE {
+        check(name, &layout(0, 1, false, false));
+        check(name, &layout(3, 3, true, true));
+        check(name, &format!("{} --partition-activations --tile-tokens 5 --keep-attention", layout(2, 2, true, false)));
+    }
+}
+
+#[test]
 fn configs_as_transformers_5_writes_them() {
-    for name in MAIN_CASES.into_iter().chain(["mistral", "qwen2", "qwen3"]) {
+    for name in MAIN_CASES.into_iter().chain(["mistral", "qwen2", "qwen3"]).chain(LLAMA_LINE) {
         let model = case_with_config(name, &read_json(case(name).join("config.v5.json")));
         check_model(name, model.path(), &layout(3, 2, false, false));
     }

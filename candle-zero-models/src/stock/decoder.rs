@@ -3,13 +3,16 @@
 use std::sync::Arc;
 
 use candle_core::{Device, Result, Tensor, bail};
+use candle_zero_layers::Prediction;
 use candle_zero_nn::VarBuilder;
 use candle_zero_transformers::models::{gemma2, gemma3, llama, mistral, phi3, qwen2, qwen3, qwen3_moe};
 use candle_zero_transformers::training::CausalLm;
 
 use super::shape::Shape;
-use super::{id_matrix, init, padded};
-use crate::network::{Architecture, Batch, Decoder, Network};
+use super::{id_matrix, init, prediction};
+use crate::Batch;
+use crate::families::Read;
+use crate::networks::{Decoder, Network};
 
 /// A model with its KV cache. A clone of one whose cache is empty starts a new answer.
 pub(super) trait Stock: Clone + Send + Sync + 'static {
@@ -77,25 +80,16 @@ impl Stock for Llama {
     }
 }
 
-struct Family<F> {
-    shape: Shape,
-    load: F,
-}
-
 pub(super) fn family<M: Stock>(
-    shape: Shape,
+    Shape { config, positions, .. }: Shape,
     load: impl Fn(VarBuilder<'static>) -> Result<M> + Send + Sync + 'static,
-) -> Result<Arc<dyn Architecture>> {
-    Ok(Arc::new(Family { shape, load }))
-}
-
-impl<M: Stock, F: Fn(VarBuilder<'static>) -> Result<M> + Send + Sync> Architecture for Family<F> {
-    fn build(&self, vb: VarBuilder<'static>) -> Result<Box<dyn Network>> {
-        let (Shape { init_std, padding_id, positions, .. }, device) = (self.shape, vb.device().clone());
-        let mut model = (self.load)(init::with_deviation(vb, move |_, _| init_std))?;
-        model.lm_mut().embedding_mut().set_padding_index(padding_id);
-        Ok(Box::new(Loaded { model, device, positions, cached: 0 }))
-    }
+) -> Read {
+    Ok(Arc::new(move |vb: VarBuilder<'static>| {
+        let device = vb.device().clone();
+        let mut model = load(init::with_deviation(vb, move |_, _| config.init_std))?;
+        model.lm_mut().embedding_mut().set_padding_index(config.padding_id);
+        Ok(Box::new(Loaded { model, device, positions, cached: 0 }) as Box<dyn Network>)
+    }))
 }
 
 #[derive(Clone)]
@@ -116,14 +110,14 @@ impl<M> Loaded<M> {
 }
 
 impl<M: Stock> Network for Loaded<M> {
-    fn loss_sum(&self, batch: &Batch) -> Result<Tensor> {
+    fn predict(&self, batch: &Batch) -> Result<Vec<Prediction>> {
         let samples = &batch.samples;
         let width = samples.iter().map(|sample| sample.input_ids.len()).max().unwrap_or(1);
         self.check_length(width)?;
         let ids = id_matrix(samples.iter().map(|sample| sample.input_ids.iter().copied()), width, &self.device)?;
-        let next_tokens = padded(samples.iter().map(|sample| sample.labels.iter().skip(1).copied()), width);
-        let keys = batch.dropout_keys.as_deref().unwrap_or_default();
-        candle_zero::with_sample_keys(keys, || self.model.lm().loss_sum(&ids, &next_tokens))
+        let (keys, model) = (batch.dropout_keys.as_deref().unwrap_or_default(), self.model.lm());
+        let hidden = candle_zero::with_sample_keys(keys, || model.hidden_states(&ids))?;
+        prediction((model.head(), model.logit_cap()), &hidden, samples.iter().map(|sample| sample.next_tokens()))
     }
 
     fn decoder(&self) -> Result<Box<dyn Decoder + '_>> {

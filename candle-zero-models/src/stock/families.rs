@@ -1,95 +1,90 @@
 //! Turns each decoder-only family's `config.json` into upstream's configuration, and refuses what that cannot say.
 
-use std::sync::Arc;
-
 use candle_core::Result;
+use candle_zero_layers::RopeScaling;
 use candle_zero_nn::Activation;
 use candle_zero_transformers::models::{gemma2, gemma3, llama, mistral, phi3, qwen2, qwen3, qwen3_moe};
 
 use super::decoder::{Llama, family};
-use super::shape::{Rope, Shape, nullable, refuse_switches};
-use crate::keys::Keys;
-use crate::network::Architecture;
-
-type Built = Result<Arc<dyn Architecture>>;
+use super::shape::{Shape, unscaled};
+use crate::config::{Keys, RopeConfig};
+use crate::families::Read;
 
 /// Upstream's configurations share these fields, by name only.
 macro_rules! config {
     ($family:ident, $shape:ident, { $($own:tt)* }) => {
         $family::Config {
-            vocab_size: $shape.vocab_size,
-            hidden_size: $shape.width,
-            intermediate_size: $shape.mlp_width,
-            num_hidden_layers: $shape.layers,
-            num_attention_heads: $shape.heads,
-            num_key_value_heads: $shape.kv_heads,
+            vocab_size: $shape.config.vocab_size,
+            hidden_size: $shape.config.width,
+            intermediate_size: $shape.config.mlp_width,
+            num_hidden_layers: $shape.config.layers,
+            num_attention_heads: $shape.config.heads.query,
+            num_key_value_heads: $shape.config.heads.key_value,
             max_position_embeddings: $shape.positions,
-            rms_norm_eps: $shape.eps,
+            rms_norm_eps: $shape.config.eps,
             $($own)*
         }
     };
 }
 
-fn window(keys: Keys) -> Result<Option<usize>> {
-    nullable(keys, "sliding_window", |key| keys.size_or(key, 4096))
-}
-
 fn require_tie(keys: Keys, shape: Shape, tied: bool) -> Result<()> {
-    if shape.tied == tied {
+    if shape.config.tied == tied {
         Ok(())
     } else {
         Err(keys.refuse("tie_word_embeddings", "the stock model has no such head"))
     }
 }
 
-pub(super) fn llama(keys: Keys, shape: Shape) -> Built {
-    refuse_switches(keys, &["attention_bias", "mlp_bias"])?;
+pub(super) fn llama(keys: Keys, shape: Shape) -> Read {
+    keys.refuse_if_set(&["attention_bias", "mlp_bias"])?;
     if !matches!(shape.activation, Activation::Silu | Activation::Swish) {
         return Err(keys.refuse("hidden_act", "the stock model has silu only"));
     }
-    let Rope { theta, kind, section } = Rope::new(keys, 10_000.0, Some("llama3"))?;
-    let scaling = || -> Result<_> {
-        Ok(llama::Llama3RopeConfig {
-            factor: section.required("factor")?,
-            low_freq_factor: section.required("low_freq_factor")?,
-            high_freq_factor: section.required("high_freq_factor")?,
-            original_max_position_embeddings: section.size("original_max_position_embeddings")?,
+    let rope = RopeConfig::new(keys, shape.config.heads.dim)?;
+    let rope_scaling = match rope.scaling {
+        RopeScaling::None => None,
+        RopeScaling::Llama3 { factor, context, low, high } => Some(llama::Llama3RopeConfig {
+            factor,
+            low_freq_factor: low,
+            high_freq_factor: high,
+            original_max_position_embeddings: context as usize,
             rope_type: llama::Llama3RopeType::Llama3,
-        })
+        }),
+        _ => return Err(rope.refuse("this stock model has llama3 rope scaling only")),
     };
     let config = config!(llama, shape, {
         use_flash_attn: true,
-        rope_theta: theta as f32,
-        rope_scaling: (kind == "llama3").then(scaling).transpose()?,
-        tie_word_embeddings: shape.tied,
+        rope_theta: rope.theta as f32,
+        rope_scaling,
+        tie_word_embeddings: shape.config.tied,
         bos_token_id: None,
         eos_token_id: None,
     });
     family(shape, move |vb| Llama::load(vb, &config))
 }
 
-pub(super) fn mistral(keys: Keys, shape: Shape) -> Built {
+pub(super) fn mistral(keys: Keys, shape: Shape) -> Read {
     require_tie(keys, shape, false)?;
-    let window = window(keys)?;
+    let window = keys.window()?;
     shape.check_layer_types(keys, |_| window.is_some())?;
     let config = config!(mistral, shape, {
-        head_dim: Some(shape.head_dim),
+        head_dim: Some(shape.config.heads.dim),
         hidden_act: shape.activation,
-        rope_theta: Rope::theta(keys)?,
+        rope_theta: shape.plain_rope(keys)?.theta,
         sliding_window: window,
         use_flash_attn: true,
     });
     family(shape, move |vb| mistral::Model::new(&config, vb))
 }
 
-pub(super) fn qwen2(keys: Keys, shape: Shape) -> Built {
-    let window = if keys.or("use_sliding_window", false)? { window(keys)? } else { None };
+pub(super) fn qwen2(keys: Keys, shape: Shape) -> Read {
+    let window = if keys.or("use_sliding_window", false)? { keys.window()? } else { None };
     let first_sliding = keys.or("max_window_layers", 28)?;
     shape.check_layer_types(keys, |layer| window.is_some() && layer >= first_sliding)?;
     let config = config!(qwen2, shape, {
         hidden_act: shape.activation,
-        rope_theta: Rope::theta(keys)?,
-        tie_word_embeddings: shape.tied,
+        rope_theta: shape.plain_rope(keys)?.theta,
+        tie_word_embeddings: shape.config.tied,
         use_sliding_window: window.is_some(),
         sliding_window: window.unwrap_or(shape.positions),
         max_window_layers: first_sliding,
@@ -99,28 +94,28 @@ pub(super) fn qwen2(keys: Keys, shape: Shape) -> Built {
 
 macro_rules! qwen3_config {
     ($family:ident, $keys:ident, $shape:ident, { $($own:tt)* }) => {{
-        refuse_switches($keys, &["use_sliding_window"])?;
+        $keys.refuse_if_set(&["use_sliding_window"])?;
         $shape.check_layer_types($keys, |_| false)?;
         config!($family, $shape, {
-            head_dim: $shape.head_dim,
+            head_dim: $shape.config.heads.dim,
             hidden_act: $shape.activation,
             attention_bias: $keys.or("attention_bias", false)?,
-            rope_theta: Rope::theta($keys)?,
-            tie_word_embeddings: $shape.tied,
+            rope_theta: $shape.plain_rope($keys)?.theta,
+            tie_word_embeddings: $shape.config.tied,
             use_sliding_window: false,
             sliding_window: None,
-            max_window_layers: $shape.layers,
+            max_window_layers: $shape.config.layers,
             $($own)*
         })
     }};
 }
 
-pub(super) fn qwen3(keys: Keys, shape: Shape) -> Built {
+pub(super) fn qwen3(keys: Keys, shape: Shape) -> Read {
     let config = qwen3_config!(qwen3, keys, shape, {});
     family(shape, move |vb| qwen3::ModelForCausalLM::new(&config, vb))
 }
 
-pub(super) fn qwen3_moe(keys: Keys, shape: Shape) -> Built {
+pub(super) fn qwen3_moe(keys: Keys, shape: Shape) -> Read {
     if keys.or("output_router_logits", false)? {
         return Err(keys.refuse("output_router_logits", "the stock model has no load-balancing loss"));
     }
@@ -145,22 +140,18 @@ pub(super) fn qwen3_moe(keys: Keys, shape: Shape) -> Built {
     family(shape, move |vb| qwen3_moe::ModelForCausalLM::new(&config, vb))
 }
 
-pub(super) fn phi3(keys: Keys, shape: Shape) -> Built {
+pub(super) fn phi3(keys: Keys, shape: Shape) -> Read {
     // Upstream's longrope multiplies by its factors where transformers divides, and lacks the attention factor.
-    let Rope { theta, section, .. } = Rope::new(keys, 10_000.0, None)?;
-    let rotated = section.or("partial_rotary_factor", keys.or("partial_rotary_factor", 1.0)?)?;
-    let rotated_width = (rotated * shape.head_dim as f64) as usize;
-    if !(2..=shape.head_dim).contains(&rotated_width) || !rotated_width.is_multiple_of(2) {
-        return Err(keys.refuse("partial_rotary_factor", "it must give an even part of a head"));
-    }
-    let window = keys.raw("sliding_window").map(|_| keys.size("sliding_window")).transpose()?;
+    let (RopeConfig { theta, width, .. }, head_dim) = (shape.plain_rope(keys)?, shape.config.heads.dim);
+    let window = keys.window()?;
     let config = config!(phi3, shape, {
         hidden_act: shape.activation,
         rope_theta: theta,
         rope_scaling: None,
         original_max_position_embeddings: None,
-        partial_rotary_factor: (rotated_width < shape.head_dim).then_some(rotated),
-        tie_word_embeddings: shape.tied,
+        // Upstream rounds the width down.
+        partial_rotary_factor: (width < head_dim).then_some((width as f64 + 0.5) / head_dim as f64),
+        tie_word_embeddings: shape.config.tied,
         bos_token_id: None,
         eos_token_id: None,
     });
@@ -174,9 +165,9 @@ pub(super) fn phi3(keys: Keys, shape: Shape) -> Built {
 macro_rules! gemma_config {
     ($family:ident, $keys:ident, $shape:ident, { $($own:tt)* }) => {{
         require_tie($keys, $shape, true)?;
-        refuse_switches($keys, &["use_bidirectional_attention"])?;
+        $keys.refuse_if_set(&["use_bidirectional_attention"])?;
         config!($family, $shape, {
-            head_dim: $shape.head_dim,
+            head_dim: $shape.config.heads.dim,
             hidden_activation: $shape.activation,
             attention_bias: $keys.or("attention_bias", false)?,
             query_pre_attn_scalar: $keys.size_or("query_pre_attn_scalar", 256)?,
@@ -185,33 +176,32 @@ macro_rules! gemma_config {
     }};
 }
 
-pub(super) fn gemma2(keys: Keys, shape: Shape) -> Built {
+pub(super) fn gemma2(keys: Keys, shape: Shape) -> Read {
     shape.check_layer_types(keys, |layer| layer % 2 == 0)?;
-    let cap = |key, default: f64| nullable(keys, key, |key| keys.or(key, default));
     let config = gemma_config!(gemma2, keys, shape, {
-        rope_theta: Rope::theta(keys)?,
-        sliding_window: window(keys)?,
-        attn_logit_softcapping: cap("attn_logit_softcapping", 50.0)?,
-        final_logit_softcapping: cap("final_logit_softcapping", 30.0)?,
+        rope_theta: shape.plain_rope(keys)?.theta,
+        sliding_window: keys.window()?,
+        attn_logit_softcapping: keys.optional("attn_logit_softcapping")?,
+        final_logit_softcapping: keys.optional("final_logit_softcapping")?,
     });
     family(shape, move |vb| gemma2::Model::new(true, &config, vb))
 }
 
-pub(super) fn gemma3(keys: Keys, shape: Shape) -> Built {
+pub(super) fn gemma3(keys: Keys, shape: Shape) -> Read {
     if keys.raw("attn_logit_softcapping").is_some() {
         return Err(keys.refuse("attn_logit_softcapping", "the stock model applies it, and transformers does not"));
     }
     let pattern = keys.size_or("sliding_window_pattern", keys.size_or("_sliding_window_pattern", 6)?)?;
     shape.check_layer_types(keys, |layer| (layer + 1) % pattern != 0)?;
-    let Rope { theta, kind, section } = Rope::new(keys, 1_000_000.0, Some("linear"))?;
-    let factor: Option<f32> = (kind == "linear").then(|| section.required("factor")).transpose()?;
-    let local = Keys(&keys.0["rope_parameters"]["sliding_attention"]);
-    if local.or("rope_type", "default".to_owned())? != "default" {
-        return Err(keys.refuse("rope_parameters", "the stock model does not scale the rope of its sliding layers"));
-    }
+    let (rope, head_dim) = (RopeConfig::new(keys, shape.config.heads.dim)?, shape.config.heads.dim);
+    let factor = match rope.scaling {
+        RopeScaling::None => None,
+        RopeScaling::Linear { factor } => Some(factor),
+        _ => return Err(rope.refuse("this stock model has linear rope scaling only")),
+    };
     let config = gemma_config!(gemma3, keys, shape, {
-        rope_theta: theta,
-        rope_local_base_freq: local.or("rope_theta", keys.or("rope_local_base_freq", 10_000.0)?)?,
+        rope_theta: rope.theta,
+        rope_local_base_freq: unscaled(RopeConfig::of_sliding_layers(keys, "rope_local_base_freq", head_dim)?)?.theta,
         sliding_window: keys.size_or("sliding_window", 4096)?,
         sliding_window_pattern: pattern,
         attn_logit_softcapping: None,

@@ -1,16 +1,16 @@
 //! Stock T5 as a [`Network`].
 
 use candle_core::{Result, Tensor, bail};
-use candle_zero_kernels::Activation as Fused;
+use candle_zero_layers::{Activation as Fused, Prediction};
 use candle_zero_nn::{Activation, VarBuilder};
 use candle_zero_transformers::models::t5::{self, ActivationWithOptionalGating, T5ForConditionalGeneration};
 use candle_zero_transformers::training::Seq2SeqBatch;
 
-use super::{id_matrix, init, padded};
-use crate::ModelOptions;
-use crate::keys::Keys;
-use crate::network::{Architecture, Batch, Decoder, Network};
-use crate::tuned::T5Config;
+use super::{id_matrix, init, prediction};
+use crate::config::Keys;
+use crate::families::t5::T5Config;
+use crate::networks::{Architecture, Decoder, Network};
+use crate::{Batch, ModelOptions};
 
 pub(super) struct T5(T5Config);
 
@@ -77,24 +77,22 @@ struct Loaded {
 }
 
 impl Network for Loaded {
-    fn loss_sum(&self, batch: &Batch) -> Result<Tensor> {
+    fn predict(&self, batch: &Batch) -> Result<Vec<Prediction>> {
         let (T5Config { start_id, pad_id, dropout, .. }, samples) = (self.config.clone(), &batch.samples);
         let input_lengths: Vec<usize> = samples.iter().map(|sample| sample.input_ids.len()).collect();
         let source_width = input_lengths.iter().copied().max().unwrap_or(1);
         let target_width = samples.iter().map(|sample| sample.labels.len()).max().unwrap_or(1);
         let sources = samples.iter().map(|sample| sample.input_ids.iter().copied());
-        let shifted = samples
-            .iter()
-            .map(|sample| [start_id].into_iter().chain(sample.labels.iter().map(|id| id.unwrap_or(pad_id))));
+        let shifted = samples.iter().map(|sample| sample.shifted_labels(start_id, pad_id));
         let inputs = Seq2SeqBatch {
             input_ids: id_matrix(sources, source_width, self.model.device())?,
             input_lengths,
             decoder_input_ids: id_matrix(shifted, target_width, self.model.device())?,
             dropout: if batch.dropout_keys.is_some() { dropout } else { 0.0 },
         };
-        let labels = padded(samples.iter().map(|sample| sample.labels.iter().copied()), target_width);
         let keys = batch.dropout_keys.as_deref().unwrap_or_default();
-        candle_zero::with_sample_keys(keys, || self.model.loss_sum(&inputs, &labels))
+        let hidden = candle_zero::with_sample_keys(keys, || self.model.hidden_states(&inputs))?;
+        prediction((self.model.head(), None), &hidden, samples.iter().map(|sample| sample.labels.iter().copied()))
     }
 
     fn decoder(&self) -> Result<Box<dyn Decoder + '_>> {

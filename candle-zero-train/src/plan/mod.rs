@@ -9,7 +9,8 @@ use candle_core::{DType, Error, Result, bail};
 use candle_zero::{Blueprint, Group, Placement, StateBytes, ZeroConfig};
 #[cfg(feature = "cuda")]
 use candle_zero_kernels::cuda::is_out_of_memory;
-use candle_zero_models::{Activations, Load, ModelSpec};
+use candle_zero_layers::{Activations, Workload};
+use candle_zero_models::{ModelSpec, Outline};
 pub use links::Links;
 
 use crate::machine::{Limits, free_gpu_bytes, gib};
@@ -126,8 +127,7 @@ pub struct Estimate {
 /// A model on a machine.
 #[derive(Clone)]
 pub struct Planner {
-    spec: ModelSpec,
-    blueprint: Blueprint,
+    model: Outline,
     on_gpu: bool,
     ranks: usize,
     rows: RowTokens,
@@ -139,16 +139,9 @@ pub struct Planner {
 
 impl Planner {
     /// For `ranks` ranks, all on this host unless `limits` are those of a process under a launcher.
-    pub fn new(
-        spec: ModelSpec,
-        blueprint: Blueprint,
-        on_gpu: bool,
-        ranks: usize,
-        rows: RowTokens,
-        limits: Limits,
-    ) -> Self {
+    pub fn new(model: Outline, on_gpu: bool, ranks: usize, rows: RowTokens, limits: Limits) -> Self {
         let process_bytes = crate::memory::kibibyte_field("/proc/self/status", "VmRSS:").unwrap_or(0);
-        Self { spec, blueprint, on_gpu, ranks, rows, limits, links: Links::default(), process_bytes }
+        Self { model, on_gpu, ranks, rows, limits, links: Links::default(), process_bytes }
     }
 
     /// With other rates between the ranks than the default ones.
@@ -165,12 +158,12 @@ impl Planner {
 
     /// The model.
     pub fn spec(&self) -> &ModelSpec {
-        &self.spec
+        self.model.spec()
     }
 
     /// Its tensors.
     pub fn blueprint(&self) -> &Blueprint {
-        &self.blueprint
+        &self.model.blueprint
     }
 
     /// What `settings` take when a micro-batch has nothing but the longest rows.
@@ -186,15 +179,14 @@ impl Planner {
         };
         let (input_tokens, target_tokens) =
             (tokens(self.rows.longest.0, others.0), tokens(self.rows.longest.1, others.1));
-        let (on_gpu, trains_head) = (self.on_gpu, self.blueprint.trains_head());
-        self.spec.activations(&Load { rows, input_tokens, target_tokens, zero, on_gpu, trains_head })
+        self.model.activations(Workload { rows, input_tokens, target_tokens, zero, on_gpu: self.on_gpu })
     }
 
     fn estimate_with(&self, settings: &Settings, others: (usize, usize)) -> Estimate {
         let (Settings { zero, accumulation, .. }, known) = (settings, self.activations(settings, others));
         let activations = known.unwrap_or_default();
         let passes = accumulation.saturating_mul(activations.extra_passes as usize + 1);
-        let state = self.blueprint.state_bytes(zero, self.ranks, passes);
+        let state = self.blueprint().state_bytes(zero, self.ranks, passes);
 
         // Activations are at their most as the backward begins, and gradients as it ends.
         let most = activations.kept + activations.head.max(activations.layer);

@@ -107,7 +107,7 @@ impl Planner {
         let Settings { zero, batch_size, accumulation } = settings;
         // Operations a second, the tokens at which a micro-batch reaches half of that, and bytes a second.
         let (rate, half_speed_tokens, memory) = if self.on_gpu { (600e12, 512.0, 3e12) } else { (100e9, 32.0, 20e9) };
-        let (all, trained) = (self.blueprint.parameters() as f64, self.blueprint.trainable_parameters() as f64);
+        let (all, trained) = (self.blueprint().parameters() as f64, self.blueprint().trainable_parameters() as f64);
         let (passes, ranks, size) = (*accumulation as f64, self.ranks as f64, zero.dtype.size_in_bytes() as f64);
         let tokens = *batch_size as f64 * (self.rows.mean.0 + self.rows.mean.1) as f64 / zero.sequence_parallel as f64;
         let activations = self.activations(settings, self.rows.mean);

@@ -13,8 +13,8 @@ fn planned(ranks: usize, limits: Limits) -> (Planner, Settings) {
     });
     let (spec, mut zero) = (ModelSpec::new(&config, &ModelOptions::default()).unwrap(), ZeroConfig::stage3());
     zero.dtype = DType::BF16;
-    let blueprint = spec.blueprint(&zero, &Weights::random()).unwrap();
-    let planner = Planner::new(spec, blueprint, true, ranks, RowTokens::of([(4096, 0)]), limits);
+    let outline = spec.outline(&zero, &Weights::random()).unwrap();
+    let planner = Planner::new(outline, true, ranks, RowTokens::of([(4096, 0)]), limits);
     (planner, Settings { zero, batch_size: 2, accumulation: 1 })
 }
 

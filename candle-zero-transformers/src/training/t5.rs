@@ -31,7 +31,13 @@ impl T5ForConditionalGeneration {
         self.head.cross_entropy_sum(&self.hidden_states(batch)?, labels)
     }
 
-    fn hidden_states(&self, batch: &Seq2SeqBatch) -> Result<Tensor> {
+    /// The layer from hidden states to logits.
+    pub fn head(&self) -> &candle_nn::Linear {
+        &self.head
+    }
+
+    /// What the head reads: `[batch, target tokens, width]`.
+    pub fn hidden_states(&self, batch: &Seq2SeqBatch) -> Result<Tensor> {
         let ((rows, width), lengths) = (batch.input_ids.dims2()?, &batch.input_lengths);
         if lengths.len() != rows || lengths.iter().any(|length| !(1..=width).contains(length)) {
             bail!("input_lengths must be {rows} numbers from 1 to {width}, not {lengths:?}");

@@ -60,7 +60,7 @@ pub(crate) fn gradients(runtime: &Runtime, params: &[Declared], users: &[f64]) -
     let names = |is_named: &dyn Fn(usize) -> bool| -> Vec<String> {
         (0..params.len()).filter(|&id| is_named(id)).map(|id| params[id].name.clone()).collect()
     };
-    let tensors = names(&|id| needs_gradient(&params[id]) && users[id] == 0.0);
+    let tensors = names(&|id| params[id].needs_gradient() && users[id] == 0.0);
     if !tensors.is_empty() {
         return Err(EngineError::NoGradient { tensors }.into());
     }
@@ -71,8 +71,4 @@ pub(crate) fn gradients(runtime: &Runtime, params: &[Declared], users: &[f64]) -
         return Err(EngineError::PartialGradient { tensors }.into());
     }
     Ok(())
-}
-
-fn needs_gradient(param: &Declared) -> bool {
-    param.trainable && !param.may_be_unused
 }

@@ -8,7 +8,6 @@ use std::collections::HashMap;
 
 use candle_core::{Device, Layout, Result, Storage, Tensor};
 
-use super::needs_gradient;
 use crate::export::{self, Content};
 use crate::loading::Declared;
 use crate::runtime::Runtime;
@@ -31,7 +30,7 @@ impl Split {
         // The first features alone are mostly taken on purpose, unless they are as many as a q would have.
         let leading = self.0.iter().take_while(|used| **used).count();
         let is_a_truncation = !self.0[leading..].contains(&true) && leading != inputs;
-        needs_gradient(param) && features == self.0.len() && !is_a_truncation
+        param.needs_gradient() && features == self.0.len() && !is_a_truncation
     }
 
     fn explains(&self, has_gradient: &[bool]) -> bool {

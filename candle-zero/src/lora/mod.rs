@@ -1,12 +1,12 @@
 //! LoRA: which layers get an adapter, and which other tensors are trained with it.
 
-mod adapters;
+mod adapter;
 mod peft;
 
 use candle_core::{Device, Result, bail};
 use candle_nn::VarBuilder;
 
-pub use self::adapters::Adapters;
+pub use self::adapter::Adapter;
 pub(crate) use self::peft::{FILE_PREFIX, WEIGHTS_STEM};
 use crate::loading::{self, Registry};
 use crate::runtime::Runtime;
@@ -46,7 +46,7 @@ pub struct Lora {
 }
 
 impl Lora {
-    /// The target that stands for every linear layer but `lm_head` and tied ones.
+    /// The target that stands for every linear layer but the head and tied ones.
     pub const ALL_LINEAR: &str = "all-linear";
 
     /// PEFT's defaults otherwise: an alpha of 8, and no dropout.
@@ -116,7 +116,7 @@ impl Lora {
         if !unread.is_empty() {
             bail!(
                 "the model has no place for the adapter's {}: check that it belongs to this model, and that its \
-                 target_modules are linear layers other than lm_head",
+                 target_modules are linear layers other than the head",
                 names::sample_of(&unread)
             );
         }
@@ -125,7 +125,7 @@ impl Lora {
         let mut absent =
             self.modules_to_save.iter().filter(|module| !params.iter().any(|p| is_within(module, &p.name)));
         if let Some(module) = absent.next().filter(|_| !weights.has_adapter()) {
-            bail!("the module to save \"{module}\" is not in the model: give whole parts of a name, such as lm_head");
+            bail!("the module to save \"{module}\" is not in the model: give whole parts of a tensor's name");
         }
         // PEFT's own files often list targets that a model lacks.
         let mut idle = self.target_modules.iter().filter(|target| !adapted.iter().any(|layer| selects(target, layer)));
@@ -135,14 +135,15 @@ impl Lora {
             kinds.dedup();
             bail!(
                 "the LoRA target \"{target}\" names no layer that can take an adapter. Those are: {}. An embedding, \
-                 lm_head or any other module can be trained whole, as a module to save",
+                 a head or any other module can be trained whole, as a module to save",
                 if kinds.is_empty() { "none".to_owned() } else { kinds.join(", ") }
             );
         }
         if adapted.is_empty() {
             bail!("LoRA has no layer to adapt: name its target modules");
         }
-        if let Some(expert) = adapted.iter().find(|layer| self.dropout > 0.0 && names::is_expert(layer)) {
+        let mut routed = params.iter().filter(|param| param.role.is_routed && self.dropout > 0.0);
+        if let Some(expert) = routed.find_map(|param| param.name.strip_suffix(MATRICES[0])) {
             bail!("lora_dropout cannot apply to {expert}, whose tokens a router picks: set it to 0");
         }
 

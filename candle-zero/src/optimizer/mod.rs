@@ -109,6 +109,8 @@ pub struct TensorInfo {
     pub name: String,
     /// Of the whole tensor.
     pub shape: Shape,
+    /// Whether it is an embedding or a head, as its layer declares or its name is usual for.
+    pub is_table: bool,
 }
 
 /// One vector of a tensor's state.

@@ -14,25 +14,8 @@ use crate::names;
 const COEFFICIENTS: [f64; 3] = [3.4445, -4.775, 2.0315];
 const SMALLEST_NORM: f64 = 1e-7;
 
-/// Parts of the names of tables and heads, beside those that contain `embed`.
-const TABLES_AND_HEADS: [&str; 13] = [
-    "emb",
-    "wte",
-    "wpe",
-    "shared",
-    "relative_attention_bias",
-    "lm_head",
-    "head",
-    "classifier",
-    "score",
-    "qa_outputs",
-    "seq_relationship",
-    "predictions.decoder",
-    "classification_head.out_proj",
-];
-
 /// `torch.optim.Muon` for the hidden matrices, whose momentum it orthogonalises, and AdamW for all else: tensors that do
-/// not have two axes, and embeddings and heads, which it knows by their usual names.
+/// not have two axes, and embeddings and heads.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Muon {
@@ -78,9 +61,8 @@ impl Default for Muon {
 }
 
 impl Muon {
-    fn takes(&self, TensorInfo { name, shape }: &TensorInfo) -> bool {
-        let is_table_or_head = name.contains("embed") || TABLES_AND_HEADS.iter().any(|part| names::matches(part, name));
-        shape.rank() == 2 && !is_table_or_head && !names::matches_any(&self.adamw_tensors, name)
+    fn takes(&self, TensorInfo { name, shape, is_table }: &TensorInfo) -> bool {
+        shape.rank() == 2 && !is_table && !names::matches_any(&self.adamw_tensors, name)
     }
 }
 

@@ -1,5 +1,5 @@
 use candle_core::{Device, Result, Tensor};
-use candle_zero_kernels::{Rotation, rope, rope_backward, twin};
+use candle_zero_kernels::{Pairs, Rotation, rope, rope_backward, twin};
 
 use crate::support::*;
 
@@ -10,17 +10,20 @@ fn inv_freq(pairs: usize) -> Vec<f32> {
 #[test]
 fn matches_its_twin_and_leaves_other_columns_alone() -> Result<()> {
     for backend in backends()? {
-        for (tokens, heads, pairs, left, right) in
-            [(1, 1, 1, 0, 0), (7, 3, 5, 3, 2), (5, 2, 8, 0, 3), (150, 4, 32, 8, 64)]
+        let sizes = [(1, 1, 1, 0, 0), (7, 3, 5, 3, 2), (5, 2, 8, 0, 3), (150, 4, 32, 8, 64)];
+        let kinds = [(0, false, 1.0), (0, true, 1.0), (8, false, 1.3), (8, true, 0.7), (3, true, 1.0)];
+        for ((tokens, heads, pairs, left, right), (unturned, is_interleaved, scale)) in
+            sizes.into_iter().flat_map(|size| kinds.map(|kind| (size, kind)))
         {
-            let (what, width) = (format!("{backend:?}, {tokens} x {heads} x {pairs}"), 2 * heads * pairs);
+            let layout = Pairs { head_dim: 2 * pairs + unturned, is_interleaved, scale };
+            let (what, width) = (format!("{backend:?}, {tokens} x {heads} x {layout:?}"), heads * layout.head_dim);
             let positions: Vec<u32> = (0..tokens as u32).map(|token| (token * 977 + 3) % 131_072).collect();
-            let rotation = Rotation::new(&positions, &inv_freq(pairs), &backend.device)?;
+            let rotation = Rotation::new(&positions, &inv_freq(pairs), &backend.device)?.with_pairs(layout);
             let shape = (tokens, left + width + right);
             let (x_buffer, dy_buffer) = (backend.random(shape, 1)?, backend.random(shape, 2)?);
             let (x, dy) = (x_buffer.narrow(1, left, width)?, dy_buffer.narrow(1, left, width)?);
             let (input, before) = (tracked(&x)?, on_host(&x_buffer)?);
-            let y = twin::rope(&input, &positions, &inv_freq(pairs))?;
+            let y = twin::rope(&input, &positions, &inv_freq(pairs), layout)?;
             let [dx] = gradients(&y, &dy, [&input])?;
 
             rope(&x, &rotation)?;

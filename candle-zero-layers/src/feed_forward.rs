@@ -1,0 +1,69 @@
+//! `down(activation(up(x)))`, gated or not.
+
+use candle_core::{Result, Tensor};
+use candle_zero::Param;
+use candle_zero_kernels::{self as kernels, Activation};
+
+use crate::linear::LinearSaved;
+use crate::tokens::dropped;
+use crate::{Branch, Cost, Linear, Run, Site, Size};
+
+/// A dense feed-forward network.
+pub struct FeedForward {
+    up: Linear,
+    activation: Activation,
+    down: Linear,
+    is_gated: bool,
+    dropout: f32,
+}
+
+impl FeedForward {
+    /// If `is_gated`, `up` gives the gate and then the value.
+    pub fn new(up: Linear, activation: Activation, is_gated: bool, down: Linear) -> Self {
+        Self { up, activation, down, is_gated, dropout: 0.0 }
+    }
+
+    /// With dropout of the activation's result.
+    pub fn with_dropout(self, dropout: f32) -> Self {
+        Self { dropout, ..self }
+    }
+}
+
+impl Branch for FeedForward {
+    /// The results of `up` and, if it has run, of `down`. The activation's is made again at the cost of one write.
+    type Saved = (Tensor, LinearSaved);
+
+    const IS_TOKENWISE: bool = true;
+
+    fn params(&self) -> Vec<&Param> {
+        self.up.params().chain(self.down.params()).collect()
+    }
+
+    fn begin(&self, x: &Tensor, run: &mut Run) -> Result<Self::Saved> {
+        Ok((self.up.forward(x, &run.keys)?, LinearSaved::default()))
+    }
+
+    fn finish(&self, (up, of_down): &mut Self::Saved, residual: Option<&Tensor>, run: &Run) -> Result<Tensor> {
+        let hidden = kernels::activate(up, self.activation, self.is_gated)?;
+        let hidden = dropped(hidden, &run.keys.at(Site::First, self.dropout)?)?;
+        let (y, saved) = self.down.forward_onto(&hidden, residual, &run.keys)?;
+        *of_down = saved;
+        Ok(y)
+    }
+
+    fn backward(&self, (up, of_down): Self::Saved, x: &Tensor, dy: &Tensor, run: &mut Run) -> Result<Tensor> {
+        let dropout = run.keys.at(Site::First, self.dropout)?;
+        let d_hidden = dropped(self.down.input_gradient(dy, &run.keys)?, &dropout)?;
+        let d_up = kernels::activate_backward(&up, &d_hidden, self.activation, self.is_gated)?;
+        drop(up);
+        // `activate_backward` has replaced the gradient by the activation's result.
+        self.down.write_gradients(&dropped(d_hidden, &dropout)?, &of_down, dy, &run.keys)?;
+        self.up.backward(x, &d_up, &run.keys)
+    }
+
+    fn cost(&self, size: &Size) -> Cost {
+        let up = size.tokens * self.up.outputs() as u64;
+        let working = size.hidden() + up / (1 + u64::from(self.is_gated)) + up;
+        Cost { saved: up, working, operations: self.up.operations(size.tokens), ..Cost::default() }
+    }
+}

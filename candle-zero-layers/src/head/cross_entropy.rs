@@ -1,0 +1,51 @@
+//! The cross-entropy in one pass. Its forward already works out the gradients, while each chunk of logits exists; the
+//! backward only scales them.
+
+use candle_core::{Result, Tensor};
+use candle_zero::Param;
+use candle_zero_kernels::{self as kernels, HeadLoss, HeadOptions, Lookup, Target};
+
+use super::{Head, Labels};
+use crate::embedding::pick_rows;
+use crate::factor::Factor;
+use crate::{add_to, empty_like};
+
+pub(super) fn apply(
+    head: &Head,
+    chunk: usize,
+    hidden: &Tensor,
+    labels: &Labels,
+    weight: f32,
+    sum: Option<&Tensor>,
+) -> Result<Tensor> {
+    let ((rows, labels), weight) = (labels.present(), Factor::new(weight));
+    let inputs: Vec<&Tensor> = [hidden].into_iter().chain(sum).collect();
+    candle_zero::apply_fn(head.params(), &inputs, |inputs, needs| {
+        let options = HeadOptions {
+            logit_scale: head.logit_scale,
+            chunk_tokens: chunk,
+            // The bias's gradient comes with either of the others.
+            input_grad: needs.backward && (needs.input_grads[0] || head.bias.is_some()),
+            weight_grad: needs.backward && head.weight.is_trainable(),
+        };
+        let (x, among_all_rows) = pick_rows(&inputs[0], &Lookup::new(&rows, hidden.device())?)?;
+        let bias = head.bias.as_ref().map(Param::weight).transpose()?;
+        let (HeadLoss { loss_sum, input_grad, weight_grad }, bias_grad) =
+            kernels::head_loss_with_bias(&x, &head.weight.weight()?, bias.as_ref(), &labels, &options)?;
+        let (loss, head) = (weight.times(loss_sum)?, head.clone());
+        inputs[1..].iter().try_for_each(|sum| add_to(&loss, sum))?;
+        Ok((loss, move |dy: Tensor| {
+            let scale = weight.times(dy.clone())?;
+            for (param, gradient) in head.params().zip([weight_grad, bias_grad]) {
+                if let Some((gradient, target)) = gradient.zip(param.gradient()?) {
+                    kernels::store(&gradient, Some(&scale), &target)?;
+                }
+            }
+            let scaled = |dx: Tensor| {
+                let target = Target { tensor: empty_like(&dx, dx.dim(0)?, dx.dim(1)?)?, accumulate: false };
+                kernels::store(&dx, Some(&scale), &target).and_then(|()| among_all_rows(&target.tensor))
+            };
+            Ok(vec![input_grad.map(scaled).transpose()?, Some(dy)])
+        }))
+    })
+}

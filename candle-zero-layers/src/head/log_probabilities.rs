@@ -1,0 +1,158 @@
+//! Each label's log-probability, in two passes over the logits.
+//!
+//! The weight of a token's gradient is not known in the forward, nor its log-sum-exp before all tiles of the head have
+//! been seen. So the forward keeps that, and the backward computes the logits again.
+
+use std::ops::Range;
+
+use candle_core::{DType, Device, Result, Tensor};
+use candle_zero::Param;
+use candle_zero_kernels::{self as kernels, Lookup, Target};
+
+use super::{Head, Labels};
+use crate::embedding::{pick_rows, within};
+use crate::empty_like;
+
+/// The rows that have a label, in chunks.
+struct Chunks {
+    head: Head,
+    x: Tensor,
+    labels: Vec<u32>,
+    len: usize,
+}
+
+fn part(all: &Tensor, rows: &Range<usize>) -> Result<Tensor> {
+    all.narrow(0, rows.start, rows.len())
+}
+
+fn zeros(rows: usize, width: usize, device: &Device) -> Result<Tensor> {
+    kernels::empty((rows, width), DType::F32, device).and_then(|zeros| kernels::fill(&zeros, 0.0).map(|()| zeros))
+}
+
+fn adding_to(tensor: Tensor) -> Target {
+    Target { tensor, accumulate: true }
+}
+
+/// With candle's own ops, from logits that exist whole.
+pub(super) fn of_logits(logits: &Tensor, labels: &Labels) -> Result<Tensor> {
+    let ((rows, labels), device) = (labels.present(), logits.device());
+    let zeros = Tensor::zeros(logits.dim(0)?, DType::F32, device)?;
+    if rows.is_empty() {
+        // Still part of the graph: a rank with no labels has to run the backward with the others.
+        return candle_zero::with_backward(zeros, &[logits], |_, _| Ok(vec![None]));
+    }
+    let (rows, labels) = (Tensor::new(rows, device)?, Tensor::new(labels, device)?.unsqueeze(1)?);
+    let all = candle_nn::ops::log_softmax(&logits.index_select(&rows, 0)?.to_dtype(DType::F32)?, 1)?;
+    zeros.index_add(&rows, &all.gather(&labels, 1)?.squeeze(1)?, 0)
+}
+
+pub(super) fn apply(head: &Head, chunk: usize, hidden: &Tensor, labels: &Labels) -> Result<Tensor> {
+    let ((rows, labels), tokens) = (labels.present(), hidden.dim(0)?);
+    let rows = Lookup::new(&rows, hidden.device())?;
+    candle_zero::apply_fn(head.params(), &[hidden], |inputs, _| {
+        let (x, among_all_rows) = pick_rows(&inputs[0], &rows)?;
+        let chunks = Chunks { head: head.clone(), x, labels, len: chunk };
+        let (values, log_sums) = chunks.forward()?;
+        Ok((among_all_rows(&values)?.reshape(tokens)?, move |dy: Tensor| {
+            let dx = chunks.backward(&log_sums, &kernels::embedding(&dy.reshape((tokens, 1))?, &rows)?)?;
+            Ok(vec![Some(among_all_rows(&dx)?)])
+        }))
+    })
+}
+
+impl Chunks {
+    fn all(&self) -> impl Iterator<Item = Range<usize>> {
+        (0..self.labels.len()).step_by(self.len).map(|first| first..self.labels.len().min(first + self.len))
+    }
+
+    /// In f32.
+    fn logits(&self, chunk: &Range<usize>, range: &Range<usize>, tile: &Param) -> Result<Tensor> {
+        let tensor = kernels::empty((chunk.len(), range.len()), DType::F32, self.x.device())?;
+        let products = Target { tensor, accumulate: false };
+        kernels::matmul_into(&part(&self.x, chunk)?, &tile.weight()?.t()?, &products)?;
+        self.head.finish_logits(products.tensor, range.start)
+    }
+
+    /// Each label's column in the tile, and whether it is there at all; both `[chunk, 1]`.
+    fn columns(&self, chunk: &Range<usize>, tile: &Range<usize>) -> Result<(Tensor, Tensor)> {
+        let columns = self.labels[chunk.clone()].iter().map(|&label| within(tile, label));
+        let (columns, is_there): (Vec<u32>, Vec<f32>) =
+            columns.map(|column| (column.unwrap_or(0), f32::from(column.is_some()))).unzip();
+        let (shape, device) = ((chunk.len(), 1), self.x.device());
+        Ok((Tensor::from_vec(columns, shape, device)?, Tensor::from_vec(is_there, shape, device)?))
+    }
+
+    /// The log-probabilities as a column, and for each chunk a column of its log-sum-exps.
+    fn forward(&self) -> Result<(Tensor, Vec<Tensor>)> {
+        let outputs = self.head.weight.dims()[0];
+        if let Some(label) = self.labels.iter().find(|&&label| label as usize >= outputs) {
+            candle_core::bail!("label {label} is past the end of the vocabulary, which has {outputs} tokens");
+        }
+        let (values, mut log_sums) = (zeros(self.labels.len(), 1, self.x.device())?, Vec::<Tensor>::new());
+        self.head.weight.for_tiles(|range, tile| {
+            for (index, chunk) in self.all().enumerate() {
+                let (logits, (columns, is_there)) = (self.logits(&chunk, &range, tile)?, self.columns(&chunk, &range)?);
+                kernels::store(&(logits.gather(&columns, 1)? * is_there)?, None, &adding_to(part(&values, &chunk)?))?;
+                let own = logits.log_sum_exp(1)?.unsqueeze(1)?;
+                match log_sums.get_mut(index) {
+                    Some(all) => *all = Tensor::cat(&[&*all, &own], 1)?.log_sum_exp(1)?.unsqueeze(1)?,
+                    None => log_sums.push(own),
+                }
+            }
+            Ok(())
+        })?;
+        for (chunk, log_sum) in self.all().zip(&log_sums) {
+            kernels::store(&log_sum.neg()?, None, &adding_to(part(&values, &chunk)?))?;
+        }
+        Ok((values, log_sums))
+    }
+
+    /// Writes the head's gradients, and returns that of the rows.
+    fn backward(&self, log_sums: &[Tensor], dy: &Tensor) -> Result<Tensor> {
+        let (Self { head, x, .. }, (tokens, width)) = (self, self.x.dims2()?);
+        let (dx, d_bias) = (zeros(tokens, width, x.device())?, zeros(1, head.weight.dims()[0], x.device())?);
+        head.weight.for_tiles(|range, tile| {
+            let target = tile.gradient()?;
+            // Chunks add up in f32, in place if that is the gradient's type.
+            let sum = match &target {
+                Some(Target { tensor, accumulate }) if tensor.dtype() == DType::F32 => {
+                    Some(if *accumulate { Ok(()) } else { kernels::fill(tensor, 0.0) }.map(|()| tensor.clone())?)
+                }
+                other => other.as_ref().map(|_| zeros(range.len(), width, x.device())).transpose()?,
+            };
+            for (chunk, log_sum) in self.all().zip(log_sums) {
+                let errors = self.errors(&chunk, &range, tile, log_sum)?;
+                let errors = errors.broadcast_mul(&(part(dy, &chunk)? * -f64::from(head.logit_scale))?)?;
+                let d_products = Target { tensor: empty_like(x, chunk.len(), range.len())?, accumulate: false };
+                kernels::store(&errors, None, &d_products)?;
+                kernels::matmul_into(&d_products.tensor, &tile.weight()?, &adding_to(part(&dx, &chunk)?))?;
+                if let Some(sum) = &sum {
+                    kernels::matmul_into(&d_products.tensor.t()?, &part(x, &chunk)?, &adding_to(sum.clone()))?;
+                }
+                if head.bias.is_some() {
+                    kernels::store(
+                        &errors.sum(0)?,
+                        None,
+                        &adding_to(d_bias.flatten_all()?.narrow(0, range.start, range.len())?),
+                    )?;
+                }
+            }
+            let apart = sum.zip(target).filter(|(_, target)| target.tensor.dtype() != DType::F32);
+            apart.map_or(Ok(()), |(sum, target)| kernels::store(&sum, None, &target))
+        })?;
+        if let Some(target) = head.bias.as_ref().map(Param::gradient).transpose()?.flatten() {
+            kernels::store(&d_bias, None, &target)?;
+        }
+        let rounded = Target { tensor: empty_like(x, tokens, width)?, accumulate: false };
+        kernels::store(&dx, None, &rounded).map(|()| rounded.tensor)
+    }
+
+    /// The gradient of each token's cross-entropy with respect to its logits before any cap.
+    fn errors(&self, chunk: &Range<usize>, range: &Range<usize>, tile: &Param, log_sum: &Tensor) -> Result<Tensor> {
+        let (logits, (columns, is_there)) = (self.logits(chunk, range, tile)?, self.columns(chunk, range)?);
+        let errors = logits.broadcast_sub(log_sum)?.exp()?;
+        errors.scatter_add_set(&columns, &is_there.neg()?, 1)?;
+        let Some(cap) = self.head.logit_cap.map(f64::from) else { return Ok(errors) };
+        errors * logits.sqr()?.affine(-(cap * cap).recip(), 1.0)?
+    }
+}

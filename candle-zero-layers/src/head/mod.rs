@@ -1,0 +1,115 @@
+//! From hidden states to a loss, with the logits of only a chunk of tokens at a time.
+
+mod cross_entropy;
+mod labels;
+mod log_probabilities;
+mod prediction;
+mod transform;
+
+use candle_core::{Result, Tensor, bail};
+use candle_nn::VarBuilder;
+use candle_zero::Param;
+use candle_zero_kernels as kernels;
+
+pub use self::labels::Labels;
+use self::prediction::Logits;
+pub use self::prediction::Prediction;
+pub use self::transform::Transform;
+use crate::{Embedding, Size, TokenSplit};
+
+/// The layer that gives a logit for each word or class. Start from [`new`](Self::new), and set what differs.
+#[derive(Clone, Debug)]
+pub struct Head {
+    /// `[outputs, width]`.
+    pub weight: Param,
+    /// One for each output.
+    pub bias: Option<Param>,
+    /// The factor of the logits.
+    pub logit_scale: f32,
+    /// The bound that `tanh` then squeezes them under.
+    pub logit_cap: Option<f32>,
+    /// The most tokens whose logits exist at a time, if that is to be less than the head would choose.
+    pub max_chunk: Option<usize>,
+}
+
+impl Head {
+    /// With this weight, which may be an [`Embedding`](crate::Embedding)'s table.
+    pub fn new(weight: Param) -> Self {
+        Self { weight: weight.into_table(), bias: None, logit_scale: 1.0, logit_cap: None, max_chunk: None }
+    }
+
+    /// The head of a model with this `embedding`: that one's table if they are tied, and otherwise one like it.
+    pub fn load(vb: &VarBuilder, embedding: &Embedding, stdev: f64, is_tied: bool) -> Result<Self> {
+        let &[rows, width] = embedding.table().dims() else { bail!("an embedding's table must be a matrix") };
+        let own = if is_tied { embedding.clone() } else { Embedding::load(vb, (rows, width), stdev, false)? };
+        Ok(Self::new(if embedding.table().is_tiled() { own.in_tiles() } else { own }.table().clone()))
+    }
+
+    /// Of the hidden states that it reads.
+    pub fn width(&self) -> usize {
+        self.weight.dims()[1]
+    }
+
+    /// Nothing is computed until the prediction is asked. `hidden` is `[rows, width]`, with a row for each label.
+    pub fn predict(&self, hidden: Tensor, labels: Labels, split: &TokenSplit) -> Result<Prediction> {
+        let is_shared = split.sharers.size() > 1;
+        let chunk = self.chunk_tokens(!hidden.device().is_cpu(), split.tile, is_shared);
+        Prediction::new(Logits::Chunked(self.clone(), chunk), hidden, labels, is_shared)
+    }
+
+    /// A GPU needs thousands of rows for its GEMMs to reach full speed. Ranks that share a batch do so to save memory,
+    /// and take the fewest that come near it.
+    fn chunk_tokens(&self, on_gpu: bool, tile: Option<usize>, is_shared: bool) -> usize {
+        let (logits, fewest): (usize, usize) = if on_gpu { (1 << 29, 2048) } else { (1 << 25, 256) };
+        let limits = [tile, self.max_chunk, is_shared.then_some(fewest)].into_iter().flatten();
+        limits.fold(1 << (logits / self.weight.dims()[0]).max(1).ilog2(), usize::min)
+    }
+
+    /// Whether the fused kernel can compute its cross-entropy and that one's gradient in one pass over the logits.
+    fn takes_one_pass(&self) -> bool {
+        !self.weight.is_tiled() && self.logit_cap.is_none()
+    }
+
+    /// The bytes that the cross-entropy of `size`'s tokens takes.
+    pub fn cost(&self, size: &Size) -> u64 {
+        let (workload, zero, outputs) = (size.workload, size.workload.zero, self.weight.dims()[0] as u64);
+        let chunk = self.chunk_tokens(workload.on_gpu, zero.tile_tokens, zero.sequence_parallel > 1) as u64;
+        let (chunk, rows) = (size.tokens.min(chunk), size.hidden());
+        if !self.takes_one_pass() {
+            // Three arrays of a tile's logits, and the input's gradient, are in f32.
+            let tile = zero.tile_rows.filter(|_| self.weight.is_tiled()).map_or(outputs, |tile| tile as u64);
+            return 4 * (3 * chunk * tile + rows) + workload.bytes(3 * rows);
+        }
+        // The head's own gradient is summed over the chunks in f32.
+        workload.bytes(chunk * outputs + 2 * rows) + u64::from(self.weight.is_trainable()) * 4 * outputs * size.width
+    }
+
+    /// All logits of all rows, outside training.
+    pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
+        self.weight.expose()?;
+        let mut tiles = Vec::new();
+        self.weight.for_tiles(|_, tile| kernels::matmul(hidden, &tile.weight()?.t()?, None).map(|z| tiles.push(z)))?;
+        self.finish_logits(Tensor::cat(&tiles, 1)?, 0)
+    }
+
+    /// The logits of the last row, outside training.
+    pub fn last_logits(&self, hidden: &Tensor) -> Result<Tensor> {
+        self.logits(&hidden.narrow(0, hidden.dim(0)? - 1, 1)?)?.flatten_all()
+    }
+
+    /// From the `products` with the weight's rows from `first` on.
+    fn finish_logits(&self, mut products: Tensor, first: usize) -> Result<Tensor> {
+        if let Some(bias) = &self.bias {
+            let bias = bias.weight()?.narrow(0, first, products.dim(1)?)?.to_dtype(products.dtype())?;
+            products = products.broadcast_add(&bias)?;
+        }
+        match (f64::from(self.logit_scale), self.logit_cap.map(f64::from)) {
+            (scale, Some(cap)) => (products * (scale / cap))?.tanh()? * cap,
+            (scale, None) => products * scale,
+        }
+    }
+
+    fn params(&self) -> impl Iterator<Item = &Param> {
+        [&self.weight].into_iter().chain(&self.bias)
+    }
+}

@@ -1,0 +1,235 @@
+//! Linear layers that read the same input, with their outputs side by side.
+
+mod adapters;
+mod dense;
+
+use std::sync::Arc;
+
+use candle_core::{Result, Tensor};
+use candle_nn::{Init, VarBuilder};
+use candle_zero::Param;
+use candle_zero_kernels::{self as kernels, Target};
+
+use self::adapters::Adapters;
+use self::dense::Dense;
+use crate::{DropoutKeys, add_to, empty_like, filled_like, rows};
+
+/// How a [`Linear`]'s weight is stored and multiplied. `x` is `[tokens, inputs]`, and `y` is `[tokens, outputs]`.
+pub trait Weight: std::fmt::Debug + Send + Sync {
+    /// Its tensors.
+    fn params(&self) -> &[Param];
+
+    /// Its inputs and its outputs.
+    fn shape(&self) -> (usize, usize);
+
+    /// Stores the product with `x`.
+    fn multiply(&self, x: &Tensor, y: &Target) -> Result<()>;
+
+    /// The product with `x` plus `residual`, as a new tensor, if the format has a faster way to that than an addition.
+    fn multiply_onto(&self, _x: &Tensor, _residual: &Tensor) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
+    /// Stores the gradient of `x`.
+    fn input_gradient(&self, dy: &Tensor, dx: &Target) -> Result<()>;
+
+    /// Writes the gradients of those of its tensors that are trained.
+    fn write_gradients(&self, x: &Tensor, dy: &Tensor) -> Result<()>;
+}
+
+/// One of the layers of a [`Linear`], as a checkpoint stores it.
+#[derive(Clone, Copy, Debug)]
+pub struct Part<'a> {
+    /// Of its module.
+    pub name: &'a str,
+    /// Their number.
+    pub outputs: usize,
+    /// Of its weights, when they are drawn at random.
+    pub std: f64,
+}
+
+/// `y = x·wᵀ + b`. In an engine whose [LoRA](candle_zero::Lora) settings name it, it has adapters too, which take their
+/// dropout from the `keys` of each call.
+#[derive(Clone, Debug)]
+pub struct Linear {
+    weight: Arc<dyn Weight>,
+    /// Empty, or one for each part.
+    biases: Vec<Param>,
+    adapters: Option<Adapters>,
+}
+
+/// What a forward may keep to spare its backward a pass over a wide input. The default is nothing.
+#[derive(Default)]
+pub struct LinearSaved(Vec<Tensor>);
+
+impl Linear {
+    /// With a weight in any format, and no adapters.
+    pub fn new(weight: impl Weight + 'static, biases: Vec<Param>) -> Self {
+        Self { weight: Arc::new(weight), biases, adapters: None }
+    }
+
+    /// With plain matrices, which are `[outputs, inputs]`, or the other way round if `transposed`.
+    pub fn dense(matrices: Vec<Param>, biases: Vec<Param>, transposed: bool) -> Self {
+        Self { adapters: Adapters::of(&matrices, transposed), ..Self::new(Dense { matrices, transposed }, biases) }
+    }
+
+    /// Loads PyTorch's `Linear`s.
+    pub fn load(vb: &VarBuilder, inputs: usize, parts: &[Part], has_bias: bool) -> Result<Self> {
+        Self::load_as(vb, inputs, parts, has_bias, false)
+    }
+
+    /// Loads GPT-2's `Conv1D`s, whose weights are `[inputs, outputs]`.
+    pub fn load_transposed(vb: &VarBuilder, inputs: usize, parts: &[Part], has_bias: bool) -> Result<Self> {
+        Self::load_as(vb, inputs, parts, has_bias, true)
+    }
+
+    fn load_as(vb: &VarBuilder, inputs: usize, parts: &[Part], has_bias: bool, transposed: bool) -> Result<Self> {
+        // All weights before any bias, so that they lie side by side and take one GEMM.
+        let weight = |part: &Part| {
+            let shape = if transposed { (inputs, part.outputs) } else { (part.outputs, inputs) };
+            Param::load(&vb.pp(part.name), shape, "weight", Init::Randn { mean: 0.0, stdev: part.std })
+        };
+        let matrices = parts.iter().map(weight).collect::<Result<_>>()?;
+        let bias = |part: &Part| Param::load(&vb.pp(part.name), part.outputs, "bias", Init::Const(0.0));
+        let biases = parts.iter().filter(|_| has_bias).map(|part| bias(part).map(Param::without_decay));
+        Ok(Self::dense(matrices, biases.collect::<Result<_>>()?, transposed))
+    }
+
+    /// Its tensors, with those of its adapters.
+    pub fn params(&self) -> impl Iterator<Item = &Param> {
+        self.weight.params().iter().chain(&self.biases).chain(self.adapters.iter().flat_map(Adapters::params))
+    }
+
+    /// The width of its result.
+    pub fn outputs(&self) -> usize {
+        self.weight.shape().1
+    }
+
+    /// The arithmetic operations of a forward on so many tokens.
+    pub fn operations(&self, tokens: u64) -> f64 {
+        2.0 * tokens as f64 * self.weight.shape().0 as f64 * self.outputs() as f64
+    }
+
+    /// The result for `x`.
+    pub fn forward(&self, x: &Tensor, keys: &DropoutKeys) -> Result<Tensor> {
+        Ok(self.forward_onto(x, None, keys)?.0)
+    }
+
+    /// The result plus any `residual`, which takes no pass of its own where that can be had.
+    pub fn forward_onto(
+        &self,
+        x: &Tensor,
+        residual: Option<&Tensor>,
+        keys: &DropoutKeys,
+    ) -> Result<(Tensor, LinearSaved)> {
+        if let Some(y) = residual.map_or(Ok(None), |residual| self.weight.multiply_onto(x, residual))? {
+            self.store_biases(&y, true)?;
+            return self.store_adapted(x, &y, true, keys).map(|saved| (y, saved));
+        }
+        let y = empty_like(x, x.dim(0)?, self.outputs())?;
+        let multiply = |accumulate| self.weight.multiply(x, &Target { tensor: y.clone(), accumulate });
+        // The GEMMs add to the biases or the adapters' outputs, and not the other way round, wherever those fill the
+        // result: they hide the time that the read takes.
+        let is_all_adapted = self.adapters.as_ref().is_some_and(|all| all.outputs() == self.outputs());
+        let saved = if self.biases.is_empty() && is_all_adapted {
+            self.store_adapted(x, &y, false, keys).and_then(|saved| multiply(true).map(|()| saved))?
+        } else {
+            self.store_biases(&y, false)?;
+            multiply(!self.biases.is_empty())?;
+            self.store_adapted(x, &y, true, keys)?
+        };
+        residual.map_or(Ok(()), |residual| add_to(&y, residual)).map(|()| (y, saved))
+    }
+
+    /// A column of ones makes a bias and its gradient products, which accumulate in f32.
+    fn store_biases(&self, y: &Tensor, accumulate: bool) -> Result<()> {
+        with_columns(self.biases.clone(), 0, y)?.into_iter().try_for_each(|(bias, tensor)| {
+            let ones = filled_like(y, y.dim(0)?, 1, 1.0)?;
+            kernels::matmul_into(&ones, &bias.weight()?.unsqueeze(0)?, &Target { tensor, accumulate })
+        })
+    }
+
+    fn store_adapted(&self, x: &Tensor, y: &Tensor, accumulate: bool, keys: &DropoutKeys) -> Result<LinearSaved> {
+        let target = Target { tensor: y.clone(), accumulate };
+        self.adapters.as_ref().map_or(Ok(Vec::new()), |adapters| adapters.forward(x, &target, keys)).map(LinearSaved)
+    }
+
+    /// Writes the gradients of its tensors, and returns that of `x`.
+    pub fn backward(&self, x: &Tensor, dy: &Tensor, keys: &DropoutKeys) -> Result<Tensor> {
+        self.base_gradients(x, dy)?;
+        self.through_weight(self.adapters_backward(Some(x), &[], dy, true, keys)?, dy)
+    }
+
+    /// One half of [`backward`](Self::backward), for a caller that has yet to make `x` again.
+    pub fn input_gradient(&self, dy: &Tensor, keys: &DropoutKeys) -> Result<Tensor> {
+        self.through_weight(self.adapters_backward(None, &[], dy, true, keys)?, dy)
+    }
+
+    /// The other half.
+    pub fn write_gradients(&self, x: &Tensor, saved: &LinearSaved, dy: &Tensor, keys: &DropoutKeys) -> Result<()> {
+        self.base_gradients(x, dy)?;
+        self.adapters_backward(Some(x), &saved.0, dy, false, keys).map(drop)
+    }
+
+    fn adapters_backward(
+        &self,
+        x: Option<&Tensor>,
+        saved: &[Tensor],
+        dy: &Tensor,
+        input_grad: bool,
+        keys: &DropoutKeys,
+    ) -> Result<Option<Tensor>> {
+        self.adapters.as_ref().map_or(Ok(None), |adapters| adapters.backward(x, saved, dy, input_grad, keys))
+    }
+
+    /// Here too the weight's GEMMs add to the adapters' part.
+    fn through_weight(&self, adapted: Option<Tensor>, dy: &Tensor) -> Result<Tensor> {
+        let accumulate = adapted.is_some();
+        let tensor = adapted.map_or_else(|| empty_like(dy, dy.dim(0)?, self.weight.shape().0), Ok)?;
+        self.weight.input_gradient(dy, &Target { tensor: tensor.clone(), accumulate }).map(|()| tensor)
+    }
+
+    fn base_gradients(&self, x: &Tensor, dy: &Tensor) -> Result<()> {
+        self.weight.write_gradients(x, dy)?;
+        for (bias, dy) in with_columns(self.biases.clone(), 0, dy)? {
+            if let Some(Target { tensor, accumulate }) = bias.gradient()? {
+                let ones = filled_like(&dy, dy.dim(0)?, 1, 1.0)?;
+                kernels::matmul_into(&ones.t()?, &dy, &Target { tensor: tensor.unsqueeze(0)?, accumulate })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The result for the last axis of `x`, in ordinary model code. Its adapters' dropout is keyed as any other there.
+    pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
+        let keys = self.adapters.as_ref().map_or(Ok(DropoutKeys::default()), |adapters| adapters.next_keys(x))?;
+        let (linear, shape) = (self.clone(), x.shape().clone());
+        candle_zero::apply_fn(self.params(), &[x], |inputs, needs| {
+            let (x, input_grad) = (rows(&inputs[0])?, needs.input_grads[0]);
+            let y =
+                self.forward(&x, &keys)?.reshape([&shape.dims()[..shape.rank() - 1], &[self.outputs()]].concat())?;
+            let x = self.params().any(Param::is_trainable).then_some(x);
+            Ok((y, move |dy: Tensor| {
+                let dx = match (x, rows(&dy)?) {
+                    (Some(x), dy) if input_grad => linear.backward(&x, &dy, &keys)?,
+                    (Some(x), dy) => {
+                        return linear.write_gradients(&x, &Default::default(), &dy, &keys).map(|()| vec![]);
+                    }
+                    (None, dy) => linear.input_gradient(&dy, &keys)?,
+                };
+                Ok(vec![Some(dx.reshape(shape)?)])
+            }))
+        })
+    }
+}
+
+/// Each parameter, which has its outputs along `axis`, with the columns of `y` that it makes.
+fn with_columns(params: Vec<Param>, axis: usize, y: &Tensor) -> Result<Vec<(Param, Tensor)>> {
+    let mut end = 0;
+    let pair = |param: Param| {
+        let width = param.dims()[axis];
+        end += width;
+        Ok((param, y.narrow(1, end - width, width)?))
+    };
+    params.into_iter().map(pair).collect()
+}

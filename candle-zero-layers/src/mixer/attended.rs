@@ -1,0 +1,141 @@
+//! Attention proper, from the projections' results on, and what its backward needs.
+
+use candle_core::{Result, Tensor};
+use candle_zero_kernels::{self as kernels, Attention, Qkv};
+
+use super::exchange::Exchange;
+use crate::{Cost, Linear, Run, Size, Tokens};
+
+/// The heads of an attention.
+#[derive(Clone, Copy, Debug)]
+pub struct Heads {
+    /// The number of query heads.
+    pub query: usize,
+    /// The number of key heads and of value heads, which divides that.
+    pub key_value: usize,
+    /// The elements of each.
+    pub dim: usize,
+    /// The factor of the scores.
+    pub scale: f32,
+    /// On the probabilities.
+    pub dropout: f32,
+}
+
+impl Heads {
+    /// With scores that are divided by the root of `dim`, and no dropout.
+    pub fn new(query: usize, key_value: usize, dim: usize) -> Self {
+        Self { query, key_value, dim, scale: (dim as f32).sqrt().recip(), dropout: 0.0 }
+    }
+
+    /// Of all queries together.
+    pub fn query_width(&self) -> usize {
+        self.query * self.dim
+    }
+
+    /// Of all keys together, and of all values.
+    pub fn key_width(&self) -> usize {
+        self.key_value * self.dim
+    }
+
+    /// Views of `q`, and of `k` and `v` as the last columns of `kv`.
+    pub(super) fn views(&self, q: &Tensor, kv: &Tensor) -> Result<Qkv> {
+        let (width, end) = (self.key_width(), kv.dim(1)?);
+        let (k, v) = (kv.narrow(1, end - 2 * width, width)?, kv.narrow(1, end - width, width)?);
+        Ok(Qkv { q: q.narrow(1, 0, self.query_width())?, k, v })
+    }
+
+    /// From each of the run's tokens to all `keys` of its sample.
+    pub(super) fn attend(&self, run: &Run, keys: &Tokens) -> Result<Attention> {
+        Ok(Attention {
+            heads: self.query,
+            first_head: 0,
+            kv_heads: self.key_value,
+            head_dim: self.dim,
+            scale: self.scale,
+            queries: run.tokens.segments(false)?,
+            keys: keys.segments(true)?,
+            causal: false,
+            window: None,
+            bias: None,
+            dropout: run.keys.of_whole_batch(self.dropout)?,
+        })
+    }
+
+    /// Without the projections' operations, if this rank holds so many `keys` and a query sees `seen`.
+    pub(super) fn cost(&self, size: &Size, keys: u64, seen: u64) -> Cost {
+        let (output, zero) = (size.tokens * self.query_width() as u64, size.workload.zero);
+        let saved = 2 * output + 2 * keys * self.key_width() as u64;
+        // Ranks that share hold the gradients by tokens and by heads, and after a second run the output too. On the
+        // CPU each head writes its gradients apart first.
+        let (is_shared, on_cpu) = (u64::from(zero.sequence_parallel > 1), u64::from(!size.workload.on_gpu));
+        Cost {
+            saved,
+            working: size.hidden() + (1 + is_shared) * saved + on_cpu * 3 * output,
+            waiting: u64::from(zero.recompute) * is_shared * output,
+            kept: output,
+            spared_operations: 4.0 * seen as f64 * output as f64,
+            ..Cost::default()
+        }
+    }
+}
+
+pub struct Attended {
+    /// What the exchange has collected.
+    output: Option<Tensor>,
+    exchange: Option<Exchange>,
+    // The rest is of all tokens and this rank's heads.
+    attention: Attention,
+    qkv: Qkv,
+    mixed: Tensor,
+    lse: Tensor,
+}
+
+impl Attended {
+    pub(super) fn new(attention: Attention, qkv: Qkv, keys: &Tokens, run: &mut Run) -> Result<Self> {
+        let exchange = Exchange::new(&attention, run.tokens, keys);
+        let (attention, qkv) = match &exchange {
+            Some(exchange) => (exchange.narrow(attention)?, exchange.spread_inputs(qkv)?),
+            None => (attention, qkv),
+        };
+        let (mixed, lse) = match run.kept.next().zip(run.kept.next()) {
+            Some((mixed, lse)) => (mixed.clone(), lse.clone()),
+            // With more ranks than heads, some have no columns.
+            None if attention.heads == 0 => (qkv.q.clone(), qkv.q.clone()),
+            None => attention.forward(&qkv)?,
+        };
+        Ok(Self { output: None, exchange, attention, qkv, mixed, lse })
+    }
+
+    /// Of this rank's tokens and all heads.
+    fn take_output(&mut self) -> Result<Tensor> {
+        let Some(exchange) = &self.exchange else { return Ok(self.mixed.clone()) };
+        self.output.take().map_or_else(|| exchange.collect_output(&self.mixed), Ok)
+    }
+
+    pub(super) fn finish(&mut self, out: &Linear, residual: Option<&Tensor>, run: &Run) -> Result<Tensor> {
+        let output = self.take_output()?;
+        // After a first run, ranks that share are spared this copy, for one more all-to-all in the backward.
+        self.output = run.is_second.then(|| output.clone());
+        Ok(out.forward_onto(&output, residual, &run.keys)?.0)
+    }
+
+    /// All that a second run needs to skip the attention.
+    pub(super) fn into_kept(self) -> Vec<Tensor> {
+        vec![self.mixed, self.lse]
+    }
+
+    /// From the gradient of `out`'s result. Overwrites `grads`, and returns the bias's gradient.
+    pub(super) fn backward(mut self, out: &Linear, dy: &Tensor, grads: &Qkv, run: &Run) -> Result<Option<Tensor>> {
+        let d_output = out.backward(&self.take_output()?, dy, &run.keys)?;
+        let Self { exchange, attention, qkv, mixed, lse, .. } = self;
+        let Some(exchange) = exchange else { return attention.backward(&qkv, &mixed, &lse, &d_output, grads) };
+        let d_mixed = exchange.spread_output(d_output)?;
+        let like = |of: &Tensor| kernels::empty(of.shape(), of.dtype(), of.device());
+        let own = Qkv { q: like(&qkv.q)?, k: like(&qkv.k)?, v: like(&qkv.v)? };
+        let d_bias =
+            if attention.heads == 0 { None } else { attention.backward(&qkv, &mixed, &lse, &d_mixed, &own)? };
+        drop((qkv, mixed, d_mixed));
+        exchange.collect_inputs(own, grads)?;
+        d_bias.map(|own| exchange.among_all_heads(&own)).transpose()
+    }
+}

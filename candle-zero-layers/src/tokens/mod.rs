@@ -1,0 +1,161 @@
+//! A batch's sequences, laid end to end, and the part of them that this rank holds.
+
+mod dropout;
+
+use std::any::{Any, TypeId};
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::{Device, Result};
+use candle_zero::Group;
+use candle_zero_kernels::{self as kernels, Lookup, Segments};
+use parking_lot::Mutex;
+
+pub(crate) use self::dropout::dropped;
+pub use self::dropout::{DropoutKeys, Site};
+
+/// How a model divides a batch's tokens, to hold fewer at a time.
+#[derive(Clone)]
+pub struct TokenSplit {
+    /// The most tokens that a feed-forward network and the loss take at once.
+    pub(crate) tile: Option<usize>,
+    /// The ranks that run the same batch, each on a part of its tokens.
+    pub(crate) sharers: Group,
+}
+
+impl TokenSplit {
+    /// What the loading engine's settings ask for. It refuses those settings for a model that does not call this.
+    pub fn of_engine() -> Result<Self> {
+        Ok(Self { tile: candle_zero::tile_tokens()?, sharers: candle_zero::sequence_group()? })
+    }
+
+    /// Each rank has tokens of its own, as in generation, and takes them all at once.
+    pub fn none(device: &Device) -> Self {
+        Self { tile: None, sharers: Group::single(device) }
+    }
+
+    /// The same tiles, on tokens that are this rank's own.
+    pub fn unshared(&self) -> Self {
+        Self { tile: self.tile, ..Self::none(self.sharers.device()) }
+    }
+}
+
+/// The tokens of one pass through a model. It is cheap to clone.
+///
+/// Ranks that share a batch each hold a run of its tokens, in rank order. A rank that is left without a token holds one
+/// stand-in, which no token sees and which has no label.
+#[derive(Clone)]
+pub struct Tokens {
+    ids: Lookup,
+    lengths: Arc<[usize]>,
+    total: usize,
+    past: usize,
+    pub(crate) split: TokenSplit,
+    keys: DropoutKeys,
+    derived: Arc<Mutex<Derived>>,
+}
+
+type Derived = HashMap<(TypeId, usize), Box<dyn Any + Send>>;
+
+impl Tokens {
+    /// Samples from their first tokens on, with dropout off.
+    pub fn new(samples: &[impl AsRef<[u32]>], split: &TokenSplit) -> Result<Self> {
+        let lengths: Arc<[usize]> = samples.iter().map(|sample| sample.as_ref().len()).collect();
+        let (total, device) = (lengths.iter().sum(), split.sharers.device());
+        let all = samples.iter().flat_map(|sample| sample.as_ref()).copied();
+        let ids = Lookup::new(&select(all, part(total, split.sharers.rank(), split.sharers.size())), device)?;
+        let (keys, derived) = Default::default();
+        Ok(Self { ids, lengths, total, past: 0, split: split.clone(), keys, derived })
+    }
+
+    /// With dropout on, if there is a key for each sample. `stack` keeps an encoder's masks apart from its decoder's.
+    pub fn with_dropout(self, sample_keys: Option<&[u64]>, stack: u64) -> Self {
+        let Some(sample_keys) = sample_keys else { return self };
+        let of_sample = |(&key, &len): (&u64, &usize)| {
+            (0..len as u64).map(move |position| kernels::mix(kernels::mix(key, stack), position) as u32)
+        };
+        let (all, own) = (sample_keys.iter().zip(self.lengths.iter()).flat_map(of_sample).collect(), self.own());
+        // A stand-in borrows the next token's key.
+        let keys = DropoutKeys::new(all, own.start..own.end.max(own.start + 1), self.device());
+        self.with_dropout_keys(keys)
+    }
+
+    /// With these keys, which must be one for each token.
+    pub fn with_dropout_keys(self, keys: DropoutKeys) -> Self {
+        Self { keys, ..self }
+    }
+
+    /// For the one sample of a generation: they follow `past` tokens, whose keys and values are cached.
+    pub fn after(self, past: usize) -> Self {
+        Self { past, ..self }
+    }
+
+    /// Those that this rank holds.
+    pub fn ids(&self) -> &Lookup {
+        &self.ids
+    }
+
+    /// Of the samples.
+    pub fn lengths(&self) -> &[usize] {
+        &self.lengths
+    }
+
+    /// For dropout outside the layers of a stack.
+    pub fn dropout_keys(&self) -> &DropoutKeys {
+        &self.keys
+    }
+
+    /// Where they are.
+    pub fn device(&self) -> &Device {
+        self.split.sharers.device()
+    }
+
+    /// The places of this rank's among all of the batch's.
+    pub fn own(&self) -> Range<usize> {
+        self.of_rank(self.split.sharers.rank())
+    }
+
+    pub(crate) fn of_rank(&self, rank: usize) -> Range<usize> {
+        part(self.total, rank, self.split.sharers.size())
+    }
+
+    pub(crate) fn total(&self) -> usize {
+        self.total
+    }
+
+    /// The position in its sample of each token that this rank holds.
+    pub fn positions(&self) -> Vec<u32> {
+        select(self.lengths.iter().flat_map(|len| self.past as u32..(self.past + len) as u32), self.own())
+    }
+
+    /// From a row of some table for each of the batch's tokens, those of this rank's.
+    pub fn lookup(&self, rows: impl IntoIterator<Item = u32>) -> Result<Lookup> {
+        Lookup::new(&select(rows, self.own()), self.device())
+    }
+
+    /// What `make` gives, which runs once for all the layers that ask for this type with this `key`.
+    pub fn derived<T: Clone + Send + 'static>(&self, key: usize, make: impl FnOnce() -> Result<T>) -> Result<T> {
+        let key = (TypeId::of::<T>(), key);
+        if let Some(known) = self.derived.lock().get(&key).and_then(|known| known.downcast_ref::<T>()) {
+            return Ok(known.clone());
+        }
+        make().inspect(|made| drop(self.derived.lock().insert(key, Box::new(made.clone()))))
+    }
+
+    /// The samples' bounds among all of the batch's tokens, as queries or, with the cached ones, as keys.
+    pub(crate) fn segments(&self, as_keys: bool) -> Result<Segments> {
+        let past = if as_keys { self.past } else { 0 };
+        self.derived(past, || Segments::new(&Vec::from_iter(self.lengths.iter().map(|len| past + len)), self.device()))
+    }
+}
+
+fn part(total: usize, rank: usize, ranks: usize) -> Range<usize> {
+    total * rank / ranks..total * (rank + 1) / ranks
+}
+
+/// From an item for each of a batch's tokens, one for each row of the rank that holds `own`.
+pub(crate) fn select<T: Default>(all: impl IntoIterator<Item = T>, own: Range<usize>) -> Vec<T> {
+    let stand_in = own.is_empty().then(T::default);
+    all.into_iter().take(own.end).skip(own.start).chain(stand_in).collect()
+}

@@ -1,0 +1,60 @@
+//! The keys that all families in LLaMA's line have.
+
+use candle_core::Result;
+use candle_zero_layers::Heads;
+
+use super::Keys;
+use crate::ModelOptions;
+
+#[derive(Clone, Copy)]
+pub(crate) struct DecoderConfig {
+    pub vocab_size: usize,
+    pub width: usize,
+    pub mlp_width: usize,
+    pub layers: usize,
+    pub heads: Heads,
+    pub eps: f64,
+    pub tied: bool,
+    pub padding_id: Option<u32>,
+    pub init_std: f64,
+}
+
+impl DecoderConfig {
+    pub fn new(keys: Keys, options: &ModelOptions) -> Result<Self> {
+        let (vocab_size, width, query) =
+            (keys.size("vocab_size")?, keys.size("hidden_size")?, keys.size("num_attention_heads")?);
+        let key_value = keys.size_or("num_key_value_heads", query)?;
+        if query % key_value != 0 {
+            return Err(keys.refuse("num_key_value_heads", "it must divide num_attention_heads"));
+        }
+        let dim = keys.size_or("head_dim", width / query)?;
+        if dim % 2 != 0 {
+            return Err(keys.refuse("head_dim", &format!("rope needs an even head size, and this model's is {dim}")));
+        }
+        let dropout = keys.rate("attention_dropout", 0.0, options.dropout)?;
+        Ok(Self {
+            vocab_size,
+            width,
+            mlp_width: keys.size("intermediate_size")?,
+            layers: keys.size("num_hidden_layers")?,
+            heads: Heads { dropout, ..Heads::new(query, key_value, dim) },
+            eps: keys.or("rms_norm_eps", 1e-6)?,
+            tied: keys.or("tie_word_embeddings", false)?,
+            padding_id: keys.padding_id(vocab_size)?,
+            init_std: keys.or("initializer_range", 0.02)?,
+        })
+    }
+
+    /// For each layer, whether it has a window: as `layer_types` says, or else as is `usual` for its number.
+    pub fn sliding_layers(&self, keys: Keys, usual: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
+        let Some(kinds) = keys.optional::<Vec<String>>("layer_types")? else {
+            return Ok((0..self.layers).map(usual).collect());
+        };
+        if kinds.len() != self.layers
+            || kinds.iter().any(|kind| kind != "sliding_attention" && kind != "full_attention")
+        {
+            return Err(keys.refuse("layer_types", "it needs full_attention or sliding_attention for each layer"));
+        }
+        Ok(kinds.iter().map(|kind| kind == "sliding_attention").collect())
+    }
+}

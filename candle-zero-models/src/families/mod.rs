@@ -1,0 +1,135 @@
+//! A family turns a configuration into layers, and names their tensors. It knows nothing of sharding, LoRA or precision.
+
+mod bert;
+mod glm4;
+mod gpt2;
+mod granite;
+mod llama;
+mod mistral;
+mod olmo3;
+mod qwen;
+mod rwkv;
+mod smollm3;
+pub(crate) mod t5;
+
+use std::sync::Arc;
+
+use candle_core::Result;
+use candle_nn::VarBuilder;
+use candle_zero_layers::Embedding;
+use serde_json::{Map, Value};
+
+use crate::ModelOptions;
+use crate::config::Keys;
+use crate::networks::Architecture;
+
+/// All that have tuned layers, and then those that have only a stock model.
+const ALL: [Family; 16] = [
+    bert::FAMILY,
+    glm4::FAMILY,
+    gpt2::FAMILY,
+    granite::FAMILY,
+    llama::FAMILY,
+    mistral::FAMILY,
+    olmo3::FAMILY,
+    qwen::QWEN2,
+    qwen::QWEN3,
+    rwkv::FAMILY,
+    smollm3::FAMILY,
+    t5::FAMILY,
+    Family { model_type: "qwen3_moe", defaults: r#"{"max_position_embeddings": 32768}"#, ..OTHER },
+    Family {
+        model_type: "phi3",
+        defaults: r#"{"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}"#,
+        // PEFT has no default for it.
+        lora_targets: &["qkv_proj"],
+        ..OTHER
+    },
+    Family {
+        model_type: "gemma2",
+        defaults: r#"{"head_dim": 256, "max_position_embeddings": 8192, "tie_word_embeddings": true, "pad_token_id": 0,
+            "sliding_window": 4096, "attn_logit_softcapping": 50, "final_logit_softcapping": 30}"#,
+        can_be_untied: false,
+        ..OTHER
+    },
+    Family {
+        model_type: "gemma3_text",
+        defaults: r#"{"head_dim": 256, "max_position_embeddings": 131072, "tie_word_embeddings": true,
+            "pad_token_id": 0, "rope_theta": 1000000}"#,
+        can_be_untied: false,
+        ..OTHER
+    },
+];
+
+/// LLaMA's names, which most families have.
+const OTHER: Family = Family {
+    model_type: "",
+    defaults: "{}",
+    tuned: None,
+    embedding: "model.embed_tokens",
+    head: "lm_head",
+    can_be_untied: true,
+    lora_targets: &["q_proj", "v_proj"],
+};
+
+pub(crate) type Read = Result<Arc<dyn Architecture>>;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Family {
+    pub model_type: &'static str,
+    /// A JSON object with transformers' defaults, where they are the family's own.
+    defaults: &'static str,
+    /// Checks a configuration that has those defaults.
+    pub tuned: Option<fn(Keys, &ModelOptions) -> Read>,
+    /// The modules of the two tables, as PEFT knows them.
+    pub embedding: &'static str,
+    pub head: &'static str,
+    pub can_be_untied: bool,
+    /// PEFT's default.
+    pub lora_targets: &'static [&'static str],
+}
+
+impl Family {
+    /// One that is not known has the usual names, and no layers.
+    pub fn of(config: &Value) -> Self {
+        ALL.into_iter().find(|family| config["model_type"] == family.model_type).unwrap_or(OTHER)
+    }
+
+    /// For messages.
+    pub fn all_tuned() -> String {
+        ALL.iter().filter_map(|family| family.tuned.map(|_| family.model_type)).collect::<Vec<_>>().join(", ")
+    }
+
+    /// `config`, with a default for each key that it lacks.
+    pub fn with_defaults(&self, config: &Value) -> Value {
+        let mut keys: Map<String, Value> = serde_json::from_str(self.defaults).expect("a test reads them all");
+        keys.extend(config.as_object().into_iter().flat_map(Clone::clone));
+        keys.into()
+    }
+}
+
+/// Where a model's tensors lie, but for its head: under `prefix`, unless it was saved bare, as `telltale` shows.
+fn body<'a>(vb: &VarBuilder<'a>, prefix: &str, telltale: &str) -> VarBuilder<'a> {
+    if vb.contains_tensor(telltale) { vb.clone() } else { vb.pp(prefix) }
+}
+
+/// A table of words under the first of its `names` that the weights have: of tied ones, a safetensors file keeps any.
+fn words(names: &[VarBuilder], shape: (usize, usize), stdev: f64, is_shared: bool) -> Result<Embedding> {
+    let stored = names.iter().find(|vb| is_shared && vb.contains_tensor("weight")).unwrap_or(&names[0]);
+    Embedding::load(stored, shape, stdev, is_shared).map(Embedding::in_tiles)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_default_stands_for_a_key_that_is_absent_but_not_for_a_null() {
+        assert!(ALL.iter().all(|family| family.with_defaults(&Value::Null).is_object()));
+        let window = |config| mistral::FAMILY.with_defaults(&config)["sliding_window"].as_u64();
+        assert_eq!(
+            [serde_json::json!({}), serde_json::json!({"sliding_window": null})].map(window),
+            [Some(4096), None]
+        );
+    }
+}

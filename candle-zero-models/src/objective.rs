@@ -1,0 +1,40 @@
+//! What a model is trained for, apart from how it computes.
+
+use candle_core::{Result, bail};
+use candle_zero_layers::Prediction;
+
+use crate::{Batch, Loss, Task};
+
+/// Makes a loss of a model's predictions: a sum, and the count that a step divides all such sums by.
+pub trait Objective {
+    /// `predictions` has one for the words if the [task](Task) has any, and then one for the classes if it has any.
+    /// Every rank must ask the same of them, even if it has no label.
+    fn loss(&self, predictions: &[Prediction], batch: &Batch) -> Result<Loss>;
+
+    /// Whether the loss is a sum of one term for each token. A recurrent model can then run a long batch in segments.
+    fn is_sum_over_tokens(&self) -> bool {
+        false
+    }
+}
+
+/// The cross-entropy of the labels: supervised training.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CrossEntropy;
+
+impl Objective for CrossEntropy {
+    fn loss(&self, predictions: &[Prediction], batch: &Batch) -> Result<Loss> {
+        let (sum, last) = match predictions {
+            [only] => (None, only),
+            [words, classes] => {
+                let weight = batch.word_weight.unwrap_or_else(|| Task::PreTraining.word_weight(&batch.samples));
+                (Some(words.cross_entropy(weight as f32, None)?), classes)
+            }
+            _ => bail!("a model gives one or two predictions, not {}", predictions.len()),
+        };
+        Ok(Loss::new(last.cross_entropy(1.0, sum.as_ref())?, last.targets()))
+    }
+
+    fn is_sum_over_tokens(&self) -> bool {
+        true
+    }
+}
