@@ -16,7 +16,8 @@ use serde_json::{Map, Value, json};
 
 use crate::console::print_result;
 use crate::failure::Failure;
-use crate::flags::{Compute, DeviceKind, StepFlags, count};
+use crate::flags::values::count;
+use crate::flags::{Compute, DeviceKind, Given, StepFlags};
 use crate::launch::Launch;
 
 const MAX_TOKENS: usize = 1 << 28;
@@ -98,13 +99,14 @@ struct Bench<'a> {
     settings: Settings,
     planner: Planner,
     limits: Limits,
+    profile: Option<PathBuf>,
     /// Of all ranks and micro-batches.
     rows: usize,
     started: Instant,
 }
 
 impl<'a> Bench<'a> {
-    fn new(flags: &'a Flags, given: &[&str], mut workload: Workload, launch: Launch, started: Instant) -> Result<Self> {
+    fn new(flags: &'a Flags, given: &Given, mut workload: Workload, launch: Launch, started: Instant) -> Result<Self> {
         let mut run = TrainConfig::new("", "", "");
         (run.batch_size, run.accumulation) = (workload.rows.get(), workload.accumulate.get());
         [run.zero.offload_optimizer, run.zero.offload_weights] = match workload.offload {
@@ -113,17 +115,17 @@ impl<'a> Bench<'a> {
             Offload::All => [Placement::Host; 2],
         };
         flags.step.apply(&mut run, &flags.compute, launch, given)?;
-        run.zero.recompute |= workload.recompute && !given.contains(&"gradient_checkpointing");
+        run.zero.recompute |= workload.recompute && !given.has("gradient_checkpointing");
         run.adapt()?;
         let timed = flags.steps * (1 + usize::from(flags.slow_collectives.is_some()));
-        let steps = usize::from(flags.warmup) + timed + usize::from(flags.step.profile.is_some());
+        let steps = usize::from(flags.warmup) + timed + usize::from(run.profile.is_some());
         run.zero.schedule = LrSchedule::new(run.decay, run.warmup_steps, steps as u64)?;
         let rows = run.global_batch();
         if rows.saturating_mul(workload.tokens_a_row()) > MAX_TOKENS {
             bail!("{}: a step can have at most {MAX_TOKENS} tokens", flags.name);
         }
         run.zero.lora = run.additions.lora.resolve(&mut workload.config)?;
-        let spec = ModelSpec::new(&workload.config, &flags.compute.model_options(flags.step.dropout))
+        let spec = ModelSpec::new(&workload.config, &run.model_options)
             .map_err(|error| error.context(format!("the config of {}", flags.name)))?;
         if spec.is_encoder_decoder() != workload.target.is_some() {
             bail!("{}: the field target must be given for an encoder-decoder, and for no other model", flags.name);
@@ -139,13 +141,13 @@ impl<'a> Bench<'a> {
         if let Some(taken) = flags.save_to.as_ref().filter(|folder| folder.exists()) {
             bail!("--save-to needs a new folder, but {} exists already", taken.display());
         }
-        flags.step.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
+        run.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
         let tokens = RowTokens::of([(workload.seq.get(), workload.target.map_or(0, NonZeroUsize::get))]);
         let limits = Limits::of_machine(&run.zero, run.on_gpu, run.ranks, run.host_memory_limit)?;
         let outline = spec.outline(&run.zero, &Weights::random())?;
         let planner = Planner::new(outline, run.on_gpu, run.ranks, tokens, limits).with_links(run.links);
         let settings = planner.resolve(run.settings(), run.auto)?;
-        Ok(Self { flags, workload, launch, settings, planner, limits, rows, started })
+        Ok(Self { flags, workload, launch, settings, planner, limits, profile: run.profile, rows, started })
     }
 
     fn random_sample(&self, key: u64) -> Sample {
@@ -214,7 +216,7 @@ impl<'a> Bench<'a> {
             median_of(flags.steps, &mut step).map(|(seconds, _)| seconds)
         });
         let slowed_step_s = slowed.transpose()?;
-        let profile = flags.step.profile.as_ref().map(|_| Profile::record(group.device(), step));
+        let profile = self.profile.as_ref().map(|_| Profile::record(group.device(), step));
         let profile = profile.transpose()?.map(|(_, profile)| profile);
         let phase_seconds = |phase| profile.as_ref().map(|profile| profile.phase_seconds(phase));
 
@@ -246,7 +248,7 @@ impl<'a> Bench<'a> {
         if group.rank() > 0 {
             return Ok(());
         }
-        if let Some((path, profile)) = flags.step.profile.as_ref().zip(profile) {
+        if let Some((path, profile)) = self.profile.as_ref().zip(profile) {
             profile.write_trace(path)?;
             print_result(profile)?;
         }
@@ -269,7 +271,7 @@ fn median_of(count: usize, step: &mut impl FnMut() -> Result<(f64, Option<f64>)>
     Ok(((seconds[(count - 1) / 2] + seconds[count / 2]) / 2.0, losses[count - 1]))
 }
 
-pub fn run(flags: Flags, given: &[&str]) -> std::result::Result<(), Failure> {
+pub fn run(flags: Flags, given: &Given) -> std::result::Result<(), Failure> {
     let started = Instant::now();
     let workload = Workload::read(&flags).map_err(Failure::BadInput)?;
     // A GPU's workload is never moved to the CPU unasked: one step could take hours.

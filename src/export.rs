@@ -7,7 +7,7 @@ use clap::Args;
 
 use crate::console::print_result;
 use crate::failure::Failure;
-use crate::flags::Type;
+use crate::flags::values::{DTYPES, one_of};
 
 #[derive(Args)]
 pub struct Flags {
@@ -17,8 +17,8 @@ pub struct Flags {
     #[arg(long, value_name = "DIR")]
     output_dir: PathBuf,
     /// The type of the weights [default: the one that the run saves in]
-    #[arg(long, ignore_case = true)]
-    dtype: Option<Type>,
+    #[arg(long, ignore_case = true, value_parser = one_of(DTYPES))]
+    dtype: Option<candle_core::DType>,
     /// The model that the run started from, if it had frozen tensors and that model has moved
     #[arg(long, value_name = "DIR_OR_HUB_ID")]
     model: Option<String>,
@@ -30,6 +30,6 @@ pub struct Flags {
 pub fn run(flags: Flags) -> Result<(), Failure> {
     let export = Export::new(&flags.checkpoint, flags.model.as_deref(), flags.merge_adapter, &flags.output_dir)
         .map_err(Failure::BadInput)?;
-    export.write(flags.dtype.map(Into::into)).map_err(Failure::WhileRunning)?;
+    export.write(flags.dtype).map_err(Failure::WhileRunning)?;
     print_result(format_args!("exported to {}", flags.output_dir.display())).map_err(Failure::WhileRunning)
 }

@@ -2,14 +2,14 @@
 
 use candle_core::Result;
 use candle_zero::{Engine, Group, Weights, ZeroConfig};
-use candle_zero_models::{Additions, ModelSource, ModelSpec};
-use candle_zero_train::{DataOptions, Tokenizer};
+use candle_zero_models::{ModelSource, ModelSpec};
+use candle_zero_train::{Tokenizer, TrainConfig};
 use clap::Args;
 
 use crate::console::print_result;
-use crate::data_flags::TemplateFlags;
 use crate::failure::Failure;
-use crate::flags::{Compute, count};
+use crate::flags::values::count;
+use crate::flags::{Compute, Given};
 use crate::launch::Launch;
 
 #[derive(Args)]
@@ -29,8 +29,6 @@ pub struct Flags {
     /// Continue the prompt as plain text, without the model's chat template
     #[arg(long, conflicts_with_all = ["chat_template", "chat_template_kwargs"])]
     raw: bool,
-    #[command(flatten)]
-    template: TemplateFlags,
     /// Stop after this many tokens
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = count)]
     max_new_tokens: usize,
@@ -48,18 +46,18 @@ struct Request {
 }
 
 impl Request {
-    fn new(flags: &Flags) -> Result<Self> {
+    fn new(flags: &Flags, given: &Given) -> Result<Self> {
         let launch = Launch::new(flags.compute.device, Some(1))?;
         let mut config = ZeroConfig::inference();
         config.dtype = flags.compute.dtype(launch.device);
-        let mut additions = Additions::default();
-        additions.adapter = flags.adapter.clone();
+        let mut settings = TrainConfig::new("", "", "");
+        given.apply(&mut settings);
+        let TrainConfig { mut additions, mut model_options, data_options: options, .. } = settings;
+        (additions.adapter, model_options.implementation) = (flags.adapter.clone(), flags.compute.implementation);
         let ModelSource { folder, spec, weights, lora, .. } =
-            ModelSource::open(&flags.model, &additions, &flags.compute.model_options(None), true)?;
+            ModelSource::open(&flags.model, &additions, &model_options, true)?;
         config.lora = lora;
         spec.outline(&config, &weights)?;
-        let mut options = DataOptions::default();
-        flags.template.apply(&mut options);
         let tokenizer = Tokenizer::open_with(&folder, &options)?;
         tokenizer.idle_variables(&options).into_iter().for_each(|notice| tracing::warn!("{notice}"));
         let prompt = tokenizer.prompt(flags.system.as_deref(), &flags.prompt, !flags.raw)?;
@@ -81,7 +79,7 @@ impl Request {
     }
 }
 
-pub fn run(flags: Flags) -> std::result::Result<(), Failure> {
-    let request = Request::new(&flags).map_err(Failure::BadInput)?;
+pub fn run(flags: Flags, given: &Given) -> std::result::Result<(), Failure> {
+    let request = Request::new(&flags, given).map_err(Failure::BadInput)?;
     request.launch.run(|group| request.answer(group, flags.max_new_tokens))
 }

@@ -2,26 +2,17 @@
 
 mod allocator;
 mod bench;
-mod config_file;
 mod console;
-mod data_flags;
 mod doctor;
 mod export;
 mod failure;
 mod flags;
-mod foreign_flags;
 mod generate;
 mod launch;
-mod lora_flags;
-mod memory_flags;
-mod optimizer_flags;
 mod plan;
 #[cfg(feature = "cuda")]
 mod processes;
-mod run_flags;
-mod save_flags;
-mod schedule_flags;
-mod settings;
+mod resolved;
 mod signals;
 mod train;
 
@@ -30,6 +21,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser};
 
 use failure::Failure;
+use flags::{Given, settings};
 
 /// Fine-tunes language models with weights, gradients and optimizer state sharded over ranks.
 #[derive(Parser)]
@@ -67,18 +59,21 @@ fn print_completions(shell: clap_complete::Shell, mut program: clap::Command) ->
 }
 
 fn run() -> Result<(), Failure> {
-    let program =
-        Command::command().mut_subcommands(|command| config_file::with_flag(command).mut_args(with_underscores));
-    let arguments = config_file::expand(&program, std::env::args_os().collect()).map_err(Failure::BadInput)?;
+    let program = Command::command().mut_subcommands(|command| {
+        let settings = settings::of_command(command.get_name()).into_iter().map(|setting| setting.flag);
+        flags::file::with_flag(command.args(settings)).mut_args(with_underscores)
+    });
+    let arguments = flags::file::expand(&program, std::env::args_os().collect()).map_err(Failure::BadInput)?;
     let matches = match program.clone().try_get_matches_from(arguments) {
         Ok(matches) => matches,
-        Err(error) => return Err(Failure::BadInput(foreign_flags::explain(&error).unwrap_or_else(|| error.exit()))),
+        Err(error) => return Err(Failure::BadInput(flags::foreign::explain(&error).unwrap_or_else(|| error.exit()))),
     };
-    let given = matches.subcommand().map(|(_, matches)| config_file::given(matches)).unwrap_or_default();
+    let (name, own) = matches.subcommand().unwrap_or(("", &matches));
+    let given = Given { settings: settings::of_command(name), matches: own };
     match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Command::Train(flags) => train::run(flags, &given),
         Command::Export(flags) => export::run(flags),
-        Command::Generate(flags) => generate::run(flags),
+        Command::Generate(flags) => generate::run(flags, &given),
         Command::Bench(flags) => bench::run(flags, &given),
         Command::Plan(flags) => plan::run(flags, &given),
         Command::Doctor => doctor::run().map_err(Failure::WhileRunning),

@@ -12,10 +12,9 @@ use serde_json::{Value, json};
 
 use crate::console::print_result;
 use crate::failure::Failure;
-use crate::flags::{DeviceKind, count};
+use crate::flags::values::{PLACEMENTS, count, word_of};
+use crate::flags::{DeviceKind, Given, RunFlags};
 use crate::launch::Launch;
-use crate::memory_flags::place_name;
-use crate::run_flags::RunFlags;
 
 /// Of a row, when neither data nor a length is given.
 const ASSUMED_TOKENS: usize = 2048;
@@ -44,7 +43,7 @@ pub struct Flags {
     run: RunFlags,
 }
 
-pub fn run(flags: Flags, given: &[&str]) -> std::result::Result<(), Failure> {
+pub fn run(flags: Flags, given: &Given) -> std::result::Result<(), Failure> {
     let plan = Plan::new(&flags, given).map_err(Failure::BadInput)?;
     if flags.json { plan.print_json() } else { plan.print_tables() }.map_err(Failure::WhileRunning)
 }
@@ -71,7 +70,7 @@ fn row_tokens(flags: &Flags, config: &TrainConfig, folder: &ModelFolder, spec: &
 }
 
 impl Plan {
-    fn new(flags: &Flags, given: &[&str]) -> Result<Self> {
+    fn new(flags: &Flags, given: &Given) -> Result<Self> {
         let (device, ranks) = (flags.run.compute.device, flags.run.step.ranks);
         // A plan for GPUs can be made where there are none.
         let as_if_gpus = |error| {
@@ -83,7 +82,7 @@ impl Plan {
         };
         let launch = Launch::new(device, ranks).or_else(as_if_gpus)?;
         let mut config = TrainConfig::new(&flags.model, "", "");
-        flags.run.apply(&mut config, launch, given)?;
+        flags.run.step.apply(&mut config, &flags.run.compute, launch, given)?;
         let ranks_here = flags.ranks_per_host.unwrap_or(launch.ranks);
         if ranks_here > launch.ranks {
             bail!("--ranks-per-host is {ranks_here}, but there are only {} rank(s): give --ranks", launch.ranks);
@@ -143,8 +142,8 @@ impl Plan {
         let describe = |settings: &Settings, estimate: Estimate| {
             let mut fields = serde_json::to_value(estimate).map_err(Error::wrap)?;
             fields["stage"] = json!(settings.zero.stage as u8);
-            fields["offload_optimizer"] = json!(place_name(settings.zero.offload_optimizer));
-            fields["offload_param"] = json!(place_name(settings.zero.offload_weights));
+            fields["offload_optimizer"] = json!(word_of(PLACEMENTS, &settings.zero.offload_optimizer));
+            fields["offload_param"] = json!(word_of(PLACEMENTS, &settings.zero.offload_weights));
             fields["flags"] = json!(settings.to_string());
             Result::<Value>::Ok(fields)
         };
@@ -168,7 +167,8 @@ impl Plan {
         self.alternatives().iter().try_for_each(|(Settings { zero, .. }, estimate)| {
             let [peak, host, disk] = [estimate.peak_bytes, estimate.host_bytes, estimate.disk_bytes]
                 .map(|bytes| HumanBytes(bytes).to_string());
-            let (optimizer, weights) = (place_name(zero.offload_optimizer), place_name(zero.offload_weights));
+            let (optimizer, weights) =
+                (word_of(PLACEMENTS, &zero.offload_optimizer), word_of(PLACEMENTS, &zero.offload_weights));
             print_result(format_args!("{:<6}{optimizer:10}{weights:8}{peak:>12}{host:>12}{disk:>12}", zero.stage as u8))
         })
     }

@@ -10,11 +10,10 @@ use indicatif::HumanCount;
 use serde::Serialize;
 
 use crate::console::{Progress, print_result};
-use crate::data_flags::one_or_list;
 use crate::failure::Failure;
+use crate::flags::{Given, RunFlags};
 use crate::launch::Launch;
-use crate::run_flags::RunFlags;
-use crate::{settings, signals};
+use crate::{resolved, signals};
 
 #[derive(Args, Serialize)]
 pub struct Flags {
@@ -23,7 +22,7 @@ pub struct Flags {
     model: String,
     /// JSON, CSV, TSV, xlsx, Parquet, Arrow or text: one file, several, a folder or a zip archive
     #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
-    #[serde(serialize_with = "one_or_list")]
+    #[serde(skip)]
     data: Vec<PathBuf>,
     /// Gets the trained model and metrics.jsonl; it must not hold a model already
     #[arg(long, value_name = "DIR")]
@@ -41,15 +40,15 @@ pub struct Flags {
     run: RunFlags,
 }
 
-pub fn run(flags: Flags, given: &[&str]) -> std::result::Result<(), Failure> {
+pub fn run(flags: Flags, given: &Given) -> std::result::Result<(), Failure> {
     let launch = Launch::new(flags.run.compute.device, flags.run.step.ranks).map_err(Failure::BadInput)?;
     let launch = launch.with_timeout(flags.run.step.ddp_timeout);
     if !flags.dry_run {
         launch.meet().map_err(Failure::WhileRunning)?;
     }
     let mut config = TrainConfig::new(&flags.model, "", &flags.output_dir);
-    config.data = flags.data.clone();
-    let deepspeed = flags.run.apply(&mut config, launch, given).map_err(Failure::BadInput)?;
+    (config.data, config.shuffle) = (flags.data.clone(), !flags.run.no_shuffle);
+    let deepspeed = flags.run.step.apply(&mut config, &flags.run.compute, launch, given).map_err(Failure::BadInput)?;
     let is_stream = |file: &&PathBuf| launch.has_processes() && file.exists() && !file.is_file() && !file.is_dir();
     if let Some(stream) = config.data.iter().chain(&config.eval_data).find(is_stream) {
         let message =
@@ -57,9 +56,9 @@ pub fn run(flags: Flags, given: &[&str]) -> std::result::Result<(), Failure> {
         return Err(Failure::BadInput(Error::Msg(message)));
     }
     let trainer = Trainer::new(config).map_err(Failure::BadInput)?;
-    let settings = settings::resolved(&flags, launch, &trainer, deepspeed);
+    let settings = resolved::settings(&flags, given, launch, &trainer, deepspeed);
     if flags.dry_run {
-        return settings::print_dry_run(settings, &trainer, flags.json).map_err(Failure::WhileRunning);
+        return resolved::print_dry_run(settings, &trainer, flags.json).map_err(Failure::WhileRunning);
     }
     let has_launcher = launch.launcher_id.is_some() && !signals::is_started_rank();
     signals::catch(trainer.stop_flag(), has_launcher).map_err(|error| Failure::WhileRunning(error.into()))?;

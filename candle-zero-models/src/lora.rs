@@ -11,16 +11,13 @@ use crate::families::Family;
 use crate::folder::{ADAPTER_TASK, read_object};
 use crate::{BertTask, ModelFolder, Task};
 
-/// TRL's. At the usual ranks, PEFT's own 8 makes an adapter learn slowly.
-const ALPHA: f64 = 32.0;
-
 /// The settings of a new adapter. With an existing one, only `dropout` may differ from what it has.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct LoraOptions {
     /// `None` trains the whole model, unless there is an adapter already.
     pub rank: Option<usize>,
-    /// By default 32, as in TRL.
+    /// By default [`ALPHA`](Self::ALPHA).
     pub alpha: Option<f64>,
     /// By default 0.
     pub dropout: Option<f64>,
@@ -31,6 +28,9 @@ pub struct LoraOptions {
 }
 
 impl LoraOptions {
+    /// TRL's. At the usual ranks, PEFT's own 8 makes an adapter learn slowly.
+    pub const ALPHA: f64 = 32.0;
+
     /// The engine's settings for a new adapter on the model with this `config.json`, if these options ask for one. As in
     /// PEFT, saving the embedding or the head unties the two, which changes `config`.
     #[doc(hidden)]
@@ -50,7 +50,7 @@ impl LoraOptions {
             }
             given => Lora::new(rank, given),
         };
-        lora.alpha = self.alpha.unwrap_or(ALPHA);
+        lora.alpha = self.alpha.unwrap_or(Self::ALPHA);
         lora.dropout = self.dropout.unwrap_or(lora.dropout);
         lora.modules_to_save = self.modules_to_save.clone();
         let task_type = match task {

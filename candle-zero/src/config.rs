@@ -4,8 +4,10 @@ use std::path::PathBuf;
 
 use candle_core::{DType, Result, bail};
 
+use crate::lora::Lora;
+use crate::optimizer::learning_rate::LrSchedule;
+use crate::optimizer::loss_scale::LossScaling;
 use crate::optimizer::{self, OptimizerConfig};
-use crate::{Lora, LossScaling, LrSchedule};
 
 /// What is sharded. Each stage shards what the one before it does, and more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

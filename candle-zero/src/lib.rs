@@ -17,81 +17,57 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
-mod audit;
-mod blueprint;
-mod chain;
-mod checkpoint;
-mod comparison;
-mod config;
-mod convert;
-mod cuts;
-mod dropout;
-mod engine;
-pub mod error;
-mod export;
-mod finished;
-mod flat;
-mod footprint;
-mod gradients;
-mod group;
-mod layout;
-mod learning_rate;
-mod loading;
-mod lora;
-mod loss_scale;
+// Each module imports only from those above it.
 mod names;
-mod nested;
-mod node;
-mod offload;
-mod op;
-pub mod optimizer;
-mod param;
-mod recompute;
-mod residency;
-mod role;
-mod runtime;
-mod schedule;
-mod share;
-mod source;
-mod step;
+
+pub mod error;
+mod files;
+mod layout;
 mod storage;
-mod unit;
-mod units;
-#[cfg(feature = "cuda")]
-mod window;
-mod writer;
+
+mod collectives;
+mod lora;
+
+pub mod optimizer;
+mod weights;
+
+mod config;
+
+mod offload;
+mod parameters;
+
+mod shards;
+
+mod graph;
+
+mod engine;
+
+mod checkpoint;
 
 pub use candle_zero_kernels::Target;
 pub use checkpoint::{Checkpoint, Saving};
-pub use config::{Placement, Stage, ZeroConfig};
-pub use dropout::with_sample_keys;
-pub use engine::Engine;
 #[cfg(feature = "nccl")]
-pub use group::NcclJob;
-pub use group::{Group, Launcher, Watchdog};
-pub use learning_rate::{Decay, LrSchedule};
-pub use loading::may_be_new;
+pub use collectives::NcclJob;
+pub use collectives::{Group, Launcher, Watchdog};
+pub use config::{Placement, Stage, ZeroConfig};
+pub use engine::{Engine, MicroBatch, Step};
+pub use graph::loading::may_be_new;
+pub use graph::{Block, Needs, Param, Unit, apply, apply_fn, with_sample_keys};
 pub use lora::Lora;
-pub use loss_scale::LossScaling;
-pub use node::{Block, Needs, apply, apply_fn};
-pub use param::Param;
-pub use share::MicroBatch;
-pub use source::Weights;
-pub use step::Step;
-pub use unit::Unit;
+pub use optimizer::learning_rate::{Decay, LrSchedule};
+pub use optimizer::loss_scale::LossScaling;
+pub use weights::Weights;
 
 // For this workspace's crates and tests alone: any release may change these.
 #[doc(hidden)]
 pub use self::{
-    blueprint::Blueprint,
-    cuts::{sequence_group, tile_tokens},
-    dropout::next_dropout,
-    footprint::{Bytes, StateBytes},
-    learning_rate::DeepSpeedSchedule,
-    lora::Adapter,
-    op::with_backward,
-    source::Unread,
-    writer::{FileSum, replace_file},
+    files::{FileSum, replace_file},
+    graph::loading::{sequence_group, tile_tokens},
+    graph::{Adapter, next_dropout, with_backward},
+    optimizer::DeepSpeedSchedule,
+    parameters::Blueprint,
+    shards::footprint::{Bytes, StateBytes},
+    weights::Unread,
 };
 
 #[cfg(doctest)]

@@ -15,8 +15,6 @@ use super::{ChatTemplate, DataOptions, RowCounts, RowResult, Tokenizer};
 
 /// The keys under which families state how many positions they were trained on.
 const LENGTH_KEYS: [&str; 2] = ["max_position_embeddings", "n_positions"];
-/// The original BERT's.
-const MASK_SHARE: f64 = 0.15;
 
 /// All that samples depend on in a model's configuration.
 #[derive(Debug)]
@@ -141,7 +139,7 @@ impl Encoder {
             bail!("the tokenizer's mask token, {mask_token}, is past the model's vocabulary of {vocab_size}")
         }
         Ok(Some(Masking {
-            share: share.unwrap_or(MASK_SHARE),
+            share: share.unwrap_or(DataOptions::MASK_SHARE),
             mask_token,
             special_tokens: tokenizer.special_ids().to_vec(),
             vocabulary: vocab_size.min(tokenizer.vocabulary() as u64),

@@ -46,7 +46,7 @@ pub struct DataOptions {
     pub chat_template: Option<ChatTemplate>,
     /// Variables for the chat template, such as `enable_thinking`. A row's own `chat_template_kwargs` win over them.
     pub chat_template_kwargs: Map<String, Value>,
-    /// The share of a row's tokens that a model of masked words predicts. By default 0.15.
+    /// The share of a row's tokens that a model of masked words predicts. By default [`MASK_SHARE`](Self::MASK_SHARE).
     pub mask_share: Option<f64>,
     /// Keep the tokens of any dataset in this folder. By default only those of large ones are kept, in
     /// `~/.cache/candle-zero/tokens`.
@@ -59,6 +59,9 @@ pub struct DataOptions {
 }
 
 impl DataOptions {
+    /// BERT's own.
+    pub const MASK_SHARE: f64 = 0.15;
+
     pub(super) fn names_a_pair(&self) -> bool {
         self.prompt_column.is_some() || self.response_column.is_some()
     }

@@ -9,9 +9,9 @@ use candle_core::{Error, Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::shards::is_shard;
-use crate::source::Origin;
-use crate::step::Progress;
-use crate::writer::{FileSum, failed};
+use crate::engine::Progress;
+use crate::files::{FileSum, failed};
+use crate::weights::Origin;
 
 const VERSION: u64 = 2;
 const MANIFEST: &str = "manifest.json";

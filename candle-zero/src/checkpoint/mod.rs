@@ -1,6 +1,5 @@
 //! Saved state, by tensor name, so that it opens under any ranks, stage or placement.
 
-mod agreement;
 mod manifest;
 mod saving;
 mod shards;
@@ -9,15 +8,16 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use agreement::agree;
 use candle_core::{Device, Error, Result, Shape, bail};
 use candle_nn::VarBuilder;
 use manifest::{Manifest, TensorEntry};
 pub use saving::Saving;
 
+use crate::collectives::Group;
+use crate::engine::Engine;
+use crate::lora::Lora;
 use crate::optimizer::{StateArray, WEIGHT};
-use crate::source::Pieces;
-use crate::{Engine, Group, Unread, Weights};
+use crate::weights::{Pieces, Unread, Weights};
 
 /// Elements of the optimizer's state that are read at a time.
 const CHUNK: usize = 1 << 22;
@@ -40,9 +40,9 @@ impl Checkpoint {
             let mut own = manifest.files.iter().skip(group.rank()).step_by(group.size());
             own.try_for_each(|(name, sum)| sum.check_contents(&folder.join(name))).map(|()| manifest)
         });
-        let manifest = agree(group, checked)?;
+        let manifest = group.share_outcome(checked)?;
         let shards = manifest.files.keys().filter(|name| shards::is_shard(name)).map(|name| folder.join(name));
-        let arrays = agree(group, Pieces::index(shards))?;
+        let arrays = group.share_outcome(Pieces::index(shards))?;
         Ok(Self { folder: folder.to_owned(), manifest, arrays })
     }
 
@@ -113,11 +113,6 @@ impl Checkpoint {
         weights.with_unread(copy.transpose()?)
     }
 
-    /// The tensors that it has the values of. After LoRA, those are the adapter's.
-    pub(crate) fn own_weights(&self) -> Result<Weights> {
-        self.weights_where(&Weights::random(), |entry| entry.source.is_none())
-    }
-
     fn weights_where(&self, source: &Weights, is_wanted: impl Fn(&TensorEntry) -> bool) -> Result<Weights> {
         let tensor = |(name, entry): (&String, &TensorEntry)| {
             let shape = Shape::from(entry.shape.clone());
@@ -153,6 +148,22 @@ impl Checkpoint {
     }
 }
 
+impl Weights {
+    /// With the tensors of the adapter in `folder`, which is PEFT's or a checkpoint; [`Lora::open`] reads its settings.
+    /// Whole tensors among them replace the base's, and are trained.
+    pub fn with_adapter(self, folder: &Path) -> Result<Self> {
+        let own = match Lora::WEIGHTS.map(|name| folder.join(name)).into_iter().find(|file| file.is_file()) {
+            Some(file) => Self::open(&[file])?,
+            None if Checkpoint::peek(folder)?.is_some() => {
+                let checkpoint = Checkpoint::open(folder, &Group::single(&Device::Cpu))?;
+                checkpoint.weights_where(&Weights::random(), |entry| entry.source.is_none())?
+            }
+            None => bail!("{} has no {}: give a folder with a whole adapter", folder.display(), Lora::WEIGHTS[0]),
+        };
+        Ok(self.with_adapter_tensors(own))
+    }
+}
+
 impl Engine {
     /// [`load`](Self::load), but with the weights, the optimizer's state and the step count of `checkpoint`, whatever
     /// ranks, stage and placement wrote it. `source` is what `load` was given, or [`Checkpoint::source`].
@@ -173,7 +184,7 @@ impl Engine {
         let runtime = self.runtime.clone();
         let params = &runtime.registry.lock().params;
         let updates: Vec<_> = params.iter().map(|param| tensors.get(&param.name)?.updates).collect();
-        for flat in &runtime.units()?.flats {
+        for flat in &runtime.shards()?.flats {
             for StateArray { name, buffer, pieces } in flat.state_arrays()?.iter().filter(|array| array.name != WEIGHT)
             {
                 for piece in pieces.iter().filter(|piece| updates[piece.param].is_some()) {

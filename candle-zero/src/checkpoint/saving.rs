@@ -7,14 +7,15 @@ use std::path::{Path, PathBuf};
 
 use candle_core::{Result, bail};
 
-use super::agreement::{agree, gather};
 use super::manifest::{Manifest, TensorEntry};
 use super::shards::{self, ShardWriter};
-use crate::loading::Declared;
+use crate::collectives::{Group, gather};
+use crate::engine::Engine;
+use crate::files::{FileSum, failed};
+use crate::offload::Buffer;
 use crate::optimizer::StateArray;
-use crate::source::Origin;
-use crate::writer::{FileSum, failed};
-use crate::{Engine, Group};
+use crate::parameters::Declared;
+use crate::weights::Origin;
 
 /// Is in an unfinished folder from its making until its manifest is written, and proves that it may be removed.
 const MARK: &str = ".candle-zero-unfinished";
@@ -65,7 +66,7 @@ impl Engine {
         let hidden = |number: usize| folder.with_file_name(format!(".{}.{number}.unfinished", name.display()));
         // Past this collective, no rank is still clearing up after an earlier attempt.
         let dropouts = gather(group, &[self.runtime.masks.unkeyed() as f64])?.concat();
-        let number = agree(group, if group.rank() == 0 { prepare(folder, hidden) } else { Ok(0) })?;
+        let number = group.share_outcome(if group.rank() == 0 { prepare(folder, hidden) } else { Ok(0) })?;
         let unfinished = Unfinished { path: hidden(group.max(number as f64)? as usize), is_ours_to_remove: true };
         let writer = self.own_arrays(params).and_then(|arrays| {
             if !unfinished.path.is_dir() {
@@ -73,7 +74,7 @@ impl Engine {
             }
             ShardWriter::start(arrays, params, (&unfinished.path, group.rank()), group.device(), host_room)
         });
-        let writer = agree(group, writer)?;
+        let writer = group.share_outcome(writer)?;
 
         let mut sources = Vec::<Origin>::new();
         let entry = |(param, &updates): (&Declared, &u64)| {
@@ -116,9 +117,10 @@ impl Engine {
     }
 
     /// What this rank writes. Of the ranks that hold the same shard, the first does.
-    fn own_arrays(&self, params: &[Declared]) -> Result<Vec<StateArray>> {
+    fn own_arrays(&self, params: &[Declared]) -> Result<Vec<StateArray<Buffer>>> {
         let mut arrays = Vec::new();
-        for flat in self.runtime.units()?.flats.iter().filter(|flat| flat.layout.partition.index == self.group().rank())
+        for flat in
+            self.runtime.shards()?.flats.iter().filter(|flat| flat.layout.partition.index == self.group().rank())
         {
             arrays.extend(flat.state_arrays()?);
         }
@@ -169,7 +171,7 @@ impl Saving {
     /// and if one has failed, all do.
     pub fn finish(self) -> Result<()> {
         let Self { writer, mut unfinished, folder, mut manifest, group } = self;
-        let own = agree(&group, writer.finish())?;
+        let own = group.share_outcome(writer.finish())?;
         // From here on, rank 0 may be renaming it.
         unfinished.is_ours_to_remove = group.rank() == 0;
         let own: Vec<f64> = own.iter().flat_map(|sum| [sum.bytes as f64, sum.crc32c.into()]).collect();
@@ -179,7 +181,7 @@ impl Saving {
                 manifest.files.insert(shards::file_name(rank, index), sum);
             }
         }
-        agree(&group, if group.rank() == 0 { publish(manifest, &unfinished.path, &folder) } else { Ok(()) })
+        group.share_outcome(if group.rank() == 0 { publish(manifest, &unfinished.path, &folder) } else { Ok(()) })
     }
 }
 

@@ -19,11 +19,11 @@ use candle_core::{Device, Error, Result, Tensor, bail};
 use safetensors::tensor::TensorInfo;
 
 use super::array_name;
-use crate::loading::Declared;
-use crate::offload::{Copier, with_bytes};
-use crate::optimizer::{Buffer, StateArray};
-use crate::source::Pieces;
-use crate::writer::{FileSum, encode_header, failed};
+use crate::files::{FileSum, failed};
+use crate::offload::{Buffer, Copier, with_bytes};
+use crate::optimizer::StateArray;
+use crate::parameters::Declared;
+use crate::weights::{Pieces, encode_header};
 
 /// A file takes no further array once it has so many bytes, so that ranks can share the work of checking the files.
 const FILE_BYTES: usize = 1 << 30;
@@ -59,7 +59,7 @@ struct FilePlan {
 
 /// The files, and the chunks of all of them in order.
 fn plan<'a>(
-    arrays: &'a [StateArray],
+    arrays: &'a [StateArray<Buffer>],
     params: &[Declared],
     chunk_len: usize,
 ) -> (Vec<FilePlan>, Vec<(&'a Buffer, Range<usize>)>) {
@@ -96,7 +96,7 @@ pub(super) struct ShardWriter {
 impl ShardWriter {
     /// Returns when the arrays may change again.
     pub fn start(
-        mut arrays: Vec<StateArray>,
+        mut arrays: Vec<StateArray<Buffer>>,
         params: &[Declared],
         (folder, rank): (&Path, usize),
         device: &Device,

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
 use super::Lora;
-use crate::writer::replace_file;
+use crate::files::replace_file;
 
 pub(crate) const WEIGHTS_STEM: &str = "adapter_model";
 /// What PEFT puts before a model's own tensor names.

@@ -1,14 +1,27 @@
 //! Copies ranges of the engine's state to host memory and back, wherever that state lies.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use candle_core::{DType, Device, Error, Result, Tensor};
 use candle_zero_kernels as kernels;
 
-use super::Shelf;
-use crate::optimizer::Buffer;
+use super::Array;
 
-impl Shelf {
+/// A flat array, wherever it lies.
+#[derive(Clone)]
+pub(crate) enum Buffer {
+    Device(Tensor),
+    Offloaded(Arc<Array>),
+}
+
+impl From<Tensor> for Buffer {
+    fn from(tensor: Tensor) -> Self {
+        Self::Device(tensor)
+    }
+}
+
+impl Array {
     /// Gives `work` each chunk that has a part of `range`: its index, its values, that part, and where in `range` it is.
     fn for_parts(
         &self,
@@ -31,7 +44,7 @@ impl Buffer {
     pub fn dtype(&self) -> DType {
         match self {
             Self::Device(tensor) => tensor.dtype(),
-            Self::Shelved(shelf) => shelf.dtype(),
+            Self::Offloaded(array) => array.dtype(),
         }
     }
 
@@ -39,9 +52,9 @@ impl Buffer {
     pub fn overwrite(&self, first: usize, values: &Tensor) -> Result<()> {
         match self {
             Self::Device(tensor) => tensor.slice_set(&values.to_device(tensor.device())?, 0, first),
-            Self::Shelved(shelf) => shelf.for_parts(first..first + values.elem_count(), |index, chunk, part, at| {
+            Self::Offloaded(array) => array.for_parts(first..first + values.elem_count(), |index, chunk, part, at| {
                 part.slice_set(&values.narrow(0, at, part.elem_count())?, 0, 0)?;
-                shelf.write(index, chunk)
+                array.write(index, chunk)
             }),
         }
     }
@@ -88,7 +101,7 @@ impl Copier {
         let copy = kernels::empty(range.len(), buffer.dtype(), &Device::Cpu)?;
         let fill = |values: &Tensor| copy.slice_set(values, 0, 0);
         match buffer {
-            Buffer::Shelved(shelf) => shelf.for_parts(range, |_, _, part, at| copy.slice_set(&part, 0, at))?,
+            Buffer::Offloaded(array) => array.for_parts(range, |_, _, part, at| copy.slice_set(&part, 0, at))?,
             Buffer::Device(tensor) => {
                 let part = tensor.narrow(0, range.start, range.len())?;
                 #[cfg(feature = "cuda")]

@@ -10,7 +10,7 @@ use candle_core::{CudaDevice, DType, Device, Result, Tensor, bail};
 use candle_zero_kernels::{self as kernels, cuda::address};
 use parking_lot::Mutex;
 
-use super::shelf::{with_bytes, with_bytes_mut};
+use super::array::{with_bytes, with_bytes_mut};
 
 const PAGE: usize = 4096;
 

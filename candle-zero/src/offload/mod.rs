@@ -11,30 +11,30 @@
 //! Clipping needs the norm of all gradients, so no update starts before the backward has ended. The updates then run in
 //! the order of loading, beside the next forward. A fetch waits for its unit's update, so no weight is ever stale.
 
+mod array;
 mod copies;
 #[cfg(target_os = "linux")]
 mod disk;
 #[cfg(feature = "cuda")]
 mod link;
-mod shelf;
 mod stash;
 mod state;
 mod worker;
 
 use std::sync::Arc;
 
+pub(crate) use array::{Array, LANES, chunk_len, with_bytes};
 use candle_core::{DType, Device, Result, Tensor};
 use candle_zero_kernels::{self as kernels, Target};
-pub(crate) use copies::Copier;
+pub(crate) use copies::{Buffer, Copier};
 use parking_lot::Mutex;
-pub(crate) use shelf::{LANES, Shelf, chunk_len, with_bytes};
 pub(crate) use stash::{Stash, Stashed};
-pub(crate) use state::OffloadedState;
+pub(crate) use state::{Content, OffloadedState};
 pub(crate) use worker::Ticket;
 use worker::Worker;
 
-use crate::convert::converted;
-use crate::{Placement, ZeroConfig};
+use crate::config::{Placement, ZeroConfig};
+use crate::storage::converted;
 
 /// One rank's means of offload.
 pub(crate) struct Offload {
@@ -97,15 +97,15 @@ impl Offload {
     }
 
     /// Zeros. `travels` says that they go to or from the device in every step, which is faster from pinned memory.
-    pub fn shelf(&self, placement: Placement, len: usize, dtype: DType, travels: bool) -> Result<Arc<Shelf>> {
+    pub fn array(&self, placement: Placement, len: usize, dtype: DType, travels: bool) -> Result<Arc<Array>> {
         #[cfg(target_os = "linux")]
         if let (Placement::Disk, Some(disk)) = (placement, &self.disk) {
-            return Shelf::on_disk(disk, len, self.chunk_len, dtype).map(Arc::new);
+            return Array::on_disk(disk, len, self.chunk_len, dtype).map(Arc::new);
         }
         if placement != Placement::Host {
             candle_core::bail!("disk offload needs Linux");
         }
-        Shelf::on_host(len, self.chunk_len, dtype, if travels { &self.device } else { &Device::Cpu }).map(Arc::new)
+        Array::on_host(len, self.chunk_len, dtype, if travels { &self.device } else { &Device::Cpu }).map(Arc::new)
     }
 
     fn transfer(&self) -> Result<Transfer> {
@@ -115,19 +115,19 @@ impl Offload {
         })
     }
 
-    /// Starts to write or add the device's `values` to `shelf`. The ticket gives the sum of the result's squares.
+    /// Starts to write or add the device's `values` to `array`. The ticket gives the sum of the result's squares.
     ///
     /// It first waits for the deposit before it, which bounds the device memory that deposits hold. Two addends in bf16
     /// fit that bound, so one may lag.
-    pub fn deposit(&self, values: &Tensor, shelf: &Arc<Shelf>, accumulate: bool) -> Result<Ticket<f64>> {
-        let dtype = if accumulate { self.addend_dtype } else { shelf.dtype() };
+    pub fn deposit(&self, values: &Tensor, array: &Arc<Array>, accumulate: bool) -> Result<Ticket<f64>> {
+        let dtype = if accumulate { self.addend_dtype } else { array.dtype() };
         let values = if values.dtype() == dtype { values.clone() } else { converted(values, None, dtype)? };
-        let (transfer, shelf, mut last) = (self.transfer()?, shelf.clone(), self.last_deposits.lock());
+        let (transfer, array, mut last) = (self.transfer()?, array.clone(), self.last_deposits.lock());
         last[usize::from(accumulate && dtype == DType::BF16)].wait("waiting for a download")?;
         let ticket = self.storer.run("download", move || {
-            let squares = shelf.for_chunks(|index, range| {
+            let squares = array.for_chunks(|index, range| {
                 let part = values.narrow(0, range.start, range.len())?;
-                let chunk = if accumulate { shelf.read(index)? } else { shelf.blank(index)? };
+                let chunk = if accumulate { array.read(index)? } else { array.blank(index)? };
                 let squares = if accumulate {
                     transfer.add(&part, &chunk)?
                 } else {
@@ -136,7 +136,7 @@ impl Offload {
                     kernels::add_squares(&chunk, &squares)?;
                     squares.to_vec1::<f64>()?[0]
                 };
-                shelf.write(index, &chunk)?;
+                array.write(index, &chunk)?;
                 Ok(squares)
             })?;
             Ok(squares.iter().sum())
@@ -145,15 +145,15 @@ impl Offload {
         Ok(ticket)
     }
 
-    /// Starts to fill the device's `values` from `shelf`, as soon as `written` is done.
-    pub fn fetch(&self, shelf: &Arc<Shelf>, written: &Ticket<f64>, values: &Tensor) -> Result<Ticket<()>> {
-        let (transfer, shelf, written, values) = (self.transfer()?, shelf.clone(), written.clone(), values.clone());
+    /// Starts to fill the device's `values` from `array`, as soon as `written` is done.
+    pub fn fetch(&self, array: &Arc<Array>, written: &Ticket<f64>, values: &Tensor) -> Result<Ticket<()>> {
+        let (transfer, array, written, values) = (self.transfer()?, array.clone(), written.clone(), values.clone());
         Ok(self.fetcher.run("upload", move || {
             written.wait("waiting for an update")?;
             let upload = |index, range: std::ops::Range<usize>| {
-                transfer.copy(&shelf.read(index)?, &values.narrow(0, range.start, range.len())?)
+                transfer.copy(&array.read(index)?, &values.narrow(0, range.start, range.len())?)
             };
-            shelf.for_chunks(upload).map(drop)
+            array.for_chunks(upload).map(drop)
         }))
     }
 }

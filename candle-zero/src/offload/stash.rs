@@ -15,11 +15,11 @@ use candle_core::{DType, Device, Result, Shape, Tensor, TensorId};
 use candle_zero_kernels as kernels;
 use parking_lot::Mutex;
 
-use super::{Offload, Shelf, Ticket, chunk_len};
-use crate::ZeroConfig;
+use super::{Array, Offload, Ticket, chunk_len};
+use crate::config::ZeroConfig;
 
-/// Shelves of one chunk each.
-type Pages = Vec<Arc<Shelf>>;
+/// Arrays of one chunk each.
+type Pages = Vec<Arc<Array>>;
 
 pub(crate) struct Stash {
     config: ZeroConfig,
@@ -96,10 +96,10 @@ impl Stashed {
 }
 
 /// Each page with its part of `tensor`.
-fn paired(pages: &[Arc<Shelf>], page_len: usize, tensor: &Tensor) -> Result<Vec<(Arc<Shelf>, Tensor)>> {
+fn paired(pages: &[Arc<Array>], page_len: usize, tensor: &Tensor) -> Result<Vec<(Arc<Array>, Tensor)>> {
     let (flat, len) = (tensor.flatten_all()?, tensor.elem_count());
     let pair =
-        |(page, start): (&Arc<Shelf>, usize)| Ok((page.clone(), flat.narrow(0, start, page_len.min(len - start))?));
+        |(page, start): (&Arc<Array>, usize)| Ok((page.clone(), flat.narrow(0, start, page_len.min(len - start))?));
     pages.iter().zip((0..len).step_by(page_len)).map(pair).collect()
 }
 
@@ -111,7 +111,7 @@ impl Item {
         let page_len = stash.page_len(&shape);
         let page = |_| {
             let spare = stash.spare.lock().entry((page_len, dtype)).or_default().pop();
-            spare.map_or_else(|| offload.shelf(stash.config.offload_activations, page_len, dtype, true), Ok)
+            spare.map_or_else(|| offload.array(stash.config.offload_activations, page_len, dtype, true), Ok)
         };
         let count = if travels { shape.elem_count().div_ceil(page_len) } else { 0 };
         let pages = (0..count).map(page).collect::<Result<Vec<_>>>()?;
@@ -143,7 +143,7 @@ impl Item {
         let (tensor, offload) = (kernels::empty(&self.shape, self.dtype, &self.stash.device)?, self.stash.offload()?);
         let (parts, transfer) = (paired(&self.pages, self.stash.page_len(&self.shape), &tensor)?, offload.transfer()?);
         let copy = offload.fetcher.run("upload of activations", move || {
-            let upload = |(page, part): &(Arc<Shelf>, Tensor)| {
+            let upload = |(page, part): &(Arc<Array>, Tensor)| {
                 transfer.copy(&page.read(0)?.narrow(0, 0, part.elem_count())?, part)
             };
             parts.iter().try_for_each(upload)

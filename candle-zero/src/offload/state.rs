@@ -5,19 +5,25 @@ use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::{Offload, Shelf, Ticket};
-use crate::export::Content;
+use super::{Array, Offload, Ticket};
+use crate::collectives::Group;
+use crate::config::Placement;
 use crate::optimizer::{Slot, Window, Work};
-use crate::{Group, Placement};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Content {
+    Weights,
+    Gradients,
+}
 
 pub(crate) struct OffloadedState {
     placement: Placement,
     len: usize,
-    pub master: Arc<Shelf>,
+    pub master: Arc<Array>,
     /// The optimizer's common slots.
-    pub common: Vec<Arc<Shelf>>,
+    pub common: Vec<Arc<Array>>,
     /// In host memory it is made by the first gradient, whose type it takes.
-    gradient: Option<Arc<Shelf>>,
+    gradient: Option<Arc<Array>>,
     /// This step's latest gradient, which gives the squares of their sum.
     deposited: Option<Ticket<f64>>,
     updated: Ticket<f64>,
@@ -33,15 +39,15 @@ impl OffloadedState {
         slots: &[Slot],
     ) -> Result<Self> {
         let len = values.elem_count();
-        let shelf = |travels| offload.shelf(placement, len, DType::F32, travels);
-        let master = shelf(master_travels)?;
+        let array = |travels| offload.array(placement, len, DType::F32, travels);
+        let master = array(master_travels)?;
         Ok(Self {
             placement,
             len,
             updated: offload.deposit(values, &master, false)?,
             common: slots.iter().map(|slot| master.beside(slot.extent.grain(), slot.dtype)).collect::<Result<_>>()?,
             master,
-            gradient: (placement == Placement::Disk).then(|| shelf(true)).transpose()?,
+            gradient: (placement == Placement::Disk).then(|| array(true)).transpose()?,
             deposited: None,
         })
     }
@@ -53,12 +59,12 @@ impl OffloadedState {
 
     pub fn add_gradient(&mut self, offload: &Offload, shard: &Tensor) -> Result<()> {
         // Sums are in f32. A narrower gradient comes only when it is the step's only one.
-        self.gradient.take_if(|shelf| shelf.dtype() != DType::F32 && shard.dtype() == DType::F32);
-        let shelf = match &mut self.gradient {
-            Some(shelf) => shelf,
-            none => none.insert(offload.shelf(self.placement, self.len, shard.dtype(), true)?),
+        self.gradient.take_if(|array| array.dtype() != DType::F32 && shard.dtype() == DType::F32);
+        let array = match &mut self.gradient {
+            Some(array) => array,
+            none => none.insert(offload.array(self.placement, self.len, shard.dtype(), true)?),
         };
-        self.deposited = Some(offload.deposit(shard, shelf, self.deposited.is_some())?);
+        self.deposited = Some(offload.deposit(shard, array, self.deposited.is_some())?);
         Ok(())
     }
 
@@ -87,20 +93,19 @@ impl OffloadedState {
     }
 
     /// Starts the update. `weights` gets the result too, unless it is the master itself.
-    pub fn update(&mut self, offload: &Offload, mut work: Work, weights: &Arc<Shelf>, group: &Group) -> Result<()> {
+    pub fn update(&mut self, offload: &Offload, mut work: Work, weights: &Arc<Array>, group: &Group) -> Result<()> {
         let Some(gradient) = self.gradient.clone() else { return Ok(()) };
-        let shelves = Shelves { master: self.master.clone(), gradient, common: self.common.clone(), copy: None };
+        let arrays = Arrays { master: self.master.clone(), gradient, common: self.common.clone(), copy: None };
         // The norm has waited for the deposit only on the one rank that counts this shard in it.
         self.gradient_squares()?;
-        work.measure(group, || shelves.master.chunks().map(|(index, range)| shelves.read(index, range)))?;
+        work.measure(group, || arrays.master.chunks().map(|(index, range)| arrays.read(index, range)))?;
         let has_totals = work.rounds() > 0;
-        let shelves =
-            Shelves { copy: Some(weights.clone()).filter(|copy| !Arc::ptr_eq(copy, &self.master)), ..shelves };
+        let arrays = Arrays { copy: Some(weights.clone()).filter(|copy| !Arc::ptr_eq(copy, &self.master)), ..arrays };
         self.updated = offload.storer.run("host update", move || {
-            shelves.master.for_chunks(|index, range| {
-                let window = shelves.read(index, range)?;
+            arrays.master.for_chunks(|index, range| {
+                let window = arrays.read(index, range)?;
                 work.apply(&window)?;
-                shelves.write(index, &window)
+                arrays.write(index, &window)
             })?;
             Ok(0.0)
         });
@@ -113,26 +118,26 @@ impl OffloadedState {
 }
 
 /// What a [`Window`] is a chunk of.
-struct Shelves {
-    master: Arc<Shelf>,
-    gradient: Arc<Shelf>,
-    common: Vec<Arc<Shelf>>,
-    copy: Option<Arc<Shelf>>,
+struct Arrays {
+    master: Arc<Array>,
+    gradient: Arc<Array>,
+    common: Vec<Arc<Array>>,
+    copy: Option<Arc<Array>>,
 }
 
-impl Shelves {
+impl Arrays {
     fn read(&self, index: usize, range: Range<usize>) -> Result<Window> {
         Ok(Window {
             range,
             master: self.master.read(index)?,
             gradient: self.gradient.read(index)?,
-            common: self.common.iter().map(|shelf| shelf.read(index)).collect::<Result<_>>()?,
-            copy: self.copy.as_ref().map(|shelf| shelf.read(index)).transpose()?,
+            common: self.common.iter().map(|array| array.read(index)).collect::<Result<_>>()?,
+            copy: self.copy.as_ref().map(|array| array.read(index)).transpose()?,
         })
     }
 
     fn write(&self, index: usize, window: &Window) -> Result<()> {
         let changed = self.common.iter().zip(&window.common).chain(self.copy.iter().zip(&window.copy));
-        changed.chain([(&self.master, &window.master)]).try_for_each(|(shelf, chunk)| shelf.write(index, chunk))
+        changed.chain([(&self.master, &window.master)]).try_for_each(|(array, chunk)| array.write(index, chunk))
     }
 }

@@ -3,7 +3,7 @@
 use candle_core::{DType, Result, Tensor};
 use candle_zero_kernels::{self as kernels, Descent, Target};
 
-use crate::convert::converted;
+use crate::storage::converted;
 
 /// A new tensor with `values * factor`.
 pub(super) fn scaled(values: &Tensor, factor: f64, dtype: DType) -> Result<Tensor> {

@@ -16,7 +16,10 @@ mod adafactor;
 mod adam;
 mod arithmetic;
 mod config;
+mod deepspeed_schedule;
 mod lamb;
+pub(crate) mod learning_rate;
+pub(crate) mod loss_scale;
 mod momentum;
 mod muon;
 mod plan;
@@ -30,11 +33,14 @@ pub use adam::{Adam, AdamW, AdamW8bit, Moments};
 use candle_core::{DType, Result, Shape, Tensor, bail};
 pub use config::{OptimizerConfig, ParamGroup};
 pub(crate) use config::{check_not_negative, check_positive};
+#[doc(hidden)]
+pub use deepspeed_schedule::DeepSpeedSchedule;
 pub use lamb::Lamb;
+pub(crate) use loss_scale::Scaler;
 pub use momentum::{Lion, Sgd};
 pub use muon::{Muon, MuonScaling};
 pub(crate) use plan::StatePlan;
-pub(crate) use state::{Buffer, ShardState, StateArray, WEIGHT};
+pub(crate) use state::{ShardState, StateArray, WEIGHT};
 pub(crate) use work::{Window, Work};
 
 /// A rule that updates sharded tensors. The engine keeps its state, and shards, offloads and saves it.

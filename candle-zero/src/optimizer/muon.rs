@@ -7,8 +7,8 @@ use super::arithmetic::{blend, scaled, squares};
 use super::config::{check_fraction, check_not_negative, check_pattern};
 use super::momentum::decoupled;
 use super::{Moments, Optimizer, Part, Slot, TensorInfo, Update};
-use crate::convert::converted;
 use crate::names;
+use crate::storage::converted;
 
 /// Of the Newton-Schulz polynomial, from the lowest power.
 const COEFFICIENTS: [f64; 3] = [3.4445, -4.775, 2.0315];

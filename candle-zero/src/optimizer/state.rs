@@ -6,20 +6,12 @@ use candle_core::{Device, Result, Tensor};
 
 use super::{Optimizer, Slot, StatePlan};
 use crate::layout::{Layout, Piece};
-use crate::offload::Shelf;
 
 /// The name of the master weights among a tensor's slots.
 pub(crate) const WEIGHT: &str = "weight";
 
-/// A flat array, wherever it lies.
-#[derive(Clone)]
-pub(crate) enum Buffer {
-    Device(Tensor),
-    Shelved(Arc<Shelf>),
-}
-
 /// Some of a rank's state, as a checkpoint sees it.
-pub(crate) struct StateArray {
+pub(crate) struct StateArray<Buffer> {
     pub name: &'static str,
     pub buffer: Buffer,
     /// Which elements of which tensor's array of that name lie where in the buffer. Several ranks may hold one piece.
@@ -71,9 +63,9 @@ impl ShardState {
     }
 
     /// Every slot, given the buffers of the common ones.
-    pub fn arrays(&self, common: impl IntoIterator<Item = Buffer>) -> Vec<StateArray> {
+    pub fn arrays<Buffer: From<Tensor>>(&self, common: Vec<Buffer>) -> Vec<StateArray<Buffer>> {
         let empty = |(slot, buffer): (&Slot, Buffer)| StateArray { name: slot.name, buffer, pieces: Vec::new() };
-        let mut arrays: Vec<StateArray> = self.plan.common.iter().zip(common).map(empty).collect();
+        let mut arrays: Vec<_> = self.plan.common.iter().zip(common).map(empty).collect();
         for Holding { piece, slots, .. } in &self.holdings {
             for (Slot { name, extent, .. }, store) in slots {
                 let values = extent.of(piece.in_tensor..piece.in_tensor + piece.len);
@@ -81,7 +73,7 @@ impl ShardState {
                 match store {
                     Store::Common(index) => arrays[*index].pieces.push(at(piece.in_range / extent.grain())),
                     Store::Own(own) => {
-                        arrays.push(StateArray { name, buffer: Buffer::Device(own.clone()), pieces: vec![at(0)] })
+                        arrays.push(StateArray { name, buffer: own.clone().into(), pieces: vec![at(0)] })
                     }
                 }
             }

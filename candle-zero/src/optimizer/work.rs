@@ -9,7 +9,7 @@ use candle_zero_kernels::{self as kernels, Target};
 use super::plan::{Member, PART_LEN};
 use super::state::{Holding, Store};
 use super::{Part, ShardState, Slot, Update};
-use crate::group::{Group, Operation};
+use crate::collectives::{Group, Operation};
 use crate::layout::Layout;
 
 /// A range of a shard that is at hand: all of it on the device, or one chunk under offload.

@@ -1,0 +1,23 @@
+//! Where a model meets the engine: its tensors as [`Param`]s, and its blocks as nodes of candle's graph.
+
+mod adapter;
+pub(crate) mod audit;
+pub(crate) mod chain;
+mod dropout;
+pub(crate) mod loading;
+mod nested;
+mod node;
+mod op;
+mod param;
+mod recompute;
+mod runtime;
+mod unit;
+
+pub use adapter::Adapter;
+pub(crate) use dropout::{Masks, Rows};
+pub use dropout::{next_dropout, with_sample_keys};
+pub use node::{Block, Needs, apply, apply_fn};
+pub use op::with_backward;
+pub use param::Param;
+pub(crate) use runtime::Runtime;
+pub use unit::Unit;

@@ -1,0 +1,69 @@
+//! Which of a model's layers get an adapter, and which other tensors are trained with it.
+
+use candle_core::{Result, bail};
+
+use super::{Registry, blueprint};
+use crate::lora::{Lora, MATRICES, is_matrix, is_within};
+use crate::names;
+use crate::weights::Weights;
+
+impl Lora {
+    pub(crate) fn targets(&self, layer: &str, weights: &Weights) -> bool {
+        match &self.target_modules[..] {
+            [] => weights.is_in_adapter(&format!("{layer}{}", MATRICES[0])),
+            targets => targets.iter().any(|target| selects(target, layer)),
+        }
+    }
+
+    /// Once the model is built: checks these settings against it, and returns them as PEFT needs them written.
+    pub(crate) fn settle(&self, registry: &Registry) -> Result<Self> {
+        let Registry { params, linear_layers, weights, .. } = registry;
+        let adapted: Vec<&str> = params.iter().filter_map(|param| param.name.strip_suffix(MATRICES[0])).collect();
+        let unread = blueprint::unread(weights.adapter_names(), params, weights)?;
+        if !unread.is_empty() {
+            bail!(
+                "the model has no place for the adapter's {}: check that it belongs to this model, and that its \
+                 target_modules are linear layers other than the head",
+                names::sample_of(&unread)
+            );
+        }
+        let mut stored = params.iter().filter(|param| self.saves(&param.name) || is_matrix(&param.name));
+        stored.try_for_each(|param| weights.check_adapter(&param.name, &param.shape))?;
+        let mut absent =
+            self.modules_to_save.iter().filter(|module| !params.iter().any(|p| is_within(module, &p.name)));
+        if let Some(module) = absent.next().filter(|_| !weights.has_adapter()) {
+            bail!("the module to save \"{module}\" is not in the model: give whole parts of a tensor's name");
+        }
+        // PEFT's own files often list targets that a model lacks.
+        let mut idle = self.target_modules.iter().filter(|target| !adapted.iter().any(|layer| selects(target, layer)));
+        if let Some(target) = idle.next().filter(|_| adapted.is_empty() || !weights.has_adapter()) {
+            let mut kinds: Vec<&str> = linear_layers.keys().filter_map(|name| name.rsplit('.').next()).collect();
+            kinds.sort_unstable();
+            kinds.dedup();
+            bail!(
+                "the LoRA target \"{target}\" names no layer that can take an adapter. Those are: {}. An embedding, \
+                 a head or any other module can be trained whole, as a module to save",
+                if kinds.is_empty() { "none".to_owned() } else { kinds.join(", ") }
+            );
+        }
+        if adapted.is_empty() {
+            bail!("LoRA has no layer to adapt: name its target modules");
+        }
+        let mut routed = params.iter().filter(|param| param.role.is_routed && self.dropout > 0.0);
+        if let Some(expert) = routed.find_map(|param| param.name.strip_suffix(MATRICES[0])) {
+            bail!("lora_dropout cannot apply to {expert}, whose tokens a router picks: set it to 0");
+        }
+
+        let mut settled = self.clone();
+        settled.fan_in_fan_out = adapted.iter().any(|layer| linear_layers.get(*layer) == Some(&true));
+        if self.target_modules.is_empty() {
+            settled.target_modules = adapted.into_iter().map(str::to_owned).collect();
+        }
+        settled.modules_to_save.extend(registry.new_modules.iter().filter(|module| !self.saves(module)).cloned());
+        Ok(settled)
+    }
+}
+
+fn selects(target: &str, layer: &str) -> bool {
+    target == Lora::ALL_LINEAR || format!(".{layer}").ends_with(&format!(".{target}"))
+}

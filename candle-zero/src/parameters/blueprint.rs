@@ -1,0 +1,254 @@
+//! How a model's tensors form units, and what they will cost, worked out before any memory is taken.
+
+use std::sync::Arc;
+
+use candle_core::{DType, Result, bail};
+
+use super::{Declared, Format, Home, Registry};
+use crate::config::{Placement, Stage, ZeroConfig};
+use crate::layout::{Layout, Partition};
+use crate::lora::Lora;
+use crate::names;
+use crate::optimizer::{StatePlan, TensorInfo};
+use crate::weights::Weights;
+
+/// The unit of tied tensors and of those that are used outside any layer. It stays gathered.
+pub(crate) const ROOT: usize = 0;
+
+/// The trainable or the frozen tensors of one unit that have one format, and so share a flat buffer.
+#[derive(Clone, Debug)]
+pub(crate) struct FlatPlan {
+    pub unit: usize,
+    pub trainable: bool,
+    format: Format,
+    sizes: Vec<(usize, usize)>,
+    /// See [`Layout::first`].
+    first: usize,
+    /// Empty if they are frozen.
+    pub state: Arc<StatePlan>,
+}
+
+impl FlatPlan {
+    fn elements(&self) -> usize {
+        self.sizes.iter().map(|(_, len)| len).sum()
+    }
+
+    pub fn dtype(&self, config: &ZeroConfig) -> DType {
+        self.format.dtype.unwrap_or(config.dtype)
+    }
+
+    pub fn stage(&self, config: &ZeroConfig) -> Stage {
+        if self.format.is_replicated { Stage::Replicated } else { config.stage }
+    }
+
+    /// For `rank` of a shard group.
+    pub fn layout(&self, config: &ZeroConfig, rank: usize, ranks: usize) -> Layout {
+        let (index, count) = if self.stage(config) == Stage::Replicated { (0, 1) } else { (rank, ranks) };
+        Layout {
+            first: self.first,
+            ..Layout::new(self.sizes.iter().copied(), Partition { index, count }, self.state.alignment())
+        }
+    }
+}
+
+/// Where a flat buffer's shards are kept.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Placements {
+    pub weights: Placement,
+    pub optimizer: Placement,
+}
+
+impl Placements {
+    /// Where an update leaves the weights. The host's update cannot write the device's own.
+    pub fn updated_weights(self) -> Placement {
+        if self.weights == Placement::Device { self.optimizer } else { self.weights }
+    }
+
+    /// Whether an offloaded master serves as the weights there.
+    pub fn master_is_weights(self, dtype: DType) -> bool {
+        dtype == DType::F32 && self.updated_weights() == self.optimizer
+    }
+}
+
+/// A model's tensors, checked against the weights and sorted into units.
+#[derive(Clone, Debug)]
+pub struct Blueprint {
+    pub(crate) unit_names: Vec<String>,
+    pub(crate) flats: Vec<FlatPlan>,
+    unread: Vec<String>,
+    lora: Option<Lora>,
+}
+
+impl Blueprint {
+    /// With what its user is told, too.
+    pub(crate) fn described(Registry { params, lora, weights, .. }: &Registry, config: &ZeroConfig) -> Result<Self> {
+        let unread = unread(weights.names(), params, weights)?;
+        Ok(Self { unread, lora: lora.clone(), ..Self::new(params, config)? })
+    }
+
+    pub(crate) fn new(params: &[Declared], config: &ZeroConfig) -> Result<Self> {
+        check_patterns(params, config)?;
+        let mut unit_names = vec!["the root unit".to_owned()];
+        let mut flats = Vec::<FlatPlan>::new();
+        for (id, param) in params.iter().enumerate() {
+            let plan = |unit, len, first| FlatPlan {
+                unit,
+                trainable: param.trainable,
+                format: param.format,
+                sizes: vec![(id, len)],
+                first,
+                state: Arc::default(),
+            };
+            let len = param.shape.elem_count();
+            if let Home::Tiles(rows) = param.home {
+                let (_, width) = param.shape.dims2()?;
+                for first in (0..len).step_by(rows * width) {
+                    flats.push(plan(unit_names.len(), (rows * width).min(len - first), first));
+                    unit_names.push(format!("{} from row {}", param.name, first / width));
+                }
+                continue;
+            }
+            let unit = param.unit_name().map_or(ROOT, |name| {
+                unit_names.iter().position(|known| known == name).unwrap_or_else(|| {
+                    unit_names.push(name.to_owned());
+                    unit_names.len() - 1
+                })
+            });
+            let kind = (unit, param.trainable, param.format);
+            match flats.iter_mut().find(|flat| (flat.unit, flat.trainable, flat.format) == kind) {
+                Some(flat) => flat.sizes.push((id, len)),
+                None => flats.push(plan(unit, len, 0)),
+            }
+        }
+        let info = |param: &Declared| TensorInfo {
+            name: param.name.clone(),
+            shape: param.shape.clone(),
+            is_table: param.role.is_table,
+        };
+        config.optimizer.check_for(&params.iter().filter(|param| param.trainable).map(info).collect::<Vec<_>>())?;
+        for flat in flats.iter_mut().filter(|flat| flat.trainable) {
+            let tensors = flat.sizes.iter().map(|&(id, _)| info(&params[id]));
+            flat.state = Arc::new(StatePlan::new(&*config.optimizer.algorithm, tensors)?);
+            if flat.first > 0 {
+                check_tile(flat, &info(&params[flat.sizes[0].0]), config)?;
+            }
+        }
+        // The root unit is updated first, so that its gather runs beside the other units' updates.
+        flats.sort_by_key(|flat| flat.unit);
+        Ok(Self { unit_names, flats, unread: Vec::new(), lora: None })
+    }
+
+    /// The stored tensors that the model does not read. A tied tensor's second name is not among them.
+    pub fn unread(&self) -> &[String] {
+        &self.unread
+    }
+
+    /// LoRA's settings as they are saved with the adapter, with what only the model can tell filled in.
+    pub fn lora(&self) -> Option<&Lora> {
+        self.lora.as_ref()
+    }
+
+    /// The number of parameters. Tied ones count once.
+    pub fn parameters(&self) -> usize {
+        self.flats.iter().map(FlatPlan::elements).sum()
+    }
+
+    /// The number of parameters that are not frozen.
+    pub fn trainable_parameters(&self) -> usize {
+        self.flats.iter().filter(|flat| flat.trainable).map(FlatPlan::elements).sum()
+    }
+
+    /// For each flat buffer. The units loaded last are offloaded: the host updates them while the first ones run.
+    pub(crate) fn places(&self, config: &ZeroConfig) -> Vec<Placements> {
+        let mut left = self.parameters() as f64 * config.offload_share;
+        let place = |flat: &FlatPlan| {
+            let is_offloaded = left > 0.0;
+            left -= flat.elements() as f64;
+            let optimizer = if flat.trainable { config.offload_optimizer } else { Placement::Device };
+            if is_offloaded { Placements { weights: config.offload_weights, optimizer } } else { Placements::default() }
+        };
+        let mut places: Vec<Placements> = self.flats.iter().rev().map(place).collect();
+        places.reverse();
+        places
+    }
+}
+
+/// Each tile is updated on its own.
+fn check_tile(flat: &FlatPlan, matrix: &TensorInfo, config: &ZeroConfig) -> Result<()> {
+    let (optimizer, block) = (&config.optimizer.algorithm, flat.state.alignment());
+    if !optimizer.sums(matrix).is_empty() {
+        bail!("{} cannot be cut into tiles of rows: {} updates it as a whole", matrix.name, optimizer.name());
+    }
+    if !flat.first.is_multiple_of(block) {
+        bail!("tiles of rows would cut the blocks of {}'s state: give a multiple of {block} rows", optimizer.name());
+    }
+    Ok(())
+}
+
+fn check_patterns(params: &[Declared], config: &ZeroConfig) -> Result<()> {
+    let Some(example) = params.last() else { bail!("the model loaded no tensors from its VarBuilder") };
+    let settings = [("freeze", &config.freeze), ("no_decay", &config.no_decay), ("allow_unused", &config.allow_unused)];
+    for (setting, patterns) in settings {
+        if let Some(idle) = patterns.iter().find(|pattern| !params.iter().any(|p| names::matches(pattern, &p.name))) {
+            bail!("{setting} pattern \"{idle}\" names no tensor: give whole parts of a name such as {}", example.name);
+        }
+    }
+    if config.tile_rows.is_some() && !params.iter().any(|param| matches!(param.home, Home::Tiles(_))) {
+        bail!(
+            "tile_rows cuts nothing: it needs a tuned LLaMA-like model, GPT-2 or T5 whose vocabulary has more rows than that"
+        );
+    }
+    if config.trains && !params.iter().any(|param| param.trainable) {
+        bail!("nothing is left to train: freeze names every tensor");
+    }
+    Ok(())
+}
+
+/// Those of the `stored` tensors that the model does not read, other than second names of tied ones.
+pub(crate) fn unread<'a>(
+    stored: impl Iterator<Item = &'a str>,
+    params: &[Declared],
+    weights: &Weights,
+) -> Result<Vec<String>> {
+    let mut unread = Vec::new();
+    for name in stored.filter(|name| params.iter().all(|param| param.name != *name)) {
+        let mut tied =
+            params.iter().filter(|param| param.unit_name().is_none()).map(|p| weights.look_tied(name, &p.name));
+        if tied.find(|tied| !matches!(tied, Ok(false))).transpose()?.is_none() {
+            unread.push(name.to_owned());
+        }
+    }
+    Ok(unread)
+}
+
+/// What a user should know about how the model was loaded.
+pub(crate) fn notices(params: &[Declared], config: &ZeroConfig, weights: &Weights) -> Result<Vec<String>> {
+    let mut notices = Vec::new();
+    let unread = unread(weights.names(), params, weights)?;
+    if config.trains && config.lora.is_none() && !unread.is_empty() {
+        let sample = names::sample_of(&unread);
+        notices.push(format!("the model does not read these stored tensors, which are saved as they are: {sample}"));
+    }
+    let new = params.iter().filter(|param| param.is_new && weights.shape(&param.name).is_none());
+    let new: Vec<&str> = new.map(|param| param.name.as_str()).collect();
+    if !new.is_empty() {
+        notices.push(format!("the weights lack these tensors, which start anew: {}", names::sample_of(&new)));
+    }
+    let unclaimed = params.iter().filter(|p| p.home == Home::Unclaimed && names::indexed_prefix(&p.name).is_some());
+    let unclaimed: Vec<&str> = unclaimed.map(|param| param.name.as_str()).collect();
+    if config.stage >= Stage::Gradients && !unclaimed.is_empty() {
+        notices.push(format!(
+            "these tensors are used outside any layer of candle-zero-nn and any `Unit`, so each rank holds them and \
+             their gradients whole during a step: {}",
+            names::sample_of(&unclaimed)
+        ));
+    }
+    let algorithm = &config.optimizer.algorithm;
+    if config.schedule.momentum(0).is_some() && !algorithm.has_momentum() {
+        notices.push(format!(
+            "the schedule's momentum has no effect: this {} has none to cycle (set `cycle_momentum` to false)",
+            algorithm.name()
+        ));
+    }
+    Ok(notices)
+}

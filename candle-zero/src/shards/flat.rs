@@ -1,0 +1,297 @@
+//! One flat buffer with all that belongs to it: weights, master copy, gradients and optimizer state.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_zero_kernels::{self as kernels, Target};
+
+use super::gradients::Gradients;
+use super::residency::{Residency, Resident};
+use crate::collectives::{Grid, Group, Mesh};
+use crate::config::{Placement, Stage, ZeroConfig};
+use crate::layout::Layout;
+use crate::offload::{Array, Buffer, Content, Offload, OffloadedState};
+use crate::optimizer::{ShardState, StateArray, Update, WEIGHT, Window, Work};
+use crate::parameters::{Declared, FlatPlan, Placements};
+use crate::weights::{Wanted, Weights};
+
+enum Training {
+    Frozen,
+    OnDevice {
+        /// The shard in f32. It is the weights' own shard if the device keeps that, and in f32.
+        master: Tensor,
+        /// The optimizer's common slots.
+        common: Vec<Tensor>,
+        /// This rank's shard of the sum over ranks and micro-batches so far.
+        gradient: Option<Tensor>,
+    },
+    Offloaded(OffloadedState),
+}
+
+/// What every flat buffer of a rank is loaded with.
+pub(crate) struct Loader<'a> {
+    pub params: &'a [Declared],
+    pub source: &'a Weights,
+    pub config: &'a ZeroConfig,
+    pub mesh: &'a Mesh,
+    pub offload: Option<Arc<Offload>>,
+}
+
+pub(crate) struct Flat {
+    pub unit: usize,
+    pub layout: Layout,
+    pub gradients: Gradients,
+    weights: Residency,
+    /// For each entry, the tensor that the model holds.
+    vars: Vec<Option<Tensor>>,
+    training: Training,
+    /// The optimizer and its other slots, unless frozen.
+    state: Option<Arc<ShardState>>,
+    /// Where the shard of the weights is written, if it or its optimizer is off the device.
+    offloaded: Option<(Arc<Offload>, Arc<Array>)>,
+    pub grid: Grid,
+    pub stage: Stage,
+    dtype: DType,
+    has_compute_dtype: bool,
+}
+
+impl Flat {
+    /// Reads this rank's shard, and no more.
+    pub fn load(plan: &FlatPlan, places: Placements, unit_name: &str, loader: &Loader) -> Result<Self> {
+        let Loader { params, source, config, mesh, .. } = *loader;
+        let (stage, dtype) = (plan.stage(config), plan.dtype(config));
+        let grid = if stage == Stage::Replicated { &mesh.replicated } else { &mesh.sharded };
+        let group = &grid.shards;
+        let layout = plan.layout(config, group.rank(), group.size());
+        let kept = match places.weights {
+            Placement::Device if stage == Stage::Weights && group.size() > 1 => Resident::Shard,
+            Placement::Device => Resident::Whole,
+            _ => Resident::Nothing,
+        };
+        let mut weights = Residency::new(unit_name, &layout, kept, dtype, group)?;
+        let zeros = || Tensor::zeros(layout.shard_len, DType::F32, group.device());
+        let values = weights.shard().filter(|shard| shard.dtype() == DType::F32).cloned().map_or_else(zeros, Ok)?;
+        read_shard(source, params, config.seed, &layout, &values)?;
+        if let Some(narrow) = weights.shard().filter(|shard| shard.id() != values.id()) {
+            kernels::store(&values, None, &Target { tensor: narrow.clone(), accumulate: false })?;
+        }
+        weights.publish(group)?;
+
+        let offload = loader.offload.as_ref().filter(|_| places.updated_weights() != Placement::Device);
+        let (master_is_weights, slots) = (places.master_is_weights(dtype), &plan.state.common);
+        let training = match offload.filter(|_| places.optimizer != Placement::Device) {
+            _ if !plan.trainable => Training::Frozen,
+            Some(offload) => {
+                Training::Offloaded(OffloadedState::new(offload, places.optimizer, &values, master_is_weights, slots)?)
+            }
+            None => {
+                let common = slots.iter().map(|slot| slot.zeros(layout.shard_len, group.device()));
+                Training::OnDevice { master: values.clone(), common: common.collect::<Result<_>>()?, gradient: None }
+            }
+        };
+        let updater = if places.optimizer == Placement::Device { group.device() } else { &Device::Cpu };
+        let state = || ShardState::new(&config.optimizer.algorithm, &plan.state, &layout, group.device(), updater);
+        let state = plan.trainable.then(state).transpose()?.map(Arc::new);
+        let offloaded = offload.map(|offload| {
+            let (offloaded, written) = match &training {
+                Training::Offloaded(state) if master_is_weights => (state.master.clone(), state.updated().clone()),
+                _ => {
+                    let offloaded = offload.array(places.updated_weights(), layout.shard_len, dtype, true)?;
+                    (offloaded.clone(), offload.deposit(&values, &offloaded, false)?)
+                }
+            };
+            written.wait("loading")?;
+            if kept == Resident::Nothing {
+                weights.note_offloaded(&offloaded, &written);
+            }
+            Result::Ok((offload.clone(), offloaded))
+        });
+        let offloaded = offloaded.transpose()?;
+        let vars = layout.entries.iter().map(|entry| params[entry.param].var.clone()).collect();
+        Ok(Self {
+            unit: plan.unit,
+            layout,
+            gradients: Gradients::default(),
+            weights,
+            vars,
+            training,
+            state,
+            offloaded,
+            grid: grid.clone(),
+            stage,
+            dtype,
+            has_compute_dtype: dtype == config.dtype,
+        })
+    }
+
+    /// The ranks that hold the same part of it as this one, if there are others.
+    pub fn replicas(&self) -> Option<&Group> {
+        let replicas =
+            if self.stage == Stage::Replicated { Some(&self.grid.shards) } else { self.grid.replicas.as_ref() };
+        replicas.filter(|replicas| replicas.size() > 1)
+    }
+
+    /// Where the run's gradients are in `usual`. Those of a buffer with a type of its own are never rounded.
+    pub fn gradient_dtype(&self, usual: DType) -> DType {
+        if self.has_compute_dtype { usual } else { DType::F32 }
+    }
+
+    pub fn has(&self, content: Content) -> bool {
+        content == Content::Weights || self.has_gradient()
+    }
+
+    pub fn is_trainable(&self) -> bool {
+        !matches!(self.training, Training::Frozen)
+    }
+
+    /// Whether its gradients must leave the device after each backward.
+    pub fn is_offloaded(&self) -> bool {
+        matches!(self.training, Training::Offloaded(_))
+    }
+
+    pub fn request(&mut self) -> Result<()> {
+        self.weights.request(&self.layout, &self.grid.shards, self.offloaded.as_ref().map(|(offload, _)| &**offload))
+    }
+
+    pub fn receive(&mut self) -> Result<()> {
+        self.weights.receive(&self.layout, &self.vars, &self.grid.shards)
+    }
+
+    pub fn release(&mut self) -> Result<()> {
+        self.weights.release(&self.layout, &self.grid.shards)
+    }
+
+    /// The gathered values of adjacent entries, with no shape and no graph.
+    pub fn weight(&self, entries: Range<usize>) -> Result<Tensor> {
+        let span = self.layout.span(&entries);
+        match (self.weights.whole()?, &self.vars[entries.start]) {
+            (Some(whole), _) => whole.narrow(0, span.start, span.len()),
+            (None, Some(var)) => Ok(var.detach()),
+            (None, None) => bail!("a gathered weight has no memory"),
+        }
+    }
+
+    /// Whether the entry starts where the one before it ends, and blocks read it from the buffer.
+    pub fn follows_directly(&self, entry: usize) -> bool {
+        self.vars[entry].is_none() && self.layout.entries[entry - 1].range.end == self.layout.entries[entry].range.start
+    }
+
+    /// Adds this rank's shard of a reduction to the step's gradient.
+    pub fn add_gradient(&mut self, shard: Tensor) -> Result<()> {
+        match (&mut self.training, &self.offloaded) {
+            (Training::OnDevice { gradient: Some(sum), .. }, _) => {
+                kernels::store(&shard, None, &Target { tensor: sum.clone(), accumulate: true })?
+            }
+            (Training::OnDevice { gradient, .. }, _) => *gradient = Some(shard),
+            (Training::Offloaded(state), Some((offload, _))) => state.add_gradient(offload, &shard)?,
+            _ => bail!("frozen weights got a gradient"),
+        }
+        Ok(())
+    }
+
+    pub fn has_gradient(&self) -> bool {
+        match &self.training {
+            Training::Frozen => false,
+            Training::OnDevice { gradient, .. } => gradient.is_some(),
+            Training::Offloaded(state) => state.has_gradient(),
+        }
+    }
+
+    /// The squares of the gradient shard: added to `on_device` if it is there, and returned if it is not.
+    pub fn gradient_squares(&self, on_device: &Tensor) -> Result<f64> {
+        match &self.training {
+            Training::OnDevice { gradient: Some(gradient), .. } => {
+                kernels::add_squares(gradient, on_device).map(|()| 0.0)
+            }
+            Training::Offloaded(state) => state.gradient_squares(),
+            _ => Ok(0.0),
+        }
+    }
+
+    pub fn clear_gradient(&mut self) {
+        self.gradients = Gradients::default();
+        match &mut self.training {
+            Training::Frozen => {}
+            Training::OnDevice { gradient, .. } => *gradient = None,
+            Training::Offloaded(state) => state.clear_gradient(),
+        }
+    }
+
+    /// A range of this rank's shard, at the best precision that is kept, on any device.
+    pub fn read(&self, content: Content, range: Range<usize>) -> Result<Tensor> {
+        let part = |shard: &Tensor| shard.narrow(0, range.start, range.len());
+        match (&self.training, content, self.weights.shard(), &self.offloaded) {
+            (Training::OnDevice { master, .. }, Content::Weights, ..) => part(master),
+            (Training::OnDevice { gradient: Some(gradient), .. }, Content::Gradients, ..) => part(gradient),
+            (Training::Offloaded(state), ..) => state.copy_of(content, range),
+            (Training::Frozen, Content::Weights, Some(shard), _) => part(shard),
+            (Training::Frozen, Content::Weights, None, Some((_, offloaded))) => offloaded.copy_of(range),
+            _ => bail!("there is nothing to read"),
+        }
+    }
+
+    /// The weights at the best precision that is kept, then the optimizer's state. It waits for an update under way.
+    pub fn state_arrays(&self) -> Result<Vec<StateArray<Buffer>>> {
+        let (weights, common) = match (&self.training, self.weights.shard(), &self.offloaded) {
+            (Training::OnDevice { master, common, .. }, ..) => {
+                (Buffer::Device(master.clone()), common.iter().cloned().map(Buffer::Device).collect())
+            }
+            (Training::Offloaded(state), ..) => {
+                state.updated().wait("waiting for an update")?;
+                (Buffer::Offloaded(state.master.clone()), state.common.iter().cloned().map(Buffer::Offloaded).collect())
+            }
+            (Training::Frozen, Some(shard), _) => (Buffer::Device(shard.clone()), Vec::new()),
+            (Training::Frozen, None, Some((_, offloaded))) => (Buffer::Offloaded(offloaded.clone()), Vec::new()),
+            _ => bail!("there is nothing to read"),
+        };
+        let pieces = self.layout.pieces(self.layout.shard()).collect();
+        let mut arrays = vec![StateArray { name: WEIGHT, buffer: weights, pieces }];
+        arrays.extend(self.state.as_ref().map_or_else(Vec::new, |state| state.arrays(common)));
+        Ok(arrays)
+    }
+
+    /// Applies the gradient to the released weights, and sends the result to where the next gather takes it from.
+    pub fn update(&mut self, update_of: impl Fn(usize) -> Option<Update>) -> Result<()> {
+        let Some(state) = &self.state else { return Ok(()) };
+        let mut work = Work::new(state, &self.layout, update_of);
+        match (&mut self.training, &self.offloaded) {
+            (Training::OnDevice { master, common, gradient: Some(gradient) }, offloaded) => {
+                let window = Window {
+                    range: 0..self.layout.shard_len,
+                    master: master.clone(),
+                    gradient: gradient.clone(),
+                    common: common.clone(),
+                    copy: self.weights.shard().filter(|_| self.dtype != DType::F32).cloned(),
+                };
+                work.measure(&self.grid.shards, || std::iter::once(Ok(window.clone())))?;
+                work.apply(&window)?;
+                match offloaded {
+                    Some((offload, offloaded)) => {
+                        self.weights.note_offloaded(offloaded, &offload.deposit(master, offloaded, false)?)
+                    }
+                    None => self.weights.publish(&self.grid.shards)?,
+                }
+            }
+            (Training::Offloaded(state), Some((offload, offloaded))) => {
+                state.update(offload, work, offloaded, &self.grid.shards)?;
+                self.weights.note_offloaded(offloaded, state.updated());
+            }
+            _ => {}
+        }
+        self.clear_gradient();
+        Ok(())
+    }
+}
+
+/// Fills `shard`, in f32, with this rank's parts of the tensors.
+fn read_shard(source: &Weights, params: &[Declared], seed: u64, layout: &Layout, shard: &Tensor) -> Result<()> {
+    layout.pieces(layout.shard()).try_for_each(|piece| {
+        let Declared { name, shape, init, .. } = &params[piece.param];
+        source.read(
+            &Wanted { name, shape, init: *init, seed },
+            piece.in_tensor,
+            &shard.narrow(0, piece.in_range, piece.len)?,
+        )
+    })
+}

@@ -1,0 +1,131 @@
+//! Weights that are made of others: renamed, grown, with an adapter laid over them, or with one merged in.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Result, Shape, Tensor, bail};
+
+use super::{CHUNK, Source, Stored, Weights};
+use crate::lora::{self, FILE_PREFIX, MATRICES};
+
+impl Weights {
+    /// Each tensor under the names that `names_of` gives it: none, one or several.
+    pub fn renamed(self, names_of: impl Fn(&str) -> Vec<String>) -> Self {
+        let rename = |(name, stored): (&String, &Stored)| {
+            names_of(name).into_iter().map(|name| (name, stored.clone())).collect::<Vec<_>>()
+        };
+        Self { stored: self.stored.map(|stored| Arc::new(stored.iter().flat_map(rename).collect())), ..self }
+    }
+
+    /// For a model with added tokens: a tensor of `old` rows may be asked for with `new`, which is no fewer. The rows
+    /// that it gains are the mean of the others. Under LoRA such a tensor is trained, even if it gains none.
+    #[doc(hidden)]
+    pub fn with_vocabulary(self, old: usize, new: usize) -> Self {
+        Self { vocabulary: Some((old, new)), ..self }
+    }
+
+    pub(crate) fn with_adapter_tensors(self, own: Self) -> Self {
+        let stored = own.stored.unwrap_or_default();
+        let in_model = |(name, stored): (&String, &Stored)| {
+            (name.strip_prefix(FILE_PREFIX).unwrap_or(name).to_owned(), Stored { origin: None, ..stored.clone() })
+        };
+        Self { adapter: Some(Arc::new(stored.iter().map(in_model).collect())), ..self }
+    }
+
+    /// What decides which tensors are new or the adapter's, so that a resumed run trains the same ones.
+    pub(super) fn at_start(&self) -> &Self {
+        self.before_checkpoint.as_deref().unwrap_or(self)
+    }
+
+    pub(crate) fn has_adapter(&self) -> bool {
+        self.at_start().adapter.is_some()
+    }
+
+    pub(crate) fn is_in_adapter(&self, name: &str) -> bool {
+        self.at_start().adapter.as_ref().is_some_and(|adapter| adapter.contains_key(name))
+    }
+
+    pub(crate) fn adapter_names(&self) -> impl Iterator<Item = &str> {
+        self.adapter.iter().flat_map(|adapter| adapter.keys()).map(String::as_str)
+    }
+
+    /// Fails if there is an adapter that lacks the tensor `name`, or if that is stored with another shape.
+    pub(crate) fn check_adapter(&self, name: &str, shape: &Shape) -> Result<()> {
+        if let Some(adapter) = self.adapter.as_ref().filter(|adapter| !adapter.contains_key(name)) {
+            let file = adapter.values().next().map_or("the adapter".into(), |other| other.file.to_string_lossy());
+            bail!("tensor {FILE_PREFIX}{name} is not in {file}: check that the adapter belongs to this model");
+        }
+        self.stored(name).map_or(Ok(()), |_| self.check(name, shape))
+    }
+
+    /// Whether the base has tensors, but none under this prefix.
+    pub(crate) fn lacks(&self, module: &str) -> bool {
+        let (start, prefix) = (self.at_start(), format!("{module}."));
+        start.stored.is_some() && !start.names().any(|name| name.starts_with(&prefix))
+    }
+
+    /// Whether the tensor `name` of this shape has a row for each token of a vocabulary that was added to.
+    pub(crate) fn has_added_tokens(&self, name: &str, shape: &Shape) -> bool {
+        let start = self.at_start();
+        let stored = start.shape(name).and_then(|stored| stored.dims().split_first());
+        match (start.vocabulary, stored, shape.dims().split_first()) {
+            (Some(rows), Some((&old, row)), Some((&new, wanted))) => rows == (old, new) && row == wanted,
+            _ => false,
+        }
+    }
+
+    /// The tensors with these names, but for adapters' matrices, whose product is added to their layer's weight.
+    pub(crate) fn merged(&self, names: &[&str], scale: f64, is_transposed: impl Fn(&str) -> bool) -> Result<Self> {
+        let merge = |name: &str| {
+            let (base, layer) = (self.stored(name)?.clone(), name.strip_suffix(".weight").unwrap_or(name));
+            let stored = match MATRICES.map(|end| self.stored(&format!("{layer}{end}")).cloned()) {
+                [Some(a), Some(b)] if layer != name => {
+                    let merge = Merge { base: base.clone(), a, b, scale, transposed: is_transposed(layer) };
+                    Stored::new(base.shape, base.dtype, &base.file, Source::Merged(Arc::new(merge)))
+                }
+                _ => base,
+            };
+            Some((name.to_owned(), stored))
+        };
+        let stored: BTreeMap<_, _> =
+            names.iter().copied().filter(|name| !lora::is_matrix(name)).filter_map(merge).collect();
+        Ok(Self { unread: Arc::new(self.beside(names)?), ..Self::new(Some(stored), self.origin.clone()) })
+    }
+}
+
+/// A weight plus its adapter's product.
+#[derive(Clone)]
+pub(super) struct Merge {
+    pub base: Stored,
+    a: Stored,
+    b: Stored,
+    scale: f64,
+    transposed: bool,
+}
+
+impl Merge {
+    pub fn values(&self, range: Range<usize>) -> Result<Tensor> {
+        let whole = |matrix: &Stored| {
+            matrix.opened()?.values(0..matrix.shape.elem_count())?.to_dtype(DType::F32)?.reshape(&matrix.shape)
+        };
+        let (a, b) = (whole(&self.a)?, whole(&self.b)?);
+        let (left, right) = if self.transposed { (a.t()?, b.t()?) } else { (b, a) };
+        let width = right.dim(1)?;
+        let rows = range.start / width..range.end.div_ceil(width);
+        let product = left.narrow(0, rows.start, rows.len())?.contiguous()?.matmul(&right.contiguous()?)?;
+        let change = (product.flatten_all()?.narrow(0, range.start % width, range.len())? * self.scale)?;
+        self.base.values(range)?.to_dtype(DType::F32)? + change
+    }
+}
+
+/// The elements in `range`, which lies past the end of the opened `table`, of rows that are the mean of its own.
+pub(super) fn added_rows(table: &Stored, range: Range<usize>) -> Result<Tensor> {
+    let (len, rows) = (table.shape.elem_count(), table.shape.dim(0)?);
+    let mut sums = vec![0.0; len / rows];
+    for start in (0..len).step_by(CHUNK) {
+        let values = table.values(start..len.min(start + CHUNK))?.to_dtype(DType::F64)?.to_vec1::<f64>()?;
+        (start..).zip(values).for_each(|(at, value)| sums[at % (len / rows)] += value);
+    }
+    Tensor::from_iter(range.map(|at| (sums[at % sums.len()] / rows as f64) as f32), &Device::Cpu)
+}

@@ -1,0 +1,173 @@
+//! Every setting that is one field of a [`TrainConfig`].
+
+use candle_zero_models::LoraOptions;
+use candle_zero_train::{DataOptions, TrainConfig};
+use clap::builder::BoolishValueParser;
+use clap::{ArgAction, value_parser};
+use serde_json::Value;
+
+use super::table::{Field, Setting, help, set, settings};
+use super::values::{name, one_or_list, size};
+
+pub fn of_command(command: &str) -> Vec<Setting> {
+    let groups: &[fn() -> Vec<Setting>] = match command {
+        "train" | "plan" => &[run, data, chat, step, memory, optimizer, lora, checkpoints, additions],
+        "bench" => &[step, memory, optimizer, lora],
+        "generate" => &[chat],
+        _ => &[],
+    };
+    groups.iter().flat_map(|group| group()).collect()
+}
+
+settings! { run, "Run":
+    /// Start from random weights; the folder needs only config.json
+    from_scratch => from_scratch;
+    /// Passes over the data
+    num_train_epochs "N" => epochs;
+    /// Train for this many steps, in place of a number of epochs
+    max_steps "N" => max_steps;
+    /// The type of the saved weights
+    save_dtype "DTYPE" => save_dtype or "the one trained in; f32 for an adapter";
+    /// Evaluate every so many steps, and not only after the last
+    eval_steps "N" => eval_steps;
+    /// Evaluate before the first step too
+    eval_on_start => eval_on_start;
+}
+
+settings! { data, "Data":
+    /// Split plain text into rows of this many tokens, and cut other rows to it
+    max_length "TOKENS" => data_options.max_length or "the model's limit";
+    /// Fill each row with samples up to --max-length; they do not see each other
+    packing => packing;
+    /// The column of the prompts, if it has no usual name
+    prompt_column "NAME" => data_options.prompt_column;
+    /// The column of the responses, if it has no usual name
+    response_column "NAME" => data_options.response_column;
+    /// The column of the text, if it has no usual name; two for a classifier of pairs
+    text_column "NAME" => data_options.text_columns as one_or_list, value_delimiter(',');
+    /// The column of a classifier's labels, if it has no usual name
+    label_column "NAME" => data_options.label_column;
+    /// Columns, and keys of messages, that are not needed; any other that is not used stops the run
+    ignore_columns "NAME" => data_options.ignored_columns as one_or_list, value_delimiter(',');
+    /// What a BERT learns
+    task "TASK" => additions.task or "what its configuration's `architectures` says";
+    /// Make a BERT a classifier with these classes
+    labels "NAME" => additions.labels as one_or_list or "for a new one, the data's", value_delimiter(','), value_parser(name);
+    /// The share of words that BERT predicts
+    mlm_probability "SHARE" => data_options.mask_share or DataOptions::MASK_SHARE;
+    /// Rows to evaluate on after the last step
+    eval_data "FILE" => eval_data as one_or_list, num_args(1..);
+    /// Hold out this share of --data to evaluate on, such as 0.05
+    eval_share "SHARE" => eval_share;
+    /// Keep the tokens here for later runs
+    cache_dir "DIR" => data_options.cache_dir or "for large files, ~/.cache/candle-zero/tokens";
+}
+
+settings! { chat, "Chats":
+    /// A Jinja template in place of the model's, or none to join prompt and completion as they are
+    chat_template "FILE|none" => data_options.chat_template, alias("chat-template-path");
+    /// Variables for the chat template, such as '{"enable_thinking": false}'
+    chat_template_kwargs "JSON" => data_options.chat_template_kwargs;
+}
+
+settings! { step, "Step":
+    /// What is sharded: 0 nothing, 1 optimizer state, 2 also gradients, 3 also weights
+    stage "STAGE" => zero.stage;
+    /// Shard within groups of so many consecutive ranks, and replicate across them
+    shard_group_size "RANKS" => zero.shard_group_size or "all ranks";
+    /// Blocks that are gathered ahead of the running one at stage 3
+    prefetch "BLOCKS" => zero.prefetch, value_parser(value_parser!(usize));
+    /// Rows in one forward pass of one rank; bench takes the workload's
+    per_device_train_batch_size "ROWS" => batch_size;
+    /// Forward passes of each rank in one step; bench takes the workload's
+    gradient_accumulation_steps "N" => accumulation;
+    /// Replaces every dropout rate of the model's configuration
+    dropout "P" => model_options.dropout;
+    /// Tensors not to train, by parts of their names: embed_tokens, layers.0, layers.*.mlp
+    freeze "PATTERN" => zero.freeze, value_delimiter(',');
+    /// Keys the order of the rows, dropout and random weights
+    seed "SEED" => zero.seed, value_parser(value_parser!(u64));
+    /// Write one step's timeline for Perfetto to this file, and print where its time went
+    profile "FILE" => profile;
+}
+
+// Scripts written for transformers give its switches a value.
+settings! { memory, "Memory":
+    /// Pick the fastest stage, recompute, offload and micro-batch that fit, with the same global batch
+    auto => auto;
+    /// What a GPU rank may allocate, or on the CPU the process may take, such as 24GiB
+    memory_limit "SIZE" => zero.memory_limit, value_parser(size);
+    /// The host memory to plan for
+    host_memory_limit "SIZE" => host_memory_limit or "the machine's", value_parser(size);
+    /// Where master weights, moments and gradient shards are kept
+    offload_optimizer "PLACE" => zero.offload_optimizer;
+    /// Where the weights' shards are kept
+    offload_param "PLACE" => zero.offload_weights;
+    /// The share of the model that is offloaded; its first layers stay
+    offload_share "SHARE" => zero.offload_share;
+    /// An existing folder for offload to disk; nothing is left in it
+    nvme_path "DIR" => zero.disk_folder;
+    /// Recompute: keep only each block's input, and run it again for its backward
+    gradient_checkpointing "BOOL" => zero.recompute,
+        action(ArgAction::Set), num_args(0..=1), default_missing_value("true"), value_parser(BoolishValueParser::new());
+    /// Recompute only the first N layers
+    recompute_layers "N" => zero.recompute_layers;
+    /// Recompute, but keep attention's output, so that attention runs once
+    keep_attention => zero.keep_attention;
+    /// Recompute, and keep the layers' inputs in this place, or without a value in cpu, until their backward
+    offload_activations "PLACE" => zero.offload_activations, num_args(0..=1), default_missing_value("cpu");
+    /// Run the feed-forward network and the loss on N tokens at a time
+    tile_tokens "N" => zero.tile_tokens;
+    /// Gather, apply and reduce the embedding and the head N rows of the vocabulary at a time
+    tile_rows "N" => zero.tile_rows;
+    /// Groups of N ranks share each micro-batch's tokens, and count as one rank in the global batch
+    sequence_parallel_size "N" => zero.sequence_parallel;
+}
+
+settings! { optimizer, "Optimizer":
+    /// The peak rate
+    learning_rate "RATE" => zero.optimizer.learning_rate;
+    /// Not applied to biases and norms
+    weight_decay "X" => zero.optimizer.weight_decay;
+    /// A rate or decay for the tensors that a pattern names; repeat it for more, of which the later wins
+    param_group "PATTERN:lr=X,weight_decay=Y" => zero.optimizer.groups;
+}
+
+settings! { lora, "LoRA":
+    /// Freeze the model, and train a LoRA adapter of this rank
+    lora_r "R" => additions.lora.rank, alias("lora-rank");
+    /// The adapter's output is scaled by alpha / r
+    lora_alpha "ALPHA" => additions.lora.alpha or LoraOptions::ALPHA;
+    /// Dropout on the adapter's input
+    lora_dropout "P" => additions.lora.dropout or "none";
+    /// The linear layers to adapt, such as q_proj,v_proj, or all-linear
+    lora_target_modules "NAME" => additions.lora.target_modules or "PEFT's for the family",
+        value_delimiter(','), num_args(1..), value_parser(name);
+    /// Modules to train whole and save with the adapter, such as lm_head
+    lora_modules_to_save "NAME" => additions.lora.modules_to_save, value_delimiter(','), num_args(1..), value_parser(name);
+}
+
+settings! { checkpoints, "Checkpoints":
+    /// Write OUTPUT_DIR/checkpoint-STEP every so many steps, and after the last
+    save_steps "N" => save_steps;
+    /// Keep only so many checkpoints, always with the newest and the best
+    save_total_limit "N" => save_total_limit or "all";
+    /// Go on from the newest complete checkpoint in the output folder, or start afresh if there is none
+    resume => resume;
+    /// Write the model of the best evaluation, not that of the last step
+    load_best_model_at_end "BOOL" => load_best_model_at_end,
+        action(ArgAction::Set), num_args(0..=1), default_missing_value("true"), value_parser(BoolishValueParser::new());
+    /// What says which evaluation is the best
+    metric_for_best_model "METRIC" => metric_for_best_model or candle_zero_train::BestMetric::default().value();
+    /// End the run after so many evaluations in a row that are no better than the best
+    early_stopping_patience "N" => early_stopping_patience;
+}
+
+settings! { additions, "Additions to the model":
+    /// Go on training this PEFT adapter
+    adapter "DIR_OR_HUB_ID" => additions.adapter;
+    /// Tokens to add to the tokenizer, the embedding and the head
+    add_tokens "TOKEN" => additions.tokens, value_delimiter(','), value_parser(name);
+    /// The same for tokens that decoding leaves out, such as a chat template's markers
+    add_special_tokens "TOKEN" => additions.special_tokens, value_delimiter(','), value_parser(name);
+}
