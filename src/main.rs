@@ -74,6 +74,7 @@ fn run() -> Result<(), Failure> {
         Ok(matches) => matches,
         Err(error) => return Err(Failure::BadInput(foreign_flags::explain(&error).unwrap_or_else(|| error.exit()))),
     };
+    config_file::refuse_addresses(&program, &matches).map_err(Failure::BadInput)?;
     let given = matches.subcommand().map(|(_, matches)| config_file::given(matches)).unwrap_or_default();
     match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Command::Train(flags) => train::run(flags, &given),

@@ -18,7 +18,11 @@ pub fn resolved(
 ) -> Map<String, Value> {
     let (config, blueprint) = (trainer.config(), trainer.planner().blueprint());
     let lora = blueprint.lora();
+    // Only a switch cannot be a secret.
+    let shown = |value: &Value| if value.is_boolean() { value.clone() } else { "(not shown)".into() };
+    let variables = config.data_options.chat_template_kwargs.iter().map(|(name, value)| (name.clone(), shown(value)));
     let resolved = json!({
+        "chat_template_kwargs": Some(Map::from_iter(variables)).filter(|variables| !variables.is_empty()),
         "device": launch.device,
         "ranks": launch.ranks,
         "stage": config.zero.stage as u8,

@@ -6,7 +6,7 @@ use crate::output::{Folder, metrics};
 use crate::{Evaluation, TrainConfig};
 
 /// What makes one evaluation better than another.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum BestMetric {
     /// A lower `eval_loss`.
@@ -40,23 +40,43 @@ impl Score {
     }
 }
 
-/// It is the same on all ranks, and each checkpoint has it. As in transformers, an evaluation before the first step is
-/// no part of it.
+/// What made a model the best of its run.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub(crate) struct Merit {
+    data: Option<String>,
+    metric: BestMetric,
+    score: Score,
+}
+
+impl Merit {
+    /// Whether it is known to be no worse than `other` at what that one was chosen for.
+    pub fn matches(&self, other: &Self) -> bool {
+        let costs = self.score.cost(other.metric).zip(other.score.cost(other.metric));
+        self.data == other.data && costs.is_some_and(|(own, others)| own <= others)
+    }
+}
+
+/// It is the same on all ranks, and each checkpoint has it. An evaluation of weights that no step has trained yet is no
+/// part of it.
 #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct History {
     /// The fingerprint of the evaluation data, if it is known.
     data: Option<String>,
     scores: Vec<Score>,
+    /// The steps that were evaluated only because a run ended there, and that a longer run would have passed over.
+    #[serde(default)]
+    unscheduled: Vec<u64>,
 }
 
 impl History {
     /// For a checkpoint of version 1, which has none: what the metrics say of its `steps` steps.
-    pub fn of_metrics(folder: &Folder, steps: u64) -> Result<Self> {
-        let mut history = Self::default();
+    pub fn of_metrics(folder: &Folder, steps: u64, config: &TrainConfig) -> Result<Self> {
+        let (mut history, mut has_trained) = (Self::default(), false);
         metrics::read(folder, |step, fields, _| {
-            if let Some(loss) = fields.get("eval_loss").filter(|_| step <= steps) {
+            has_trained |= fields["learning_rate"] != 0.0;
+            if let Some(loss) = fields.get("eval_loss").filter(|_| has_trained && step <= steps) {
                 let (loss, accuracy) = (loss.as_f64().unwrap_or(f64::NAN), fields["eval_accuracy"].as_f64());
-                history.add(step, Evaluation { loss, accuracy });
+                history.add(step, Evaluation { loss, accuracy }, config);
             }
             Ok(())
         })?;
@@ -70,7 +90,8 @@ impl History {
         is_other && !std::mem::take(&mut self.scores).is_empty()
     }
 
-    pub fn add(&mut self, step: u64, Evaluation { loss, accuracy }: Evaluation) {
+    pub fn add(&mut self, step: u64, Evaluation { loss, accuracy }: Evaluation, config: &TrainConfig) {
+        self.unscheduled.extend(config.eval_steps.is_none_or(|every| !step.is_multiple_of(every)).then_some(step));
         let eval_loss = Some(loss as f32).filter(|loss| loss.is_finite());
         self.scores.push(Score { step, eval_loss, eval_accuracy: accuracy.map(|share| share as f32) });
     }
@@ -85,11 +106,16 @@ impl History {
         self.best_of(metric, |_| true)
     }
 
-    /// Whether as many evaluations in a row as the patience allows have been no better than the best.
+    pub fn merit(&self, score: Score, metric: BestMetric) -> Merit {
+        Merit { data: self.data.clone(), metric, score }
+    }
+
+    /// Whether as many scheduled evaluations in a row as the patience allows have been no better than the best.
     pub fn stops_early(&self, config: &TrainConfig) -> bool {
         config.early_stopping_patience.is_some_and(|patience| {
-            let best = self.best(config.best_metric()).map_or(0, |best| best.step);
-            self.scores.iter().filter(|score| score.step > best).count() >= patience
+            let counts = |step| !self.unscheduled.contains(&step);
+            let best = self.best_of(config.best_metric(), counts).map_or(0, |best| best.step);
+            self.scores.iter().filter(|score| score.step > best && counts(score.step)).count() >= patience
         })
     }
 }

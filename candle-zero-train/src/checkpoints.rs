@@ -7,11 +7,11 @@ use std::thread::JoinHandle;
 use candle_core::{Error, Result, bail};
 use candle_zero::{Checkpoint, Engine, Group, Saving};
 
-use crate::TrainConfig;
 use crate::best::History;
 use crate::output::room::Growth;
 use crate::output::{Folder, Proof, names_in};
 use crate::recipe::{Recipe, State};
+use crate::{Score, TrainConfig};
 
 const PREFIX: &str = "checkpoint-";
 
@@ -142,7 +142,7 @@ impl<'a> Checkpoints<'a> {
         }
     }
 
-    pub fn path(&self, step: u64) -> PathBuf {
+    fn path(&self, step: u64) -> PathBuf {
         self.folder.join(&name_of(step))
     }
 
@@ -157,8 +157,9 @@ impl<'a> Checkpoints<'a> {
         if let Some((path, checkpoint)) = &found {
             let state = State::of_checkpoint(checkpoint.state(), path)?;
             self.recipe.compare(&state, path)?;
-            self.history =
-                state.evaluations.map_or_else(|| History::of_metrics(self.folder, checkpoint.steps()), Ok)?;
+            self.history = state
+                .evaluations
+                .map_or_else(|| History::of_metrics(self.folder, checkpoint.steps(), self.config), Ok)?;
             self.has_trained = state.has_trained.unwrap_or(checkpoint.has_updates());
             self.newest = Some((checkpoint.steps(), path.clone()));
         }
@@ -177,16 +178,44 @@ impl<'a> Checkpoints<'a> {
 
     /// On rank 0, once the model is loaded and no rank is still looking at the folder.
     pub fn tidy(&mut self) -> Result<()> {
-        for (name, error) in std::mem::take(&mut self.damaged) {
-            if self.folder.is_input(&name) {
-                tracing::warn!("{error}. It is passed over");
-            } else {
-                let aside = self.folder.set_aside(&name, "unusable")?;
-                tracing::warn!("{error}. It is passed over, and becomes {}", aside.display());
-            }
-        }
+        std::mem::take(&mut self.damaged).iter().try_for_each(|(name, error)| self.pass_over(name, error))?;
         self.prune();
         Ok(())
+    }
+
+    /// Takes a damaged one out of the run, so that it is not kept in place of a whole one.
+    fn pass_over(&self, name: &str, error: &Error) -> Result<()> {
+        if self.folder.is_input(name) {
+            tracing::warn!("{error}. It is passed over");
+        } else {
+            let aside = self.folder.set_aside(name, "unusable")?;
+            tracing::warn!("{error}. It is passed over, and becomes {}", aside.display());
+        }
+        Ok(())
+    }
+
+    /// The best of the steps whose weights can still be had: `last`, and those with a whole checkpoint, which it opens.
+    pub fn open_best(&self, last: u64) -> Result<(Option<Score>, Option<Checkpoint>)> {
+        let (history, metric, is_first_rank) = (&self.history, self.config.best_metric(), self.group.rank() == 0);
+        // Rank 0 alone looks into the folder, whose last changes other hosts may not see yet.
+        let mut saved = self.group.share_outcome(if is_first_rank { self.steps() } else { Ok(Vec::new()) })?;
+        let (step, checkpoint) = loop {
+            let own = history.best_of(metric, |step| is_first_rank && (step == last || saved.contains(&step)));
+            let step = self.group.max(own.map_or(0, |best| best.step) as f64)? as u64;
+            match (step != 0 && step != last).then(|| Checkpoint::open(&self.path(step), &self.group)).transpose() {
+                Ok(checkpoint) => break (step, checkpoint),
+                Err(error) if is_first_rank => self.group.share_outcome(self.pass_over(&name_of(step), &error))?,
+                Err(_) => self.group.share_outcome(Ok(()))?,
+            }
+            saved.retain(|&other| other != step);
+        };
+        match history.best(metric).filter(|best| best.step != step) {
+            _ if !is_first_rank => {}
+            Some(lost) => tracing::warn!("step {} was the best, but has no checkpoint to load", lost.step),
+            None if step == 0 => tracing::warn!("no evaluation gave a finite loss, so there is no best model to load"),
+            None => {}
+        }
+        Ok((history.best_of(metric, |other| other == step), checkpoint))
     }
 
     /// Starts the checkpoint of the engine's last step. On rank 0, `add_files` writes what else belongs in it.
@@ -242,7 +271,7 @@ impl<'a> Checkpoints<'a> {
     }
 
     /// The steps of this run's checkpoints that are in the folder, newest first.
-    pub fn steps(&self) -> Result<Vec<u64>> {
+    fn steps(&self) -> Result<Vec<u64>> {
         let newest = self.newest.as_ref().map_or(0, |(step, _)| *step);
         let is_of_this_run = |Entry { step, name }: &Entry| {
             let path = self.folder.join(name);

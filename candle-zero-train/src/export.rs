@@ -76,12 +76,20 @@ impl Export {
         let (name, mut additions, mut config) =
             (adapter.to_string_lossy(), Additions::default(), ZeroConfig::inference());
         additions.adapter = model.map(|_| name.to_string());
-        let ModelSource { folder, spec, weights, lora, .. } =
-            ModelSource::open(model.unwrap_or(&name), &additions, &Default::default(), merges)?;
+        let open =
+            |with_weights| ModelSource::open(model.unwrap_or(&name), &additions, &Default::default(), with_weights);
+        let ModelSource { folder, spec, weights, lora, .. } = open(merges)?;
         config.lora = lora;
         let (blueprint, base) = (spec.outline(&config, &weights)?.blueprint, Base::of_adapter(adapter)?);
         let Some(lora) = blueprint.lora().filter(|_| merges) else {
             let files = Some(ModelFiles::read(&folder, blueprint.lora())?);
+            let base = base.or_else(|| {
+                let checkpoint = checkpoint_of_version_1(adapter)?;
+                let of = |source: ModelSource| checkpoint.frozen_checksums(&source.weights);
+                let base = open(true).and_then(of).and_then(|sums| Ok(Base::new(&folder.stored_config()?, sums)));
+                // The adapter is worth having whatever has become of its base.
+                base.inspect_err(|error| tracing::warn!("the adapter gets no {}: {error}", Base::FILE)).ok()?
+            });
             return Ok(Self { weights, files, base, default_dtype: None, output });
         };
         check_base(adapter, base, &folder, &weights)?;
@@ -99,7 +107,7 @@ impl Export {
         let draft = Draft::new(&self.output)?;
         self.weights.save(&path, dtype)?;
         self.files.iter().try_for_each(|files| files.write(dtype, self.base.as_ref(), &path))?;
-        draft.publish(None)
+        draft.publish(None, None)
     }
 }
 
@@ -115,12 +123,7 @@ fn check_base(adapter: &Path, base: Option<Base>, folder: &ModelFolder, weights:
             Base::FILE
         );
     }
-    // A checkpoint of version 1 has the fingerprints of the base's files, also for the adapter of its run.
-    let inside = checkpoints::list(adapter)?.into_iter().map(|entry| adapter.join(entry.name));
-    let mut older = std::iter::once(adapter.to_owned())
-        .chain(inside)
-        .filter(|path| path.join(Lora::CONFIG).exists() && !path.join(Base::FILE).exists());
-    match older.find_map(|path| Checkpoint::open(&path, &Group::single(&Device::Cpu)).ok()) {
+    match checkpoint_of_version_1(adapter) {
         Some(checkpoint) => checkpoint.weights(weights).map(drop),
         None => {
             tracing::warn!(
@@ -130,4 +133,13 @@ fn check_base(adapter: &Path, base: Option<Base>, folder: &ModelFolder, weights:
             Ok(())
         }
     }
+}
+
+/// It has the fingerprints of the base's files, also for the adapter of its run.
+fn checkpoint_of_version_1(adapter: &Path) -> Option<Checkpoint> {
+    let inside = checkpoints::list(adapter).ok()?.into_iter().map(|entry| adapter.join(entry.name));
+    std::iter::once(adapter.to_owned())
+        .chain(inside)
+        .filter(|path| path.join(Lora::CONFIG).exists() && !path.join(Base::FILE).exists())
+        .find_map(|path| Checkpoint::open(&path, &Group::single(&Device::Cpu)).ok())
 }

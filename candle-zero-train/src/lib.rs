@@ -47,6 +47,7 @@ pub use self::{
     data::class_names,
     machine::Limits,
     memory::{host_peak_bytes, peak_bytes},
+    output::is_address,
     plan::{Estimate, Links, Planner, RowTokens, Settings},
     profile::Profile,
 };

@@ -1,5 +1,6 @@
 //! A fine-tune that has been checked, and its step.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Instant, SystemTime};
@@ -24,7 +25,7 @@ use crate::{
 /// A fine-tune whose model, data and output folder have been checked.
 pub struct Trainer {
     config: TrainConfig,
-    folder: ModelFolder,
+    pub(crate) folder: ModelFolder,
     pub(crate) weights: Weights,
     planner: Planner,
     data: Dataset,
@@ -51,7 +52,9 @@ impl Trainer {
         let limits = Limits::of_machine(&config.zero, config.on_gpu, config.ranks, config.host_memory_limit)?;
         let mut output = Folder::new(&config.output_dir);
         output.add_inputs(config.additions.adapter.iter().chain([&config.model]));
-        output.add_inputs(config.data.iter().chain(&config.eval_data));
+        // The output may lie beside the data's files: it never takes a name of theirs without a check of its own.
+        let is_elsewhere = |data: &&PathBuf| data.canonicalize().ok() != config.output_dir.canonicalize().ok();
+        output.add_inputs(config.data.iter().chain(&config.eval_data).filter(is_elsewhere));
         output::check(&output, config.resume)?;
         let earlier = if config.resume { Earlier::find(&output)? } else { None };
         // A run keeps the alpha that it started with, whatever the default was then.

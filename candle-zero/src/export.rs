@@ -128,19 +128,30 @@ fn unread(runtime: &Runtime) -> Result<Unread> {
 }
 
 pub(crate) fn to_folder(runtime: &Runtime, folder: &Path, dtype: DType, part_bytes: usize) -> Result<()> {
-    write(runtime, folder, dtype, &unread(runtime)?, part_bytes)
+    write(runtime, folder, dtype, &unread(runtime)?, &Weights::random(), part_bytes)
 }
 
 /// If rank 0 cannot write, all ranks get its error and stay in step, so that they can still save in another way.
-fn write(runtime: &Runtime, folder: &Path, dtype: DType, unread: &Unread, part_bytes: usize) -> Result<()> {
+fn write(
+    runtime: &Runtime,
+    folder: &Path,
+    dtype: DType,
+    unread: &Unread,
+    instead: &Weights,
+    part_bytes: usize,
+) -> Result<()> {
     let Registry { params, lora, .. } = &*runtime.registry.lock();
     let (form, is_saved) =
         (Form::new(lora.is_some(), part_bytes), |id: usize| lora.is_none() || params[id].is_in_adapter);
     let saved =
         (0..params.len()).filter(|&id| is_saved(id)).map(|id| (id, params[id].name.as_str(), &params[id].shape));
     let saved: Vec<_> = saved.collect();
-    let mut writer = (runtime.group.rank() == 0).then(|| form.writer(folder, &saved, dtype, unread)).transpose();
-    stream(runtime, Content::Weights, is_saved, |piece, values| {
+    let mut writer = Ok(runtime.group.on_first_rank(|| {
+        let mut writer = form.writer(folder, &saved, dtype, unread)?;
+        instead.write(&saved, dtype, &mut writer).map(|()| writer)
+    })?);
+    let is_streamed = |id: usize| is_saved(id) && instead.shape(&params[id].name).is_none();
+    stream(runtime, Content::Weights, is_streamed, |piece, values| {
         if let Ok(Some(open)) = &mut writer
             && let Err(error) = download(&values, dtype).and_then(|own| open.write(piece.param, piece.in_tensor, &own))
         {
@@ -163,10 +174,11 @@ impl Engine {
         unread(&self.runtime)
     }
 
-    /// [`save`](Self::save), with what [`unread`](Self::unread) gave earlier.
+    /// [`save`](Self::save), with what [`unread`](Self::unread) gave earlier. The tensors that `instead` has are
+    /// taken from there.
     #[doc(hidden)]
-    pub fn save_with(&self, folder: &Path, dtype: DType, unread: &Unread) -> Result<()> {
-        write(&self.runtime, folder, dtype, unread, PART_BYTES)
+    pub fn save_with(&self, folder: &Path, dtype: DType, unread: &Unread, instead: &Weights) -> Result<()> {
+        write(&self.runtime, folder, dtype, unread, instead, PART_BYTES)
     }
 }
 
@@ -174,8 +186,6 @@ impl Weights {
     /// Writes the stored tensors as [`Engine::save`](crate::Engine::save) does, a few megabytes at a time. If they have
     /// an adapter, only that is written, without its settings.
     pub fn save(&self, folder: &Path, dtype: DType) -> Result<()> {
-        // Reading, converting and writing each make a copy.
-        const CHUNK: usize = 1 << 20;
         let is_adapter = self.adapter_names().next().is_some();
         let form = Form::new(is_adapter, PART_BYTES);
         let names: Vec<&str> = if is_adapter { self.adapter_names().collect() } else { self.names().collect() };
@@ -183,10 +193,18 @@ impl Weights {
         let tensors: Vec<_> = named.enumerate().map(|(id, (name, shape))| (id, name, shape)).collect();
         let unread = if is_adapter { Unread::default() } else { self.carried() };
         let mut writer = form.writer(folder, &tensors, dtype, &unread)?;
-        for (id, name, shape) in tensors {
+        self.write(&tensors, dtype, &mut writer)?;
+        writer.finish(folder, form.stem)
+    }
+
+    /// Those of `tensors` that it has.
+    fn write(&self, tensors: &[(usize, &str, &Shape)], dtype: DType, writer: &mut Writer) -> Result<()> {
+        // Reading, converting and writing each make a copy.
+        const CHUNK: usize = 1 << 20;
+        for &(id, name, shape) in tensors.iter().filter(|(_, name, _)| self.shape(name).is_some()) {
             self.check(name, shape)?;
             self.for_chunks(name, CHUNK, |first, values| writer.write(id, first, &values.to_dtype(dtype)?))?;
         }
-        writer.finish(folder, form.stem)
+        Ok(())
     }
 }

@@ -28,6 +28,9 @@ pub struct Step {
     pub loss_scale: Option<f64>,
     /// False if the weights stayed as they were, since there were no targets or the gradient was not finite.
     pub updated: bool,
+    /// Whether any tensor that got a gradient had a rate above 0.
+    #[doc(hidden)]
+    pub has_rate: bool,
 }
 
 /// How far a run has come. It is the same on all ranks.
@@ -97,6 +100,9 @@ impl Engine {
             self.progress.scaler.note_good_step(config.loss_scaling);
             runtime.audit.pass();
         }
+        let peak_rate = |name| config.optimizer.grouped(name, |group| group.learning_rate);
+        let mut used = registry.params.iter().zip(users).filter(|(param, users)| param.trainable && **users > 0.0);
+        let has_rate = used.any(|(param, _)| peak_rate(&param.name).map_or(learning_rate, |rate| rate * factor) > 0.0);
         units.clear_gradients();
         self.progress.steps += 1;
         runtime.masks.start_step(self.progress.steps);
@@ -111,6 +117,7 @@ impl Engine {
             learning_rate,
             loss_scale: config.loss_scaling.map(|_| loss_scale),
             updated: usable_norm.is_some(),
+            has_rate,
         })
     }
 

@@ -66,6 +66,19 @@ fn expand_homes(program: &Command, arguments: &mut [OsString]) -> Result<()> {
     Ok(())
 }
 
+/// An address would become a folder's name, and its password a part of messages and of the report.
+pub fn refuse_addresses(program: &Command, matches: &ArgMatches) -> Result<()> {
+    let Some((name, matches)) = matches.subcommand() else { return Ok(()) };
+    let has_address = |flag: &&Arg| {
+        let mut values = matches.get_raw(flag.get_id().as_str()).into_iter().flatten();
+        values.any(|value| candle_zero_train::is_address(&value.to_string_lossy()))
+    };
+    let flags = program.find_subcommand(name).into_iter().flat_map(Command::get_arguments);
+    let Some(flag) = flags.filter(|flag| takes_path(flag)).find(has_address) else { return Ok(()) };
+    let name = flag.get_long().map_or(flag.get_id().to_string(), |name| format!("--{name}"));
+    Err(Error::msg(format!("{name} is an address, but only files and folders of this machine can be read and written")))
+}
+
 fn with_home(path: &str) -> std::result::Result<String, String> {
     match shellexpand::tilde(path) {
         path if path.starts_with('~') => {

@@ -41,6 +41,10 @@ enum Answer {
     Silent,
     /// Right, but with an ETag that is no hash.
     Opaque,
+    /// Right, but with no length, and with one ETag for all files.
+    Bare,
+    /// The same, with this status and this body.
+    BareText(u16, &'static str),
 }
 
 #[derive(Clone)]
@@ -94,6 +98,8 @@ impl State {
             (Answer::Silent, _) => return stream.read(&mut [0]).map(drop),
             (Answer::Page(status, headers), _) => (status, headers.to_owned(), PAGE.to_vec()),
             _ if !path.contains(ID) => (404, String::new(), Vec::new()),
+            (Answer::Bare, Some(file)) => (200, format!("{commit}etag: \"1\"\r\n"), file.clone()),
+            (Answer::BareText(status, text), _) => (status, format!("{commit}etag: \"1\"\r\n"), text.into()),
             (Answer::Opaque | Answer::Half, Some(file)) => {
                 (200, format!("{commit}etag: W/\"v{}\"\r\n", file.len()), file.clone())
             }
@@ -113,7 +119,11 @@ impl State {
         if let Answer::OneWrongByte = answer {
             body[all - 1] ^= 1;
         }
-        write!(stream, "HTTP/1.1 {status} Mock\r\nconnection: close\r\n{headers}content-length: {announced}\r\n\r\n")?;
+        let length = match answer {
+            Answer::Bare | Answer::BareText(..) => String::new(),
+            _ => format!("content-length: {announced}\r\n"),
+        };
+        write!(stream, "HTTP/1.1 {status} Mock\r\nconnection: close\r\n{headers}{length}\r\n")?;
         stream.write_all(&body[..if is_get { sent } else { 0 }])?;
         // Until the client gives up.
         if let Answer::StallsInBody = answer { stream.read(&mut [0]).map(drop) } else { Ok(()) }
@@ -329,7 +339,39 @@ fn a_mirror_without_hashes_or_lists_is_checked_by_size() {
         _ => Answer::Opaque,
     });
     assert!(hub.train().success().stderr.contains("without any additional_chat_templates"));
-    hub.assert_cache_is_clean();
+    assert!(files_of(&hub.snapshot(), &["config.json", WEIGHTS]) == llama());
+}
+
+#[test]
+fn a_mirror_without_hashes_or_sizes_gives_each_file_and_no_error_page() {
+    const NAME: &str = "merges.txt";
+    let cases = [(503, "Busy", 1), (403, "Denied", 9), (404, "Gone", 1), (200, "", 3), (200, "<html>Log in", 3)];
+    for_each(cases, |(status, text, times)| {
+        let mut files = llama();
+        files.insert(NAME.to_owned(), "a b\n".into());
+        let hub = Hub::new(files);
+        hub.answers(move |request| match request.is_get && request.name == NAME && request.earlier < times {
+            true => Answer::BareText(status, text),
+            false => Answer::Bare,
+        });
+        assert_eq!(hub.train().code, Some(if status == 403 { 2 } else { 0 }), "{status} {text}");
+        hub.answers(|_| Answer::Bare);
+        hub.train().success();
+        assert!(files_of(&hub.snapshot(), &["config.json", NAME, WEIGHTS]) == hub.state.files, "{status} {text}");
+    });
+}
+
+#[cfg(unix)]
+#[test]
+fn a_cached_model_waits_once_for_a_silent_hub_and_not_long_for_a_lock() {
+    let hub = Hub::new(llama());
+    hub.fill_cache(COMMIT);
+    hub.answers(|_| Answer::Silent);
+    for_each(0..3, |_| drop(hub.train_with(&[("HF_HUB_ETAG_TIMEOUT", "1")]).success()));
+    assert_eq!(hub.requests().len(), 1);
+    let lock = fs::File::open(hub.home.path().join("hub/.locks/models--owner--model/candle-zero.lock")).unwrap();
+    lock.lock().unwrap();
+    run(hub.client(command()).args(["plan", "--model", ID])).success();
 }
 
 #[test]
@@ -427,9 +469,11 @@ fn a_refusal_says_what_to_do_and_shows_no_secret() {
         assert_refused(&exit, words);
         assert!(!exit.stderr.contains("SECRET"), "{}", exit.stderr);
     });
-    let exit = Hub::new(llama()).train_with(&[("HF_ENDPOINT", "me:SECRET@nowhere")]);
-    assert_refused(&exit, "HF_ENDPOINT must be");
-    assert!(!exit.stderr.contains("SECRET"), "{}", exit.stderr);
+    for (name, value) in [("HF_ENDPOINT", "me:SECRET@nowhere"), ("HF_HOME", "s3://me:SECRET@nowhere")] {
+        let exit = Hub::new(llama()).train_with(&[(name, value)]);
+        assert_refused(&exit, name);
+        assert!(!exit.stderr.contains("SECRET"), "{}", exit.stderr);
+    }
 }
 
 /// In a process of its own, since the environment names the Hub.

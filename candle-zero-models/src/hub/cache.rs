@@ -6,14 +6,18 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
+use candle_zero::Weights;
 use sha1::{Digest, Sha1};
 use sha2::Sha256;
 use tempfile::TempDir;
 
 const STAGING_PREFIX: &str = "candle-zero-staging-";
+/// When this file was written, the Hub let a request wait in vain.
+const SILENCE: &str = "candle-zero.silent";
 /// No error page is larger.
-const PAGE_BYTES: u64 = 1 << 20;
+pub(super) const PAGE_BYTES: u64 = 1 << 20;
 
 pub(super) struct Cache {
     /// With `blobs`, `snapshots`, `refs` and `.no_exist`.
@@ -34,18 +38,22 @@ impl Cache {
         Self { model: root.join(&name), locks: root.join(".locks").join(name) }
     }
 
-    /// Waits until no other process is downloading this model.
-    pub fn lock(&self, id: &str) -> io::Result<Staging> {
+    /// Waits until no other process is downloading this model, but not for longer than `patience`.
+    pub fn lock(&self, id: &str, patience: Duration) -> io::Result<Staging> {
         fs::create_dir_all(&self.locks)?;
         let path = self.locks.join("candle-zero.lock");
         // In a cache that several users share, the file may be another's.
         let lock = File::create(&path).or_else(|error| File::open(&path).map_err(|_| error))?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => {
+        let mut since = None;
+        while let Err(error) = lock.try_lock() {
+            let TryLockError::WouldBlock = error else { return Err(error.into()) };
+            if since.is_none() {
                 tracing::info!("waiting for another process that is fetching `{id}`");
-                lock.lock()?;
             }
-            locked => locked?,
+            if since.get_or_insert_with(Instant::now).elapsed() > patience {
+                return Err(io::Error::other("another process holds its lock"));
+            }
+            std::thread::sleep(Duration::from_millis(50));
         }
         for entry in fs::read_dir(&self.locks)?.flatten() {
             if entry.file_name().to_string_lossy().starts_with(STAGING_PREFIX) {
@@ -58,6 +66,16 @@ impl Cache {
         Ok(Staging { root, model, _lock: lock })
     }
 
+    pub fn note_silence(&self) {
+        _ = fs::write(self.locks.join(SILENCE), "\n");
+    }
+
+    /// Whether any process has found that in the last minute.
+    pub fn is_hub_silent(&self) -> bool {
+        let noted = self.locks.join(SILENCE).metadata().and_then(|found| found.modified());
+        noted.is_ok_and(|time| time.elapsed().is_ok_and(|age| age < Duration::from_secs(60)))
+    }
+
     /// Records that the revision has no file `name`.
     pub fn note_absent(&self, commit: &str, name: &str) -> io::Result<()> {
         let folder = self.model.join(".no_exist").join(commit);
@@ -65,21 +83,26 @@ impl Cache {
     }
 
     /// Lets hf-hub find the contents that other revisions have brought, so that it does not download them again.
+    /// Only a hash says that they are the same: a mirror may give one ETag to several files.
     pub fn lend_blobs(&self, staging: &Staging) -> io::Result<()> {
         let blobs = staging.model.join("blobs");
         fs::create_dir_all(&blobs)?;
         let entries = fs::read_dir(self.model.join("blobs")).into_iter().flatten().flatten();
-        for entry in entries.filter(|entry| cfg!(unix) && entry.path().extension().is_none()) {
+        for entry in entries.filter(|entry| cfg!(unix) && hash_digits(&entry.path()).is_some()) {
             // Without the link, the file is downloaded.
             _ = fs::hard_link(entry.path(), blobs.join(entry.file_name()));
         }
         Ok(())
     }
 
-    /// Moves the staged `file` and its `blob` here, in an order that leaves no link without its target.
+    /// Moves the staged `file` and its `blob` here, in an order that leaves no link without its target. A blob whose name
+    /// is no hash takes the place of its link, or it could replace that of another file.
     pub fn admit(&self, staging: &Staging, file: &Path, blob: &Path) -> io::Result<PathBuf> {
-        File::open(blob).and_then(|blob| if cfg!(unix) { blob.sync_all() } else { Ok(()) })?;
-        self.take(staging, blob)?;
+        File::open(file).and_then(|file| if cfg!(unix) { file.sync_all() } else { Ok(()) })?;
+        match hash_digits(blob) {
+            Some(_) => self.take(staging, blob).map(drop)?,
+            None => fs::rename(fs::canonicalize(file)?, file)?,
+        }
         self.take(staging, file)
     }
 
@@ -108,6 +131,11 @@ impl Staging {
         self.root.path()
     }
 
+    /// For a second copy of a file. It is cleared too.
+    pub fn spare(&self) -> PathBuf {
+        self.model.join("spare")
+    }
+
     pub fn clear(&self) -> io::Result<()> {
         if self.model.exists() { fs::remove_dir_all(&self.model) } else { Ok(()) }
     }
@@ -123,17 +151,25 @@ impl Staging {
     }
 }
 
-/// Whether `blob` has the hash that it is named after: Git's, or for a large file SHA-256. `None` if its name is no
-/// hash, as a mirror's ETags need not be.
+/// The name of `blob` if it is a hash, as a mirror's ETags need not be: Git's, or for a large file SHA-256.
+fn hash_digits(blob: &Path) -> Option<&str> {
+    let name = blob.file_name()?.to_str()?;
+    ([40, 64].contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some(name)
+}
+
+/// Whether `blob` has the hash that it is named after. `None` if its name is no hash.
 pub(super) fn has_its_hash(blob: &Path) -> io::Result<Option<bool>> {
-    let (name, file) = (blob.file_name().unwrap_or_default().to_string_lossy(), File::open(blob)?);
+    let Some(name) = hash_digits(blob) else { return Ok(None) };
+    let file = File::open(blob)?;
     let hash = match name.len() {
-        _ if !name.bytes().all(|byte| byte.is_ascii_hexdigit()) => return Ok(None),
         40 => hash_of(Sha1::new_with_prefix(format!("blob {}\0", file.metadata()?.len())), file)?,
-        64 => hash_of(Sha256::new(), file)?,
-        _ => return Ok(None),
+        _ => hash_of(Sha256::new(), file)?,
     };
-    Ok(Some(hash.eq_ignore_ascii_case(&name)))
+    Ok(Some(hash.eq_ignore_ascii_case(name)))
+}
+
+pub(super) fn are_alike(first: &Path, second: &Path) -> io::Result<bool> {
+    Ok(hash_of(Sha256::new(), File::open(first)?)? == hash_of(Sha256::new(), File::open(second)?)?)
 }
 
 fn hash_of(mut hasher: impl Digest, mut file: File) -> io::Result<String> {
@@ -151,14 +187,20 @@ fn hash_of(mut hasher: impl Digest, mut file: File) -> io::Result<String> {
 pub(super) fn is_error_page(file: &Path) -> bool {
     let judge = || -> io::Result<bool> {
         let blob = fs::canonicalize(file)?;
-        if blob.metadata()?.len() > PAGE_BYTES || has_its_hash(&blob)? != Some(false) {
-            return Ok(false);
-        }
-        let bytes = fs::read(&blob)?;
-        let text = bytes.trim_ascii_start().to_ascii_lowercase();
-        let starts = ["<!doctype", "<html", "<?xml", "{\"error\""];
-        let lacks_header = file.extension().is_some_and(|end| end == "safetensors") && bytes.get(8) != Some(&b'{');
-        Ok(lacks_header || starts.iter().any(|start| text.starts_with(start.as_bytes())))
+        Ok(blob.metadata()?.len() <= PAGE_BYTES && has_its_hash(&blob)? != Some(true) && !fits_its_name(file)?)
     };
     judge().unwrap_or(false)
+}
+
+/// Whether `file` may be what its name says, as an empty one, half of one or a web page is not.
+pub(super) fn fits_its_name(file: &Path) -> io::Result<bool> {
+    let ends_in = |wanted: &str| file.extension().is_some_and(|end| end == wanted);
+    if ends_in("safetensors") || ends_in("bin") {
+        return Ok(Weights::open(&[file]).is_ok());
+    }
+    let bytes = fs::read(file)?.to_ascii_lowercase();
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
+    let starts = ["<!", "<?xml", "<html", "<head>", "<body", "<title>", "<h1>", "{\"error\""];
+    let is_page = starts.iter().any(|start| text.starts_with(start.as_bytes()));
+    Ok(!text.is_empty() && !is_page && (!ends_in("json") || text.ends_with(b"}")))
 }

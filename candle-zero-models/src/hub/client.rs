@@ -93,6 +93,10 @@ impl<'a> Client<'a> {
     /// As the environment describes it. It must not be used on a thread of an async runtime.
     pub fn new(id: &'a str) -> Result<Self> {
         let root = hf_hub::resolve_cache_dir();
+        // It would become a folder, and its password a part of the paths that checkpoints hold.
+        if root.to_string_lossy().find("://").is_some_and(|scheme| scheme > 1) {
+            return Err(HubError::Cache("it must be a folder, not an address".to_owned()));
+        }
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         Ok(Self {
             id,
@@ -124,7 +128,9 @@ impl<'a> Client<'a> {
         if let Some(online) = &self.online {
             return Ok(online.clone());
         }
-        let staging = self.cache.lock(self.id).map_err(HubError::of_cache)?;
+        // Long enough for the other process to find that the Hub is silent.
+        let patience = if self.is_patient { Duration::MAX } else { 2 * SHORT_TIMEOUT };
+        let staging = self.cache.lock(self.id, patience).map_err(HubError::of_cache)?;
         let repository = repository(self.id, staging.root())?;
         Ok(self.online.insert(Arc::new(Online { staging, repository })).clone())
     }
@@ -162,14 +168,13 @@ impl<'a> Client<'a> {
         let (Online { staging, repository }, activity) = (online, Arc::new(Activity::default()));
         let request = repository.download_file().filename(name).maybe_revision(revision).progress(activity.clone());
         let file = self.watch(request.send(), &activity)?;
-        let admit = || {
-            let blob = staging.blob_of(&file)?;
-            let has_its_size = blob.metadata()?.len() == activity.announced_bytes.load(Ordering::Relaxed);
-            let is_right = cache::has_its_hash(&blob)?.unwrap_or(has_its_size);
-            is_right.then(|| self.cache.admit(staging, &file, &blob)).transpose()
+        let blob = staging.blob_of(&file).map_err(HubError::of_cache)?;
+        let is_right = match cache::has_its_hash(&blob).map_err(HubError::of_cache)? {
+            Some(is_right) => is_right,
+            None => self.is_right_without_hash(online, revision, name, &file, &activity)?,
         };
-        if let Some(file) = admit().map_err(HubError::of_cache)? {
-            return Ok(file);
+        if is_right {
+            return self.cache.admit(staging, &file, &blob).map_err(HubError::of_cache);
         }
         // hf-hub does not look at the status of a download into a cache, but does at that of a stream.
         let request = repository.download_file_stream().filename(name).maybe_revision(revision).range(0..1);
@@ -180,10 +185,40 @@ impl<'a> Client<'a> {
         }
     }
 
+    /// Where the size cannot tell `file` from an error page, a second download must agree with it: hf-hub looks at the
+    /// status of one into a plain folder.
+    fn is_right_without_hash(
+        &self,
+        online: &Online,
+        revision: Option<&str>,
+        name: &str,
+        file: &Path,
+        first: &Activity,
+    ) -> Result<bool> {
+        // hf-hub reports 0 if no size was announced.
+        let announced = first.announced_bytes.load(Ordering::Relaxed);
+        let is_plausible = || Ok([0, file.metadata()?.len()].contains(&announced) && cache::fits_its_name(file)?);
+        let is_plausible = is_plausible().map_err(HubError::of_cache)?;
+        if !is_plausible || announced > cache::PAGE_BYTES {
+            return Ok(is_plausible);
+        }
+        let (request, activity) = (online.repository.download_file().filename(name), Arc::new(Activity::default()));
+        let request = request.maybe_revision(revision).local_dir(online.staging.spare()).progress(activity.clone());
+        match self.watch(request.send(), &activity) {
+            // The Hub has just said that it has the file.
+            Err(HubError::NotFound) => Ok(false),
+            second => cache::are_alike(file, &second?).map_err(HubError::of_cache),
+        }
+    }
+
     /// Runs `request` until it ends, or until a whole timeout has passed without `activity`.
     fn watch<T>(&self, request: impl Future<Output = HFResult<T>>, activity: &Activity) -> Result<T> {
         /// A stall is seen at most this late.
         const TICK: Duration = Duration::from_millis(100);
+        // Or each process of a host would wait in its turn, each time that it opens the model.
+        if !self.is_patient && self.cache.is_hub_silent() {
+            return Err(HubError::Stalled(self.timeouts[0].1));
+        }
         let watched = async {
             let (mut request, mut seen, mut silence) = (pin!(request), 0, Duration::ZERO);
             loop {
@@ -194,6 +229,9 @@ impl<'a> Client<'a> {
                 silence = if std::mem::replace(&mut seen, events) == events { silence + TICK } else { Duration::ZERO };
                 let Timeout(limit, variable) = self.timeouts[usize::from(events > 0)];
                 if silence >= if self.is_patient { limit } else { limit.min(SHORT_TIMEOUT) } {
+                    if !self.is_patient {
+                        self.cache.note_silence();
+                    }
                     return Err(HubError::Stalled(variable));
                 }
             }

@@ -256,7 +256,8 @@ fn convert(kind: Type, value: &Value) -> Result<Value, String> {
         Type::Path => {
             // No shell reads the file.
             let path = value.as_str().map(shellexpand::tilde).filter(|path| !path.starts_with('~'));
-            path.map(Into::into).ok_or("a path, in which only your own home may be `~`".to_owned())
+            let path = path.filter(|path| !crate::is_address(path));
+            path.map(Into::into).ok_or("a path of this machine, in which only your own home may be `~`".to_owned())
         }
     }
 }

@@ -12,6 +12,7 @@ use serde_json::{Map, Value};
 use crate::{Metrics, Trainer};
 use events::Events;
 
+const RUNS: &str = "runs";
 /// The report is rewritten this often, so that a run that is killed leaves one too.
 const REPORT_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -36,7 +37,15 @@ impl<'a> Monitor<'a> {
     /// Takes note of a step.
     pub fn record(&mut self, metrics: &Metrics) {
         if self.last_report.is_none() {
-            self.events = or_notice(Events::create(&self.trainer.config().output_dir.join("runs"), metrics.step));
+            let output = &self.trainer.output;
+            let name = output.first_name(RUNS, "", |path| path.is_dir() && !path.is_symlink());
+            if name != RUNS {
+                tracing::warn!(
+                    "TensorBoard's events are in {}: {RUNS} is somebody else's",
+                    output.join(&name).display()
+                );
+            }
+            self.events = or_notice(Events::create(&output.join(&name), metrics.step));
         }
         self.events = self.events.take().and_then(|mut events| or_notice(events.record(metrics)).map(|()| events));
         if self.last_report.is_none_or(|last| last.elapsed() >= REPORT_INTERVAL) {

@@ -15,7 +15,7 @@ use super::chart::{Chart, Series, short};
 use crate::Trainer;
 use crate::output::metrics::METRICS;
 use crate::output::room::size;
-use crate::output::{Folder, Proof, Sums, failed};
+use crate::output::{Proof, Sums, failed};
 
 /// The ending also makes minijinja escape every value.
 const NAME: &str = "report.html";
@@ -49,27 +49,21 @@ pub(super) fn write(trainer: &Trainer, settings: &Map<String, Value>) -> Result<
     // The page before this one stays listed, in case the run is killed before this one has its name.
     let listed: [Sums; 2] = folder.manifest(KIND).unwrap_or_default();
     let proof = Proof::Listed(&[&listed[0], &listed[1]]);
-    let (mut name, mut number) = (NAME.to_owned(), 1);
-    while folder.has(&name) && !is_a_report(folder, &name) {
-        number += 1;
-        name = format!("{KIND}-{number}.html");
-    }
+    let name = folder.first_name(KIND, ".html", is_a_report);
     let sums = |sum: Option<FileSum>| Sums::from_iter(sum.map(|sum| (name.clone(), sum)));
     let (draft, is_ours) = (folder.draft(NAME, page.as_bytes())?, folder.is_ours(&name, proof));
     let before = is_ours.then(|| FileSum::of(&folder.join(&name))).transpose()?;
     folder.write_manifest(KIND, &[sums(before), sums(Some(FileSum::of(&draft)?))])?;
-    if number > 1 && !is_ours {
+    if name != NAME && !is_ours {
         tracing::warn!("the report is {}: {NAME} is somebody else's", folder.join(&name).display());
     }
     folder.install(&draft, &name, proof)
 }
 
 /// Whether a run wrote it, even if it has been edited since. It then gives up its name; any other file keeps it.
-fn is_a_report(folder: &Folder, name: &str) -> bool {
-    let path = folder.join(name);
+fn is_a_report(path: &Path) -> bool {
     path.symlink_metadata().is_ok_and(|found| found.is_file() && found.len() < MAX_BYTES)
         && std::fs::read_to_string(path).is_ok_and(|page| page.contains(SIGNATURE))
-        && !folder.is_input(name)
 }
 
 fn render(

@@ -19,7 +19,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::inputs::Inputs;
-use super::{failed, names_in};
+use super::{failed, names_in, new_folder_in};
 
 /// Holds the lock, the manifests, and what is being written or deleted.
 const OWN: &str = ".candle-zero";
@@ -186,7 +186,7 @@ impl Folder {
             return Ok(None);
         }
         // Each loses its name first, so that no half of one is ever seen.
-        let waste = tempfile::tempdir_in(self.scratch()).map_err(|error| failed(&self.scratch(), error))?;
+        let waste = new_folder_in(&self.scratch(), "waste-")?;
         for name in names {
             fs::rename(self.join(name), waste.path().join(name)).map_err(|error| failed(&self.join(name), error))?;
         }
@@ -212,12 +212,17 @@ impl Folder {
     }
 
     fn free_name(&self, prefix: &str, name: &str) -> PathBuf {
-        let (mut free, mut number) = (format!("{prefix}-{name}"), 1);
-        while self.has(&free) {
+        self.join(&self.first_name(prefix, &format!("-{name}"), |_| false))
+    }
+
+    /// The first of `STARTEND`, `START-2END` and so on that is free, or whose entry `may_serve` and is no input.
+    pub fn first_name(&self, start: &str, end: &str, may_serve: impl Fn(&Path) -> bool) -> String {
+        let (mut name, mut number) = (format!("{start}{end}"), 1);
+        while self.has(&name) && (!may_serve(&self.join(&name)) || self.is_input(&name)) {
             number += 1;
-            free = format!("{prefix}-{number}-{name}");
+            name = format!("{start}-{number}{end}");
         }
-        self.join(&free)
+        name
     }
 }
 

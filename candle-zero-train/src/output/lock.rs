@@ -1,14 +1,15 @@
 //! Keeps a second command out of an output folder.
 
 use std::fs::{self, File, TryLockError};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use candle_core::{Error, Result};
 
+use super::metrics::METRICS;
 use super::{Folder, check_writable, failed};
 
 /// It ends with its process, however that comes about. It has a file of its own, since on Windows a lock also keeps
-/// readers out.
+/// readers out. A lock on the metrics counts too: see [`Log::start`](super::metrics::Log::start).
 pub(crate) struct Lock {
     file: File,
     folder: Folder,
@@ -23,20 +24,26 @@ fn in_use(folder: &Folder) -> Error {
     Error::Msg(format!("another run is writing {folder}: stop it, or choose another output folder"))
 }
 
+fn check_free(folder: &Folder, path: &Path, lock: fn(&File) -> std::result::Result<(), TryLockError>) -> Result<()> {
+    // To open a pipe would wait for its writer.
+    match path.is_file().then(|| File::open(path).map(|file| lock(&file).map(|()| file.unlock()))) {
+        Some(Ok(Err(TryLockError::WouldBlock))) => Err(in_use(folder)),
+        _ => Ok(()),
+    }
+}
+
 impl Lock {
     /// Fails unless it could be taken now. Leaves no trace.
     pub fn check(folder: &Folder) -> Result<()> {
         check_writable(folder.path())?;
         folder.check_own()?;
-        match File::open(path(folder)).map(|file| file.try_lock_shared()) {
-            Ok(Err(TryLockError::WouldBlock)) => Err(in_use(folder)),
-            _ => Ok(()),
-        }
+        [path(folder), folder.join(METRICS)].iter().try_for_each(|path| check_free(folder, path, File::try_lock_shared))
     }
 
     /// Makes the folder, and clears away what an interrupted command was writing or deleting.
     pub fn take(folder: &Folder) -> Result<Self> {
         folder.check_own()?;
+        check_free(folder, &folder.join(METRICS), File::try_lock)?;
         let path = path(folder);
         let open = || File::options().read(true).write(true).create(true).truncate(false).open(&path);
         let file = fs::create_dir_all(folder.own()).and_then(|()| open()).map_err(|error| failed(&path, error))?;

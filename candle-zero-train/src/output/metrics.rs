@@ -100,6 +100,8 @@ impl Log {
     pub fn start(folder: &Folder, steps: u64, are_of_a_model: bool) -> Result<Self> {
         let (draft, path) = (folder.scratch().join(METRICS), folder.join(METRICS));
         let file = File::create_new(&draft).map_err(|error| failed(&path, error))?;
+        // Release 0.1 locks this file and knows no other, and ours may be deleted. On Windows this would bar writing.
+        _ = cfg!(unix).then(|| file.try_lock_shared());
         let (mut writer, mut kept, mut has_later) = (BufWriter::new(&file), 0, false);
         let is_all_ours = read(folder, |step, _, line| {
             (kept, has_later) = (kept + u64::from(step <= steps), has_later || step > steps);
@@ -128,6 +130,7 @@ impl Log {
 
 impl Drop for Log {
     fn drop(&mut self) {
+        _ = self.file.unlock();
         // A run that ends before its first step leaves nothing.
         if self.path.symlink_metadata().is_ok_and(|found| found.is_file() && found.len() == 0) {
             _ = fs::remove_file(&self.path);

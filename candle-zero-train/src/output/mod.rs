@@ -17,6 +17,7 @@ use candle_zero::Checkpoint;
 pub(crate) use folder::{Folder, Proof, Sums};
 pub(crate) use lock::Lock;
 pub(crate) use model_files::{CONFIG, ModelFiles, dtype_of};
+use tempfile::TempDir;
 
 use crate::checkpoints;
 
@@ -24,11 +25,22 @@ pub(crate) fn failed(path: &Path, error: std::io::Error) -> Error {
     Error::Msg(format!("cannot write {}: {error}", path.display()))
 }
 
+/// Whether `path` has a scheme, such as `s3://`. One letter is a drive of Windows.
+pub fn is_address(path: &str) -> bool {
+    path.find("://").is_some_and(|scheme| scheme > 1)
+}
+
 /// Fails unless `path`, and the folders that lead to it, could be made. Leaves no trace.
 pub(crate) fn check_writable(path: &Path) -> Result<()> {
     let absolute = std::path::absolute(path).map_err(|error| failed(path, error))?;
     let existing = absolute.ancestors().find(|path| path.symlink_metadata().is_ok()).unwrap_or(&absolute);
     tempfile::tempfile_in(existing).map(drop).map_err(|error| failed(path, error))
+}
+
+/// Also makes `parent`, which a user may have tidied away while the run lasted.
+pub(crate) fn new_folder_in(parent: &Path, prefix: &str) -> Result<TempDir> {
+    let made = fs::create_dir_all(parent).and_then(|()| TempDir::with_prefix_in(prefix, parent));
+    made.map_err(|error| failed(parent, error))
 }
 
 /// In order; none if there is no such folder.

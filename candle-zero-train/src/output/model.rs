@@ -18,6 +18,7 @@ use candle_zero_models::ModelFolder;
 use super::folder::sums_in;
 use super::{CONFIG, Folder, Proof, Sums, failed, names_in};
 use crate::base::Base;
+use crate::best::Merit;
 
 const KIND: &str = "model";
 /// Release 0.1 has no manifest, and leaves this empty file if it is killed between its model's first file and its end.
@@ -35,6 +36,8 @@ pub(crate) struct Point {
 struct Manifest {
     /// Where the run ended. An export has none.
     end: Option<Point>,
+    /// If the model was chosen as its run's best.
+    merit: Option<Merit>,
     files: Sums,
 }
 
@@ -123,20 +126,24 @@ impl<'a> Draft<'a> {
     /// With the lock.
     pub fn new(folder: &'a Folder) -> Result<Self> {
         let path = Self::path(folder);
-        fs::create_dir(&path).map(|()| Self(folder)).map_err(|error| failed(&path, error))
+        fs::create_dir_all(folder.scratch())
+            .and_then(|()| fs::create_dir(&path))
+            .map(|()| Self(folder))
+            .map_err(|error| failed(&path, error))
     }
 
     /// Makes it the folder's model. Only that of a run, which has ended at `end`, can be replaced later.
-    pub fn publish(self, end: Option<Point>) -> Result<()> {
+    pub fn publish(self, end: Option<Point>, merit: Option<Merit>) -> Result<()> {
         let (folder, path, arriving) = (self.0, Self::path(self.0), arriving(self.0));
         let (files, present) = (sums_in(&path)?, entries(folder)?);
+        let before: Manifest = folder.manifest(KIND).unwrap_or_default();
         // As when a run of release 0.1 is asked for its model again.
         let is_same = |name: &String| folder.is_ours(name, Proof::Listed(&[&files]));
         if present == names_in(&path)? && present.iter().all(is_same) && files.keys().all(|name| folder.has(name)) {
-            return folder.write_manifest(KIND, &Manifest { end, files });
+            return folder.write_manifest(KIND, &Manifest { end, merit: before.merit.or(merit), files });
         }
-        let waste = make_way(folder, &present)?;
-        folder.write_manifest(KIND, &Manifest { end, files })?;
+        let waste = make_way(folder, &present, before, merit.as_ref())?;
+        folder.write_manifest(KIND, &Manifest { end, merit, files })?;
         fs::rename(&path, &arriving).map_err(|error| failed(&arriving, error))?;
         let mut names = names_in(&arriving)?;
         names.sort_by_key(|name| (name.ends_with(".index.json"), name.ends_with(".safetensors")));
@@ -156,10 +163,16 @@ impl Drop for Draft<'_> {
     }
 }
 
-/// The model that is there goes as a whole: it is deleted if each file is ours, and else kept.
-fn make_way(folder: &Folder, names: &[String]) -> Result<Option<tempfile::TempDir>> {
-    let Manifest { files, .. } = folder.manifest(KIND).unwrap_or_default();
-    let waste = folder.discard(names, Proof::Listed(&[&files]))?;
+/// The model that is there goes as a whole: it is deleted if each file is ours, and else kept. To go on from a best model
+/// is to ask for a better one, so that is also kept unless the `new` one is known to match it.
+fn make_way(
+    folder: &Folder,
+    names: &[String],
+    old: Manifest,
+    new: Option<&Merit>,
+) -> Result<Option<tempfile::TempDir>> {
+    let (may_go, lists) = (old.merit.is_none_or(|old| new.is_some_and(|new| new.matches(&old))), [&old.files]);
+    let waste = folder.discard(names, if may_go { Proof::Listed(&lists) } else { Proof::None })?;
     if waste.is_none() {
         let aside = folder.set_aside_together(names, "earlier", KIND)?;
         tracing::warn!("the model that was in {} is kept in {}", folder.path().display(), aside.display());

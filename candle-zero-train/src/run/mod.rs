@@ -112,15 +112,14 @@ impl<'a> Run<'a> {
             let is_last = number == total;
             // Before the evaluation, whose rows may be longer than any that the memory had to hold so far. A failure
             // waits until the step is on record.
-            let saved =
-                match is_last && !config.load_best_model_at_end && !health.is_broken && self.checkpoints.has_trained {
-                    true => self.save_model(None),
-                    false => self.checkpoints.finish_if_written(),
-                };
+            let saves = is_last && !config.load_best_model_at_end && self.makes_a_model(&health)?;
+            let saved = if saves { self.save_model(None, None) } else { self.checkpoints.finish_if_written() };
             let is_due = |every: Option<u64>, ends| every.is_some_and(|every| ends || number.is_multiple_of(every));
             if let Some(evaluation) = self.evaluate(is_last || is_due(config.eval_steps, false))? {
                 (metrics.eval_loss, metrics.eval_accuracy) = (Some(evaluation.loss), evaluation.accuracy);
-                self.checkpoints.history.add(number, evaluation);
+                if self.checkpoints.has_trained {
+                    self.checkpoints.history.add(number, evaluation, config);
+                }
             }
             let recorded = self.log.as_mut().map_or(Ok(()), |log| log.record(&metrics).map(|()| on_step(&metrics)));
             saved.and(self.engine.group().share_outcome(recorded)).map_err(Failure::Shared)?;
@@ -134,7 +133,7 @@ impl<'a> Run<'a> {
                 break;
             }
             if stops || is_due(config.save_steps, ends) || best.is_some_and(|best| best.step == number) {
-                match self.save_checkpoint_if_sound(health.is_broken) {
+                match self.save_checkpoint_if_sound() {
                     // The model, which is smaller, may still be saved.
                     Err(Failure::Shared(error)) if ends => last_checkpoint = Err(error),
                     saved => saved?,
@@ -146,8 +145,8 @@ impl<'a> Run<'a> {
             }
         }
         let last_checkpoint = last_checkpoint.and(self.checkpoints.finish());
-        let best = self.end(&health).and_then(|best| last_checkpoint.map(|()| best)).map_err(Failure::Shared)?;
-        Ok(Summary { best, ..summary })
+        let best = self.end(&health)?;
+        last_checkpoint.map(|()| Summary { best, ..summary }).map_err(Failure::Shared)
     }
 
     fn step(&mut self, number: u64, is_profiled: bool) -> std::result::Result<(Step, Metrics), Failure> {
@@ -162,9 +161,11 @@ impl<'a> Run<'a> {
     fn note(&mut self, step: &Step, health: &mut Health) -> std::result::Result<(), Failure> {
         health.is_broken = step.loss.map_or(health.is_broken, |loss| !loss.is_finite());
         health.skipped = if step.updated { 0 } else { health.skipped + u64::from(step.targets > 0) };
-        // A peak rate of 0 asks for weights that stay, as in a run that only evaluates. A warm-up's first rate does not.
-        let has_rate = step.learning_rate > 0.0 || self.trainer.config().zero.optimizer.learning_rate == 0.0;
-        self.checkpoints.has_trained |= step.updated && has_rate;
+        // A run without any rate asks for weights that stay, as one that only evaluates does.
+        let optimizer = &self.trainer.config().zero.optimizer;
+        let peak_rates = optimizer.groups.iter().filter_map(|group| group.learning_rate);
+        let only_evaluates = peak_rates.chain([optimizer.learning_rate]).all(|rate| rate == 0.0);
+        self.checkpoints.has_trained |= step.updated && (step.has_rate || only_evaluates);
         let outgrows_f16 = health.is_broken && self.engine.dtype() == DType::F16;
         if outgrows_f16 && step.number == 1 {
             return Err(Failure::Shared(Error::Msg(format!("the first step failed: {OUTGROWS_F16}"))));
@@ -175,29 +176,35 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
+    /// Whether the engine's weights are fit to become the folder's model.
+    fn makes_a_model(&self, health: &Health) -> Result<bool> {
+        Ok(self.checkpoints.has_trained && !health.is_broken && self.is_sound()?)
+    }
+
     /// Leaves the model in the folder. Returns the step that it is of, if the best was asked for.
-    fn end(&mut self, health: &Health) -> Result<Option<Score>> {
-        let best = if self.trainer.config().load_best_model_at_end { self.best_to_load()? } else { None };
-        let has_updated = self.checkpoints.has_trained;
-        if (health.is_broken && best.is_none()) || !has_updated {
-            let reason = match health.skipped {
-                0 => {
-                    "no step updated a weight. Check that the rows have something to learn, and that the run outlasts \
-                      the steps of its warm-up whose rate is 0"
-                        .to_owned()
-                }
-                count => format!(
-                    "the gradient was not finite in the last {count} step(s){}. Lower the learning rate, or check the \
-                     weights and the data",
-                    if has_updated { "" } else { ", and no step updated a weight" }
-                ),
-            };
-            return Err(Error::Msg(format!("the model was not saved: {reason}")));
+    fn end(&mut self, health: &Health) -> std::result::Result<Option<Score>, Failure> {
+        if self.has_saved_model {
+            return Ok(None);
         }
-        if !self.has_saved_model {
-            self.save_model(best.map(|best| best.step).filter(|&step| step != self.engine.steps_done()))?;
+        let (best, from) = match self.trainer.config().load_best_model_at_end && self.checkpoints.has_trained {
+            true => self.checkpoints.open_best(self.engine.steps_done()).map_err(Failure::Shared)?,
+            false => (None, None),
+        };
+        if best.is_some() || self.makes_a_model(health)? {
+            return self.save_model(best, from.as_ref()).map(|()| best).map_err(Failure::Shared);
         }
-        Ok(best)
+        let reason = match (health.skipped, self.checkpoints.has_trained) {
+            (0, true) => "its loss is not finite after the last update. Lower the learning rate".to_owned(),
+            (0, false) => "no step updated a weight. Check that the rows have something to learn, that a tensor has a \
+                           rate above 0, and that the run outlasts the steps of its warm-up whose rate is 0"
+                .to_owned(),
+            (count, has_trained) => format!(
+                "the gradient was not finite in the last {count} step(s){}. Lower the learning rate, or check the \
+                 weights and the data",
+                if has_trained { "" } else { ", and no step updated a weight" }
+            ),
+        };
+        Err(Failure::Shared(Error::Msg(format!("the model was not saved: {reason}"))))
     }
 
     fn evaluate(&self, is_due: bool) -> Result<Option<Evaluation>> {

@@ -6,7 +6,7 @@ use candle_core::{DType, Error, Result};
 use tempfile::TempDir;
 
 use super::Run;
-use crate::output::{Proof, failed};
+use crate::output::{Proof, new_folder_in};
 use crate::{Dataset, evaluate};
 
 /// How many samples are tried to tell broken weights from a bad row.
@@ -99,7 +99,7 @@ impl Run<'_> {
     /// Writes it into a new folder in `parent`, which rank 0 then gives to `keep`.
     fn save_model_in(&self, parent: &Path, keep: impl FnOnce(TempDir) -> Result<PathBuf>) -> Result<String> {
         let group = self.engine.group();
-        let make = || TempDir::with_prefix_in("candle-zero-model-", parent).map_err(|error| failed(parent, error));
+        let make = || new_folder_in(parent, "candle-zero-model-");
         let draft = group.share_outcome((group.rank() == 0).then(make).transpose())?;
         // f16's range may be what failed.
         let dtype = Some(self.save_dtype()).filter(|&dtype| dtype != DType::F16).unwrap_or(DType::F32);
@@ -114,10 +114,16 @@ impl Run<'_> {
         if self.has_saved_model {
             return vec![format!("The trained model is whole, in {}", config.output_dir.display())];
         }
+        // f16's range may be what failed, and would then fail again.
+        let (resume, export) = match (self.engine.dtype(), self.save_dtype()) {
+            (DType::F16, _) => (" (if f16 overflowed, with --dtype bf16 --save-dtype f32)", " --dtype f32"),
+            (_, DType::F16) => (" --save-dtype f32", " --dtype f32"),
+            _ => ("", ""),
+        };
         let newest = self.checkpoints.newest.as_ref().filter(|_| self.checkpoints.has_trained).map(|(step, path)| {
             format!(
-                "The state after step {step} is saved: go on with --resume, or get its model with `candle-zero export {} \
-                 --output-dir DIR`",
+                "The state after step {step} is saved: go on with --resume{resume}, or get its model with \
+                 `candle-zero export {}{export} --output-dir DIR`",
                 path.display()
             )
         });

@@ -15,9 +15,9 @@ impl Run<'_> {
         self.trainer.config().save_dtype.unwrap_or(self.engine.dtype())
     }
 
-    /// After a loss that `is_broken`, the weights may be too, and their checkpoint could push out a good one.
-    pub(super) fn save_checkpoint_if_sound(&mut self, is_broken: bool) -> std::result::Result<(), Failure> {
-        if !is_broken || self.is_sound()? {
+    /// A step's own loss is that of the weights before its update. A checkpoint of broken ones could push out a good one.
+    pub(super) fn save_checkpoint_if_sound(&mut self) -> std::result::Result<(), Failure> {
+        if self.is_sound()? {
             return self.save_checkpoint().map_err(Failure::Shared);
         }
         if self.log.is_some() {
@@ -38,34 +38,19 @@ impl Run<'_> {
         })
     }
 
-    /// The best of the steps whose weights can still be had: the last, and those with a checkpoint.
-    pub(super) fn best_to_load(&self) -> Result<Option<Score>> {
-        let (history, metric) = (&self.checkpoints.history, self.trainer.config().best_metric());
-        let (group, last) = (self.engine.group(), self.engine.steps_done());
-        // Rank 0 alone looks into the folder, whose last changes other hosts may not see yet.
-        let saved = group.share_outcome(if group.rank() == 0 { self.checkpoints.steps() } else { Ok(Vec::new()) })?;
-        let own = history.best_of(metric, |step| step == last || saved.contains(&step)).filter(|_| group.rank() == 0);
-        let step = group.max(own.map_or(0, |best| best.step) as f64)? as u64;
-        match history.best(metric).filter(|best| best.step != step) {
-            _ if group.rank() > 0 => {}
-            Some(lost) => tracing::warn!("step {} was the best, but has no checkpoint to load", lost.step),
-            None if step == 0 => tracing::warn!("no evaluation gave a finite loss, so there is no best model to load"),
-            None => {}
-        }
-        Ok(history.best_of(metric, |other| other == step))
-    }
-
-    /// Makes the engine's weights the folder's model, or those of the checkpoint of step `from`.
-    pub(super) fn save_model(&mut self, from: Option<u64>) -> Result<()> {
+    /// Makes the engine's weights the folder's model, or those of the checkpoint `from`. `best` is their score, if they
+    /// were chosen for it.
+    pub(super) fn save_model(&mut self, best: Option<Score>, from: Option<&Checkpoint>) -> Result<()> {
         // The model is worth trying even if the checkpoint before it has failed.
         let pending = self.checkpoints.finish();
         self.checkpoints.wait_for_remover();
         let (folder, group, dtype) = (&self.trainer.output, self.engine.group(), self.save_dtype());
         let end = Point { run: self.trainer.recipe.time, steps: self.engine.steps_done() };
+        let merit = best.map(|best| self.checkpoints.history.merit(best, self.trainer.config().best_metric()));
         let save = || {
             let draft = group.share_outcome((group.rank() == 0).then(|| Draft::new(folder)).transpose())?;
             self.write_model(from, dtype, &Draft::path(folder))?;
-            group.on_first_rank(|| draft.map_or(Ok(()), |draft| draft.publish(Some(end))))
+            group.on_first_rank(|| draft.map_or(Ok(()), |draft| draft.publish(Some(end), merit)))
         };
         save().map_err(|error| Error::Msg(format!("the model was not saved: {}", text(&error))))?;
         self.has_saved_model = true;
@@ -73,19 +58,11 @@ impl Run<'_> {
     }
 
     /// Writes all of a model's files into the folder `to`, which only rank 0 needs to have.
-    pub(super) fn write_model(&self, from: Option<u64>, dtype: DType, to: &Path) -> Result<()> {
+    pub(super) fn write_model(&self, from: Option<&Checkpoint>, dtype: DType, to: &Path) -> Result<()> {
         let (trainer, group) = (self.trainer, self.engine.group());
-        match from.map(|step| self.checkpoints.path(step)) {
-            None => self.engine.save_with(to, dtype, &self.unread)?,
-            Some(path) => {
-                let (checkpoint, source) = (Checkpoint::open(&path, group)?, &trainer.weights);
-                let is_adapter = trainer.config().zero.lora.is_some();
-                group.on_first_rank(|| match is_adapter {
-                    true => Weights::random().with_adapter(&path)?.save(to, dtype),
-                    false => checkpoint.weights(source)?.save(to, dtype),
-                })?;
-            }
-        }
+        let source = || Weights::open(&trainer.folder.weight_files()?);
+        let earlier = group.share_outcome(from.map(|from| from.weights_before(&self.engine, source)).transpose())?;
+        self.engine.save_with(to, dtype, &self.unread, &earlier.unwrap_or_default())?;
         group.share_outcome(if group.rank() == 0 { trainer.files.write(dtype, self.base.as_ref(), to) } else { Ok(()) })
     }
 }

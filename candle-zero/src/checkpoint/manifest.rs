@@ -82,14 +82,17 @@ struct Versioned<T> {
 }
 
 impl Manifest {
+    /// Other programs write files of that name too. One of ours, also if it is damaged, has its checksum or its fields.
     pub fn is_in(folder: &Path) -> bool {
-        folder.join(MANIFEST).exists()
+        let path = folder.join(MANIFEST);
+        let has_our_fields = || fs::read(&path).is_ok_and(|text| serde_json::from_slice::<Self>(&text).is_ok());
+        path.is_file() && (folder.join(CHECKSUM).exists() || has_our_fields())
     }
 
     /// Also checks that the other files are there, each with its length.
     pub fn read(folder: &Path) -> Result<Self> {
         if folder.is_dir() && !Self::is_in(folder) {
-            bail!("{} is not a complete checkpoint of candle-zero: it has no {MANIFEST}", folder.display());
+            bail!("{} is not a complete checkpoint of candle-zero: it has no {MANIFEST} of ours", folder.display());
         }
         let [path, checksum] = [MANIFEST, CHECKSUM].map(|name| folder.join(name));
         let text = fs::read(&path).map_err(|error| unreadable(&path, error))?;

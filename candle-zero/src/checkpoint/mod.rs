@@ -14,6 +14,7 @@ use candle_core::{Device, Error, Result, Shape, bail};
 use candle_nn::VarBuilder;
 use manifest::{Manifest, TensorEntry};
 pub use saving::Saving;
+use saving::unchanged_origin;
 
 use crate::optimizer::{StateArray, WEIGHT};
 use crate::source::Pieces;
@@ -111,6 +112,26 @@ impl Checkpoint {
         let file = format!("{}.safetensors", Unread::STEM);
         let copy = self.manifest.files.contains_key(&file).then(|| Weights::open(&[self.folder.join(file)]));
         weights.with_unread(copy.transpose()?)
+    }
+
+    /// The tensors that `engine`, which has gone on from it, may no longer hold. The files of the frozen ones may have
+    /// gone or changed since they were loaded, so `source` is opened only if one of those has been trained since.
+    #[doc(hidden)]
+    pub fn weights_before(&self, engine: &Engine, source: impl FnOnce() -> Result<Weights>) -> Result<Weights> {
+        let was_frozen = |name| self.manifest.tensors.get(name).is_some_and(|entry| entry.source.is_some());
+        let params = &engine.runtime.registry.lock().params;
+        let has_thawed = params.iter().any(|param| was_frozen(&param.name) && unchanged_origin(param).is_none());
+        if has_thawed { self.weights(&source()?) } else { self.own_weights() }
+    }
+
+    /// What [`Engine::frozen_checksums`] gave its run, which version 1 does not store. Fails if `source` is another.
+    #[doc(hidden)]
+    pub fn frozen_checksums(&self, source: &Weights) -> Result<BTreeMap<String, u32>> {
+        self.weights(source)?;
+        let frozen = self.manifest.tensors.iter().filter(|(_, entry)| entry.source.is_some());
+        let names: Vec<&str> = frozen.map(|(name, _)| name.as_str()).collect();
+        let checksums = source.checksums(&names, &Group::single(&Device::Cpu))?;
+        Ok(names.into_iter().map(str::to_owned).zip(checksums).collect())
     }
 
     /// The tensors that it has the values of. After LoRA, those are the adapter's.

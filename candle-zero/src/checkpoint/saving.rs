@@ -129,7 +129,7 @@ impl Engine {
     }
 }
 
-fn unchanged_origin(param: &Declared) -> Option<&Origin> {
+pub(super) fn unchanged_origin(param: &Declared) -> Option<&Origin> {
     param.origin.as_deref().filter(|_| !param.trainable)
 }
 

@@ -104,3 +104,84 @@ fn settings_that_could_not_act_are_refused() {
         assert_refusal(&output.train(flags), &[words]);
     }
 }
+
+#[test]
+fn a_best_model_is_replaced_only_by_one_that_is_no_worse_on_the_same_data() {
+    let (output, _data) = overfitting("llama", "--save-steps 1 --learning-rate 1e-3");
+    let is_kept = |output: &Output, flags: &str| {
+        let (copy, before) = (output.copy(), fs::read(output.join(WEIGHTS)).unwrap());
+        copy.train(flags).success();
+        assert!(fs::read(copy.join(WEIGHTS)).unwrap() != before, "{flags}");
+        fs::read(copy.join("earlier-model").join(WEIGHTS)).is_ok_and(|kept| kept == before)
+    };
+    let on_own_rows = format!("--load-best-model-at-end --eval-data {}", output.data.display());
+    output.train(&format!("--max-steps 2 {on_own_rows}")).success();
+    assert!(!is_kept(&output, &format!("--max-steps 6 {on_own_rows}")));
+    // The same weights, written again without the flag, are still the best.
+    output.train("--max-steps 2").success();
+    assert!(is_kept(&output, "--max-steps 3"));
+    assert!(is_kept(&output, "--max-steps 3 --load-best-model-at-end"));
+    fs::remove_dir_all(output.join("checkpoint-1")).unwrap();
+    let worse = format!("{on_own_rows} --learning-rate 1");
+    output.train(&format!("--max-steps 3 {worse}")).success();
+    fs::remove_dir_all(output.join("checkpoint-2")).unwrap();
+    assert!(is_kept(&output, &format!("--max-steps 4 {worse}")));
+}
+
+#[test]
+fn a_damaged_best_checkpoint_gives_way_to_the_next_best() {
+    let (output, _data) = overfitting("llama", &format!("--load-best-model-at-end {}", layout(3, 2, false, false)));
+    output.train("--max-steps 10").success();
+    let (mut metrics, before) = (read_lines(output.join("metrics.jsonl")), fs::read(output.join(WEIGHTS)).unwrap());
+    let best = best_step(&metrics, loss);
+    edit(&output.join(&format!("checkpoint-{best}/shard-00001-000.safetensors")), |bytes| bytes[4000] ^= 1);
+    metrics[best - 1]["eval_loss"] = 99.into();
+    let next = best_step(&metrics, loss);
+    assert_says(&output.train("--max-steps 10"), 0, &["unusable-checkpoint", &format!("of step {next}, the best")]);
+    assert!(fs::read(output.join("earlier-model").join(WEIGHTS)).unwrap() == before);
+}
+
+#[test]
+fn the_last_evaluation_of_a_shorter_run_uses_no_patience() {
+    let (output, _data) = overfitting("llama", "--eval-steps 4 --save-steps 4 --early-stopping-patience 2");
+    let unbroken = output.copy().finish("--max-steps 50").metrics.len();
+    for steps in (unbroken - 7..unbroken).step_by(2) {
+        output.train(&format!("--max-steps {steps}")).success();
+    }
+    assert_eq!(output.finish("--max-steps 50").metrics.len(), unbroken);
+}
+
+#[test]
+fn untrained_weights_are_never_the_best() {
+    let (output, _data) = overfitting("llama", "--load-best-model-at-end --warmup-steps 1 --learning-rate 1");
+    let trained = output.finish("--max-steps 2");
+    assert!(loss(&trained.metrics[0]) < loss(&trained.metrics[1]));
+    assert_says(&trained.exit, 0, &["of step 2, the best"]);
+}
+
+#[test]
+fn the_best_model_has_the_frozen_tensors_that_were_trained_with() {
+    use candle_zero_train::{TrainConfig, Trainer};
+    let (output, data) = overfitting("llama", "--freeze embed_tokens --load-best-model-at-end");
+    let expected = output.copy().finish("--max-steps 10");
+    best_step(&expected.metrics, loss);
+    let harms: [fn(&Path); 2] =
+        [|file| _ = fs::remove_file(file), |file| _ = fs::copy(case("llama").join("final.safetensors"), file).unwrap()];
+    for harm in harms {
+        let (model, folder) = (own_copy("llama"), TempDir::new().unwrap());
+        let mut config = TrainConfig::new(model.path().to_str().unwrap(), data[0].path(), folder.path());
+        (config.eval_data, config.eval_steps, config.max_steps) = (vec![data[1].path()], Some(1), Some(3));
+        (config.load_best_model_at_end, config.zero.optimizer.learning_rate) = (true, 1.0);
+        config.zero.freeze = vec!["embed_tokens".into()];
+        let (trainer, group) = (Trainer::new(config).unwrap(), candle_zero::Group::single(&candle_core::Device::Cpu));
+        let best = trainer.run(group, |_| harm(&model.path().join(WEIGHTS))).unwrap().best.unwrap().step;
+        let checkpoint = folder.path().join(format!("checkpoint-{best}"));
+        let expected = exported(&checkpoint, &["--model", case("llama").to_str().unwrap()]);
+        assert!(best < 3);
+        assert_identical(&read_tensors(folder.path().join(WEIGHTS)), &expected, "with another source");
+    }
+    // The engine no longer holds the values of a tensor that has been trained since.
+    output.train("--max-steps 10").success();
+    let thawed = Output { flags: output.flags.replace("--freeze embed_tokens", ""), ..output };
+    assert_identical(&thawed.finish("--max-steps 12").weights(), &expected.weights(), "thawed");
+}

@@ -56,9 +56,11 @@ fn weights_past_f16_are_left_in_a_checkpoint_or_else_as_a_model_in_f32() {
         assert_identical(&read_tensors(rescued.join(WEIGHTS)), &expected, "without room");
         assert_eq!(names_in(&rescued), ["config.json", WEIGHTS]);
     }
-    assert_says(&output.train(""), 1, &["not finite in f16", "bf16", "checkpoint-2", "--resume"]);
+    let words = ["not finite in f16", "--resume --save-dtype f32", "checkpoint-2 --dtype f32 --output-dir"];
+    assert_says(&output.train(""), 1, &words);
     assert!(!output.join(WEIGHTS).exists());
     assert_identical(&exported(&output.join("checkpoint-2"), &["--dtype", "f32"]), &expected, "exported");
+    assert_identical(&output.finish("--resume --save-dtype f32").weights(), &expected, "resumed");
 }
 
 #[cfg(unix)]
@@ -110,12 +112,22 @@ fn rows_whose_loss_is_not_finite_cost_none_of_the_steps_before_them() {
 }
 
 #[test]
-fn broken_weights_push_out_no_checkpoint() {
+fn broken_weights_push_out_no_checkpoint_and_no_model() {
     let output = Output::new("llama", &format!("{STEADY} --resume --save-total-limit 1"));
     output.train("--max-steps 2 --save-steps 2").success();
-    let exit = output.train("--max-steps 6 --save-steps 2 --learning-rate 1e30");
-    assert_says(&exit, 1, &["are not kept", "checkpoint-2"]);
-    assert_eq!(output.checkpoints(), ["checkpoint-2"]);
+    let model = fs::read(output.join(WEIGHTS)).unwrap();
+    // Step 3's own loss is finite, and its update breaks the weights.
+    let stops_early = format!("--eval-data {} --eval-steps 1 --early-stopping-patience 1", output.data.display());
+    for flags in [
+        "--max-steps 3",
+        "--max-steps 6",
+        &format!("--max-steps 6 --ranks 2 --per-device-train-batch-size 1 {stops_early}"),
+    ] {
+        let exit = output.train(&format!("{flags} --save-steps 1 --learning-rate 1e30"));
+        assert_says(&exit, 1, &["are not kept", "checkpoint-2"]);
+        assert_eq!(output.checkpoints(), ["checkpoint-2"]);
+        assert!(fs::read(output.join(WEIGHTS)).unwrap() == model);
+    }
 }
 
 #[test]
@@ -128,7 +140,29 @@ fn a_run_without_an_update_fails_also_when_it_is_resumed() {
         assert!(!output.join(WEIGHTS).exists());
     }
     output.train("--max-steps 3").success();
-    assert_says(&Output::new("llama", "--max-steps 1 --warmup-steps 1").train(""), 1, &["no step updated a weight"]);
+    for flags in [
+        "--warmup-steps 1",
+        "--param-group *:lr=0",
+        "--freeze lm_head --param-group model:lr=0",
+        "--learning-rate 0 --param-group mlp:lr=0.1 --warmup-steps 1",
+    ] {
+        assert_says(&Output::new("llama", "--max-steps 1").train(flags), 1, &["no step updated a weight"]);
+    }
+    Output::new("llama", "--max-steps 1 --learning-rate 0 --param-group mlp:lr=0.1").finish("");
+}
+
+#[cfg(unix)]
+#[test]
+fn a_run_outlives_the_deletion_of_our_own_folder_and_still_keeps_others_out() {
+    let output = Output::new("llama", "--resume");
+    let mut config = TrainConfig::new(output.model.to_str().unwrap(), &output.data, output.folder.path());
+    config.max_steps = Some(2);
+    let tidy = |_: &candle_zero_train::Metrics| {
+        _ = fs::remove_dir_all(output.join(".candle-zero"));
+        assert_says(&output.train(""), 1, &["another run is writing"]);
+    };
+    Trainer::new(config).unwrap().run(Group::single(&candle_core::Device::Cpu), tidy).unwrap();
+    assert!(output.join(WEIGHTS).exists());
 }
 
 #[cfg(unix)]

@@ -59,6 +59,7 @@ fn clean_up_spares_all_but_this_runs_own_untouched_checkpoints() {
     for folder in ["checkpoint-0", "checkpoint-500", ".checkpoint-9.removed", ".checkpoint-7.unfinished"] {
         write(&output.join(folder).join("optimizer.pt"), folder);
     }
+    write(&output.join("checkpoint-500/manifest.json"), "{\"version\": 1}");
     write(&output.join("checkpoint-7/optimizer.pt"), "in the way");
     write(&output.join("earlier-checkpoint-7/optimizer.pt"), "in the way before");
     let mut expected = files_in(output.folder.path());
@@ -82,7 +83,6 @@ fn an_input_in_the_output_folder_stays_where_it_is() {
     };
     let (mut output, links) = (finished(""), TempDir::new().unwrap());
     refused(&output, &format!("--eval-data {}", output.join("metrics.jsonl").display()));
-    refused(&output, &format!("--eval-data {}", output.folder.path().display()));
     refused(&output, &format!("--model {}", output.folder.path().display()));
     // Through a link to a link to the run's model.
     fs::copy(case("llama").join("config.json"), links.path().join("config.json")).unwrap();
@@ -116,6 +116,25 @@ fn an_output_folder_may_lie_in_the_models() {
     }
     let names = [".candle-zero", "checkpoint-2", "config.json", "metrics.jsonl", WEIGHTS, "report.html", "runs"];
     assert_eq!(names_in(&model.path().join("tuned")), names);
+}
+
+#[test]
+fn the_datas_folder_may_be_the_output_folder() {
+    let mut output = Output::new("llama", "--resume --save-steps 1");
+    fs::copy(&output.data, output.join("train.jsonl")).unwrap();
+    output.data = output.folder.path().to_owned();
+    for steps in [1, 2] {
+        output.train(&format!("--max-steps {steps}")).success();
+    }
+    assert!(fs::read(output.join("train.jsonl")).unwrap() == fs::read(case("llama").join("train.jsonl")).unwrap());
+}
+
+#[test]
+fn events_are_not_written_through_a_link() {
+    let (output, elsewhere) = (Output::new("llama", "--max-steps 1"), TempDir::new().unwrap());
+    symlink(elsewhere.path(), output.join("runs")).unwrap();
+    assert_says(&output.train(""), 0, &["runs-2"]);
+    assert_eq!([elsewhere.path(), &output.join("runs-2")].map(|folder| names_in(folder).len()), [0, 1]);
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod ending;
 #[cfg(unix)]
 mod folder;
 mod older;
+mod secrets;
 #[cfg(unix)]
 mod sequences;
 mod source;

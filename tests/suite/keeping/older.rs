@@ -103,3 +103,23 @@ fn a_checkpoint_of_format_version_2_resumes_and_its_recipe_is_data() {
     assert_eq!(serde_json::json!(fields.map(|field| state.pointer(field))), serde_json::json!([0.9, "mlp", 1]));
     exported("tests/fixtures/checkpoint_v2/checkpoint-2".as_ref(), &["--model", BASE]);
 }
+
+#[test]
+fn an_adapter_that_is_exported_from_release_0_1_knows_its_base() {
+    let (checkpoint, other) = (Path::new("tests/fixtures/lora_v1/run/checkpoint-2"), TempDir::new().unwrap());
+    copy_into(BASE.as_ref(), other.path());
+    let flags = ["--merge-adapter", "--model", other.path().to_str().unwrap()];
+    let (_, adapter) = export(checkpoint, &flags[1..]);
+    assert_identical(&exported(adapter.path(), &flags), &exported(checkpoint, &flags), "merged");
+    edit(&other.path().join(WEIGHTS), |bytes| *bytes.last_mut().unwrap() ^= 1);
+    assert_refusal(&export(adapter.path(), &flags).0, &["is not the base"]);
+    assert_says(&export(checkpoint, &flags[1..]).0, 0, &["gets no adapter_base.json"]);
+}
+
+#[test]
+fn a_live_run_of_release_0_1_keeps_others_out() {
+    let stored = run_of(Some("lora_v1/run"), LORA);
+    let metrics = fs::File::open(stored.join("metrics.jsonl")).unwrap();
+    metrics.lock().unwrap();
+    assert_refusal(&stored.train(""), &["another run is writing"]);
+}
