@@ -68,6 +68,7 @@ fn run() -> Result<(), Failure> {
         Ok(matches) => matches,
         Err(error) => return Err(Failure::BadInput(flags::foreign::explain(&error).unwrap_or_else(|| error.exit()))),
     };
+    flags::file::refuse_addresses(&program, &matches).map_err(Failure::BadInput)?;
     let (name, own) = matches.subcommand().unwrap_or(("", &matches));
     let given = Given { settings: settings::of_command(name), matches: own };
     match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {

@@ -20,8 +20,12 @@ pub fn settings(
 ) -> Map<String, Value> {
     let (config, blueprint) = (trainer.config(), trainer.planner().blueprint());
     let lora = blueprint.lora();
+    // Only a switch cannot be a secret.
+    let shown = |value: &Value| if value.is_boolean() { value.clone() } else { "(not shown)".into() };
+    let variables = config.data_options.chat_template_kwargs.iter().map(|(name, value)| (name.clone(), shown(value)));
     let resolved = json!({
         "data": one_or_list(config.data.iter().map(Item::shown).collect()),
+        "chat_template_kwargs": Some(Map::from_iter(variables)).filter(|variables| !variables.is_empty()),
         "device": launch.device,
         "ranks": launch.ranks,
         "dtype": config.zero.dtype.as_str(),

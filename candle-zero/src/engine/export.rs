@@ -9,7 +9,7 @@ use super::Engine;
 use crate::graph::Runtime;
 use crate::offload::Content;
 use crate::parameters::Registry;
-use crate::weights::{Form, PART_BYTES, Unread};
+use crate::weights::{Form, PART_BYTES, Unread, Weights};
 
 /// Copies only the view: `to_device` would copy the whole storage behind it.
 fn download(values: &Tensor, dtype: DType) -> Result<Tensor> {
@@ -39,19 +39,23 @@ fn unread(runtime: &Runtime) -> Result<Unread> {
 }
 
 pub(crate) fn to_folder(runtime: &Runtime, folder: &Path, dtype: DType, part_bytes: usize) -> Result<()> {
-    write(runtime, folder, dtype, &unread(runtime)?, part_bytes)
+    write(runtime, folder, dtype, &unread(runtime)?, &Weights::random(), part_bytes)
 }
 
 /// If rank 0 cannot write, all ranks get its error and stay in step, so that they can still save in another way.
-fn write(runtime: &Runtime, folder: &Path, dtype: DType, unread: &Unread, part_bytes: usize) -> Result<()> {
+fn write(runtime: &Runtime, folder: &Path, dtype: DType, unread: &Unread, instead: &Weights, part_bytes: usize) -> Result<()> {
     let Registry { params, lora, .. } = &*runtime.registry.lock();
     let (form, is_saved) =
         (Form::new(lora.is_some(), part_bytes), |id: usize| lora.is_none() || params[id].is_in_adapter);
     let saved =
         (0..params.len()).filter(|&id| is_saved(id)).map(|id| (id, params[id].name.as_str(), &params[id].shape));
     let saved: Vec<_> = saved.collect();
-    let mut writer = (runtime.group.rank() == 0).then(|| form.writer(folder, &saved, dtype, unread)).transpose();
-    runtime.shards()?.stream(Content::Weights, is_saved, |piece, values| {
+    let mut writer = Ok(runtime.group.on_first_rank(|| {
+        let mut writer = form.writer(folder, &saved, dtype, unread)?;
+        instead.write(&saved, dtype, &mut writer).map(|()| writer)
+    })?);
+    let is_streamed = |id: usize| is_saved(id) && instead.shape(&params[id].name).is_none();
+    runtime.shards()?.stream(Content::Weights, is_streamed, |piece, values| {
         if let Ok(Some(open)) = &mut writer
             && let Err(error) = download(&values, dtype).and_then(|own| open.write(piece.param, piece.in_tensor, &own))
         {
@@ -74,10 +78,11 @@ impl Engine {
         unread(&self.runtime)
     }
 
-    /// [`save`](Self::save), with what [`unread`](Self::unread) gave earlier.
+    /// [`save`](Self::save), with what [`unread`](Self::unread) gave earlier. The tensors that `instead` has are
+    /// taken from there.
     #[doc(hidden)]
-    pub fn save_with(&self, folder: &Path, dtype: DType, unread: &Unread) -> Result<()> {
-        write(&self.runtime, folder, dtype, unread, PART_BYTES)
+    pub fn save_with(&self, folder: &Path, dtype: DType, unread: &Unread, instead: &Weights) -> Result<()> {
+        write(&self.runtime, folder, dtype, unread, instead, PART_BYTES)
     }
 }
 
@@ -87,7 +92,7 @@ mod tests {
     use candle_nn::Init;
 
     use super::*;
-    use crate::{Group, Weights, ZeroConfig};
+    use crate::{Group, ZeroConfig};
 
     #[test]
     fn a_large_model_is_written_in_indexed_parts() -> Result<()> {

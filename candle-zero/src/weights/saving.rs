@@ -44,8 +44,6 @@ impl Weights {
     /// Writes the stored tensors as [`Engine::save`](crate::Engine::save) does, a few megabytes at a time. If they have
     /// an adapter, only that is written, without its settings.
     pub fn save(&self, folder: &Path, dtype: DType) -> Result<()> {
-        // Reading, converting and writing each make a copy.
-        const CHUNK: usize = 1 << 20;
         let is_adapter = self.adapter_names().next().is_some();
         let form = Form::new(is_adapter, PART_BYTES);
         let names: Vec<&str> = if is_adapter { self.adapter_names().collect() } else { self.names().collect() };
@@ -53,10 +51,18 @@ impl Weights {
         let tensors: Vec<_> = named.enumerate().map(|(id, (name, shape))| (id, name, shape)).collect();
         let unread = if is_adapter { Unread::default() } else { self.carried() };
         let mut writer = form.writer(folder, &tensors, dtype, &unread)?;
-        for (id, name, shape) in tensors {
+        self.write(&tensors, dtype, &mut writer)?;
+        writer.finish(folder, form.stem)
+    }
+
+    /// Those of `tensors` that it has.
+    pub(crate) fn write(&self, tensors: &[(usize, &str, &Shape)], dtype: DType, writer: &mut Writer) -> Result<()> {
+        // Reading, converting and writing each make a copy.
+        const CHUNK: usize = 1 << 20;
+        for &(id, name, shape) in tensors.iter().filter(|(_, name, _)| self.shape(name).is_some()) {
             self.check(name, shape)?;
             self.for_chunks(name, CHUNK, |first, values| writer.write(id, first, &values.to_dtype(dtype)?))?;
         }
-        writer.finish(folder, form.stem)
+        Ok(())
     }
 }
