@@ -7,9 +7,9 @@ use candle_nn::{Init, VarBuilder};
 use candle_zero::Param;
 use candle_zero_kernels::{self as kernels, Dropout, Lookup, Target};
 
+use crate::empty_like;
 use crate::factor::Factor;
 use crate::tokens::dropped;
-use crate::{add_to, empty_like};
 
 /// Gives each token its row of a `[rows, width]` table, which may be [in tiles](Self::in_tiles).
 #[derive(Clone, Debug)]
@@ -56,7 +56,7 @@ impl Embedding {
         let (embedding, ids) = (self.clone(), ids.clone());
         candle_zero::apply_fn([&self.table], sum.as_slice(), |inputs, _| {
             let rows = self.scale.times(self.rows(&ids)?)?;
-            inputs.iter().try_for_each(|sum| add_to(&rows, sum))?;
+            inputs.iter().try_for_each(|sum| kernels::add(sum, &rows))?;
             Ok((dropped(rows, &dropout)?, move |dy| {
                 let dy = dropped(dy, &dropout)?;
                 embedding.write_gradient(&embedding.scale.times(dy.clone())?, &ids).map(|()| vec![Some(dy)])

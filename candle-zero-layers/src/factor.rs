@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use candle_core::{DType, Result, Tensor};
-use candle_zero_kernels::{self as kernels, Target};
+use candle_zero_kernels as kernels;
 
 /// It goes to the device once.
 #[derive(Clone, Debug)]
@@ -29,7 +29,6 @@ impl Factor {
     /// The product as a new tensor of this type.
     pub fn times_as(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
         let value = self.on_device.get().cloned().map_or_else(|| Tensor::new(&[self.value], x.device()), Ok)?;
-        let product = Target { tensor: kernels::empty(x.shape(), dtype, x.device())?, accumulate: false };
-        kernels::store(x, Some(self.on_device.get_or_init(|| value)), &product).map(|()| product.tensor)
+        kernels::converted(x, Some(self.on_device.get_or_init(|| value)), dtype)
     }
 }

@@ -40,17 +40,12 @@ pub use sublayer::{Branch, Run, SideInputs, Sublayer};
 pub use tokens::{DropoutKeys, Site, TokenSplit, Tokens};
 
 use candle_core::{D, Result, Tensor};
-use candle_zero_kernels::{self as kernels, Target};
+use candle_zero_kernels as kernels;
 
 /// A tensor of any rank in the contiguous `[tokens, width]` form that the kernels take.
 pub fn rows(tensor: &Tensor) -> Result<Tensor> {
     let width = tensor.dim(D::Minus1)?;
     tensor.reshape((tensor.dims()[..tensor.rank() - 1].iter().product::<usize>(), width))
-}
-
-/// `sum += term`, in place.
-fn add_to(sum: &Tensor, term: &Tensor) -> Result<()> {
-    kernels::store(term, None, &Target { tensor: sum.clone(), accumulate: true })
 }
 
 /// A matrix that has yet to be written, of the type of `like` and on its device.
@@ -61,7 +56,3 @@ fn empty_like(like: &Tensor, rows: usize, width: usize) -> Result<Tensor> {
 fn filled_like(like: &Tensor, rows: usize, width: usize, value: f32) -> Result<Tensor> {
     empty_like(like, rows, width).and_then(|tensor| kernels::fill(&tensor, value).map(|()| tensor))
 }
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/layers.md")]
-struct LayersGuide;

@@ -5,8 +5,8 @@ use candle_nn::{Init, VarBuilder};
 use candle_zero::Param;
 use candle_zero_kernels::{self as kernels, Dropout};
 
+use crate::rows;
 use crate::tokens::dropped;
-use crate::{add_to, rows};
 
 /// Normalises each row. The default has no weight, and changes nothing.
 #[derive(Clone, Debug, Default)]
@@ -67,7 +67,7 @@ impl Norm {
     /// Writes its tensors' gradients, and returns the input's plus any `residual_grad`. With one, `dy` may be overwritten.
     pub fn backward(&self, saved: NormSaved, dy: &Tensor, residual_grad: Option<&Tensor>) -> Result<Tensor> {
         let Some((weight, (x, statistics))) = self.weight.as_ref().zip(saved.0) else {
-            return residual_grad.map_or(Ok(()), |grad| add_to(dy, grad)).map(|()| dy.clone());
+            return residual_grad.map_or(Ok(()), |grad| kernels::add(grad, dy)).map(|()| dy.clone());
         };
         let (values, target) = (weight.weight()?, weight.gradient()?);
         match &self.bias {

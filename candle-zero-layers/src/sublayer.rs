@@ -4,12 +4,12 @@ use std::any::Any;
 
 use candle_core::{Error, Result, Tensor};
 use candle_zero::Param;
-use candle_zero_kernels::{self as kernels, Target};
+use candle_zero_kernels as kernels;
 
 use crate::factor::Factor;
 use crate::norm::NormSaved;
 use crate::tokens::dropped;
-use crate::{Carried, Cost, DropoutKeys, Norm, Site, Size, Tokens, add_to};
+use crate::{Carried, Cost, DropoutKeys, Norm, Site, Size, Tokens};
 
 /// A mixer or a feed-forward network. Its input and its output are `[tokens, width]`, outside candle's graph.
 ///
@@ -162,7 +162,7 @@ impl<B: Branch> Sublayer<B> {
         let (y, after) = self.after.forward(&self.branch.finish(&mut saved.branch, None, run)?)?;
         let y = match (self.scale.times(y)?, dropout) {
             (y, Some(dropout)) => kernels::dropout(&y, &dropout, Some(residual))?,
-            (y, None) => add_to(&y, residual).map(|()| y)?,
+            (y, None) => kernels::add(residual, &y).map(|()| y)?,
         };
         Ok((needs_output.then_some(y), Whole { after: Some(after), ..saved }))
     }
@@ -174,7 +174,7 @@ impl<B: Branch> Sublayer<B> {
         }
         let d_normed = self.branch.backward(saved.branch, &saved.normed, &d_output, run)?;
         if self.adds_to_normed {
-            add_to(&d_normed, dy)?;
+            kernels::add(dy, &d_normed)?;
         }
         self.before.backward(saved.before, &d_normed, Some(dy).filter(|_| !self.adds_to_normed))
     }
@@ -251,7 +251,7 @@ fn by_tiles(
         let part = |all: &Tensor| all.narrow(0, rows.start, rows.len());
         run.keys = keys.of_rows(&rows);
         if let Some(result) = work(&part(x)?, rows.start, run)? {
-            kernels::store(&result, None, &Target { tensor: part(&joined)?, accumulate: false })?;
+            kernels::copy(&result, &part(&joined)?)?;
         }
     }
     Ok(joined)

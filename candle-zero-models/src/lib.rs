@@ -45,3 +45,7 @@ pub use self::{folder::Companions, model::Outline};
 #[cfg(all(doctest, feature = "stock"))]
 #[doc = include_str!("../../docs/models.md")]
 struct StockModelsGuide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/layers.md")]
+struct LayersGuide;

@@ -101,7 +101,7 @@ fn leading_part(tensor: Tensor, dims: &[usize]) -> Result<Tensor> {
 struct Differentiable<L>(L);
 
 macro_rules! convolution {
-    ($summary:literal, $layer:ident, $config:ident, $load:ident, $load_no_bias:ident, $transposed:literal, $groups:expr) => {
+    ($summary:literal, $layer:ident, $config:ident, $load:ident, $load_no_bias:ident, $transposed:literal $(, $groups:ident)?) => {
         #[doc = $summary]
         #[derive(Clone, Debug)]
         pub struct $layer(Unit<Differentiable<candle_nn::$layer>>);
@@ -149,14 +149,9 @@ macro_rules! convolution {
                     return self.0.forward(x);
                 }
                 let $config { padding, stride, dilation, .. } = config;
-                let geometry = Geometry { padding, stride, dilation, groups: $groups(config) };
-                geometry.run(
-                    candle_nn::$layer::new(kernel.detach(), None, config),
-                    $transposed,
-                    x,
-                    kernel,
-                    self.0.bias(),
-                )
+                let geometry = Geometry { padding, stride, dilation, groups: 1 $(* config.$groups)? };
+                let plain = candle_nn::$layer::new(kernel.detach(), None, config);
+                geometry.run(plain, $transposed, x, kernel, self.0.bias())
             }
         }
 
@@ -184,35 +179,17 @@ macro_rules! convolution {
     };
 }
 
-convolution!("A convolution over one axis.", Conv1d, Conv1dConfig, conv1d, conv1d_no_bias, false, |c: Conv1dConfig| c
-    .groups);
-convolution!("A convolution over two axes.", Conv2d, Conv2dConfig, conv2d, conv2d_no_bias, false, |c: Conv2dConfig| c
-    .groups);
-convolution!(
-    "A transposed convolution over one axis.",
-    ConvTranspose1d,
-    ConvTranspose1dConfig,
-    conv_transpose1d,
-    conv_transpose1d_no_bias,
-    true,
-    |c: ConvTranspose1dConfig| c.groups
-);
-convolution!(
-    "A transposed convolution over two axes.",
-    ConvTranspose2d,
-    ConvTranspose2dConfig,
-    conv_transpose2d,
-    conv_transpose2d_no_bias,
-    true,
-    |_| 1
-);
+convolution! { "A convolution over one axis.", Conv1d, Conv1dConfig, conv1d, conv1d_no_bias, false, groups }
+convolution! { "A convolution over two axes.", Conv2d, Conv2dConfig, conv2d, conv2d_no_bias, false, groups }
+convolution! { "A transposed convolution over one axis.",
+ConvTranspose1d, ConvTranspose1dConfig, conv_transpose1d, conv_transpose1d_no_bias, true, groups }
+convolution! { "A transposed convolution over two axes.",
+ConvTranspose2d, ConvTranspose2dConfig, conv_transpose2d, conv_transpose2d_no_bias, true }
 
 impl Conv2d {
     /// This layer with the batch norm that follows it folded in. An error in an engine.
     pub fn absorb_bn(&self, bn: &BatchNorm) -> Result<Self> {
-        self.0
-            .0
-            .absorb_bn(bn.plain("be folded into a convolution: the two could no longer be trained")?)
-            .map(Self::from)
+        let bn = bn.plain("be folded into a convolution: the two could no longer be trained")?;
+        self.0.0.absorb_bn(bn).map(Self::from)
     }
 }

@@ -34,46 +34,33 @@ pub fn silu(xs: &Tensor) -> Result<Tensor> {
 
 /// Divides the last axis by its root mean square, and scales it by `alpha`.
 pub fn rms_norm(xs: &Tensor, alpha: &Tensor, eps: f32) -> Result<Tensor> {
-    let (x, weight, trains) = (xs.detach(), alpha.detach(), alpha.track_op());
+    if !fits_kernels(xs) && any_tracked(&[xs, alpha]) {
+        return candle_nn::ops::rms_norm_slow(xs, alpha, eps);
+    }
+    let (x, weight) = (xs.detach(), alpha.detach());
     with_backward(candle_nn::ops::rms_norm(&x, &weight, eps)?, &[xs, alpha], move |_, dy| {
-        if !fits_kernels(&x) {
-            return norm_backward(dy, &x, &weight, eps, false, [trains, false]);
-        }
-        let (_, rstd) = kernels::rms_norm(&rows(&x)?, &weight, eps)?;
-        let target = trains.then(|| kernels::empty(weight.shape(), weight.dtype(), weight.device())).transpose()?;
-        let target = target.map(|tensor| Target { tensor, accumulate: false });
-        let dx = kernels::rms_norm_backward(&rows(dy)?, &rows(&x)?, &weight, &rstd, None, target.as_ref())?;
-        Ok(vec![Some(dx.reshape(x.shape())?), target.map(|target| target.tensor)])
+        let (of_weight, (_, rstd)) = (gradient_of(&weight)?, kernels::rms_norm(&rows(&x)?, &weight, eps)?);
+        let dx = kernels::rms_norm_backward(&rows(dy)?, &rows(&x)?, &weight, &rstd, None, Some(&of_weight))?;
+        Ok(vec![Some(dx.reshape(x.shape())?), Some(of_weight.tensor)])
     })
 }
 
 /// Gives the last axis a mean of 0 and a variance of 1, scales it by `alpha` and adds `beta`.
 pub fn layer_norm(xs: &Tensor, alpha: &Tensor, beta: &Tensor, eps: f32) -> Result<Tensor> {
-    let (x, weight, trains) = (xs.detach(), alpha.detach(), [alpha.track_op(), beta.track_op()]);
-    let y = candle_nn::ops::layer_norm(&x, &weight, &beta.detach(), eps)?;
-    with_backward(y, &[xs, alpha, beta], move |_, dy| norm_backward(dy, &x, &weight, eps, true, trains))
+    if !fits_kernels(xs) && any_tracked(&[xs, alpha, beta]) {
+        return candle_nn::ops::layer_norm_slow(xs, alpha, beta, eps);
+    }
+    let (x, weight, bias) = (xs.detach(), alpha.detach(), beta.detach());
+    with_backward(candle_nn::ops::layer_norm(&x, &weight, &bias, eps)?, &[xs, alpha, beta], move |_, dy| {
+        let (of_weight, of_bias, input) = (gradient_of(&weight)?, gradient_of(&bias)?, rows(&x)?);
+        let ((_, moments), targets) = (kernels::layer_norm(&input, &weight, &bias, eps)?, [&of_weight, &of_bias]);
+        let dx = kernels::layer_norm_backward(&rows(dy)?, &input, &weight, &moments, None, targets.map(Some))?;
+        Ok(vec![Some(dx.reshape(x.shape())?), Some(of_weight.tensor), Some(of_bias.tensor)])
+    })
 }
 
-/// The gradients of a norm's input, and of its scale and bias where `trains` says so.
-fn norm_backward(
-    dy: &Tensor,
-    x: &Tensor,
-    weight: &Tensor,
-    eps: f32,
-    removes_mean: bool,
-    trains: [bool; 2],
-) -> Result<Vec<Option<Tensor>>> {
-    let (dtype, shape) = (x.dtype(), x.shape());
-    let centre = |rows: Tensor| if removes_mean { rows.broadcast_sub(&rows.mean_keepdim(1)?) } else { Ok(rows) };
-    let (x, dy) = (centre(rows(x)?.to_dtype(wide(dtype))?)?, rows(dy)?.to_dtype(wide(dtype))?);
-    let deviation = (x.sqr()?.mean_keepdim(1)? + f64::from(eps))?.sqrt()?;
-    let normed = x.broadcast_div(&deviation)?;
-    let scaled = dy.broadcast_mul(&weight.to_dtype(wide(dtype))?)?;
-    let along = normed.broadcast_mul(&(&scaled * &normed)?.mean_keepdim(1)?)?;
-    let dx = (centre(scaled)? - along)?.broadcast_div(&deviation)?.to_dtype(dtype)?.reshape(shape)?;
-    let scale_grad = trains[0].then(|| (&dy * &normed)?.sum(0)?.to_dtype(dtype)).transpose()?;
-    let bias_grad = trains[1].then(|| dy.sum(0)?.to_dtype(dtype)).transpose()?;
-    Ok(vec![Some(dx), scale_grad, bias_grad])
+fn gradient_of(vector: &Tensor) -> Result<Target> {
+    Ok(Target { tensor: kernels::empty(vector.shape(), vector.dtype(), vector.device())?, accumulate: false })
 }
 
 /// The maximum of each square of `size` in `[batch, channels, height, width]`, `stride` apart.

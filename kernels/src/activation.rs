@@ -221,7 +221,7 @@ pub fn twin(x: &Tensor, activation: Activation, gated: bool) -> Result<Tensor> {
 #[cfg(feature = "cuda")]
 mod cuda {
     use super::*;
-    use crate::cuda::{Gpu, Grid, Module, address, kernel, module};
+    use crate::cuda::{Gpu, Grid, Module, kernel, module};
 
     static KERNELS: Module = module!("activation");
 
@@ -231,7 +231,7 @@ mod cuda {
             &KERNELS,
             &kernel("activate", [x]),
             Grid::of_packs(tokens * width),
-            &[&address(x)?, &address(y)?, &(activation as i32), &gated, &tokens, &width],
+            &[x, y, &(activation as i32), &gated, &tokens, &width],
         )
     }
 
@@ -242,7 +242,7 @@ mod cuda {
             &KERNELS,
             &kernel("activate_backward", [x]),
             Grid::of_packs(tokens * width),
-            &[&address(x)?, &address(dy)?, &address(&dx)?, &(activation as i32), &gated, &tokens, &width],
+            &[x, dy, &dx, &(activation as i32), &gated, &tokens, &width],
         )?;
         Ok(dx)
     }

@@ -158,7 +158,7 @@ fn update_block<G: Element, W: Element>(
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda {
     use super::*;
-    use crate::cuda::{Argument, Gpu, Grid, Module, address, address_or_null, kernel, module};
+    use crate::cuda::{Argument, Gpu, Grid, Module, kernel, module};
 
     pub static KERNELS: Module = module!("adamw");
 
@@ -166,19 +166,18 @@ pub(crate) mod cuda {
 
     pub fn update(
         gpu: &Gpu,
-        state: [&Tensor; 3],
+        [master, first, second]: [&Tensor; 3],
         grad: &Tensor,
         weights: Option<&Tensor>,
         factors: &Factors,
     ) -> Result<()> {
         let count = grad.elem_count();
-        let [master, first, second] = state.map(address);
         gpu.launch(
             &KERNELS,
             &kernel("adamw", [grad, weights.unwrap_or(grad)]),
             // A thread takes half a pack, which is 16 bytes of f32.
             Grid::of_packs(2 * count),
-            &[&master?, &first?, &second?, &address(grad)?, &address_or_null(weights)?, factors, &count],
+            &[master, first, second, grad, &weights, factors, &count],
         )
     }
 }

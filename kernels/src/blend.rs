@@ -14,9 +14,9 @@ pub fn blend([x, carried]: [&Tensor; 2], runs: &Runs, share: &Tensor) -> Result<
     let y = empty((tokens, width), x.dtype(), x.device())?;
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(x.device())? {
-        use crate::cuda::{Grid, address, kernel};
+        use crate::cuda::{Grid, kernel};
         let (inputs, grid) = (cuda::Inputs::new(x, carried, runs, share)?, Grid::of_packs(tokens * width));
-        return gpu.launch(&cuda::KERNELS, &kernel("blend", [x]), grid, &[&inputs, &address(&y)?]).map(|()| y);
+        return gpu.launch(&cuda::KERNELS, &kernel("blend", [x]), grid, &[&inputs, &y]).map(|()| y);
     }
     let [x, carried, share] = [x, carried, share].map(host::span::<f32>);
     let (x, carried, share, opened) = (&*x?, &*carried?, &*share?, &*host::span::<u32>(&runs.opened)?);
@@ -67,11 +67,10 @@ pub fn blend_backward(
     let finish = |partials: &Tensor| share_grad.map_or(Ok(()), |target| sum_rows(partials, target));
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(x.device())? {
-        use crate::cuda::{address, kernel};
+        use crate::cuda::kernel;
         let (inputs, grid) = (cuda::Inputs::new(x, carried, runs, share)?, crate::sum_rows::strips(tokens, width));
         let partials = empty((grid.blocks[1], width), DType::F32, x.device())?;
-        let [dy, dx, d_carried, sums] = [dy, dx, d_carried, &partials].map(address);
-        gpu.launch(&cuda::KERNELS, &kernel(OP, [x]), grid, &[&inputs, &dy?, &dx?, &d_carried?, &sums?])?;
+        gpu.launch(&cuda::KERNELS, &kernel(OP, [x]), grid, &[&inputs, dy, dx, d_carried, &partials])?;
         return finish(&partials);
     }
     let rows = cpu::task_rows(width);
@@ -110,7 +109,7 @@ pub fn blend_backward(
 }
 
 fn check_inputs(op: &str, x: &Tensor, carried: &Tensor, runs: &Runs, share: &Tensor) -> Result<(usize, usize)> {
-    let (tokens, width) = crate::rms_norm::check_inputs(op, x, share)?;
+    let (tokens, width) = check::with_row(op, x, share)?;
     check::like(op, "the carried tokens", carried, &[runs.check(op, "x", x)?, width], x).map(|()| (tokens, width))
 }
 

@@ -75,6 +75,16 @@ pub(crate) fn compute_type(op: &str, tensor: &Tensor) -> Result<()> {
     }
 }
 
+/// The rows and columns of `x`, which `weight` is one row for.
+pub(crate) fn with_row(op: &str, x: &Tensor, weight: &Tensor) -> Result<(usize, usize)> {
+    compute_type(op, x)?;
+    let (tokens, width) = matrix(op, "x", x)?;
+    if width == 0 {
+        bail!("{op}: rows of no elements have no mean")
+    }
+    like(op, "weight", weight, &[width], x).map(|()| (tokens, width))
+}
+
 /// `out` shares its storage with none of `others`. On the CPU, locking one storage for both would never return.
 pub(crate) fn apart<'a>(
     op: &str,

@@ -68,14 +68,14 @@ pub fn descend(weights: &Tensor, moment: Option<&Tensor>, grad: &Tensor, factors
     }
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(grad.device())? {
-        use crate::cuda::{Grid, Module, address, address_or_null, kernel, module};
+        use crate::cuda::{Grid, Module, kernel, module};
         static KERNELS: Module = module!("descent");
         return gpu.launch(
             &KERNELS,
             &kernel("descend", [grad]),
             // A thread takes half a pack, which is 16 bytes of f32.
             Grid::of_packs(2 * count),
-            &[&address(weights)?, &address_or_null(moment)?, &address(grad)?, factors, &count],
+            &[weights, &moment, grad, factors, &count],
         );
     }
     cpu::with_element!(grad.dtype(), G => descend_on_cpu::<G>(weights, moment, grad, *factors))

@@ -52,14 +52,13 @@ pub fn dropout(x: &Tensor, dropout: &Dropout, residual: Option<&Tensor>) -> Resu
     let y = empty(x.shape(), x.dtype(), x.device())?;
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(x.device())? {
-        use crate::cuda::{Grid, Module, address, address_or_null, kernel, module};
+        use crate::cuda::{Grid, Module, kernel, module};
         static KERNELS: Module = module!("dropout");
-        let (keys, residual) = (address(&dropout.token_keys)?, address_or_null(residual)?);
         gpu.launch(
             &KERNELS,
             &kernel("dropout", [x]),
             Grid::of_packs(tokens * width),
-            &[&address(x)?, &residual, &address(&y)?, &keys, &place, &threshold, &scale, &tokens, &width],
+            &[x, &residual, &y, &dropout.token_keys, &place, &threshold, &scale, &tokens, &width],
         )?;
         return Ok(y);
     }

@@ -146,7 +146,7 @@ pub fn twin(table: &Tensor, rows: &[u32]) -> Result<Tensor> {
 #[cfg(feature = "cuda")]
 mod cuda {
     use super::*;
-    use crate::cuda::{Gpu, Grid, Module, address, kernel, module};
+    use crate::cuda::{Gpu, Grid, Module, kernel, module};
 
     static KERNELS: Module = module!("embedding");
 
@@ -155,25 +155,24 @@ mod cuda {
             &KERNELS,
             &kernel("embedding", [table]),
             Grid::of_packs(y.elem_count()),
-            &[&address(table)?, &address(&lookup.indices)?, &address(y)?, &lookup.rows.len(), &y.dim(1)?],
+            &[table, &lookup.indices, y, &lookup.rows.len(), &y.dim(1)?],
         )
     }
 
     pub fn backward(gpu: &Gpu, dy: &Tensor, lookup: &Sorted, skip: Option<u32>, table_grad: &Tensor) -> Result<()> {
         let ((tokens, width), runs, skip) = (dy.dims2()?, lookup.runs, skip.map_or(-1, i64::from));
-        let (from, indices, to) = (address(dy)?, address(&lookup.indices)?, address(table_grad)?);
         gpu.launch(
             &KERNELS,
             &kernel("embedding_backward", [dy, table_grad]),
             Grid::of_packs(runs * width),
-            &[&from, &indices, &skip, &to, &tokens, &runs, &width, &LONG_RUN],
+            &[dy, &lookup.indices, &skip, table_grad, &tokens, &runs, &width, &LONG_RUN],
         )?;
         let long_runs = lookup.indices.elem_count() - (2 * tokens + runs + 1);
         gpu.launch(
             &KERNELS,
             &kernel("embedding_backward_of_long", [dy, table_grad]),
             Grid { blocks: [long_runs, width.div_ceil(32), 1], threads: 32 * 32, shared_bytes: 0 },
-            &[&from, &indices, &skip, &to, &tokens, &runs, &width],
+            &[dy, &lookup.indices, &skip, table_grad, &tokens, &runs, &width],
         )
     }
 }

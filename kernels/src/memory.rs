@@ -75,6 +75,22 @@ pub fn store(source: &Tensor, scale: Option<&Tensor>, out: &Target) -> Result<()
     })
 }
 
+/// [`store`] that overwrites `out`.
+pub fn copy(source: &Tensor, out: &Tensor) -> Result<()> {
+    store(source, None, &Target { tensor: out.clone(), accumulate: false })
+}
+
+/// [`store`] that adds to `sum`.
+pub fn add(term: &Tensor, sum: &Tensor) -> Result<()> {
+    store(term, None, &Target { tensor: sum.clone(), accumulate: true })
+}
+
+/// [`store`] into a new tensor. On a new machine, the driver takes seconds to compile candle's own conversions.
+pub fn converted(source: &Tensor, scale: Option<&Tensor>, dtype: DType) -> Result<Tensor> {
+    let out = Target { tensor: empty(source.shape(), dtype, source.device())?, accumulate: false };
+    store(source, scale, &out).map(|()| out.tensor)
+}
+
 fn store_on_cpu<S: Element, O: Element>(source: &Tensor, scale: f32, target: &Target) -> Result<()> {
     let (source, accumulate) = (&*host::span::<S>(source)?, target.accumulate);
     host::write(&target.tensor, |out: &mut [O]| {
@@ -99,6 +115,11 @@ fn store_on_cpu<S: Element, O: Element>(source: &Tensor, scale: f32, target: &Ta
 }
 
 impl Target {
+    /// Writes the gradient `values`, or adds them if [`accumulate`](Self::accumulate) is set.
+    pub fn store(&self, values: &Tensor) -> Result<()> {
+        store(&values.contiguous()?, None, self)
+    }
+
     /// `self (+)= source`, between row views of one shape and compute type.
     pub fn store_rows(&self, source: &Tensor) -> Result<()> {
         const OP: &str = "store_rows";
@@ -131,13 +152,13 @@ impl Target {
 #[cfg(feature = "cuda")]
 mod cuda {
     use super::*;
-    use crate::cuda::{Gpu, Grid, Module, address, address_or_null, kernel, module};
+    use crate::cuda::{Gpu, Grid, Module, kernel, module};
 
     static KERNELS: Module = module!("memory");
 
     pub fn fill(gpu: &Gpu, out: &Tensor, value: f32) -> Result<()> {
         let count = out.elem_count();
-        gpu.launch(&KERNELS, &kernel("fill", [out]), Grid::of_packs(count), &[&address(out)?, &value, &count])
+        gpu.launch(&KERNELS, &kernel("fill", [out]), Grid::of_packs(count), &[out, &value, &count])
     }
 
     pub fn store_rows(gpu: &Gpu, source: &Tensor, out: &Target, from: check::Rows, out_stride: usize) -> Result<()> {
@@ -146,7 +167,7 @@ mod cuda {
             &KERNELS,
             &kernel("store_rows", [source]),
             Grid::of_packs(count * width),
-            &[&address(source)?, &address(&out.tensor)?, &out.accumulate, &count, &width, &stride, &out_stride],
+            &[source, &out.tensor, &out.accumulate, &count, &width, &stride, &out_stride],
         )
     }
 
@@ -156,7 +177,7 @@ mod cuda {
             &KERNELS,
             &kernel("store", [source, &out.tensor]),
             Grid::of_packs(count),
-            &[&address(source)?, &address_or_null(scale)?, &address(&out.tensor)?, &out.accumulate, &count],
+            &[source, &scale, &out.tensor, &out.accumulate, &count],
         )
     }
 }

@@ -51,11 +51,10 @@ pub fn fill_random(out: &Tensor, distribution: Distribution, key: u64, first: us
     };
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(out.device())? {
-        use crate::cuda::{Grid, Module, address, module};
+        use crate::cuda::{Grid, Module, module};
         static KERNELS: Module = module!("random");
-        let (count, out) = (out.elem_count(), address(out)?);
-        let grid = Grid::of_packs(count);
-        return gpu.launch(&KERNELS, "fill_random", grid, &[&out, &normal, &shift, &scale, &key, &first, &count]);
+        let (count, grid) = (out.elem_count(), Grid::of_packs(out.elem_count()));
+        return gpu.launch(&KERNELS, "fill_random", grid, &[out, &normal, &shift, &scale, &key, &first, &count]);
     }
     host::write(out, |out| {
         cpu::for_rows(

@@ -131,7 +131,7 @@ pub fn twin(x: &Tensor, positions: &[u32], inv_freq: &[f32], layout: Pairs) -> R
 #[cfg(feature = "cuda")]
 mod cuda {
     use super::*;
-    use crate::cuda::{Gpu, Grid, Module, address, kernel, module};
+    use crate::cuda::{Gpu, Grid, Module, kernel, module};
 
     static KERNELS: Module = module!("rope");
 
@@ -143,7 +143,7 @@ mod cuda {
             &KERNELS,
             "rope_table",
             Grid::of_packs(tokens * pairs),
-            &[&address(&positions)?, &address(&inv_freq)?, &address(table)?, &tokens, &pairs],
+            &[&positions, &inv_freq, table, &tokens, &pairs],
         )
     }
 
@@ -154,17 +154,7 @@ mod cuda {
             &KERNELS,
             &kernel(if is_interleaved { "rope_neighbours" } else { "rope_halves" }, [x]),
             Grid::of_packs(rows.count * heads * pairs),
-            &[
-                &address(x)?,
-                &address(table)?,
-                &scale,
-                &sine_scale,
-                &rows.count,
-                &heads,
-                &head_dim,
-                &rows.stride,
-                &pairs,
-            ],
+            &[x, table, &scale, &sine_scale, &rows.count, &heads, &head_dim, &rows.stride, &pairs],
         )
     }
 }

@@ -17,20 +17,15 @@ pub fn add_squares(x: &Tensor, total: &Tensor) -> Result<()> {
     }
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(x.device())? {
-        use crate::cuda::{Grid, Module, address, kernel, module};
+        use crate::cuda::{Grid, Module, kernel, module};
         static KERNELS: Module = module!("squares");
         let count = x.elem_count();
         let mut grid = Grid::of_packs(count);
         let blocks = grid.blocks[0].min(16 * gpu.multiprocessors());
         grid.blocks[0] = blocks;
         let partials = crate::empty(blocks, DType::F64, x.device())?;
-        gpu.launch(&KERNELS, &kernel("squares", [x]), grid, &[&address(x)?, &address(&partials)?, &count])?;
-        return gpu.launch(
-            &KERNELS,
-            "add_partials",
-            Grid::new(1, 1024),
-            &[&address(&partials)?, &address(total)?, &blocks],
-        );
+        gpu.launch(&KERNELS, &kernel("squares", [x]), grid, &[x, &partials, &count])?;
+        return gpu.launch(&KERNELS, "add_partials", Grid::new(1, 1024), &[&partials, total, &blocks]);
     }
     let sum = cpu::with_element!(x.dtype(), T => host::read(x, squares::<T>))?;
     host::write(total, |total: &mut [f64]| total[0] += sum)

@@ -10,13 +10,13 @@ pub(crate) fn sum_rows(partials: &Tensor, target: &Target) -> Result<()> {
     let width = partials.dim(1)?;
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(partials.device())? {
-        use crate::cuda::{Grid, Module, address, kernel, module};
+        use crate::cuda::{Grid, Module, kernel, module};
         static KERNELS: Module = module!("sum_rows");
         return gpu.launch(
             &KERNELS,
             &kernel("sum_rows", [&target.tensor]),
             Grid::new(width.div_ceil(32), 32 * 32),
-            &[&address(partials)?, &address(&target.tensor)?, &target.accumulate, &partials.dim(0)?, &width],
+            &[partials, &target.tensor, &target.accumulate, &partials.dim(0)?, &width],
         );
     }
     let mut sums = vec![0.0; width];

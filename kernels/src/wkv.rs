@@ -147,7 +147,7 @@ impl Wkv<'_> {
 
     fn check(&self, op: &str) -> Result<(usize, usize)> {
         let Self { decay, first, k, v, state, runs } = *self;
-        let ((_, width), samples) = (crate::rms_norm::check_inputs(op, k, decay)?, runs.check(op, "k", k)?);
+        let ((_, width), samples) = (check::with_row(op, k, decay)?, runs.check(op, "k", k)?);
         check::like(op, "v", v, k.dims(), k)?;
         check::like(op, "first", first, &[width], k)?;
         state.map_or(Ok(()), |state| self.check_state(op, "the state", state, &[samples, 3, width]))?;
@@ -312,7 +312,7 @@ mod cuda {
         let ((inputs, grid), k) = (prepare(wkv, samples, width)?, wkv.k);
         let (y, state) =
             (empty(k.shape(), k.dtype(), k.device())?, empty((samples, 3, width), DType::F32, k.device())?);
-        gpu.launch(&KERNELS, &kernel("wkv", [k]), grid, &[&inputs, &address(&y)?, &address(&state)?])?;
+        gpu.launch(&KERNELS, &kernel("wkv", [k]), grid, &[&inputs, &y, &state])?;
         Ok((y, state))
     }
 
@@ -330,14 +330,9 @@ mod cuda {
         let history = wide(&[k.dim(0)? / GROUP + samples, 3, width])?;
         let partials = || wide(&[samples * PARTS, width]);
         let grads = [like_k()?, like_k()?, wide(&[samples, 2, width])?, partials()?, partials()?];
-        let [dk, dv, d_state, d_decay, d_first] = grads.each_ref().map(address);
-        let (dy, d_last, history) = (address(dy)?, address_or_null(d_last)?, &address(&history)?);
-        gpu.launch(
-            &KERNELS,
-            &kernel("wkv_backward", [k]),
-            grid,
-            &[&inputs, &dy, &d_last, history, &dk?, &dv?, &d_state?, &d_decay?, &d_first?],
-        )?;
+        let [dk, dv, d_state, d_decay, d_first] = &grads;
+        let name = kernel("wkv_backward", [k]);
+        gpu.launch(&KERNELS, &name, grid, &[&inputs, dy, &d_last, &history, dk, dv, d_state, d_decay, d_first])?;
         Ok(grads)
     }
 }

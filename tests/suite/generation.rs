@@ -2,9 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use candle_core::Result;
+use candle_core::{Device, Result};
 use candle_zero::{Engine, Group, Weights, ZeroConfig};
-use candle_zero_models::{ModelFolder, ModelOptions};
+use candle_zero_models::{Batch, ModelFolder, ModelOptions, Sample};
 use candle_zero_train::{Dataset, evaluate, train_step};
 
 use crate::heap::{LIVE, alone};
@@ -39,6 +39,23 @@ fn sharded_ranks_give_transformers_answers() {
     for name in CASES {
         check(name, |generate| Group::threads(2, generate).map(drop));
     }
+}
+
+/// The forward without a cache is held to PyTorch's elsewhere. The answer outgrows the cases' windows.
+#[test]
+fn in_llamas_line_the_cache_gives_the_likeliest_tokens_of_a_whole_forward() -> Result<()> {
+    for name in crate::reference::LLAMA_LINE {
+        let folder = ModelFolder::open(case(name).to_str().unwrap(), true)?;
+        let spec = folder.spec(&ModelOptions::default())?;
+        let mut engine = Engine::new(ZeroConfig::inference(), Group::single(&Device::Cpu))?;
+        let model = engine.load(&Weights::open(&folder.weight_files()?)?, |vb| spec.build(vb))?;
+        let prompt = [5, 17, 99, 4];
+        let ids = [&prompt[..], &model.generate(&engine, &prompt, 30, &[])?].concat();
+        let labels = ids.iter().enumerate().map(|(at, &id)| (at >= prompt.len()).then_some(id)).collect();
+        let batch = Batch::evaluation([Sample::new(ids, labels)]);
+        assert_eq!(engine.no_grad(|| model.predict(&batch)?[0].count_correct())?, 30, "{name}");
+    }
+    Ok(())
 }
 
 #[test]

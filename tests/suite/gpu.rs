@@ -134,6 +134,24 @@ fn mistral_and_qwen() {
 }
 
 #[test]
+fn the_families_in_llamas_line() {
+    for name in crate::reference::LLAMA_LINE {
+        check_f32(name, layout(3, 1, true, true));
+        check_f16(name, &layout(3, 1, false, false));
+    }
+}
+
+#[test]
+fn a_branch_of_ones_own_and_tensors_of_their_own_type() {
+    crate::own_layers::check(candle_zero::ZeroConfig::stage3(), Group::from_env().unwrap()).unwrap();
+}
+
+#[test]
+fn an_objective_over_whole_samples() {
+    crate::objectives::check("llama", candle_zero::ZeroConfig::stage3(), Group::from_env().unwrap()).unwrap();
+}
+
+#[test]
 fn stock_llama() {
     check_f32("llama", format!("--implementation stock {}", layout(3, 1, false, false)));
     check_f32("llama_tied", format!("--implementation stock {}", layout(3, 2, true, true)));

@@ -3,12 +3,11 @@
 
 use candle_core::{Result, Tensor};
 use candle_zero::Param;
-use candle_zero_kernels::{self as kernels, HeadLoss, HeadOptions, Lookup, Target};
+use candle_zero_kernels::{self as kernels, HeadLoss, HeadOptions, Lookup};
 
 use super::{Head, Labels};
 use crate::embedding::pick_rows;
 use crate::factor::Factor;
-use crate::{add_to, empty_like};
 
 pub(super) fn apply(
     head: &Head,
@@ -33,7 +32,7 @@ pub(super) fn apply(
         let (HeadLoss { loss_sum, input_grad, weight_grad }, bias_grad) =
             kernels::head_loss_with_bias(&x, &head.weight.weight()?, bias.as_ref(), &labels, &options)?;
         let (loss, head) = (weight.times(loss_sum)?, head.clone());
-        inputs[1..].iter().try_for_each(|sum| add_to(&loss, sum))?;
+        inputs[1..].iter().try_for_each(|sum| kernels::add(sum, &loss))?;
         Ok((loss, move |dy: Tensor| {
             let scale = weight.times(dy.clone())?;
             for (param, gradient) in head.params().zip([weight_grad, bias_grad]) {
@@ -41,10 +40,7 @@ pub(super) fn apply(
                     kernels::store(&gradient, Some(&scale), &target)?;
                 }
             }
-            let scaled = |dx: Tensor| {
-                let target = Target { tensor: empty_like(&dx, dx.dim(0)?, dx.dim(1)?)?, accumulate: false };
-                kernels::store(&dx, Some(&scale), &target).and_then(|()| among_all_rows(&target.tensor))
-            };
+            let scaled = |dx: Tensor| among_all_rows(&kernels::converted(&dx, Some(&scale), dx.dtype())?);
             Ok(vec![input_grad.map(scaled).transpose()?, Some(dy)])
         }))
     })

@@ -4,13 +4,11 @@ use std::ops::Range;
 
 use crate::tokens::select;
 
-/// A token's sample, and its position there.
-type Place = (usize, usize);
-
 /// The label, if any, of each row that this rank holds.
 #[derive(Clone, Debug)]
 pub struct Labels {
-    pub(super) rows: Vec<(Place, Option<u32>)>,
+    /// Each with its sample, and its position there.
+    pub(super) rows: Vec<((usize, usize), Option<u32>)>,
     /// Of the whole batch, which ranks may share.
     pub(super) targets: usize,
 }

@@ -11,7 +11,6 @@ use candle_zero_kernels::{self as kernels, Lookup, Target};
 
 use super::{Head, Labels};
 use crate::embedding::{pick_rows, within};
-use crate::empty_like;
 
 /// The rows that have a label, in chunks.
 struct Chunks {
@@ -29,8 +28,8 @@ fn zeros(rows: usize, width: usize, device: &Device) -> Result<Tensor> {
     kernels::empty((rows, width), DType::F32, device).and_then(|zeros| kernels::fill(&zeros, 0.0).map(|()| zeros))
 }
 
-fn adding_to(tensor: Tensor) -> Target {
-    Target { tensor, accumulate: true }
+fn add_product(a: &Tensor, b: &Tensor, sum: Tensor) -> Result<()> {
+    kernels::matmul_into(a, b, &Target { tensor: sum, accumulate: true })
 }
 
 /// With candle's own ops, from logits that exist whole.
@@ -92,7 +91,7 @@ impl Chunks {
         self.head.weight.for_tiles(|range, tile| {
             for (index, chunk) in self.all().enumerate() {
                 let (logits, (columns, is_there)) = (self.logits(&chunk, &range, tile)?, self.columns(&chunk, &range)?);
-                kernels::store(&(logits.gather(&columns, 1)? * is_there)?, None, &adding_to(part(&values, &chunk)?))?;
+                kernels::add(&(logits.gather(&columns, 1)? * is_there)?, &part(&values, &chunk)?)?;
                 let own = logits.log_sum_exp(1)?.unsqueeze(1)?;
                 match log_sums.get_mut(index) {
                     Some(all) => *all = Tensor::cat(&[&*all, &own], 1)?.log_sum_exp(1)?.unsqueeze(1)?,
@@ -102,7 +101,7 @@ impl Chunks {
             Ok(())
         })?;
         for (chunk, log_sum) in self.all().zip(&log_sums) {
-            kernels::store(&log_sum.neg()?, None, &adding_to(part(&values, &chunk)?))?;
+            kernels::add(&log_sum.neg()?, &part(&values, &chunk)?)?;
         }
         Ok((values, log_sums))
     }
@@ -123,18 +122,13 @@ impl Chunks {
             for (chunk, log_sum) in self.all().zip(log_sums) {
                 let errors = self.errors(&chunk, &range, tile, log_sum)?;
                 let errors = errors.broadcast_mul(&(part(dy, &chunk)? * -f64::from(head.logit_scale))?)?;
-                let d_products = Target { tensor: empty_like(x, chunk.len(), range.len())?, accumulate: false };
-                kernels::store(&errors, None, &d_products)?;
-                kernels::matmul_into(&d_products.tensor, &tile.weight()?, &adding_to(part(&dx, &chunk)?))?;
+                let d_products = kernels::converted(&errors, None, x.dtype())?;
+                add_product(&d_products, &tile.weight()?, part(&dx, &chunk)?)?;
                 if let Some(sum) = &sum {
-                    kernels::matmul_into(&d_products.tensor.t()?, &part(x, &chunk)?, &adding_to(sum.clone()))?;
+                    add_product(&d_products.t()?, &part(x, &chunk)?, sum.clone())?;
                 }
                 if head.bias.is_some() {
-                    kernels::store(
-                        &errors.sum(0)?,
-                        None,
-                        &adding_to(d_bias.flatten_all()?.narrow(0, range.start, range.len())?),
-                    )?;
+                    kernels::add(&errors.sum(0)?, &part(&d_bias.flatten_all()?, &range)?)?;
                 }
             }
             let apart = sum.zip(target).filter(|(_, target)| target.tensor.dtype() != DType::F32);
@@ -143,8 +137,7 @@ impl Chunks {
         if let Some(target) = head.bias.as_ref().map(Param::gradient).transpose()?.flatten() {
             kernels::store(&d_bias, None, &target)?;
         }
-        let rounded = Target { tensor: empty_like(x, tokens, width)?, accumulate: false };
-        kernels::store(&dx, None, &rounded).map(|()| rounded.tensor)
+        kernels::converted(&dx, None, x.dtype())
     }
 
     /// The gradient of each token's cross-entropy with respect to its logits before any cap.

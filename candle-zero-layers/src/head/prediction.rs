@@ -23,12 +23,9 @@ pub struct Prediction {
 
 impl Prediction {
     pub(super) fn new(logits: Logits, hidden: Tensor, labels: Labels, is_shared: bool) -> Result<Self> {
-        if hidden.dims2()?.0 != labels.rows.len() {
-            bail!(
-                "cross-entropy needs one label for each of the {} rows, but got {}",
-                hidden.dim(0)?,
-                labels.rows.len()
-            );
+        let ((rows, _), given) = (hidden.dims2()?, labels.rows.len());
+        if rows != given {
+            bail!("cross-entropy needs one label for each of the {rows} rows, but got {given}");
         }
         Ok(Self { logits, hidden, labels, is_shared })
     }

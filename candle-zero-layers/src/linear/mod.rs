@@ -12,7 +12,7 @@ use candle_zero_kernels::{self as kernels, Target};
 
 use self::adapters::Adapters;
 use self::dense::Dense;
-use crate::{DropoutKeys, add_to, empty_like, filled_like, rows};
+use crate::{DropoutKeys, empty_like, filled_like, rows};
 
 /// How a [`Linear`]'s weight is stored and multiplied. `x` is `[tokens, inputs]`, and `y` is `[tokens, outputs]`.
 pub trait Weight: std::fmt::Debug + Send + Sync {
@@ -138,7 +138,7 @@ impl Linear {
             multiply(!self.biases.is_empty())?;
             self.store_adapted(x, &y, true, keys)?
         };
-        residual.map_or(Ok(()), |residual| add_to(&y, residual)).map(|()| (y, saved))
+        residual.map_or(Ok(()), |residual| kernels::add(residual, &y)).map(|()| (y, saved))
     }
 
     /// A column of ones makes a bias and its gradient products, which accumulate in f32.

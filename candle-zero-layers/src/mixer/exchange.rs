@@ -130,7 +130,7 @@ impl Exchange {
     pub fn among_all_heads(&self, d_bias: &Tensor) -> Result<Tensor> {
         let all = Tensor::zeros((self.heads, d_bias.dim(1)?), DType::F32, d_bias.device())?;
         let tensor = all.narrow(0, self.own_heads.start, self.own_heads.len())?;
-        kernels::store(d_bias, None, &Target { tensor, accumulate: false }).map(|()| all)
+        kernels::copy(d_bias, &tensor).map(|()| all)
     }
 
     pub fn spread_inputs(&self, Qkv { q, k, v }: Qkv) -> Result<Qkv> {

@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor};
 use candle_zero::Param;
 use candle_zero_kernels::{self as kernels, Activation, Lookup, Runs, Target, Wkv};
 
-use crate::{Branch, Cost, Linear, Run, Size, Tokens, add_to, empty_like, filled_like};
+use crate::{Branch, Cost, Linear, Run, Size, Tokens, empty_like, filled_like};
 
 /// How a pass's tokens follow each other. A sample may have none.
 #[derive(Clone)]
@@ -192,7 +192,7 @@ impl Branch for ChannelMixing {
 
     fn finish(&self, [.., gate]: &mut Self::Saved, residual: Option<&Tensor>, _: &Run) -> Result<Tensor> {
         let y = kernels::activate(gate, Activation::Sigmoid, true)?;
-        residual.map_or(Ok(()), |residual| add_to(&y, residual)).map(|()| y)
+        residual.map_or(Ok(()), |residual| kernels::add(residual, &y)).map(|()| y)
     }
 
     fn backward(&self, [before, up, gate]: Self::Saved, x: &Tensor, dy: &Tensor, run: &mut Run) -> Result<Tensor> {

@@ -20,6 +20,9 @@ impl Shape {
         if matches!(family, "llama" | "qwen2" | "phi3") && heads.query_width() != width {
             return Err(keys.refuse("head_dim", "this stock model needs heads that add up to hidden_size"));
         }
+        if family != "phi3" {
+            RopeConfig::new(keys, heads.dim)?.whole(heads.dim)?;
+        }
         for key in ["attention_dropout", "resid_pdrop"] {
             if keys.rate(key, 0.0, options.dropout)? > 0.0 {
                 return Err(keys.refuse(key, "this stock model has no dropout: set the dropout option to 0"));

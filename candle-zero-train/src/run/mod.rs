@@ -103,9 +103,9 @@ impl<'a> Run<'a> {
         let first_eval_loss = self.evaluate(config.eval_on_start && resumed == 0)?.map(|first| first.loss);
         let mut summary = Summary { first_eval_loss, last: None, is_finished: true, steps: resumed, best: None };
         let (profiled, mut health) = (total.min(resumed + PROFILED_STEP), Health::default());
-        let mut ends = resumed >= total || self.checkpoints.history.stops_early(config);
+        let mut is_final = resumed >= total || self.checkpoints.history.stops_early(config);
         let mut last_checkpoint = Ok(());
-        while !ends {
+        while !is_final {
             let number = summary.steps + 1;
             let (step, mut metrics) = self.step(number, number == profiled)?;
             self.note(&step, &mut health)?;
@@ -114,7 +114,8 @@ impl<'a> Run<'a> {
             // waits until the step is on record.
             let saves = is_last && !config.load_best_model_at_end && self.makes_a_model(&health)?;
             let saved = if saves { self.save_model(None, None) } else { self.checkpoints.finish_if_written() };
-            let is_due = |every: Option<u64>, ends| every.is_some_and(|every| ends || number.is_multiple_of(every));
+            let is_due =
+                |every: Option<u64>, is_final| every.is_some_and(|every| is_final || number.is_multiple_of(every));
             if let Some(evaluation) = self.evaluate(is_last || is_due(config.eval_steps, false))? {
                 (metrics.eval_loss, metrics.eval_accuracy) = (Some(evaluation.loss), evaluation.accuracy);
                 if self.checkpoints.has_trained {
@@ -125,17 +126,18 @@ impl<'a> Run<'a> {
             saved.and(self.engine.group().share_outcome(recorded)).map_err(Failure::Shared)?;
             (summary.last, summary.steps) = (Some(metrics), number);
 
-            ends = is_last || self.checkpoints.history.stops_early(config);
+            is_final = is_last || self.checkpoints.history.stops_early(config);
             // The flag may be set in one process only.
-            let stops = !ends && self.engine.group().max(self.trainer.stop_flag().load(Ordering::SeqCst).into())? > 0.0;
+            let stops =
+                !is_final && self.engine.group().max(self.trainer.stop_flag().load(Ordering::SeqCst).into())? > 0.0;
             let best = self.checkpoints.history.best(config.best_metric()).filter(|_| config.load_best_model_at_end);
-            if ends && (!self.checkpoints.has_trained || (health.is_broken && best.is_none())) {
+            if is_final && (!self.checkpoints.has_trained || (health.is_broken && best.is_none())) {
                 break;
             }
-            if stops || is_due(config.save_steps, ends) || best.is_some_and(|best| best.step == number) {
+            if stops || is_due(config.save_steps, is_final) || best.is_some_and(|best| best.step == number) {
                 match self.save_checkpoint_if_sound() {
                     // The model, which is smaller, may still be saved.
-                    Err(Failure::Shared(error)) if ends => last_checkpoint = Err(error),
+                    Err(Failure::Shared(error)) if is_final => last_checkpoint = Err(error),
                     saved => saved?,
                 }
             }

@@ -121,7 +121,11 @@ impl Checkpoint {
         let was_frozen = |name| self.manifest.tensors.get(name).is_some_and(|entry| entry.source.is_some());
         let params = &engine.runtime.registry.lock().params;
         let has_thawed = params.iter().any(|param| was_frozen(&param.name) && unchanged_origin(param).is_none());
-        if has_thawed { self.weights(&source()?) } else { self.weights_where(&Weights::random(), |entry| entry.source.is_none()) }
+        if has_thawed {
+            self.weights(&source()?)
+        } else {
+            self.weights_where(&Weights::random(), |entry| entry.source.is_none())
+        }
     }
 
     /// What [`Engine::frozen_checksums`] gave its run, which version 1 does not store. Fails if `source` is another.

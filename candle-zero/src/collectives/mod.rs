@@ -28,7 +28,8 @@ use std::time::Instant;
 pub(crate) use agreement::gather;
 pub(crate) use call::Operation;
 use call::{Call, SAME_ORDER, digest};
-use candle_core::{Device, Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_zero_kernels as kernels;
 use candle_zero_kernels::profile::{self, Kind};
 pub use launcher::Launcher;
 pub(crate) use mesh::{Grid, Mesh};
@@ -96,7 +97,7 @@ impl Group {
     pub fn single(device: &Device) -> Self {
         // The caller may have opened the GPU through candle.
         #[cfg(feature = "cuda")]
-        if let Err(error) = candle_zero_kernels::cuda::keep_sums_whole(device) {
+        if let Err(error) = kernels::cuda::keep_sums_whole(device) {
             tracing::warn!("cuBLAS may leave terms out of candle's long matrix products: {error}");
         }
         let (last_call, traffic) = Default::default();
@@ -128,7 +129,7 @@ impl Group {
     /// [`Launcher::connect`] gives more choice.
     pub fn from_env() -> Result<Self> {
         #[cfg(feature = "cuda")]
-        let on_gpu = candle_zero_kernels::cuda::device_count()? > 0;
+        let on_gpu = kernels::cuda::device_count()? > 0;
         #[cfg(feature = "cuda")]
         if !on_gpu {
             tracing::warn!("this rank computes on the CPU: the CUDA driver finds no GPU");
@@ -138,7 +139,7 @@ impl Group {
         match Launcher::from_env()?.filter(|launcher| launcher.size > 1) {
             Some(launcher) => launcher.connect(on_gpu, &Watchdog::default()),
             #[cfg(feature = "cuda")]
-            None if on_gpu => Ok(Self::single(&candle_zero_kernels::cuda::open(0)?)),
+            None if on_gpu => Ok(Self::single(&kernels::cuda::open(0)?)),
             None => Ok(Self::single(&Device::Cpu)),
         }
     }
@@ -251,7 +252,7 @@ impl Group {
         let parts = |counts: &[usize]| -> Vec<_> {
             counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count)..*end)).collect()
         };
-        let received = candle_zero_kernels::empty(receive_counts.iter().sum::<usize>(), send.dtype(), &self.device)?;
+        let received = kernels::empty(receive_counts.iter().sum::<usize>(), send.dtype(), &self.device)?;
         let operation = Operation::AllToAll { send: parts(send_counts), receive: parts(receive_counts) };
         self.start(operation, subject, send, &received)?.wait()?;
         Ok(received)
@@ -283,6 +284,12 @@ impl Group {
         output: &Tensor,
     ) -> Result<Pending> {
         let Some(peers) = &self.peers else { return Ok(Pending::ready()) };
+        if self.device.is_cpu() && matches!(input.dtype(), DType::BF16 | DType::F16) {
+            // MPI has no such types.
+            let ([input, wide], output) = ([input, output].map(|own| own.to_dtype(DType::F32)), output.clone());
+            let (pending, wide) = wide.and_then(|wide| Ok((self.start(operation, subject, &input?, &wide)?, wide)))?;
+            return Ok(Pending(Box::new(move || pending.wait().and_then(|()| kernels::copy(&wide, &output)))));
+        }
         let call = self.next_call(operation.label(subject, input.elem_count()));
         let slowed_until = self.traffic.lock().add(&call, &operation, input, (self.rank, self.size));
         // NCCL times its collectives in their own stream.

@@ -20,49 +20,26 @@ type Fact = (String, String);
 
 /// Every rank must call it.
 pub(crate) fn of_settings(config: &ZeroConfig, group: &Group) -> Result<()> {
-    macro_rules! facts {
-        ($($setting:ident),*) => { vec![$(fact(concat!("`", stringify!($setting), "`"), $setting)),*] };
-    }
-    // Spelt out, so that a new setting cannot be forgotten. The two that are left out belong to a host.
-    let ZeroConfig {
-        stage,
-        shard_group_size,
-        dtype,
-        prefetch,
-        recompute,
-        recompute_layers,
-        keep_attention,
-        offload_activations,
-        tile_tokens,
-        tile_rows,
-        sequence_parallel,
-        offload_optimizer,
-        offload_weights,
-        offload_share,
-        disk_folder: _,
-        memory_limit: _,
-        max_grad_norm,
-        optimizer: OptimizerConfig { algorithm, learning_rate, weight_decay, groups },
-        loss_scaling,
-        schedule,
-        seed,
-        freeze,
-        no_decay,
-        allow_unused,
-        lora,
-        trains,
-    } = config;
-    let mut lora = lora.clone();
+    let mut config = config.clone();
     // Hosts may keep the base in different folders.
-    lora.iter_mut().for_each(|lora| lora.base_model = None);
-    let mut facts = vec![fact("whether the engine trains", trains)];
-    facts.extend(facts![stage, shard_group_size, dtype, prefetch, sequence_parallel, tile_tokens, tile_rows]);
-    facts.extend(facts![recompute_layers, keep_attention, offload_activations, recompute]);
-    facts.extend(facts![offload_optimizer, offload_weights, offload_share]);
-    facts.extend(facts![learning_rate, weight_decay, groups, max_grad_norm, loss_scaling, schedule, seed]);
-    facts.extend(facts![freeze, no_decay, allow_unused, lora]);
+    config.lora.iter_mut().for_each(|lora| lora.base_model = None);
+    let mut facts = vec![fact("whether the engine trains", config.trains)];
+    // The patterns name every field, so that a new setting cannot be forgotten.
+    macro_rules! note {
+        ($kind:ident { $($setting:ident),* ; $($other:ident),* } = $value:expr) => {
+            let $kind { $($setting,)* $($other: _),* } = $value;
+            facts.extend([$(fact(concat!("`", stringify!($setting), "`"), $setting)),*]);
+        };
+    }
+    // The folder and the limit belong to a host.
+    note!(ZeroConfig {
+        stage, shard_group_size, dtype, prefetch, sequence_parallel, tile_tokens, tile_rows, recompute_layers,
+        keep_attention, offload_activations, recompute, offload_optimizer, offload_weights, offload_share, max_grad_norm,
+        loss_scaling, schedule, seed, freeze, no_decay, allow_unused, lora; trains, optimizer, disk_folder, memory_limit
+    } = &config);
+    note!(OptimizerConfig { learning_rate, weight_decay, groups; algorithm } = &config.optimizer);
     // Sorted, since a user's optimizer may hold a hash map, which each rank prints in another order.
-    let printed = format!("{algorithm:?}");
+    let printed = format!("{:?}", config.optimizer.algorithm);
     let mut fields: Vec<&str> = printed.split(['{', '}', ',']).map(str::trim).filter(|part| !part.is_empty()).collect();
     fields.sort_unstable();
     facts.push(("the optimizer".to_owned(), fields.join(", ")));

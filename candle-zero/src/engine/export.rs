@@ -43,7 +43,14 @@ pub(crate) fn to_folder(runtime: &Runtime, folder: &Path, dtype: DType, part_byt
 }
 
 /// If rank 0 cannot write, all ranks get its error and stay in step, so that they can still save in another way.
-fn write(runtime: &Runtime, folder: &Path, dtype: DType, unread: &Unread, instead: &Weights, part_bytes: usize) -> Result<()> {
+fn write(
+    runtime: &Runtime,
+    folder: &Path,
+    dtype: DType,
+    unread: &Unread,
+    instead: &Weights,
+    part_bytes: usize,
+) -> Result<()> {
     let Registry { params, lora, .. } = &*runtime.registry.lock();
     let (form, is_saved) =
         (Form::new(lora.is_some(), part_bytes), |id: usize| lora.is_none() || params[id].is_in_adapter);

@@ -27,17 +27,14 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use candle_core::{
-    CpuStorage, CudaStorage, CustomOp1, CustomOp2, DType, Layout, Result, Shape, Tensor, TensorId, bail,
-};
-use candle_zero_kernels::Target;
+use candle_core::{DType, Result, Shape, Tensor, TensorId, bail};
+use candle_zero_kernels as kernels;
 use parking_lot::Mutex;
 
+use super::op::{Grads, join, token};
 use super::{Runtime, nested};
 use crate::error::EngineError;
-use crate::storage::{Finished, converted};
 
-type Grads = Vec<Option<Tensor>>;
 /// From the outputs' gradients to the inputs'.
 type Backward = Box<dyn FnOnce(Grads) -> Result<Grads> + Send>;
 
@@ -70,8 +67,16 @@ pub(crate) fn attach(
             (Some(&(index, input)), _) => (Some(index), input),
             _ => (None, &runtime.anchor),
         };
-        let op = Link { call: call.clone(), input, is_last: at + 1 >= tracked.len(), token: Finished::scalar(&link)? };
-        link = link.apply_op2(tensor, op)?;
+        let (call, is_last) = (call.clone(), at + 1 >= tracked.len());
+        link = join(token(&link)?, &[&link, tensor], move |reached, _, token| {
+            if is_last {
+                call.run_backward()?;
+            }
+            // candle panics if a tracked tensor that is no variable gets no gradient.
+            let pass_on = |scalar: &Tensor| (!scalar.is_variable()).then(|| token.clone());
+            let own = input.map(|index| call.take_input_grad(index).map_or_else(|| reached[1].zeros_like(), Ok));
+            Ok(vec![pass_on(reached[0]), own.transpose()?.or_else(|| pass_on(reached[1]))])
+        })?;
     }
     let hang = |(index, output): (usize, Tensor)| {
         if !output.dtype().is_float() {
@@ -79,8 +84,8 @@ pub(crate) fn attach(
         }
         let outlet = Outlet { call: call.clone(), index, shape: output.shape().clone(), dtype: output.dtype() };
         let id = Arc::new(OnceLock::new());
-        let output =
-            link.apply_op1(Output { outlet: outlet.clone(), id: id.clone(), value: Finished::new(output)? })?;
+        let own = Output { outlet: outlet.clone(), id: id.clone() };
+        let output = join(output, &[&link], move |_, _, grad| own.backward(grad))?;
         runtime.outlets.live.lock().insert(*id.get_or_init(|| output.id()), (outlet, link.clone()));
         Ok(output)
     };
@@ -112,8 +117,8 @@ fn backward_if_pure(runtime: &Runtime, loss: &Tensor, seed: f32) -> Result<bool>
     let Some(outlet) = outlet.filter(|outlet| outlet.call.is_pure && outlet.dtype == DType::F32) else {
         return Ok(false);
     };
-    let gradient = candle_zero_kernels::empty(loss.shape(), DType::F32, loss.device())?;
-    candle_zero_kernels::fill(&gradient, seed)?;
+    let gradient = kernels::empty(loss.shape(), DType::F32, loss.device())?;
+    kernels::fill(&gradient, seed)?;
     outlet.add_gradient(gradient)?;
     // A call comes after all that it reads, so the latest one that is due has all its gradients.
     let mut due = BTreeMap::from([(outlet.call.number, outlet.call)]);
@@ -184,8 +189,8 @@ impl Outlet {
             (None, grad) => grad,
             // Into a copy, since a block may hand one gradient to several inputs.
             (Some(sum), grad) if [DType::F32, self.call.runtime.config.dtype].contains(&sum.dtype()) => {
-                let total = Target { tensor: converted(&sum, None, sum.dtype())?, accumulate: true };
-                candle_zero_kernels::store(&grad, None, &total).map(|()| total.tensor)?
+                let total = kernels::converted(&sum, None, sum.dtype())?;
+                kernels::add(&grad, &total).map(|()| total)?
             }
             (Some(sum), grad) => (sum + grad)?,
         });
@@ -201,70 +206,16 @@ pub(crate) struct Outlets {
     calls: AtomicU64,
 }
 
-struct Link {
-    call: Arc<Call>,
-    /// The index of the input that this link hangs from, if candle made it.
-    input: Option<usize>,
-    is_last: bool,
-    token: Finished,
-}
-
-impl CustomOp2 for Link {
-    fn name(&self) -> &'static str {
-        "unit-input"
-    }
-
-    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
-        self.token.cpu()
-    }
-
-    fn cuda_fwd(&self, _: &CudaStorage, _: &Layout, _: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
-        self.token.cuda()
-    }
-
-    fn bwd(
-        &self,
-        before: &Tensor,
-        input: &Tensor,
-        _: &Tensor,
-        token: &Tensor,
-    ) -> Result<(Option<Tensor>, Option<Tensor>)> {
-        if self.is_last {
-            self.call.run_backward()?;
-        }
-        // candle panics if a tracked tensor that is no variable gets no gradient.
-        let pass_on = |scalar: &Tensor| (!scalar.is_variable()).then(|| token.clone());
-        let input_grad = match self.input {
-            Some(index) => Some(self.call.take_input_grad(index).map_or_else(|| input.zeros_like(), Ok)?),
-            None => pass_on(input),
-        };
-        Ok((pass_on(before), input_grad))
-    }
-}
-
 struct Output {
     outlet: Outlet,
-    /// Of the tensor that this op makes, which owns the op.
+    /// Of the tensor whose op owns this.
     id: Arc<OnceLock<TensorId>>,
-    value: Finished,
 }
 
-impl CustomOp1 for Output {
-    fn name(&self) -> &'static str {
-        "unit-output"
-    }
-
-    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
-        self.value.cpu()
-    }
-
-    fn cuda_fwd(&self, _: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
-        self.value.cuda()
-    }
-
-    fn bwd(&self, _: &Tensor, _: &Tensor, grad: &Tensor) -> Result<Option<Tensor>> {
+impl Output {
+    fn backward(&self, grad: &Tensor) -> Result<Grads> {
         self.outlet.add_gradient(grad.detach())?;
-        Ok(Some(self.outlet.call.runtime.anchor.detach()))
+        Ok(vec![Some(self.outlet.call.runtime.anchor.detach())])
     }
 }
 

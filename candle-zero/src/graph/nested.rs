@@ -1,33 +1,9 @@
 //! Runs candle's backward from tensors whose gradients are given.
 
-use candle_core::{CpuStorage, CudaStorage, CustomOp1, Layout, Result, Shape, Tensor};
+use candle_core::{Result, Tensor};
 
+use super::op::{join, token};
 use super::{Runtime, audit};
-use crate::storage::Finished;
-
-/// A scalar whose backward gives its argument a set gradient. A product and a sum would do too, with more tensors.
-struct Seed {
-    gradient: Tensor,
-    token: Finished,
-}
-
-impl CustomOp1 for Seed {
-    fn name(&self) -> &'static str {
-        "seed"
-    }
-
-    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
-        self.token.cpu()
-    }
-
-    fn cuda_fwd(&self, _: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
-        self.token.cuda()
-    }
-
-    fn bwd(&self, _: &Tensor, _: &Tensor, _: &Tensor) -> Result<Option<Tensor>> {
-        Ok(Some(self.gradient.clone()))
-    }
-}
 
 /// Gives the engine the gradients of the weights that the `(tensor, its gradient)` pairs depend on, and returns those
 /// of the variables `inputs`.
@@ -38,7 +14,8 @@ pub(crate) fn backward_from(
 ) -> Result<Vec<Option<Tensor>>> {
     let mut root: Option<Tensor> = None;
     for (tensor, gradient) in seeds {
-        let seed = tensor.apply_op1(Seed { gradient, token: Finished::scalar(&tensor)? })?;
+        // A product and a sum would do too, with more tensors.
+        let seed = join(token(&tensor)?, &[&tensor], move |_, _, _| Ok(vec![Some(gradient.clone())]))?;
         root = Some(match root {
             Some(others) => (others + seed)?,
             None => seed,

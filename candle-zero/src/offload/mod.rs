@@ -25,7 +25,7 @@ use std::sync::Arc;
 
 pub(crate) use array::{Array, LANES, chunk_len, with_bytes};
 use candle_core::{DType, Device, Result, Tensor};
-use candle_zero_kernels::{self as kernels, Target};
+use candle_zero_kernels as kernels;
 pub(crate) use copies::{Buffer, Copier};
 use parking_lot::Mutex;
 pub(crate) use stash::{Stash, Stashed};
@@ -34,7 +34,6 @@ pub(crate) use worker::Ticket;
 use worker::Worker;
 
 use crate::config::{Placement, ZeroConfig};
-use crate::storage::converted;
 
 /// One rank's means of offload.
 pub(crate) struct Offload {
@@ -67,7 +66,7 @@ impl Transfer {
         if let Some(turn) = &self.on_gpu {
             return turn.copy(from, to);
         }
-        kernels::store(from, None, &Target { tensor: to.clone(), accumulate: false })
+        kernels::copy(from, to)
     }
 
     /// Adds `from`, on the device, to `to`, on the CPU, and returns the sum of the result's squares.
@@ -121,7 +120,7 @@ impl Offload {
     /// fit that bound, so one may lag.
     pub fn deposit(&self, values: &Tensor, array: &Arc<Array>, accumulate: bool) -> Result<Ticket<f64>> {
         let dtype = if accumulate { self.addend_dtype } else { array.dtype() };
-        let values = if values.dtype() == dtype { values.clone() } else { converted(values, None, dtype)? };
+        let values = if values.dtype() == dtype { values.clone() } else { kernels::converted(values, None, dtype)? };
         let (transfer, array, mut last) = (self.transfer()?, array.clone(), self.last_deposits.lock());
         last[usize::from(accumulate && dtype == DType::BF16)].wait("waiting for a download")?;
         let ticket = self.storer.run("download", move || {

@@ -1,13 +1,11 @@
 //! Passes over contiguous tensors that several optimizers make.
 
 use candle_core::{DType, Result, Tensor};
-use candle_zero_kernels::{self as kernels, Descent, Target};
-
-use crate::storage::converted;
+use candle_zero_kernels::{self as kernels, Descent};
 
 /// A new tensor with `values * factor`.
 pub(super) fn scaled(values: &Tensor, factor: f64, dtype: DType) -> Result<Tensor> {
-    converted(values, Some(&Tensor::new(&[factor as f32], values.device())?), dtype)
+    kernels::converted(values, Some(&Tensor::new(&[factor as f32], values.device())?), dtype)
 }
 
 /// `target = keep * target + factor * values`, in place.
@@ -17,7 +15,7 @@ pub(super) fn blend(target: &Tensor, keep: f64, values: &Tensor, factor: f64) ->
 
 /// Adds `values` to the elements of the vector `sum` from `first` on.
 pub(super) fn add_at(sum: &Tensor, first: usize, values: &Tensor) -> Result<()> {
-    kernels::store(values, None, &Target { tensor: sum.narrow(0, first, values.elem_count())?, accumulate: true })
+    kernels::add(values, &sum.narrow(0, first, values.elem_count())?)
 }
 
 /// The sum of the squares, as one f32.

@@ -8,7 +8,6 @@ use super::config::{check_fraction, check_not_negative, check_pattern};
 use super::momentum::decoupled;
 use super::{Moments, Optimizer, Part, Slot, TensorInfo, Update};
 use crate::names;
-use crate::storage::converted;
 
 /// Of the Newton-Schulz polynomial, from the lowest power.
 const COEFFICIENTS: [f64; 3] = [3.4445, -4.775, 2.0315];
@@ -98,7 +97,7 @@ impl Optimizer for Muon {
         let dtype = if step.compute_dtype == DType::F16 { DType::BF16 } else { step.compute_dtype };
         let (rows, columns) = tensor.shape.dims2()?;
         let shrink = squares(&sum)?.sqrt()?.maximum(SMALLEST_NORM)?.recip()?;
-        let mut matrix = converted(&sum.reshape((rows, columns))?, Some(&shrink), dtype)?;
+        let mut matrix = kernels::converted(&sum.reshape((rows, columns))?, Some(&shrink), dtype)?;
         drop(sum);
         // From the side on which the Gram matrix is smaller.
         let product = |left: &Tensor, right: &Tensor, addend: Option<&Tensor>| match rows > columns {

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor};
-use candle_zero_kernels::{self as kernels, Target};
+use candle_zero_kernels as kernels;
 
 use super::plan::{Member, PART_LEN};
 use super::state::{Holding, Store};
@@ -122,7 +122,7 @@ impl Work {
             self.for_parts(job, window, |mut part| {
                 let copy = part.copy.take_if(|_| !optimizer.is_fused());
                 optimizer.update(&job.update, &part)?;
-                copy.map_or(Ok(()), |tensor| kernels::store(&part.weights, None, &Target { tensor, accumulate: false }))
+                copy.map_or(Ok(()), |copy| kernels::copy(&part.weights, &copy))
             })
         })
     }

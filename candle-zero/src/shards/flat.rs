@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
-use candle_zero_kernels::{self as kernels, Target};
+use candle_zero_kernels as kernels;
 
 use super::gradients::Gradients;
 use super::residency::{Residency, Resident};
@@ -74,7 +74,7 @@ impl Flat {
         let values = weights.shard().filter(|shard| shard.dtype() == DType::F32).cloned().map_or_else(zeros, Ok)?;
         read_shard(source, params, config.seed, &layout, &values)?;
         if let Some(narrow) = weights.shard().filter(|shard| shard.id() != values.id()) {
-            kernels::store(&values, None, &Target { tensor: narrow.clone(), accumulate: false })?;
+            kernels::copy(&values, narrow)?;
         }
         weights.publish(group)?;
 
@@ -180,9 +180,7 @@ impl Flat {
     /// Adds this rank's shard of a reduction to the step's gradient.
     pub fn add_gradient(&mut self, shard: Tensor) -> Result<()> {
         match (&mut self.training, &self.offloaded) {
-            (Training::OnDevice { gradient: Some(sum), .. }, _) => {
-                kernels::store(&shard, None, &Target { tensor: sum.clone(), accumulate: true })?
-            }
+            (Training::OnDevice { gradient: Some(sum), .. }, _) => kernels::add(&shard, sum)?,
             (Training::OnDevice { gradient, .. }, _) => *gradient = Some(shard),
             (Training::Offloaded(state), Some((offload, _))) => state.add_gradient(offload, &shard)?,
             _ => bail!("frozen weights got a gradient"),

@@ -8,7 +8,6 @@ use candle_zero_kernels::{self as kernels, Target};
 use crate::collectives::{Grid, Operation, Pending};
 use crate::config::Stage;
 use crate::layout::Layout;
-use crate::storage::converted;
 
 /// This rank's gradients for the whole buffer. The first write to each entry overwrites, so nothing is zeroed ahead.
 struct Local {
@@ -80,7 +79,7 @@ impl Gradients {
 
     pub fn round_to(&mut self, dtype: DType) -> Result<()> {
         if let Some(local) = self.local.as_mut().filter(|local| local.buffer.dtype() != dtype) {
-            local.buffer = converted(&local.buffer, None, dtype)?;
+            local.buffer = kernels::converted(&local.buffer, None, dtype)?;
         }
         Ok(())
     }
@@ -109,7 +108,7 @@ impl Gradients {
                 let whole = local.map_or_else(|| Local::new(layout, DType::F32, device), Ok)?.complete(layout)?;
                 let own = whole.narrow(0, layout.shard().start, layout.shard_len)?;
                 if let Some(partial) = partial {
-                    kernels::store(&partial, None, &Target { tensor: own.clone(), accumulate: true })?;
+                    kernels::add(&partial, &own)?;
                 }
                 let (operation, shard) = match stage {
                     _ if layout.partition.count == 1 => (Operation::AllReduce, whole.clone()),

@@ -1,7 +1,7 @@
 //! Puts sharded tensors together again, a bounded piece at a time.
 
 use candle_core::{DType, Result, Tensor};
-use candle_zero_kernels::{self as kernels, Target};
+use candle_zero_kernels as kernels;
 
 use super::{Flat, Shards};
 use crate::collectives::Operation;
@@ -30,7 +30,7 @@ impl Shards {
                 let gathered = kernels::empty(len * owners, DType::F32, group.device())?;
                 let own = gathered.narrow(0, flat.layout.partition.index * len, len)?;
                 let values = flat.read(content, start..start + len)?.to_device(group.device())?;
-                kernels::store(&values, None, &Target { tensor: own.clone(), accumulate: false })?;
+                kernels::copy(&values, &own)?;
                 if owners > 1 {
                     group.start(Operation::AllGather, "tensors to export", &own, &gathered)?.wait()?;
                 }

@@ -6,15 +6,11 @@
 //! would read out of bounds. A released weight holds an empty buffer of type `F4` instead. No op takes that type, so
 //! every use is an error.
 
-mod convert;
-mod finished;
 #[cfg(feature = "cuda")]
 mod window;
 
 use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, CudaStorage, DType, Device, InplaceOp1, Layout, Result, Shape, Storage, Tensor, bail};
-pub(crate) use convert::converted;
-pub(crate) use finished::Finished;
 use parking_lot::Mutex;
 
 struct Swap(Mutex<Storage>);

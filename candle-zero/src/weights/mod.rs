@@ -19,7 +19,7 @@ use candle_core::pickle::PthTensors;
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use candle_nn::Init;
 use candle_nn::init::NormalOrUniform;
-use candle_zero_kernels::{self as kernels, Distribution, Target};
+use candle_zero_kernels::{self as kernels, Distribution};
 pub(crate) use origin::Origin;
 pub(crate) use pieces::Pieces;
 pub(crate) use saving::{Form, PART_BYTES};
@@ -269,7 +269,7 @@ impl Weights {
             // A GPU widens 16 bits itself, which halves the upload.
             let widened_there = matches!(values.dtype(), DType::BF16 | DType::F16) && out.device().is_cuda();
             let values = if widened_there { values } else { values.to_dtype(DType::F32)? }.to_device(out.device())?;
-            kernels::store(&values, None, &Target { tensor: out.narrow(0, start, len)?, accumulate: false })?;
+            kernels::copy(&values, &out.narrow(0, start, len)?)?;
         }
         Ok(())
     }

@@ -111,7 +111,7 @@ fn launch(gpu: &Gpu, problem: &Problem, like: &Tensor, passes: &[Pass]) -> Resul
     let counters = Tensor::zeros(passes.len(), DType::U32, like.device())?;
     passes.iter().enumerate().try_for_each(|(index, pass)| {
         let grid = Grid { shared_bytes: 227 * 1024, ..Grid::new(pass.items(problem).min(gpu.multiprocessors()), 384) };
-        gpu.launch(hopper, &name(pass, extras), grid, &[problem, &maps, &address(&counters.narrow(0, index, 1)?)?])
+        gpu.launch(hopper, &name(pass, extras), grid, &[problem, &maps, &counters.narrow(0, index, 1)?])
     })
 }
 

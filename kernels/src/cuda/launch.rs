@@ -3,7 +3,7 @@
 //! # The launch contract
 //!
 //! [`Gpu::launch`] is private to the crate and not marked `unsafe`, so that each op need not be. Its callers pass
-//! arguments of the types that the kernel declares, and addresses of tensors whose shapes, types and device have passed
+//! arguments of the types that the kernel declares, and tensors whose shapes, types and device have passed
 //! [`crate::check`]. A tensor may be dropped once the launch is queued, because it is freed in the stream's order.
 #![allow(unsafe_code)]
 
@@ -34,9 +34,25 @@ macro_rules! module {
 }
 pub(crate) use module;
 
-/// A value whose bytes are a kernel's parameter. A `#[repr(C)]` struct may implement it. An address is a `u64`, and
-/// `usize` is the kernel's `size_t`.
-pub(crate) trait Argument {}
+/// A kernel's parameter: a tensor's address, or else the value's own bytes, as of a `#[repr(C)]` struct. `usize` is the
+/// kernel's `size_t`.
+pub(crate) trait Argument {
+    fn address(&self) -> Result<Option<u64>> {
+        Ok(None)
+    }
+}
+
+impl Argument for Tensor {
+    fn address(&self) -> Result<Option<u64>> {
+        super::address(self).map(Some)
+    }
+}
+
+impl Argument for Option<&Tensor> {
+    fn address(&self) -> Result<Option<u64>> {
+        super::address_or_null(*self).map(Some)
+    }
+}
 
 impl Argument for bool {}
 impl Argument for i32 {}
@@ -158,8 +174,9 @@ impl Gpu {
         let failed = || format!("launching kernel {name} with {grid:?}");
         let [x, y, z] = grid.blocks.map(|count| u32::try_from(count).unwrap_or(u32::MAX));
         let function = self.function(module, name, grid.shared_bytes).with_context(failed)?;
-        let mut pointers: Vec<*mut c_void> =
-            arguments.iter().map(|&argument| std::ptr::from_ref(argument).cast::<c_void>().cast_mut()).collect();
+        let addresses = arguments.iter().map(|argument| argument.address()).collect::<Result<Vec<_>>>()?;
+        let values = addresses.iter().zip(arguments).map(|(at, &own)| at.as_ref().map_or(own, |at| at as _));
+        let mut pointers: Vec<_> = values.map(|value| std::ptr::from_ref(value).cast::<c_void>().cast_mut()).collect();
         // SAFETY: the function belongs to the context that `Gpu::of` bound, the driver copies the arguments before it
         // returns, and the launch contract covers what the kernel does with them.
         unsafe {

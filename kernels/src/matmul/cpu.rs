@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::tile::{self, Matrix};
 use super::{Addend, Product, strip};
-use crate::{Target, cpu, host};
+use crate::{cpu, host};
 
 /// The multiplications that pay for waking a thread.
 const TASK_WORK: usize = 1 << 20;
@@ -18,7 +18,7 @@ const FEW_ROWS: usize = 4;
 
 pub(super) fn multiply(product: Product, a: &Tensor, b: &Tensor, addend: Option<Addend>, out: &Tensor) -> Result<()> {
     if let Some(Addend::Residual(residual)) = addend {
-        crate::store(residual, None, &Target { tensor: out.clone(), accumulate: false })?;
+        crate::copy(residual, out)?;
     }
     let (m, n, k) = (product.out.count, product.out.width, a.dim(1)?);
     let (a, b) = (host::span::<f32>(a)?, host::span::<f32>(b)?);

@@ -88,9 +88,7 @@ fn multiply(op: &str, factor: f32, a: &Tensor, b: &Tensor, addend: Option<Addend
     if k == 0 {
         return match addend {
             Some(Addend::Output) => Ok(()),
-            Some(Addend::Residual(residual)) => {
-                crate::store(residual, None, &Target { tensor: out.clone(), accumulate: false })
-            }
+            Some(Addend::Residual(residual)) => crate::copy(residual, out),
             None if out.is_contiguous() => crate::fill(out, 0.0),
             None => (0..m).try_for_each(|row| crate::fill(&out.get(row)?, 0.0)),
         };
