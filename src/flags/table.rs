@@ -18,7 +18,7 @@ pub struct Setting {
 /// A field with one value, at most one, or any number of them.
 pub trait Field {
     type Item: Item;
-    const ACTION: ArgAction = Self::Item::ACTION;
+    const ACTION: ArgAction = <Self::Item as Item>::ACTION;
 
     fn of(items: Vec<Self::Item>) -> Self;
     fn value(&self) -> Value;

@@ -8,7 +8,7 @@ use candle_zero::optimizer::ParamGroup;
 use candle_zero::{Placement, Stage};
 use candle_zero_models::{BertTask, Implementation};
 use candle_zero_train::{BestMetric, ChatTemplate};
-use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use clap::builder::{PathBufValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgAction, value_parser};
 use serde_json::{Map, Value, json};
 
@@ -44,7 +44,7 @@ items! {
     Map<String, Value>: json_object, |object: &Map<_, _>| Some(object.clone()).filter(|object| !object.is_empty());
     ParamGroup: param_group, Clone::clone;
     Stage: value_parser!(u8).range(0..=3).map(|number| Stage::ALL[usize::from(number)]), |stage: &Stage| *stage as u8;
-    ChatTemplate: value_parser!(PathBuf).map(chat_template), |template: &ChatTemplate| match template {
+    ChatTemplate: PathBufValueParser::new().map(chat_template), |template: &ChatTemplate| match template {
         ChatTemplate::File(file) => file.display().to_string(),
         _ => "none".to_owned(),
     };
