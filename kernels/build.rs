@@ -1,4 +1,4 @@
-//! With the `cuda` feature, compiles each `cuda/NAME.cu` to `$OUT_DIR/NAME.fatbin`.
+//! With the `cuda` feature, compiles each `cuda/NAME.cu` to `$OUT_DIR/NAME.fatbin`, and lists those.
 
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -30,6 +30,9 @@ fn main() -> Result<()> {
         }
     }
     sources.sort();
+    let names = sources.iter().map(|source| source.file_stem().unwrap_or_default().to_string_lossy());
+    let entry = |name| format!(r#"("{name}", include_bytes!(concat!(env!("OUT_DIR"), "/{name}.fatbin"))),"#);
+    fs::write(out_dir.join("fatbins.rs"), format!("&[{}]", names.map(entry).collect::<String>()))?;
 
     let jobs: usize = env::var("NUM_JOBS")?.parse()?;
     let queue = std::sync::Mutex::new(sources.iter());

@@ -60,19 +60,42 @@ macro_rules! wraps {
 
 wraps!(Cache, KvCache, RotatingCache, RotatingKvCache, ConcatKvCache, ScatteredKvCache, ScatteredCacheBuilder);
 
-/// A tensor that grows along one axis.
-#[derive(Clone, Debug)]
-pub struct Cache {
-    plain: plain::Cache,
-    history: History,
+macro_rules! with_history {
+    ($(#[doc = $summary:literal] $name:ident: $history:ty;)*) => {$(
+        #[doc = $summary]
+        #[derive(Clone, Debug)]
+        pub struct $name {
+            plain: plain::$name,
+            history: $history,
+        }
+
+        impl $name {
+            /// An empty cache that reserves `max_seq_len` entries along `dim`.
+            pub fn new(dim: usize, max_seq_len: usize) -> Self {
+                Self { plain: plain::$name::new(dim, max_seq_len), history: Default::default() }
+            }
+
+            /// Empties the cache.
+            pub fn reset(&mut self) {
+                self.plain.reset();
+                self.history = Default::default();
+            }
+        }
+    )*};
+}
+
+with_history! {
+    /// A tensor that grows along one axis.
+    Cache: History;
+    /// A [`Cache`] for keys and one for values.
+    KvCache: [History; 2];
+    /// A ring of the latest entries.
+    RotatingCache: History;
+    /// A [`RotatingCache`] for keys and one for values.
+    RotatingKvCache: [History; 2];
 }
 
 impl Cache {
-    /// An empty cache that reserves `max_seq_len` entries along `dim` at a time.
-    pub fn new(dim: usize, max_seq_len: usize) -> Self {
-        Self { plain: plain::Cache::new(dim, max_seq_len), history: History::default() }
-    }
-
     /// Adds entries.
     pub fn append(&mut self, src: &Tensor) -> Result<()> {
         self.history.record(src, self.plain.dim(), self.plain.current_seq_len())?;
@@ -83,30 +106,12 @@ impl Cache {
     pub fn current_data(&self) -> Result<Option<Tensor>> {
         self.history.join_all(self.plain.current_data()?, self.plain.dim())
     }
-
-    /// Empties the cache.
-    pub fn reset(&mut self) {
-        self.plain.reset();
-        self.history = History::default();
-    }
-}
-
-/// A [`Cache`] for keys and one for values.
-#[derive(Clone, Debug)]
-pub struct KvCache {
-    plain: plain::KvCache,
-    histories: [History; 2],
 }
 
 impl KvCache {
-    /// An empty cache that reserves `max_seq_len` entries along `dim` at a time.
-    pub fn new(dim: usize, max_seq_len: usize) -> Self {
-        Self { plain: plain::KvCache::new(dim, max_seq_len), histories: Default::default() }
-    }
-
     /// Adds entries, and returns all keys and values.
     pub fn append(&mut self, k: &Tensor, v: &Tensor) -> Result<(Tensor, Tensor)> {
-        let (dim, earlier, [keys, values]) = (self.plain.k_cache().dim(), self.current_seq_len(), &mut self.histories);
+        let (dim, earlier, [keys, values]) = (self.plain.k_cache().dim(), self.current_seq_len(), &mut self.history);
         keys.record(k, dim, earlier)?;
         values.record(v, dim, earlier)?;
         let (k, v) = self.plain.append(&k.detach().contiguous()?, &v.detach().contiguous()?)?;
@@ -116,46 +121,22 @@ impl KvCache {
 
     /// All keys.
     pub fn k(&self) -> Result<Option<Tensor>> {
-        self.histories[0].join_all(self.plain.k()?, self.plain.k_cache().dim())
+        self.history[0].join_all(self.plain.k()?, self.plain.k_cache().dim())
     }
 
     /// All values.
     pub fn v(&self) -> Result<Option<Tensor>> {
-        self.histories[1].join_all(self.plain.v()?, self.plain.v_cache().dim())
+        self.history[1].join_all(self.plain.v()?, self.plain.v_cache().dim())
     }
-
-    /// Empties the cache.
-    pub fn reset(&mut self) {
-        self.plain.reset();
-        self.histories = Default::default();
-    }
-}
-
-/// A ring of the latest entries.
-#[derive(Clone, Debug)]
-pub struct RotatingCache {
-    plain: plain::RotatingCache,
-    history: History,
 }
 
 impl RotatingCache {
-    /// An empty ring of `max_seq_len` entries along `dim`.
-    pub fn new(dim: usize, max_seq_len: usize) -> Self {
-        Self { plain: plain::RotatingCache::new(dim, max_seq_len), history: History::default() }
-    }
-
     /// Adds entries, and returns those to attend to.
     pub fn append(&mut self, src: &Tensor) -> Result<Tensor> {
         let dim = self.plain.dim();
         self.history.record(src, dim, self.plain.current_seq_len())?;
         let positions = ring_positions(&self.plain, src.dim(dim)?);
         self.history.join(self.plain.append(&src.detach())?, dim, positions)
-    }
-
-    /// Empties the cache.
-    pub fn reset(&mut self) {
-        self.plain.reset();
-        self.history = History::default();
     }
 }
 
@@ -165,33 +146,15 @@ fn ring_positions(ring: &plain::RotatingCache, added: usize) -> Vec<usize> {
     if added >= ring.max_seq_len() { (earlier..earlier + added).collect() } else { ring.positions(added) }
 }
 
-/// A [`RotatingCache`] for keys and one for values.
-#[derive(Clone, Debug)]
-pub struct RotatingKvCache {
-    plain: plain::RotatingKvCache,
-    histories: [History; 2],
-}
-
 impl RotatingKvCache {
-    /// An empty ring of `max_seq_len` entries along `dim`.
-    pub fn new(dim: usize, max_seq_len: usize) -> Self {
-        Self { plain: plain::RotatingKvCache::new(dim, max_seq_len), histories: Default::default() }
-    }
-
     /// Adds entries, and returns the keys and values to attend to.
     pub fn append(&mut self, k: &Tensor, v: &Tensor) -> Result<(Tensor, Tensor)> {
-        let (dim, earlier, [keys, values]) = (self.plain.k_cache().dim(), self.current_seq_len(), &mut self.histories);
+        let (dim, earlier, [keys, values]) = (self.plain.k_cache().dim(), self.current_seq_len(), &mut self.history);
         keys.record(k, dim, earlier)?;
         values.record(v, dim, earlier)?;
         let positions = ring_positions(self.plain.k_cache(), k.dim(dim)?);
         let (k, v) = self.plain.append(&k.detach(), &v.detach())?;
         Ok((keys.join(k, dim, positions.clone())?, values.join(v, dim, positions)?))
-    }
-
-    /// Empties the cache.
-    pub fn reset(&mut self) {
-        self.plain.reset();
-        self.histories = Default::default();
     }
 }
 

@@ -51,7 +51,8 @@ pub fn activate(x: &Tensor, activation: Activation, gated: bool) -> Result<Tenso
     let y = empty((tokens, width), x.dtype(), x.device())?;
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(x.device())? {
-        return cuda::forward(&gpu, x, &y, activation, gated).map(|()| y);
+        let kernel = gpu.kernel("activation", "activate", [x]);
+        return kernel.over(tokens * width, &[x, &y, &(activation as i32), &gated, &tokens, &width]).map(|()| y);
     }
     let x = &*host::span::<f32>(x)?;
     host::write(&y, |y| with_function!(activation, function => forward_on_cpu(x, y, width, gated, function)))?;
@@ -68,7 +69,8 @@ pub fn activate_backward(x: &Tensor, dy: &Tensor, activation: Activation, gated:
     check::apart(OP, "dy", dy, [x])?;
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(x.device())? {
-        return cuda::backward(&gpu, x, dy, activation, gated);
+        let (kernel, dx) = (gpu.kernel("activation", OP, [x]), empty(x.shape(), x.dtype(), x.device())?);
+        return kernel.over(tokens * width, &[x, dy, &dx, &(activation as i32), &gated, &tokens, &width]).map(|()| dx);
     }
     let (shape, x) = (x.shape(), &*host::span::<f32>(x)?);
     let mut dx = vec![0.0; x.len()];
@@ -216,34 +218,4 @@ pub fn twin(x: &Tensor, activation: Activation, gated: bool) -> Result<Tensor> {
         Activation::GeluTanh => ((x + ((x.sqr()? * x)? * 0.044715)?)? * std::f64::consts::FRAC_2_PI.sqrt())?.tanh()?,
     };
     x * odd.affine(0.5, 0.5)?
-}
-
-#[cfg(feature = "cuda")]
-mod cuda {
-    use super::*;
-    use crate::cuda::{Gpu, Grid, Module, kernel, module};
-
-    static KERNELS: Module = module!("activation");
-
-    pub fn forward(gpu: &Gpu, x: &Tensor, y: &Tensor, activation: Activation, gated: bool) -> Result<()> {
-        let (tokens, width) = y.dims2()?;
-        gpu.launch(
-            &KERNELS,
-            &kernel("activate", [x]),
-            Grid::of_packs(tokens * width),
-            &[x, y, &(activation as i32), &gated, &tokens, &width],
-        )
-    }
-
-    pub fn backward(gpu: &Gpu, x: &Tensor, dy: &Tensor, activation: Activation, gated: bool) -> Result<Tensor> {
-        let (tokens, width) = dy.dims2()?;
-        let dx = empty(x.shape(), x.dtype(), x.device())?;
-        gpu.launch(
-            &KERNELS,
-            &kernel("activate_backward", [x]),
-            Grid::of_packs(tokens * width),
-            &[x, dy, &dx, &(activation as i32), &gated, &tokens, &width],
-        )?;
-        Ok(dx)
-    }
 }

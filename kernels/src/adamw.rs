@@ -59,6 +59,9 @@ impl Factors {
     }
 }
 
+#[cfg(feature = "cuda")]
+impl crate::cuda::Argument for Factors {}
+
 /// PyTorch's AdamW in one pass, over contiguous views of different storages. The master weights and the moments are
 /// f32; `grad` is f32, bf16 or f16, and so is `weights`, which gets a copy of the new master weights.
 pub fn adamw(
@@ -85,7 +88,9 @@ pub fn adamw(
     let (state, factors) = (state.map(|(_, tensor)| tensor), Factors::new(step)?);
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(master.device())? {
-        return cuda::update(&gpu, state, grad, weights, &factors);
+        let kernel = gpu.kernel("adamw", OP, [grad, weights.unwrap_or(grad)]);
+        // A thread takes half a pack, which is 16 bytes of f32.
+        return kernel.over(2 * count, &[master, first_moment, second_moment, grad, &weights, &factors, &count]);
     }
     cpu::with_element!(grad.dtype(), G => {
         cpu::with_element!(weights.unwrap_or(grad).dtype(), W => update_on_cpu::<G, W>(state, grad, weights, factors))
@@ -152,32 +157,5 @@ fn update_block<G: Element, W: Element>(
     }
     for (weight, master) in weights.iter_mut().zip(&*master) {
         *weight = W::round(*master);
-    }
-}
-
-#[cfg(feature = "cuda")]
-pub(crate) mod cuda {
-    use super::*;
-    use crate::cuda::{Argument, Gpu, Grid, Module, kernel, module};
-
-    pub static KERNELS: Module = module!("adamw");
-
-    impl Argument for Factors {}
-
-    pub fn update(
-        gpu: &Gpu,
-        [master, first, second]: [&Tensor; 3],
-        grad: &Tensor,
-        weights: Option<&Tensor>,
-        factors: &Factors,
-    ) -> Result<()> {
-        let count = grad.elem_count();
-        gpu.launch(
-            &KERNELS,
-            &kernel("adamw", [grad, weights.unwrap_or(grad)]),
-            // A thread takes half a pack, which is 16 bytes of f32.
-            Grid::of_packs(2 * count),
-            &[master, first, second, grad, &weights, factors, &count],
-        )
     }
 }

@@ -99,13 +99,10 @@ pub fn adamw_8bit(master: &Tensor, moments: [Quantized; 2], grad: &Tensor, step:
     let factors = Factors::new(step)?;
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(grad.device())? {
-        use crate::cuda::{Grid, kernel};
         let levels: Vec<f32> = LEVELS.iter().flat_map(|levels| [levels.values, levels.starts]).flatten().collect();
         let levels = crate::memory::upload(&levels, grad.device())?;
-        return gpu.launch(
-            &crate::adamw::cuda::KERNELS,
-            &kernel("adamw_8bit", [grad]),
-            Grid::new(count.div_ceil(BLOCK).min(32 * gpu.multiprocessors()), BLOCK),
+        return gpu.kernel("adamw", "adamw_8bit", [grad]).launch(
+            crate::cuda::Grid::new(count.div_ceil(BLOCK).min(32 * gpu.multiprocessors()), BLOCK),
             &[master, first.codes, first.scales, second.codes, second.scales, grad, &levels, &factors, &count],
         );
     }

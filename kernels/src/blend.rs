@@ -14,9 +14,8 @@ pub fn blend([x, carried]: [&Tensor; 2], runs: &Runs, share: &Tensor) -> Result<
     let y = empty((tokens, width), x.dtype(), x.device())?;
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(x.device())? {
-        use crate::cuda::{Grid, kernel};
-        let (inputs, grid) = (cuda::Inputs::new(x, carried, runs, share)?, Grid::of_packs(tokens * width));
-        return gpu.launch(&cuda::KERNELS, &kernel("blend", [x]), grid, &[&inputs, &y]).map(|()| y);
+        let inputs = cuda::Inputs::new(x, carried, runs, share)?;
+        return gpu.kernel("blend", "blend", [x]).over(tokens * width, &[&inputs, &y]).map(|()| y);
     }
     let [x, carried, share] = [x, carried, share].map(host::span::<f32>);
     let (x, carried, share, opened) = (&*x?, &*carried?, &*share?, &*host::span::<u32>(&runs.opened)?);
@@ -67,10 +66,9 @@ pub fn blend_backward(
     let finish = |partials: &Tensor| share_grad.map_or(Ok(()), |target| sum_rows(partials, target));
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(x.device())? {
-        use crate::cuda::kernel;
         let (inputs, grid) = (cuda::Inputs::new(x, carried, runs, share)?, crate::sum_rows::strips(tokens, width));
         let partials = empty((grid.blocks[1], width), DType::F32, x.device())?;
-        gpu.launch(&cuda::KERNELS, &kernel(OP, [x]), grid, &[&inputs, dy, dx, d_carried, &partials])?;
+        gpu.kernel("blend", OP, [x]).launch(grid, &[&inputs, dy, dx, d_carried, &partials])?;
         return finish(&partials);
     }
     let rows = cpu::task_rows(width);
@@ -116,9 +114,7 @@ fn check_inputs(op: &str, x: &Tensor, carried: &Tensor, runs: &Runs, share: &Ten
 #[cfg(feature = "cuda")]
 mod cuda {
     use super::*;
-    use crate::cuda::{Argument, Module, address, module};
-
-    pub static KERNELS: Module = module!("blend");
+    use crate::cuda::{Argument, address};
 
     /// `Inputs` of `cuda/blend.cu`.
     #[repr(C)]

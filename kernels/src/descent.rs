@@ -68,15 +68,8 @@ pub fn descend(weights: &Tensor, moment: Option<&Tensor>, grad: &Tensor, factors
     }
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(grad.device())? {
-        use crate::cuda::{Grid, Module, kernel, module};
-        static KERNELS: Module = module!("descent");
-        return gpu.launch(
-            &KERNELS,
-            &kernel("descend", [grad]),
-            // A thread takes half a pack, which is 16 bytes of f32.
-            Grid::of_packs(2 * count),
-            &[weights, &moment, grad, factors, &count],
-        );
+        // A thread takes half a pack, which is 16 bytes of f32.
+        return gpu.kernel("descent", "descend", [grad]).over(2 * count, &[weights, &moment, grad, factors, &count]);
     }
     cpu::with_element!(grad.dtype(), G => descend_on_cpu::<G>(weights, moment, grad, *factors))
 }

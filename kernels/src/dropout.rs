@@ -52,14 +52,8 @@ pub fn dropout(x: &Tensor, dropout: &Dropout, residual: Option<&Tensor>) -> Resu
     let y = empty(x.shape(), x.dtype(), x.device())?;
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(x.device())? {
-        use crate::cuda::{Grid, Module, kernel, module};
-        static KERNELS: Module = module!("dropout");
-        gpu.launch(
-            &KERNELS,
-            &kernel("dropout", [x]),
-            Grid::of_packs(tokens * width),
-            &[x, &residual, &y, &dropout.token_keys, &place, &threshold, &scale, &tokens, &width],
-        )?;
+        let (kernel, keys) = (gpu.kernel("dropout", OP, [x]), &dropout.token_keys);
+        kernel.over(tokens * width, &[x, &residual, &y, keys, &place, &threshold, &scale, &tokens, &width])?;
         return Ok(y);
     }
     let (x, keys) = (&*host::span::<f32>(x)?, &*host::span::<u32>(&dropout.token_keys)?);

@@ -84,7 +84,8 @@ pub fn embedding(table: &Tensor, lookup: &Lookup) -> Result<Tensor> {
     let y = empty((lookup.len(), width), table.dtype(), table.device())?;
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(table.device())? {
-        return cuda::forward(&gpu, table, &lookup.0, &y).map(|()| y);
+        let kernel = gpu.kernel("embedding", OP, [table]);
+        return kernel.over(y.elem_count(), &[table, &lookup.0.indices, &y, &lookup.len(), &width]).map(|()| y);
     }
     let (table, rows) = (&*host::span::<f32>(table)?, &*host::span::<u32>(&lookup.0.indices)?);
     host::write(&y, |y| {
@@ -111,7 +112,13 @@ pub fn embedding_backward(dy: &Tensor, lookup: &Lookup, skip: Option<u32>, table
     }
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(dy.device())? {
-        return cuda::backward(&gpu, dy, &lookup.0, skip, &table_grad.tensor);
+        let (Sorted { indices, runs, .. }, out, tokens) = (&*lookup.0, &table_grad.tensor, lookup.len());
+        let (skip, long_runs) = (skip.map_or(-1, i64::from), indices.elem_count() - (2 * tokens + runs + 1));
+        let [of_short, of_long] =
+            [OP, "embedding_backward_of_long"].map(|stem| gpu.kernel("embedding", stem, [dy, out]));
+        of_short.over(runs * width, &[dy, indices, &skip, out, &tokens, runs, &width, &LONG_RUN])?;
+        let grid = crate::cuda::Grid { blocks: [long_runs, width.div_ceil(32), 1], threads: 32 * 32, shared_bytes: 0 };
+        return of_long.launch(grid, &[dy, indices, &skip, out, &tokens, runs, &width]);
     }
     let (dy, indices) = (&*host::span::<f32>(dy)?, &*host::span::<u32>(&lookup.0.indices)?);
     let (rows, order) = indices[..2 * lookup.len()].split_at(lookup.len());
@@ -141,38 +148,4 @@ fn add(sums: &mut [f32], terms: &[f32]) {
 /// [`embedding`].
 pub fn twin(table: &Tensor, rows: &[u32]) -> Result<Tensor> {
     table.index_select(&Tensor::new(rows, table.device())?, 0)
-}
-
-#[cfg(feature = "cuda")]
-mod cuda {
-    use super::*;
-    use crate::cuda::{Gpu, Grid, Module, kernel, module};
-
-    static KERNELS: Module = module!("embedding");
-
-    pub fn forward(gpu: &Gpu, table: &Tensor, lookup: &Sorted, y: &Tensor) -> Result<()> {
-        gpu.launch(
-            &KERNELS,
-            &kernel("embedding", [table]),
-            Grid::of_packs(y.elem_count()),
-            &[table, &lookup.indices, y, &lookup.rows.len(), &y.dim(1)?],
-        )
-    }
-
-    pub fn backward(gpu: &Gpu, dy: &Tensor, lookup: &Sorted, skip: Option<u32>, table_grad: &Tensor) -> Result<()> {
-        let ((tokens, width), runs, skip) = (dy.dims2()?, lookup.runs, skip.map_or(-1, i64::from));
-        gpu.launch(
-            &KERNELS,
-            &kernel("embedding_backward", [dy, table_grad]),
-            Grid::of_packs(runs * width),
-            &[dy, &lookup.indices, &skip, table_grad, &tokens, &runs, &width, &LONG_RUN],
-        )?;
-        let long_runs = lookup.indices.elem_count() - (2 * tokens + runs + 1);
-        gpu.launch(
-            &KERNELS,
-            &kernel("embedding_backward_of_long", [dy, table_grad]),
-            Grid { blocks: [long_runs, width.div_ceil(32), 1], threads: 32 * 32, shared_bytes: 0 },
-            &[dy, &lookup.indices, &skip, table_grad, &tokens, &runs, &width],
-        )
-    }
 }

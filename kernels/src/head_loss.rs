@@ -143,13 +143,10 @@ fn cross_entropy(
     let stride = padded.dim(1)?;
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(padded.device())? {
-        use crate::cuda::{Grid, kernel};
         // A thread takes 32 logits at a time. Few rows are in flight, so that the second pass finds them in the caches.
         let threads = vocabulary.div_ceil(32).next_multiple_of(32).min(THREADS);
-        return gpu.launch(
-            &KERNELS,
-            &kernel("cross_entropy", [padded]),
-            Grid::new(padded.dim(0)?, threads),
+        return gpu.kernel("cross_entropy", "cross_entropy", [padded]).launch(
+            crate::cuda::Grid::new(padded.dim(0)?, threads),
             &[padded, labels, losses, &scale, &grad_scale, &differentiate, &vocabulary, &stride],
         );
     }
@@ -191,16 +188,14 @@ fn row_loss(logits: &mut [f32], label: usize, scale: f32, grad_scale: f32, diffe
 fn sum(losses: &Tensor) -> Result<Tensor> {
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(losses.device())? {
-        use crate::cuda::Grid;
         let (sum, count) = (empty((), DType::F32, losses.device())?, losses.elem_count());
-        gpu.launch(&KERNELS, "sum_losses", Grid::new(1, THREADS), &[losses, &sum, &count])?;
+        gpu.kernel("cross_entropy", "sum_losses", [])
+            .launch(crate::cuda::Grid::new(1, THREADS), &[losses, &sum, &count])?;
         return Ok(sum);
     }
     cpu::tensor(vec![host::read(losses, |losses: &[f32]| cpu::sum_of(losses, f64::from))? as f32], ())
 }
 
-#[cfg(feature = "cuda")]
-static KERNELS: crate::cuda::Module = crate::cuda::module!("cross_entropy");
 #[cfg(feature = "cuda")]
 const THREADS: usize = 1024;
 

@@ -45,7 +45,7 @@ pub fn fill(out: &Tensor, value: f32) -> Result<()> {
     check::flat("fill", "out", out, out.elem_count(), out)?;
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(out.device())? {
-        return cuda::fill(&gpu, out, value);
+        return gpu.kernel("memory", "fill", [out]).over(out.elem_count(), &[out, &value, &out.elem_count()]);
     }
     fn fill_as<T: Element>(out: &Tensor, value: f32) -> Result<()> {
         host::write(out, |out| cpu::for_rows(out, cpu::TASK, |_, out| out.fill(T::round(value))))
@@ -67,7 +67,8 @@ pub fn store(source: &Tensor, scale: Option<&Tensor>, out: &Target) -> Result<()
     check::apart(OP, "out", &out.tensor, [source])?;
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(source.device())? {
-        return cuda::store(&gpu, source, scale, out);
+        let (kernel, count) = (gpu.kernel("memory", OP, [source, &out.tensor]), source.elem_count());
+        return kernel.over(count, &[source, &scale, &out.tensor, &out.accumulate, &count]);
     }
     let scale = scale.map_or(Ok(1.0), |scale| host::read(scale, |scale| scale[0]))?;
     cpu::with_element!(source.dtype(), S => {
@@ -131,7 +132,9 @@ impl Target {
         let (from, to) = (check::rows(OP, "source", source)?, check::rows(OP, "out", &self.tensor)?);
         #[cfg(feature = "cuda")]
         if let Some(gpu) = crate::cuda::Gpu::of(source.device())? {
-            return cuda::store_rows(&gpu, source, self, from, to.stride);
+            let (check::Rows { count, width, stride }, Self { tensor, accumulate }) = (from, self);
+            let kernel = gpu.kernel("memory", OP, [source]);
+            return kernel.over(count * width, &[source, tensor, accumulate, &count, &width, &stride, &to.stride]);
         }
         let (source, accumulate) = (&*host::span::<f32>(source)?, self.accumulate);
         host::write_span(&self.tensor, |out| {
@@ -146,38 +149,5 @@ impl Target {
                 },
             )
         })
-    }
-}
-
-#[cfg(feature = "cuda")]
-mod cuda {
-    use super::*;
-    use crate::cuda::{Gpu, Grid, Module, kernel, module};
-
-    static KERNELS: Module = module!("memory");
-
-    pub fn fill(gpu: &Gpu, out: &Tensor, value: f32) -> Result<()> {
-        let count = out.elem_count();
-        gpu.launch(&KERNELS, &kernel("fill", [out]), Grid::of_packs(count), &[out, &value, &count])
-    }
-
-    pub fn store_rows(gpu: &Gpu, source: &Tensor, out: &Target, from: check::Rows, out_stride: usize) -> Result<()> {
-        let check::Rows { count, width, stride } = from;
-        gpu.launch(
-            &KERNELS,
-            &kernel("store_rows", [source]),
-            Grid::of_packs(count * width),
-            &[source, &out.tensor, &out.accumulate, &count, &width, &stride, &out_stride],
-        )
-    }
-
-    pub fn store(gpu: &Gpu, source: &Tensor, scale: Option<&Tensor>, out: &Target) -> Result<()> {
-        let count = source.elem_count();
-        gpu.launch(
-            &KERNELS,
-            &kernel("store", [source, &out.tensor]),
-            Grid::of_packs(count),
-            &[source, &scale, &out.tensor, &out.accumulate, &count],
-        )
     }
 }

@@ -62,8 +62,8 @@ fn forward<const N: usize>(
         let (y, moments) = (empty(x.shape(), x.dtype(), x.device())?, empty(N * tokens, DType::F32, x.device())?);
         let (mut grid, packed) = cuda::tiling(width, [x, weight].into_iter().chain(bias))?;
         grid.blocks[0] = tokens.div_ceil(2);
-        let name = crate::cuda::kernel(op, [x]);
-        gpu.launch(&cuda::KERNELS, &name, grid, &[x, weight, &bias, &y, &moments, &eps, &tokens, &width, &packed])?;
+        let kernel = gpu.kernel("norm", op, [x]);
+        kernel.launch(grid, &[x, weight, &bias, &y, &moments, &eps, &tokens, &width, &packed])?;
         return Ok((y, moments));
     }
     let [x, weight, bias] = [x, weight, bias.unwrap_or(weight)].map(host::span::<f32>);
@@ -118,10 +118,8 @@ fn backward<const N: usize>(
         let resident = gpu.multiprocessors() * (cuda::MAX_THREADS / grid.threads);
         grid.blocks[0] = tokens.div_ceil(tokens.div_ceil(resident).max(1));
         let partials = targets.iter().any(Option::is_some).then(|| partials_of(grid.blocks[0])).transpose()?;
-        let (name, sums) = (crate::cuda::kernel(op, [x]), partials.as_ref());
-        let arguments: [&dyn crate::cuda::Argument; _] =
-            [dy, x, weight, moments, &residual, &dx, &sums, &tokens, &width, &packed];
-        gpu.launch(&cuda::KERNELS, &name, grid, &arguments)?;
+        let (kernel, sums) = (gpu.kernel("norm", op, [x]), partials.as_ref());
+        kernel.launch(grid, &[dy, x, weight, moments, &residual, &dx, &sums, &tokens, &width, &packed])?;
         return sums.map_or(Ok(dx.clone()), finish);
     }
     let [dy, x, weight, moments, terms] = [dy, x, weight, moments, residual.unwrap_or(dy)].map(host::span::<f32>);
@@ -172,9 +170,8 @@ pub fn centred_twin(x: &Tensor, weight: &Tensor, bias: &Tensor, eps: f32) -> Res
 #[cfg(feature = "cuda")]
 mod cuda {
     use super::*;
-    use crate::cuda::{Grid, Module, PACK, address, module};
+    use crate::cuda::{Grid, PACK, address};
 
-    pub static KERNELS: Module = module!("norm");
     pub const MAX_THREADS: usize = 1024;
 
     /// How a row is spread over threads, and whether each takes a pack, which needs aligned `inputs`, or an element.

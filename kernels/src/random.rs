@@ -51,10 +51,8 @@ pub fn fill_random(out: &Tensor, distribution: Distribution, key: u64, first: us
     };
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(out.device())? {
-        use crate::cuda::{Grid, Module, module};
-        static KERNELS: Module = module!("random");
-        let (count, grid) = (out.elem_count(), Grid::of_packs(out.elem_count()));
-        return gpu.launch(&KERNELS, "fill_random", grid, &[out, &normal, &shift, &scale, &key, &first, &count]);
+        let (kernel, count) = (gpu.kernel("random", "fill_random", []), out.elem_count());
+        return kernel.over(count, &[out, &normal, &shift, &scale, &key, &first, &count]);
     }
     host::write(out, |out| {
         cpu::for_rows(

@@ -40,8 +40,10 @@ impl Rotation {
         let table = empty((positions.len(), 2 * pairs), DType::F32, device)?;
         #[cfg(feature = "cuda")]
         if let Some(gpu) = crate::cuda::Gpu::of(device)? {
-            return cuda::tabulate(&gpu, positions, inv_freq, &table)
-                .map(|()| Self { table, pairs: Pairs::halves(pairs) });
+            let (tokens, frequencies) = (positions.len(), crate::memory::upload(inv_freq, device)?);
+            let (kernel, positions) = (gpu.kernel("rope", "rope_table", []), crate::memory::upload(positions, device)?);
+            kernel.over(tokens * pairs, &[&positions, &frequencies, &table, &tokens, &pairs])?;
+            return Ok(Self { table, pairs: Pairs::halves(pairs) });
         }
         host::write(&table, |table| {
             cpu::for_rows(table, 2 * pairs, |token, row: &mut [f32]| {
@@ -81,7 +83,10 @@ fn turn(op: &str, x: &Tensor, Rotation { table, pairs }: &Rotation, sign: f32) -
     }
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(x.device())? {
-        return cuda::turn(&gpu, x, rows, table, pairs, sign);
+        let kernel = gpu.kernel("rope", if is_interleaved { "rope_neighbours" } else { "rope_halves" }, [x]);
+        let (heads, pairs, sine_scale) = (rows.width / head_dim, turned / 2, sign * scale);
+        let count = tokens * heads * pairs;
+        return kernel.over(count, &[x, table, &scale, &sine_scale, &tokens, &heads, &head_dim, &rows.stride, &pairs]);
     }
     let table = &*host::span::<f32>(table)?;
     host::write_span(x, |x| {
@@ -126,35 +131,4 @@ pub fn twin(x: &Tensor, positions: &[u32], inv_freq: &[f32], layout: Pairs) -> R
     let rest = (head_dim > 2 * pairs).then(|| heads.narrow(2, 2 * pairs, head_dim - 2 * pairs)).transpose()?;
     let parts: Vec<Tensor> = [Tensor::cat(&[first, second], axis)?.flatten_from(2)?].into_iter().chain(rest).collect();
     Tensor::cat(&parts, 2)?.reshape((tokens, width))
-}
-
-#[cfg(feature = "cuda")]
-mod cuda {
-    use super::*;
-    use crate::cuda::{Gpu, Grid, Module, kernel, module};
-
-    static KERNELS: Module = module!("rope");
-
-    pub fn tabulate(gpu: &Gpu, positions: &[u32], inv_freq: &[f32], table: &Tensor) -> Result<()> {
-        let (tokens, pairs) = (positions.len(), inv_freq.len());
-        let (positions, inv_freq) =
-            (crate::memory::upload(positions, table.device())?, crate::memory::upload(inv_freq, table.device())?);
-        gpu.launch(
-            &KERNELS,
-            "rope_table",
-            Grid::of_packs(tokens * pairs),
-            &[&positions, &inv_freq, table, &tokens, &pairs],
-        )
-    }
-
-    pub fn turn(gpu: &Gpu, x: &Tensor, rows: check::Rows, table: &Tensor, layout: &Pairs, sign: f32) -> Result<()> {
-        let (Pairs { head_dim, is_interleaved, scale }, pairs) = (*layout, table.dim(1)? / 2);
-        let (heads, sine_scale) = (rows.width / head_dim, sign * scale);
-        gpu.launch(
-            &KERNELS,
-            &kernel(if is_interleaved { "rope_neighbours" } else { "rope_halves" }, [x]),
-            Grid::of_packs(rows.count * heads * pairs),
-            &[x, table, &scale, &sine_scale, &rows.count, &heads, &head_dim, &rows.stride, &pairs],
-        )
-    }
 }

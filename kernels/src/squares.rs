@@ -17,15 +17,14 @@ pub fn add_squares(x: &Tensor, total: &Tensor) -> Result<()> {
     }
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(x.device())? {
-        use crate::cuda::{Grid, Module, kernel, module};
-        static KERNELS: Module = module!("squares");
+        use crate::cuda::Grid;
         let count = x.elem_count();
         let mut grid = Grid::of_packs(count);
         let blocks = grid.blocks[0].min(16 * gpu.multiprocessors());
         grid.blocks[0] = blocks;
         let partials = crate::empty(blocks, DType::F64, x.device())?;
-        gpu.launch(&KERNELS, &kernel("squares", [x]), grid, &[x, &partials, &count])?;
-        return gpu.launch(&KERNELS, "add_partials", Grid::new(1, 1024), &[&partials, total, &blocks]);
+        gpu.kernel("squares", "squares", [x]).launch(grid, &[x, &partials, &count])?;
+        return gpu.kernel("squares", "add_partials", []).launch(Grid::new(1, 1024), &[&partials, total, &blocks]);
     }
     let sum = cpu::with_element!(x.dtype(), T => host::read(x, squares::<T>))?;
     host::write(total, |total: &mut [f64]| total[0] += sum)

@@ -10,14 +10,9 @@ pub(crate) fn sum_rows(partials: &Tensor, target: &Target) -> Result<()> {
     let width = partials.dim(1)?;
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(partials.device())? {
-        use crate::cuda::{Grid, Module, kernel, module};
-        static KERNELS: Module = module!("sum_rows");
-        return gpu.launch(
-            &KERNELS,
-            &kernel("sum_rows", [&target.tensor]),
-            Grid::new(width.div_ceil(32), 32 * 32),
-            &[partials, &target.tensor, &target.accumulate, &partials.dim(0)?, &width],
-        );
+        let (kernel, rows) = (gpu.kernel("sum_rows", "sum_rows", [&target.tensor]), partials.dim(0)?);
+        let grid = crate::cuda::Grid::new(width.div_ceil(32), 32 * 32);
+        return kernel.launch(grid, &[partials, &target.tensor, &target.accumulate, &rows, &width]);
     }
     let mut sums = vec![0.0; width];
     for row in host::span::<f32>(partials)?.chunks(width.max(1)) {

@@ -283,10 +283,8 @@ pub fn twin(decay: &Tensor, first: &Tensor, k: &Tensor, v: &Tensor) -> Result<Te
 #[cfg(feature = "cuda")]
 mod cuda {
     use super::*;
-    use crate::cuda::{Argument, Gpu, Grid, Module, address, address_or_null, kernel, module};
+    use crate::cuda::{Argument, Gpu, Grid, address, address_or_null};
     use crate::empty;
-
-    static KERNELS: Module = module!("wkv");
 
     /// `Inputs` of `cuda/wkv.cu`.
     #[repr(C)]
@@ -312,7 +310,7 @@ mod cuda {
         let ((inputs, grid), k) = (prepare(wkv, samples, width)?, wkv.k);
         let (y, state) =
             (empty(k.shape(), k.dtype(), k.device())?, empty((samples, 3, width), DType::F32, k.device())?);
-        gpu.launch(&KERNELS, &kernel("wkv", [k]), grid, &[&inputs, &y, &state])?;
+        gpu.kernel("wkv", "wkv", [k]).launch(grid, &[&inputs, &y, &state])?;
         Ok((y, state))
     }
 
@@ -331,8 +329,8 @@ mod cuda {
         let partials = || wide(&[samples * PARTS, width]);
         let grads = [like_k()?, like_k()?, wide(&[samples, 2, width])?, partials()?, partials()?];
         let [dk, dv, d_state, d_decay, d_first] = &grads;
-        let name = kernel("wkv_backward", [k]);
-        gpu.launch(&KERNELS, &name, grid, &[&inputs, dy, &d_last, &history, dk, dv, d_state, d_decay, d_first])?;
+        let kernel = gpu.kernel("wkv", "wkv_backward", [k]);
+        kernel.launch(grid, &[&inputs, dy, &d_last, &history, dk, dv, d_state, d_decay, d_first])?;
         Ok(grads)
     }
 }

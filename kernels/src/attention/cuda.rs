@@ -7,14 +7,8 @@ use candle_core::{DType, Result, Tensor, bail};
 use super::tensor_map::TensorMap;
 use super::tiles::TILE;
 use super::{Attention, OP, Qkv, Saved, Segments};
-use crate::cuda::{Argument, Gpu, Grid, Module, address, module};
+use crate::cuda::{Argument, Gpu, Grid, address};
 use crate::{check, empty};
-
-static GENERAL: Module = module!("attention_general");
-static MMA: Module = module!("attention_mma");
-static HOPPER: Module = module!("attention_sm90");
-static F16_MMA: Module = module!("attention_f16_mma");
-static F16_HOPPER: Module = module!("attention_f16_sm90");
 
 /// Farther than any key is from any query.
 const UNLIMITED: i32 = 1 << 30;
@@ -90,11 +84,14 @@ fn launch(gpu: &Gpu, problem: &Problem, like: &Tensor, passes: &[Pass]) -> Resul
         let (parts, slices, shared_bytes) = (TILE / 32, head_dim.div_ceil(128), 4 * 32 * (128 + 4) * 4);
         return passes.iter().try_for_each(|pass| {
             let grid = Grid { blocks: [pass.items(problem), parts, slices], threads: 256, shared_bytes };
-            gpu.launch(&GENERAL, &format!("{}_{}", pass.name(), like.dtype().as_str()), grid, &[problem])
+            gpu.kernel("attention_general", pass.name(), [like]).launch(grid, &[problem])
         });
     }
 
-    let (mma, hopper) = if like.dtype() == DType::F16 { (&F16_MMA, &F16_HOPPER) } else { (&MMA, &HOPPER) };
+    let [mma, hopper] = match like.dtype() {
+        DType::F16 => ["attention_f16_mma", "attention_f16_sm90"],
+        _ => ["attention_mma", "attention_sm90"],
+    };
     let width = head_dim.next_multiple_of(64);
     let extras = if problem.bias != 0 || problem.token_keys != 0 { "_extras" } else { "" };
     let name = |pass: &Pass, extras: &str| format!("{}_{width}{extras}", pass.name());
@@ -102,7 +99,7 @@ fn launch(gpu: &Gpu, problem: &Problem, like: &Tensor, passes: &[Pass]) -> Resul
     if gpu.capability() != (9, 0) || problem.queries.tokens == 0 || problem.keys.tokens == 0 {
         return passes.iter().try_for_each(|pass| {
             let grid = Grid { shared_bytes: pass.mma_shared_bytes(width), ..Grid::new(pass.items(problem), 256) };
-            gpu.launch(mma, &name(pass, extras), grid, &[problem])
+            gpu.kernel(mma, &name(pass, extras), []).launch(grid, &[problem])
         });
     }
 
@@ -111,7 +108,7 @@ fn launch(gpu: &Gpu, problem: &Problem, like: &Tensor, passes: &[Pass]) -> Resul
     let counters = Tensor::zeros(passes.len(), DType::U32, like.device())?;
     passes.iter().enumerate().try_for_each(|(index, pass)| {
         let grid = Grid { shared_bytes: 227 * 1024, ..Grid::new(pass.items(problem).min(gpu.multiprocessors()), 384) };
-        gpu.launch(hopper, &name(pass, extras), grid, &[problem, &maps, &counters.narrow(0, index, 1)?])
+        gpu.kernel(hopper, &name(pass, extras), []).launch(grid, &[problem, &maps, &counters.narrow(0, index, 1)?])
     })
 }
 

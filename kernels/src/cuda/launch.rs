@@ -2,7 +2,7 @@
 //!
 //! # The launch contract
 //!
-//! [`Gpu::launch`] is private to the crate and not marked `unsafe`, so that each op need not be. Its callers pass
+//! [`Kernel::launch`] is private to the crate and not marked `unsafe`, so that each op need not be. Its callers pass
 //! arguments of the types that the kernel declares, and tensors whose shapes, types and device have passed
 //! [`crate::check`]. A tensor may be dropped once the launch is queued, because it is freed in the stream's order.
 #![allow(unsafe_code)]
@@ -19,20 +19,8 @@ use candle_core::cuda::cudarc::nvrtc::Ptx;
 use candle_core::{Context, Device, Result, Tensor};
 use parking_lot::Mutex;
 
-/// The compiled kernels of one `.cu` file.
-#[derive(Clone, Copy)]
-pub(crate) struct Module {
-    pub name: &'static str,
-    pub fatbin: &'static [u8],
-}
-
-/// `static KERNELS: Module = module!("rope");` embeds what `cuda/rope.cu` compiles to.
-macro_rules! module {
-    ($name:literal) => {
-        $crate::cuda::Module { name: $name, fatbin: include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".fatbin")) }
-    };
-}
-pub(crate) use module;
+/// What each file of `cuda/` compiles to, by its name.
+static FATBINS: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/fatbins.rs"));
 
 /// A kernel's parameter: a tensor's address, or else the value's own bytes, as of a `#[repr(C)]` struct. `usize` is the
 /// kernel's `size_t`.
@@ -62,11 +50,6 @@ impl Argument for u64 {}
 impl Argument for usize {}
 impl Argument for f32 {}
 impl Argument for f64 {}
-
-/// The name of a kernel's form for the types of these tensors, such as `store_bf16_f32`.
-pub(crate) fn kernel<const N: usize>(stem: &str, tensors: [&Tensor; N]) -> String {
-    tensors.iter().fold(stem.to_owned(), |name, tensor| name + "_" + tensor.dtype().as_str())
-}
 
 /// The elements that a thread takes at once where alignment allows: 16 bytes of bf16.
 pub(crate) const PACK: usize = 8;
@@ -166,40 +149,53 @@ impl Gpu {
         self.chip.multiprocessors
     }
 
-    /// Queues the `extern "C"` kernel `name`, under the launch contract. An empty grid launches nothing.
-    pub fn launch(&self, module: &Module, name: &str, grid: Grid, arguments: &[&dyn Argument]) -> Result<()> {
+    /// The `extern "C"` kernel of `cuda/FILE.cu` for the types of these tensors, such as `store_bf16_f32`.
+    pub fn kernel<const N: usize>(&self, file: &'static str, stem: &str, typed: [&Tensor; N]) -> Kernel<'_> {
+        let name = typed.iter().fold(stem.to_owned(), |name, tensor| name + "_" + tensor.dtype().as_str());
+        Kernel { gpu: self, file, name }
+    }
+}
+
+pub(crate) struct Kernel<'a> {
+    gpu: &'a Gpu,
+    file: &'static str,
+    name: String,
+}
+
+impl Kernel<'_> {
+    /// Launches it with a thread for each pack of so many elements.
+    pub fn over(&self, elements: usize, arguments: &[&dyn Argument]) -> Result<()> {
+        self.launch(Grid::of_packs(elements), arguments)
+    }
+
+    /// Queues it, under the launch contract. An empty grid launches nothing.
+    pub fn launch(&self, grid: Grid, arguments: &[&dyn Argument]) -> Result<()> {
         if grid.blocks.contains(&0) {
             return Ok(());
         }
-        let failed = || format!("launching kernel {name} with {grid:?}");
+        let failed = || format!("launching kernel {} with {grid:?}", self.name);
         let [x, y, z] = grid.blocks.map(|count| u32::try_from(count).unwrap_or(u32::MAX));
-        let function = self.function(module, name, grid.shared_bytes).with_context(failed)?;
+        let function = self.function(grid.shared_bytes).with_context(failed)?;
         let addresses = arguments.iter().map(|argument| argument.address()).collect::<Result<Vec<_>>>()?;
         let values = addresses.iter().zip(arguments).map(|(at, &own)| at.as_ref().map_or(own, |at| at as _));
         let mut pointers: Vec<_> = values.map(|value| std::ptr::from_ref(value).cast::<c_void>().cast_mut()).collect();
+        let (block, shared, stream) =
+            ((grid.threads as u32, 1, 1), grid.shared_bytes as u32, self.gpu.stream.cu_stream());
         // SAFETY: the function belongs to the context that `Gpu::of` bound, the driver copies the arguments before it
         // returns, and the launch contract covers what the kernel does with them.
-        unsafe {
-            result::launch_kernel(
-                function.cu_function(),
-                (x, y, z),
-                (grid.threads as u32, 1, 1),
-                grid.shared_bytes as u32,
-                self.stream.cu_stream(),
-                &mut pointers,
-            )
-        }
-        .w()
-        .with_context(failed)
+        unsafe { result::launch_kernel(function.cu_function(), (x, y, z), block, shared, stream, &mut pointers) }
+            .w()
+            .with_context(failed)
     }
 
-    fn function(&self, module: &Module, name: &str, shared_bytes: usize) -> Result<CudaFunction> {
-        let mut modules = self.chip.loaded.lock();
-        let loaded = match modules.get_mut(module.name) {
+    fn function(&self, shared_bytes: usize) -> Result<CudaFunction> {
+        let (mut modules, name) = (self.gpu.chip.loaded.lock(), self.name.as_str());
+        let loaded = match modules.get_mut(self.file) {
             Some(loaded) => loaded,
             None => {
-                let image = self.stream.context().load_module(Ptx::from_binary(module.fatbin.to_vec())).w()?;
-                modules.entry(module.name).or_insert(Loaded { module: image, functions: HashMap::new() })
+                let (_, fatbin) = FATBINS.iter().find(|(file, _)| *file == self.file).context("no such file")?;
+                let module = self.gpu.stream.context().load_module(Ptx::from_binary(fatbin.to_vec())).w()?;
+                modules.entry(self.file).or_insert(Loaded { module, functions: HashMap::new() })
             }
         };
         let (function, granted) = match loaded.functions.get_mut(name) {

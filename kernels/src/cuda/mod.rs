@@ -9,5 +9,5 @@ mod pool;
 pub use device::{VisibleGpu, address, device_count, keep_sums_whole, open, visible_gpus};
 pub(crate) use device::{address_or_null, uninitialised};
 pub use launch::with_portable_kernels;
-pub(crate) use launch::{Argument, Gpu, Grid, Module, PACK, kernel, module};
+pub(crate) use launch::{Argument, Gpu, Grid, PACK};
 pub use pool::{PoolHold, free_bytes, is_out_of_memory, limit_memory, peak_bytes};
