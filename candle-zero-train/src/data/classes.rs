@@ -46,7 +46,8 @@ pub fn class_names(paths: &[impl AsRef<Path>], options: &DataOptions) -> Result<
 
 /// A label as text, which is the same for `1`, `1.0` and `" 1"`.
 pub(super) fn label(column: &str, value: &Value) -> RowResult<String> {
-    let text = value::text(column, value)?;
+    // A `ClassLabel` keeps its number, which is its place in the head of a model that was trained on the same data.
+    let text = value::typed_number(value).map_or_else(|| value::text(column, value), |digits| Ok(digits.to_owned()))?;
     match (text.trim(), text.trim().parse::<f64>().ok().filter(|number| number.is_finite())) {
         ("", _) => Err(format!("`{column}` is empty: fill it in or remove the row")),
         (_, Some(number)) if number.fract() == 0.0 => Ok((number as i64).to_string()),

@@ -16,7 +16,7 @@ use super::{DataOptions, Record, RowResult, classes, listed};
 /// Usual names of a prompt's column. Those of the second list also serve other purposes, so they give way to the first.
 const PROMPTS: [&[&str]; 2] = [
     &["prompt", "instruction", "question", "query", "problem"],
-    &["input", "inputs", "input_text", "source", "source_text", "text", "article", "document", "dialogue"],
+    &["input", "inputs", "input_text", "source_text", "text", "article", "document", "dialogue"],
 ];
 const RESPONSES: [&[&str]; 2] = [
     &["response", "completion", "answer", "output", "solution"],
@@ -122,7 +122,11 @@ impl Columns {
         let (named_prompt, named_response) = (options.prompt_column.as_deref(), options.response_column.as_deref());
         let response = pick(first, named_response, RESPONSES, named_prompt, "--response-column")?;
         let prompt = match response {
-            Some(_) => pick(first, named_prompt, PROMPTS, response, "--prompt-column")?,
+            Some(name) => {
+                // Anywhere else, `source` says where the row came from.
+                let source = first.find("source").filter(|_| name.to_lowercase().starts_with("target"));
+                pick(first, named_prompt, PROMPTS, response, "--prompt-column")?.or(source.map(|(name, _)| name))
+            }
             None => None,
         };
         match (prompt, response) {
@@ -173,7 +177,7 @@ impl Columns {
                 fields.take_any(&["label_text", "label_name"]);
                 let has_text = texts.iter().any(Option::is_some);
                 let texts = texts.into_iter().map(Option::unwrap_or_default).collect();
-                (has_text.then_some(Row::Labelled { texts, label }), Learned::Text)
+                (has_text.then_some(Row::Labelled { texts, label }), Learned::Class)
             }
             Self::Messages(column) => {
                 let chat = fields.require(column)?.map(|messages| Chat::parse(column, messages, fields.ignored));
@@ -224,11 +228,15 @@ fn pair(fields: &Fields<'_>, prompt: &str, response: &str, with_context: bool) -
 /// Adds the columns that may stand beside any chat.
 fn with_the_rest(chat: Option<Chat>, fields: &Fields<'_>) -> RowResult<Option<Row>> {
     let list = |names, what| fields.take_any(names).map_or(Ok(Vec::new()), |(name, value)| objects(name, value, what));
-    let (tools, documents) = (list(&TOOLS[..], "tools")?, list(&["documents"], "documents")?);
+    let (mut tools, documents) = (list(&TOOLS[..], "tools")?, list(&["documents"], "documents")?);
     let (system, variables) = (fields.take_any(&SYSTEMS), fields.take_any(&[VARIABLES]));
     let Some(mut chat) = chat else { return Ok(None) };
     if let Some((name, system)) = system {
-        chat.default_system(&value::text(name, system)?);
+        let system = value::text(name, system)?;
+        chat.default_system(&system);
+        if !chat.messages[0].text().contains(system.trim()) {
+            return Err(format!("`{name}` differs from the system message: keep one, or add --ignore-columns {name}"));
+        }
     }
     if let Some((_, variables)) = variables {
         let Value::Object(variables) = unpacked(variables).into_owned() else {
@@ -236,6 +244,9 @@ fn with_the_rest(chat: Option<Chat>, fields: &Fields<'_>) -> RowResult<Option<Ro
         };
         chat.variables = variables.into_iter().filter(|(_, value)| !value.is_null()).collect();
         check_variables(&chat.variables).map_err(|problem| format!("`{VARIABLES}` {problem}"))?;
+    }
+    if chat.is_padded {
+        tools.iter_mut().for_each(value::remove_nulls);
     }
     Ok(Some(Row::Chat(Chat { tools, documents, ..chat })))
 }

@@ -90,8 +90,8 @@ impl Dataset {
         Self { store: Arc::new(store), masking, part: Part::AllBut(Vec::new()), fingerprint }
     }
 
-    /// Splits the samples into those to train on and a `share` of them, rounded up, to evaluate on. Both keep their
-    /// order. Which are held out depends on the seed and the number of samples alone.
+    /// Splits the rows into those to train on and a `share` of them, rounded up, to evaluate on. Both keep their order,
+    /// and a row's samples stay together. Which are held out depends on the seed and the number of rows alone.
     pub fn hold_out(self, share: f64, seed: u64) -> Result<(Self, Self)> {
         let len = self.len();
         if len != self.store.len() {
@@ -100,13 +100,23 @@ impl Dataset {
         if !(share > 0.0 && share < 1.0) {
             bail!("--eval-share must be above 0 and below 1, not {share}")
         }
+        let split_rows = &self.store.summary().split_rows;
+        let rows = len - split_rows.iter().map(|samples| samples.len() - 1).sum::<usize>();
         // 0.07 * 100 is a little more than 7.
-        let count = (share * len as f64 * (1.0 - 1e-12)).ceil() as usize;
-        if count >= len {
-            bail!("--eval-share {share} leaves none of the {len} sample(s) to train on")
+        let count = (share * rows as f64 * (1.0 - 1e-12)).ceil() as usize;
+        if count >= rows {
+            bail!("--eval-share {share} leaves none of the {len} sample(s) to train on: they come from {rows} row(s)")
         }
-        let mut held: Vec<_> = (0..count).map(|place| shuffled(place, len, mix(seed, HOLD_OUT))).collect();
-        held.sort_unstable();
+        let mut held_rows: Vec<_> = (0..count).map(|place| shuffled(place, rows, mix(seed, HOLD_OUT))).collect();
+        held_rows.sort_unstable();
+        let (mut held, mut split_rows, mut extra) = (Vec::new(), split_rows.iter().peekable(), 0);
+        for row in held_rows {
+            while let Some(earlier) = split_rows.next_if(|samples| samples.start < row + extra) {
+                extra += earlier.len() - 1;
+            }
+            let first = row + extra;
+            held.extend(first..split_rows.peek().filter(|own| own.start == first).map_or(first + 1, |own| own.end));
+        }
         let split = held.iter().fold(self.fingerprint, |digest, &index| mix(digest, index as u64));
         let part = |side, part| Self {
             store: self.store.clone(),

@@ -181,7 +181,7 @@ impl Encoder {
             // would learn to stop in mid-sentence.
             (Row::Chat(chat), task) => {
                 let cut = |whole| self.cut(known(whole), usize::from(task == Task::SequenceToSequence));
-                let whole = tokenizer()?.chat_samples(&chat, self.fit.max_length)?;
+                let whole = tokenizer()?.chat_samples(chat, self.fit.max_length)?;
                 let (samples, were_cut): (_, Vec<_>) = whole.into_iter().map(cut).unzip();
                 (samples, were_cut.contains(&true))
             }

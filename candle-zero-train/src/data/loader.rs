@@ -71,6 +71,7 @@ impl Loader {
         };
         let (mut summary, mut pairs, mut last_columns, mut has_chats) =
             (Summary::default(), Pairs::default(), None, false);
+        let mut written = 0;
         for (file, source) in files.sources().iter().enumerate() {
             let (reader, columns) = Columns::open(source, purpose, self.encoder.options(), self.encoder.task())?;
             if last_columns.as_ref() != Some(&columns) {
@@ -84,6 +85,11 @@ impl Loader {
                 |Encoded { samples, are_pairs, counts, stop_tokens }| {
                     summary.counts.add(counts);
                     summary.stop_tokens.extend(stop_tokens);
+                    // A run from a checkpoint of format 1 must hold out the single samples that it began with.
+                    if samples.len() > 1 && !encoder.options().cuts_text {
+                        summary.split_rows.push(written..written + samples.len());
+                    }
+                    written += samples.len();
                     if are_pairs { pairs.add(samples) } else { samples }.iter().try_for_each(&mut push)
                 },
             )?;

@@ -23,7 +23,7 @@ use super::mapped::Mapped;
 use super::summary::Summary;
 
 /// Its last byte is the version. Raise it whenever the layout changes, or the tokens that a row gives.
-pub(super) const MARK: [u8; 8] = *b"czTOKEN4";
+pub(super) const MARK: [u8; 8] = *b"czTOKEN5";
 /// How a label or a class of `None` is stored.
 pub(super) const NONE: u32 = u32::MAX;
 const ENTRY_BYTES: usize = 16;

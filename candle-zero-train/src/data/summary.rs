@@ -1,6 +1,7 @@
 //! What tokenising found out. It is stored with the tokens, so that a run on cached ones says what the first one said.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use candle_core::{Result, bail};
 use serde::{Deserialize, Serialize};
@@ -52,6 +53,8 @@ pub(super) struct Summary {
     pub notes: Vec<Note>,
     /// The tokens that end an answer or a text, of those that are learned.
     pub stop_tokens: BTreeSet<u32>,
+    /// The samples of each row that has several, in order.
+    pub split_rows: Vec<Range<usize>>,
 }
 
 impl Summary {

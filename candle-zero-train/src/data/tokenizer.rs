@@ -117,7 +117,8 @@ impl Tokenizer {
     /// A notice, if no chat template reads some of the `chat_template_kwargs` of `options`.
     #[doc(hidden)]
     pub fn idle_variables(&self, options: &DataOptions) -> Option<String> {
-        let idle: Vec<_> = options.chat_template_kwargs.keys().filter(|name| !self.reads(name)).collect();
+        let is_idle = |name: &&String| self.chat.as_ref().is_none_or(|format| !format.mentions(name));
+        let idle: Vec<_> = options.chat_template_kwargs.keys().filter(is_idle).collect();
         (!idle.is_empty()).then(|| {
             format!("{} of --chat-template-kwargs has no effect: no chat template reads it", listed(idle.iter()))
         })
@@ -151,10 +152,6 @@ impl Tokenizer {
         self.chat.is_some()
     }
 
-    fn reads(&self, name: &str) -> bool {
-        self.chat.as_ref().is_some_and(|format| format.mentions(name))
-    }
-
     /// A document, all of which is learned.
     pub(super) fn text_sample(&self, text: &str) -> RowResult<Tokenised> {
         if self.encoder_decoder {
@@ -166,9 +163,12 @@ impl Tokenizer {
     }
 
     /// A chat, of which the answers are learned. A sample that is longer than `limit` may lack some of the excess.
-    pub(super) fn chat_samples(&self, chat: &Chat, limit: usize) -> RowResult<Vec<Tokenised>> {
-        for (message, number) in chat.messages.iter().zip(1..) {
-            fields::check_message(number, &message.others, |name| self.reads(name))?;
+    pub(super) fn chat_samples(&self, mut chat: Chat, limit: usize) -> RowResult<Vec<Tokenised>> {
+        self.chat.iter().try_for_each(|format| format.unwrap_results(&mut chat))?;
+        let chat = &chat;
+        for (index, message) in chat.messages.iter().enumerate() {
+            let is_read = |key: &str| self.chat.as_ref().is_some_and(|format| format.reads_key(chat, index, key));
+            fields::check_message(index + 1, &message.others, is_read)?;
         }
         let is_formatted = match &self.chat {
             Some(format) if !format.is_formatted(chat)? => {
@@ -254,13 +254,15 @@ impl Tokenizer {
         Ok(whole)
     }
 
-    /// Makes the sample end in exactly one `token`, by default EOS, which is learned.
+    /// Adds `token`, by default EOS, to be learned, unless the text has its own end before any white space.
     fn end(&self, mut whole: Tokenised, token: Option<&str>) -> RowResult<Tokenised> {
         let end = token.and_then(|token| self.inner.token_to_id(token)).or(self.eos).ok_or(
             "the model names no end-of-text token: set `eos_token` in tokenizer_config.json or `eos_token_id` in \
              config.json",
         )?;
-        if ![Some(end), self.eos].iter().any(|end| end.is_some() && whole.sample.labels.last() == Some(end)) {
+        let is_space = |id: u32| self.inner.decode(&[id], false).is_ok_and(|text| text.trim().is_empty());
+        let last = whole.sample.labels.iter().copied().rfind(|label| !label.is_some_and(is_space)).flatten();
+        if !last.is_some_and(|last| last == end || self.stop_tokens.contains(&last)) {
             whole.sample.input_ids.push(end);
             whole.sample.labels.push(Some(end));
         }

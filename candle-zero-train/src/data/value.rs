@@ -15,6 +15,8 @@ pub(super) const LONG_LIST_BYTES: usize = 4096;
 /// The one key of an object that stands for a number which an `f64` or an `i64` would spell differently. serde_json's
 /// `arbitrary_precision` would do that, but it is a feature of the whole program, and breaks the reading of tokenizers.
 const TYPED: &str = "\u{fdd0}number";
+/// A second key of that object, for the name that a `ClassLabel` of `datasets` gives the number.
+const CLASS: &str = "\u{fdd0}class";
 
 /// `text` as strict JSON: Python's `NaN` is null, a comma before a closing bracket is gone, and numbers are kept.
 pub(super) fn strict(text: &str) -> RowResult<Cow<'_, str>> {
@@ -80,6 +82,11 @@ pub(super) fn typed_number(value: &Value) -> Option<&str> {
     value.get(TYPED)?.as_str()
 }
 
+#[cfg(feature = "parquet")]
+pub(super) fn class(number: u64, name: &Value) -> Value {
+    serde_json::json!({TYPED: number.to_string(), CLASS: name})
+}
+
 pub(super) fn number(value: &Value) -> Option<f64> {
     value.as_f64().or_else(|| typed_number(value)?.parse().ok())
 }
@@ -109,7 +116,7 @@ pub(super) fn text(column: &str, value: &Value) -> RowResult<String> {
     match value {
         Value::String(text) => Ok(text.clone()),
         Value::Number(_) | Value::Bool(_) => Ok(value.to_string()),
-        _ => (typed_number(value).map(str::to_owned))
+        _ => (value[CLASS].as_str().or(typed_number(value)).map(str::to_owned))
             .ok_or_else(|| format!("`{column}` must be text, but it is {}", describe(value))),
     }
 }
@@ -130,6 +137,14 @@ pub(super) fn is_blank(value: &Value) -> bool {
         Value::Object(fields) => fields.values().all(is_blank),
         _ => false,
     }
+}
+
+pub(super) fn remove_nulls(value: &mut Value) {
+    if let Value::Object(fields) = value {
+        fields.retain(|_, field| !field.is_null());
+        fields.values_mut().for_each(remove_nulls);
+    }
+    value.as_array_mut().into_iter().flatten().for_each(remove_nulls);
 }
 
 /// A value for an error message, which must stay short.

@@ -55,13 +55,12 @@ fn numbers_keep_their_digits() {
         );
         assert_eq!(Model::decoder().show_file("a.csv", format!("question,answer\na,{number}")), expected);
     }
-    // A call's arguments are written as Python's `json` writes what it has read.
     let call = format!(r#"{{"name": "f", "arguments": {{"x": [{big}, 18446744073709551616, 1.50, 1E5]}}}}"#);
     let row = format!(
         r#"{{"messages": [{{"role": "user", "content": "a"}}, {{"role": "assistant", "tool_calls": [{call}]}}]}}"#
     );
     let shown = model().show_file("a.jsonl", row);
-    assert!(shown.contains(&format!("[{big}, 18446744073709551616, 1.5, 100000.0]")), "{shown}");
+    assert!(shown.contains(&format!("[{big}, 18446744073709551616, 1.50, 1E5]")), "{shown}");
 }
 
 #[test]

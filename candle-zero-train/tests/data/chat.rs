@@ -105,9 +105,13 @@ fn roles_and_keys_may_be_in_any_case() {
 
 #[test]
 fn an_answer_that_is_switched_off_is_only_context() {
-    for (key, off) in
-        [("weight", json!(0)), ("loss_mask", json!("0")), ("Train", json!(false)), ("masked", json!(true))]
-    {
+    for (key, off) in [
+        ("weight", json!(0)),
+        ("loss_mask", json!("0")),
+        ("Train", json!(false)),
+        ("loss_on", json!(false)),
+        ("masked", json!(true)),
+    ] {
         let mut row = echoes();
         row["messages"][2][key] = off;
         assert_eq!(
@@ -156,6 +160,15 @@ fn templates_have_the_functions_of_transformers() {
         render("{% for c in 'a b c'.split() %}\r\n  {% if c == 'c' %}{% break %}{% endif %}\r\n{{ c }}{% endfor %}\n"),
         "ab"
     );
+    for (expression, value) in [
+        ("'a.b.c'.rsplit('.', 1) | join('|')", "a.b|c"),
+        ("('a.b.c'.partition('.') + 'a.b.c'.rpartition('.')) | join('|')", "a|.|b.c|a.b|.|c"),
+        ("'abc'.removeprefix('a').removesuffix('c').removeprefix('x')", "b"),
+        ("'éb'.index('b') ~ [5, 6, 7].copy().index(7) ~ {'a': 3}.copy().a", "123"),
+        ("'one two three four' | truncate(9) ~ 'a b' | wordcount", "one...2"),
+    ] {
+        assert_eq!(render(&format!("{{{{ {expression} }}}}")), value);
+    }
     assert!(render("{{ strftime_now('%Y') }}").parse::<u32>().unwrap() >= 2025);
 }
 
@@ -220,4 +233,17 @@ fn a_chat_that_cannot_be_used_is_refused() {
     );
     assert_refused(Model::decoder().load(&row), "give --chat-template FILE");
     assert_refused(Model::t5().load(&row), "takes one user message and its answer");
+}
+
+#[test]
+fn a_response_that_is_the_whole_chat_does_not_repeat_the_question() {
+    let whole = chat(&[("system", "S"), ("user", "a"), ("assistant", "b")]);
+    let (messages, question) = (&whole["messages"], &chat(&[("user", "a")])["messages"]);
+    for (prompt, response) in
+        [(&json!("a"), messages), (question, messages), (&json!("a"), &messages.to_string().into())]
+    {
+        assert_eq!(show(CHATML, &json!({"prompt": prompt, "response": response})), show(CHATML, &whole));
+    }
+    let other = json!({"prompt": "c", "response": messages}).to_string();
+    assert_refused(Model::decoder().with_template(CHATML).load(other), "`response` begins with another question");
 }

@@ -22,6 +22,20 @@ fn a_field_that_may_matter_stops_the_run_until_it_is_ignored() {
         (json!({"isCorrect": 0}), "a bad answer"),
         (json!({"reward_score": -1.5}), "a bad answer"),
         (json!({"weight": 0}), "a bad answer"),
+        (json!({"kto_tag": false}), "a bad answer"),
+        (json!({"loss_on": false}), "a bad answer"),
+        (json!({"learn_on": 0}), "would never see"),
+        (json!({"answer_type": "wrong"}), "would never see"),
+        (json!({"note": "in metres"}), "would never see"),
+        (json!({"Comment": "只用一句话回答这个问题"}), "would never see"),
+        (json!({"reason": "two is even"}), "would never see"),
+        (json!({"title": "The Mill"}), "would never see"),
+        (json!({"src": "Guten Morgen."}), "would never see"),
+        (json!({"source": "the cat sat on it"}), "would never see"),
+        (json!({"patient_info": {"age": 42}}), "would never see"),
+        (json!({"extra_info": {"hint": "Count twice."}}), "would never see"),
+        (json!({"target_language": "French"}), "would never see"),
+        (json!({"table_name": "orders"}), "would never see"),
         (json!({"choices": ["x", "y"]}), "would never see"),
         (json!({"passage": "more"}), "would never see"),
         (json!({"image_url": "a.png"}), "would never see"),
@@ -43,6 +57,8 @@ fn a_field_that_may_matter_stops_the_run_until_it_is_ignored() {
 fn descriptions_blanks_and_repeats_are_harmless() {
     let model = Model::decoder();
     let more = json!({"id": 7, "promptId": "x", "source": "web", "metadata": {"a": [1]}, "num_turns": 1, "weight": 1,
+        "parallel_tool_calls": false, "skip_prompt_formatting": false, "language_code": "en", "turn": 0,
+        "model_name": "GPT-4 Turbo", "finish_reason": "stop", "extra_info": {"split": "train"}, "created_on": "May 3",
         "Unnamed: 0": 3, "choices": [], "label": null, "first": "ask", "text": "Q: ask A: say"});
     for row in rows() {
         assert_eq!(model.show(&with(row.clone(), &more)), model.show(&row));
@@ -64,6 +80,19 @@ fn naming_the_columns_leaves_out_others_but_not_what_bears_on_the_answer() {
     assert_eq!(marked(&load("chosen", json!({"rejected": "c"})).unwrap()[0]), "<s>a« b</s>»");
     assert_refused(load("fr", json!({"label": false})), "has `label`");
     assert_refused(load("fr", json!({"input": "c"})), "has `input`");
+    let text = options_with(|options| options.text_columns = vec!["en".to_owned()]);
+    for more in [
+        json!({"rationale": "c"}),
+        json!({"steps": "add them up"}),
+        json!({"context": "c"}),
+        json!({"candidates": ["c", "d"]}),
+        json!({"is_safe": false}),
+        json!({"label": false}),
+    ] {
+        let words = format!("has `{}`", more.as_object().unwrap().keys().next().unwrap());
+        assert_refused(Model::decoder().load_with(with(json!({"en": "a"}), &more).to_string(), &text), &words);
+        assert_refused(load("chosen", more), &words);
+    }
 }
 
 #[test]
@@ -87,4 +116,53 @@ fn beside_tokens_a_mask_is_used_and_another_list_is_named() {
     let row = json!({"input_ids": [8, 9, 10], "text": "any", "position_ids": [0, 1, 2], "loss_mask": [0, 0, 1]});
     assert_eq!(model.load(row.to_string()).unwrap()[0].labels, [None, None, Some(10)]);
     assert_refused(model.load(with(row, &json!({"seq_lengths": [1, 2]})).to_string()), "has `seq_lengths`");
+}
+
+#[test]
+fn a_source_is_the_prompt_only_beside_a_target() {
+    let model = Model::decoder();
+    assert_eq!(model.show(&json!({"source": "a", "target": "b"})), "<s>a« b</s>»");
+    assert_eq!(model.show(&json!({"source": "gpt4", "text": "a", "summary": "b"})), "<s>a« b</s>»");
+    assert_refused(model.load(json!({"source": "gpt4", "response": "b"}).to_string()), "name the two to train on");
+    assert_refused(model.load(json!({"instruction": "a", "source": "c", "target": "b"}).to_string()), "has `source`");
+}
+
+#[test]
+fn a_switch_or_a_prompts_length_beside_text_or_tokens_is_named() {
+    for row in [json!({"text": "ab"}), json!({"input_ids": [8, 9]})] {
+        for (name, value) in [("weight", json!(0)), ("train", json!(false)), ("prompt_length", json!(1))] {
+            let row = with(row.clone(), &json!({name: value}));
+            assert_refused(Model::decoder().load(row.to_string()), &format!("has `{name}`"));
+        }
+        assert_eq!(Model::decoder().show(&with(row.clone(), &json!({"weight": 1}))), Model::decoder().show(&row));
+    }
+}
+
+#[test]
+fn a_key_that_the_template_names_for_another_purpose_is_not_read() {
+    let template = "{{ tools or '' }}{% for m in messages %}<channel>{{ m.content }}{{ eos_token }}{% endfor %}";
+    for (key, value) in [("tools", json!([{"name": "f"}])), ("channel", json!("analysis")), ("kto_tag", json!(false))] {
+        let mut row = chat(&[("user", "a"), ("assistant", "b")]);
+        row["messages"][1][key] = value;
+        let model = Model::decoder().with_template(template);
+        assert_refused(model.load(row.to_string()), &format!("message 2 has `{key}`"));
+    }
+}
+
+#[test]
+fn a_system_column_fills_an_empty_system_message_and_cannot_contradict_one() {
+    let row = |own| with(chat(&[("system", own), ("user", "a"), ("assistant", "b")]), &json!({"system": "S"}));
+    for own in ["", "S"] {
+        assert_eq!(Model::decoder().show(&row(own)), "<s>S\n\na« b</s>»");
+    }
+    assert_refused(Model::decoder().load(row("T").to_string()), "`system` differs from the system message");
+}
+
+#[test]
+fn the_members_beside_a_files_rows_are_fields_of_each() {
+    let file = |key: &str| json!({"description": "A quiz.", key: "c", "examples": [{"question": "a", "answer": "b"}]});
+    assert_eq!(Model::decoder().show(&file("context")), "<s>a\n\nc« b</s>»");
+    let prefixed = file("task_prefix").to_string();
+    assert_refused(Model::decoder().load(&prefixed), "row 1, line 1: the row has `task_prefix`");
+    assert_eq!(marked(&Model::decoder().load_with(&prefixed, &ignoring(&["task_prefix"])).unwrap()[0]), "<s>a« b</s>»");
 }

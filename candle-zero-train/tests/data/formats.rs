@@ -40,6 +40,7 @@ fn every_format_gives_the_same_tokens_and_fingerprint() {
     let utf16 = |text: &str| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
     let [questions, answers] = ["question", "answer"].map(|column| [0, 1].map(|row| &rows[row][column]));
     let by_index = |[first, second]: [&Value; 2]| json!({"0": first, "1": second});
+    let by_name = |[first, second]: [&Value; 2]| json!({"x": first, "y": second});
     let cells = [[questions[0], answers[0]], [questions[1], answers[1]]];
     let files: Vec<(&str, Vec<u8>)> = vec![
         ("rows.jsonl.zst", zstd::encode_all(LINES.as_bytes(), 0).unwrap()),
@@ -56,6 +57,12 @@ fn every_format_gives_the_same_tokens_and_fingerprint() {
         ("rows.json", format!("```json\n{{\"data\": {array}}}\n```").into()),
         ("rows.csv", format!("```csv\n{CSV}```\n").into()),
         ("rows.txt", LINES.into()),
+        ("rows.txt", array.clone().into()),
+        ("rows.txt", format!("{:#}", json!({"data": rows})).into()),
+        ("rows.txt", format!("My export\n{CSV}").into()),
+        ("rows.zip", zipped(&[("rows", CSV)])),
+        ("rows.zip", zipped(&[("rows", LINES)])),
+        ("rows.json", json!({"question": by_name(questions), "answer": by_name(answers)}).to_string().into()),
         ("rows.txt", CSV.into()),
         ("rows.txt", utf16("Quiz\nquestion\tanswer\n\"a, é\nb\"\tsay \"c\"\n1;2\t3\n")),
         ("rows.csv", format!("My export\n{CSV}").into()),
@@ -110,7 +117,7 @@ fn a_broken_table_or_array_is_refused_with_its_place_and_cause() {
         ("a.csv", format!("{CSV}\nx,y,z\n"), "a.csv, line 6: the row has 3 cells and the header 2"),
         ("a.csv", format!("{CSV}x\n"), "line 5: the row has 1 cells"),
         ("a.csv", format!("{CSV}x,\"y\nv,w\n"), "line 5: cell 2 begins with a quote that does not close"),
-        ("a.tsv", "text\n\"Go,\" he said\n".to_owned(), "line 2: cell 1 begins with a quote"),
+        ("a.csv", "text\n\"Go,\" he said\n".to_owned(), "line 2: cell 1 begins with a quote"),
         ("a.csv", "text,Text\na,b".to_owned(), "two columns are named `Text`"),
         ("a.json", "[]".to_owned(), "a.json is empty"),
         ("a.json", format!("[{row},\n{row}"), "row 3, line 2: the file is cut short before the `]`"),
@@ -119,6 +126,9 @@ fn a_broken_table_or_array_is_refused_with_its_place_and_cause() {
         ("a.json", format!("[{row}, \"b\"]"), "row 2, line 1: this is not a JSON object"),
         ("a.json", format!("[{row}]\n[{row}]"), "line 2: the file goes on after its array"),
         ("a.json", format!("[{{\"text\": {}", "[".repeat(100_000)), "the limit of 128 levels"),
+        ("a.txt", "en\tfr\na b\tc\nd\te".to_owned(), "the row's columns are `en`, `fr`"),
+        ("a.txt", "en,fr\na b,c\nd,e".to_owned(), "the row's columns are `en`, `fr`"),
+        ("a.txt", "{\n  \"en\": \"a\"\n}".to_owned(), "the row's columns are `en`"),
         ("a.txt", "a\0b\0".to_owned(), "line 1: this is not text"),
     ] {
         assert_refused(model.load_named(name, text), words);
@@ -141,9 +151,24 @@ fn input_past_a_limit_is_refused() {
     }
     let spaces = " ".repeat(8 << 20);
     let (zip, zst) = (zipped(&[("a.txt", &spaces)]), zstd::encode_all(spaces.as_bytes(), 0).unwrap());
-    for (name, bomb) in [("a.zip", zip), ("a.txt.zst", zst)] {
-        assert_refused(model.load_named(name, bomb), "more than the limit of 250 times its size");
+    for (name, bomb, limit) in [("a.zip", zip, 250), ("a.txt.zst", zst, 5000)] {
+        assert_refused(model.load_named(name, bomb), &format!("more than the limit of {limit} times its size"));
     }
+}
+
+#[test]
+fn rows_that_share_a_long_text_may_pack_well() {
+    let shared: String = (0..3000).map(|number| format!("{} ", number * 7919 % 10007)).collect();
+    let rows: String = (0..800).map(|id| format!("{}\n", json!({"text": id, "metadata": shared}))).collect();
+    let packed = zstd::encode_all(rows.as_bytes(), 0).unwrap();
+    assert!(rows.len() > 250 * packed.len() + (4 << 20));
+    assert_eq!(Model::decoder().load_named("a.jsonl.zst", packed).unwrap().len(), 800);
+}
+
+#[test]
+fn tsv_without_quoting_keeps_its_quotes() {
+    let shown = Model::decoder().show_file("a.tsv", "question\tanswer\n\"a\"\tb\nc\t\"Go,\" he said\n");
+    assert_eq!(shown, "<s>\"a\"« b</s>» | <s>c« \"Go,\" he said</s>»");
 }
 
 #[test]
@@ -162,7 +187,13 @@ fn plain_text_is_its_paragraphs_and_a_long_one_is_split_not_cut() {
 
 #[test]
 fn prose_is_not_taken_for_a_table() {
-    for text in ["The mill\tstands still,\nthe race\truns dry.", "So it went:\nquestion, answer\nand again, all day."] {
+    for text in [
+        "One, two\nthree, four\nfive, six",
+        "One,\ntwo,\nthree,",
+        "\tOne\n\ttwo\n\tthree",
+        "The mill\tstands still,\nthe race\truns dry.",
+        "So it went:\nquestion, answer\nand again, all day.",
+    ] {
         let model = Model::decoder().with_file("tokenizer.json", std::fs::read(recorded("tokenizer.json")).unwrap());
         let model = model.with_key("config.json", "vocab_size", 1000.into());
         assert_eq!(model.load_named("a.txt", text).unwrap(), model.load(json!({"text": text}).to_string()).unwrap());
@@ -175,6 +206,8 @@ fn windows_encodings_are_read() {
     let model = model.with_key("config.json", "vocab_size", 1000.into());
     for (encoding, text) in [
         (encoding_rs::WINDOWS_1252, "Où est le café ? À côté, et c’est 3 €."),
+        (encoding_rs::WINDOWS_1252, "It costs £5 or £6 or ¥900 for ½ a day."),
+        (encoding_rs::WINDOWS_1250, "Dzień dobry. Gdzie się znajduje główna ulica? Proszę iść w stronę mostu."),
         (encoding_rs::WINDOWS_1251, "Где находится вокзал? Он за рекой."),
         (encoding_rs::SHIFT_JIS, "駅はどこですか。表の通りを右に曲がってください。"),
         (encoding_rs::GBK, "请问火车站在哪里？一直往前走就到了。"),
@@ -184,6 +217,9 @@ fn windows_encodings_are_read() {
         let (found, expected) = (model.load_named("a.csv", encoding.encode(&rows).0), model.load_named("a.csv", &rows));
         assert_eq!(found.unwrap(), expected.unwrap(), "{}", encoding.name());
     }
+    assert_refused(model.load_named("a.txt", b"Jak dlouh\xfd je ten ve\xe8er"), "too few letters show whether");
+    let late = [&b"caf\xe9\n"[..], "x".repeat(1 << 20).as_bytes(), b"\n\x81"].concat();
+    assert_refused(model.load_named("a.txt", late), "line 3: this is neither UTF-8 nor windows-1252");
 }
 
 #[cfg(all(feature = "parquet", feature = "xlsx"))]
@@ -202,4 +238,28 @@ fn what_pyarrow_and_openpyxl_wrote_is_read() {
     assert_refused(load("error.xlsx"), "row 2: cell 2 holds the error #DIV/0!");
     let long = &load("long.parquet").unwrap()[0];
     assert!(long.input_ids.iter().copied().eq((0..3000).map(|id| id % 100)));
+}
+
+#[cfg(feature = "parquet")]
+#[test]
+fn a_class_label_is_learned_by_its_name() {
+    use std::sync::Arc;
+
+    use arrow_array::{ArrayRef, Int64Array, RecordBatch, StringArray};
+
+    let columns: [(_, ArrayRef); 2] = [
+        ("question", Arc::new(StringArray::from(vec!["a", "b"]))),
+        ("answer", Arc::new(Int64Array::from(vec![1, -1]))),
+    ];
+    let batch = RecordBatch::try_from_iter(columns).unwrap();
+    let noted = json!({"info": {"features": {"answer": {"names": ["no", "yes"], "_type": "ClassLabel"}}}});
+    let noted = std::collections::HashMap::from([("huggingface".to_owned(), noted.to_string())]);
+    let schema = Arc::new(batch.schema_ref().as_ref().clone().with_metadata(noted));
+    let mut stream = arrow_ipc::writer::StreamWriter::try_new(Vec::new(), &schema).unwrap();
+    let mut table = parquet::arrow::ArrowWriter::try_new(Vec::new(), schema, None).unwrap();
+    stream.write(&batch).unwrap();
+    table.write(&batch).unwrap();
+    for (name, contents) in [("a.arrow", stream.into_inner().unwrap()), ("a.parquet", table.into_inner().unwrap())] {
+        assert_eq!(Model::decoder().show_file(name, contents), "<s>a« yes</s>»");
+    }
 }

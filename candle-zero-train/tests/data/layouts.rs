@@ -57,3 +57,63 @@ fn reasoning_reaches_the_template_under_any_usual_key() {
         assert!(model.show(&row).ends_with("«<think>\nr\n</think>\n\nb<|im_end|>»\n"), "{key}");
     }
 }
+
+#[test]
+fn a_setting_is_no_reasoning() {
+    let model = Model::decoder().with_template(include_str!("recorded/styles/reasoning.jinja"));
+    for setting in [json!("off"), json!("High"), json!(true)] {
+        let answer = json!({"role": "assistant", "content": "b", "reasoning": setting});
+        let pair = json!({"question": "a", "answer": "b", "reasoning": setting});
+        for row in [pair, json!({"messages": [{"role": "user", "content": "a"}, answer]})] {
+            assert_refused(model.load(row.to_string()), "is a setting and no reasoning");
+        }
+    }
+}
+
+fn after_a_question(rest: &[Value]) -> Value {
+    json!({"messages": ([&[json!({"role": "user", "content": "a"})], rest].concat())})
+}
+
+#[test]
+fn calls_in_messages_of_their_own_are_one_turn() {
+    let calls = [1, 2].map(|x| json!({"name": "f", "arguments": {"x": x}}));
+    let [first, second] = calls.each_ref().map(|call| json!({"role": "tool_call", "content": call.to_string()}));
+    let apart = [json!({"role": "assistant", "content": "b"}), first, second];
+    for (rest, content) in [(&apart[..], "b"), (&apart[1..], "")] {
+        let whole = json!({"role": "assistant", "content": content, "tool_calls": calls});
+        assert_eq!(model().show(&after_a_question(rest)), model().show(&after_a_question(&[whole])));
+    }
+}
+
+#[test]
+fn a_result_is_data_and_has_its_tags_once() {
+    let call = json!({"role": "assistant", "tool_calls": [{"name": "f", "arguments": {}}]});
+    let show =
+        |result: Value| model().show(&after_a_question(&[call.clone(), json!({"role": "tool", "content": result})]));
+    for (result, text) in [
+        (json!(["x", "y"]), r#"["x", "y"]"#),
+        (json!([]), "[]"),
+        (json!([{"text": "x"}, {"text": "y"}]), r#"[{"text": "x"}, {"text": "y"}]"#),
+        (json!([{"type": "bus", "line": 7}]), r#"[{"type": "bus", "line": 7}]"#),
+        (json!([{"type": "text", "text": "x"}]), "x"),
+        (json!("<tool_response>\nx\n</tool_response>\n"), "x"),
+    ] {
+        assert_eq!(show(result), show(text.into()));
+    }
+    for (answer, words) in [
+        (json!({"role": "assistant", "content": ["x", "y"]}), "`content` must be text, but it is a list"),
+        (json!({"role": "assistant", "content": "b", "tool_responses": [{"response": 1}]}), "its `tool_responses`"),
+    ] {
+        assert_refused(model().load(after_a_question(&[answer]).to_string()), words);
+    }
+}
+
+#[test]
+fn the_nulls_that_arrow_added_are_no_arguments() {
+    let call = json!({"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"x": 1, "y": null}}]});
+    let mut row = after_a_question(&[call]);
+    row["tools"] = json!([{"name": "f", "parameters": {"z": null}}]);
+    assert!(model().show(&row).contains(r#"{"x": 1, "y": null}"#));
+    row["messages"][0]["tool_calls"] = Value::Null;
+    assert!(model().show(&row).contains(r#"{"x": 1}"#) && !model().show(&row).contains("null"));
+}

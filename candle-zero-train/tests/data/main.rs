@@ -22,3 +22,5 @@ mod templates;
 mod text;
 mod tokenizers;
 mod tokens;
+#[cfg(feature = "xlsx")]
+mod workbooks;

@@ -2,7 +2,7 @@
 
 use candle_zero_train::Dataset;
 
-use crate::model::{assert_refused, sample, samples};
+use crate::model::{Model, assert_refused, max_length, sample, samples};
 
 /// Each sample's first token is its number.
 fn numbered(len: u32) -> Dataset {
@@ -36,5 +36,22 @@ fn both_sides_need_a_sample() {
     assert_refused(numbered(2).hold_out(0.9, 0), "leaves none of the 2 sample(s) to train on");
     for share in [0.0, 1.0, 10.0, f64::NAN] {
         assert_refused(numbered(9).hold_out(share, 0), "must be above 0 and below 1");
+    }
+}
+
+#[test]
+fn the_samples_of_one_row_stay_together() {
+    let row = |(letter, index): (char, usize)| format!("{}\n\n", letter.to_string().repeat(1 + index % 3 * 6));
+    let text: String = ('a'..='j').zip(0..).map(row).collect();
+    let letters = |part: &Dataset| {
+        let mut ids: Vec<_> =
+            samples(part).into_iter().flat_map(|sample| sample.input_ids).filter(|&id| id > 1).collect();
+        ids.dedup();
+        ids
+    };
+    for seed in 0..8 {
+        let whole = Model::decoder().dataset("a.txt", &text, &max_length(4)).unwrap();
+        let (len, (kept, held)) = (whole.len(), whole.hold_out(0.3, seed).unwrap());
+        assert_eq!((letters(&kept).len(), letters(&held).len(), kept.len() + held.len()), (7, 3, len));
     }
 }

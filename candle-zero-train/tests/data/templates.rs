@@ -134,8 +134,19 @@ fn text_that_is_formatted_already_is_not_formatted_again() {
             format!("<s>{prompt}«b<|im_end|>»")
         );
     }
-    for row in [json!({"prompt": "[INST] a [/INST]", "completion": "b"}), chat(&[("user", prompt), ("assistant", "b")])]
-    {
+    for text in ["a<|im_end|>", "a<|im_end|>\n"] {
+        assert_eq!(model.show(&json!({"text": text})), format!("«<s>{text}»"));
+    }
+    for question in ["<s> is which tag?", "<s>a</s> does what?", "[INST] means what?"] {
+        assert!(model.show(&json!({"prompt": question, "completion": "b"})).starts_with("<|im_start|>user"));
+    }
+    for row in [
+        json!({"prompt": "[INST] a [/INST]", "completion": "b"}),
+        json!({"prompt": "Be brief.<｜User｜>a<｜Assistant｜><think>\n", "completion": "b"}),
+        json!({"prompt": "<|start|>user<|message|>a<|end|><|start|>assistant", "completion": "b"}),
+        json!({"prompt": "a", "completion": format!("{prompt}b")}),
+        chat(&[("user", prompt), ("assistant", "b")]),
+    ] {
         assert_refused(model.load(row.to_string()), "already formatted");
     }
     let quoting = json!({"prompt": format!("What is {prompt}"), "completion": "b"});
@@ -191,4 +202,23 @@ fn another_template_or_none_takes_the_place_of_the_models() {
     }
     assert_refused(load(ChatTemplate::File(model.path("broken.jinja"))), "broken.jinja: the chat template is invalid");
     assert_refused(load(ChatTemplate::File(model.path("absent"))), "cannot read");
+}
+
+#[test]
+fn a_flat_tool_is_wrapped_for_a_template_that_needs_that() {
+    let template = "{{ tools[0].function.name }}{{ tools[0].function.parameters.type }}\
+                    {% for m in messages %}{{ m.content }}</s>{% endfor %}";
+    for key in ["parameters", "input_schema"] {
+        let row = json!({"question": "a", "answer": "b", "tools": [{"name": "f", key: {"type": "P"}}]});
+        assert_eq!(Model::decoder().with_template(template).show(&row), "fPa</s>«b</s>»");
+    }
+}
+
+#[test]
+fn calls_that_are_text_under_a_key_of_the_templates_are_learned() {
+    let mut row = chat(&[("user", "a")]);
+    let call = json!({"role": "assistant", "content": null, "function_calls": "f(x=1)"});
+    row["messages"].as_array_mut().unwrap().push(call);
+    assert_eq!(model("{{ m.content }}{{ m.function_calls }}<|eot|>", "").show(&row), "U:a<|eot|>A:«f(x=1)<|eot|>»");
+    assert_refused(plain().load(row.to_string()), "message 2 has `function_calls`");
 }

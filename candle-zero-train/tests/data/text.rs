@@ -58,6 +58,9 @@ fn an_instruction_keeps_its_input() {
     let model = Model::decoder();
     let row = |input: &str| json!({"instruction": "a", "input": input, "output": "c", "text": format!("Q: a\n\n{input} A: c")});
     assert_eq!(model.show(&row("b")), "<s>a\n\nb« c</s>»");
+    let mut alpaca = row("b");
+    alpaca["text"] = "### Instruction:\na\n\n### Input:\nb\n\n### Response:\nc".into();
+    assert_eq!(model.show(&alpaca), "<s>a\n\nb« c</s>»");
     assert_eq!(model.show(&row("")), "<s>a« c</s>»");
     let first_lacks_it = format!("{}\n{}", json!({"input": "b", "output": "c"}), row("b"));
     assert_refused(model.load(first_lacks_it), "line 2: the row has `instruction`, which the first row lacks");

@@ -16,18 +16,12 @@ use crate::data::{Record, RowResult, listed};
 
 /// A chat is rendered again for each of its answers. This bounds the product of their number and its bytes.
 const MAX_RENDERED_BYTES: usize = 1 << 30;
-/// How text begins that was formatted for a model of one of the common families.
-const OPENINGS: [&str; 9] = [
-    "<|im_start|>",
-    "<|begin_of_text|>",
-    "<|start_header_id|>",
-    "<start_of_turn>",
-    "<bos>",
-    "<|user|>",
-    "<|system|>",
-    "[INST]",
-    "<s>[INST]",
-];
+/// How the templates of the common families begin a text, and how they divide it into turns.
+const OPENINGS: &str = "<s> <bos> <|begin_of_text|> <｜begin▁of▁sentence｜> [gMASK]";
+const TURN_MARKS: &str = "<|im_start|> <|im_end|> <|start_header_id|> <|eot_id|> <start_of_turn> <end_of_turn> <|turn> \
+    <turn|> <|system|> <|user|> <|assistant|> [INST] [/INST] <｜User｜> <｜Assistant｜> <|start|> <|message|>";
+/// Hermes' datasets have these round each result, and the templates that know them write them too.
+const RESULT_TAGS: [&str; 2] = ["<tool_response>", "</tool_response>"];
 const OTHER_TEMPLATE: &str = "give --chat-template a template that writes it";
 
 /// A model's chat templates, with what it takes to see their turns.
@@ -82,9 +76,34 @@ impl ChatFormat {
     /// The text that asks the model to answer `chat`.
     pub fn prompt(&self, chat: &Chat) -> RowResult<String> {
         let ((template, _), len) = (self.choose(chat)?, chat.messages.len());
+        let variables = self.variables_of(chat);
         first_that_works(Shape::all(chat, false), |shape| {
-            Ok(template.render(&shape.input(chat, len, &mut Marker::none())?, len, &self.variables, true)?.text)
+            Ok(template.render(&shape.input(chat, len, &mut Marker::none())?, len, &variables, true)?.text)
         })
+    }
+
+    fn variables_of(&self, chat: &Chat) -> Record {
+        self.variables.clone().into_iter().chain(chat.variables.clone()).collect()
+    }
+
+    /// Whether this key of message `index` acts. A template may name it for another purpose, or for another role.
+    pub fn reads_key(&self, chat: &Chat, index: usize, key: &str) -> bool {
+        let mut without = chat.clone();
+        let is_switch = without.messages[index].others.shift_remove(key).is_some_and(|value| value.is_boolean());
+        self.mentions(key) && (is_switch || !self.prompt(chat).is_ok_and(|text| self.prompt(&without) == Ok(text)))
+    }
+
+    /// Takes off the results' own tags, if the template would write them a second time.
+    pub fn unwrap_results(&self, chat: &mut Chat) -> RowResult<()> {
+        let ([opening, closing], tags) = (RESULT_TAGS, self.choose(chat)?.0.tags());
+        for result in chat.messages.iter_mut().filter(|one| one.role == "tool" && tags.iter().any(|tag| tag == opening))
+        {
+            if let Some(inner) = result.text().trim().strip_prefix(opening).and_then(|rest| rest.strip_suffix(closing))
+            {
+                result.content = Some(inner.trim().to_owned());
+            }
+        }
+        Ok(())
     }
 
     /// Whether the chat is a prompt and a response that have been through this template already.
@@ -93,20 +112,27 @@ impl ChatFormat {
         let has_both = |text: &str| !between.is_empty() && text.contains(between) && text.contains(question_header);
         let is_formatted = |message: &&Message| {
             let text = message.text().trim_start();
-            let mut openings = self.special_tokens.iter().map(String::as_str).chain(OPENINGS);
+            let known = OPENINGS.split(' ').chain(TURN_MARKS.split(' '));
+            let mut openings = self.special_tokens.iter().map(String::as_str).chain(known);
+            // DeepSeek's system prompt stands before any mark.
+            let opens = openings.any(|opening| text.starts_with(opening)) || text.contains("<｜User｜>");
+            // One mark alone may be what the question is about.
+            let has_turns = || TURN_MARKS.split(' ').flat_map(|mark| text.matches(mark)).nth(1).is_some();
             // Where the template's headers are ordinary words, a question may begin with one of them by chance.
             let is_asked =
                 !question_header.is_empty() && text.starts_with(question_header) && text.trim_end().ends_with(between);
-            message.role == "user"
-                && (openings.any(|opening| text.starts_with(opening)) || (is_asked && has_both(text)))
+            (message.role == "user" || (chat.is_text_pair && message.role == "assistant"))
+                && ((opens && has_turns()) || ((opens || is_asked) && has_both(text)))
         };
         let Some(message) = chat.messages.iter().find(is_formatted) else { return Ok(false) };
-        let is_alone = chat.is_text_pair && matches!(chat.exchange(), Ok((None, ..)));
+        let is_alone = chat.is_text_pair && message.role == "user" && matches!(chat.exchange(), Ok((None, ..)));
         match is_alone && has_both(message.text()) {
             true => Ok(true),
-            false => Err("a question is already formatted for a model, and would go through a chat template twice: \
-                          give its plain text, or learn prompts and completions as they are with --chat-template none"
-                .to_owned()),
+            false => Err(format!(
+                "the {}'s text is already formatted for a model, and would go through a chat template twice: give its \
+                 plain text, or learn prompts and completions as they are with --chat-template none",
+                message.role
+            )),
         }
     }
 
@@ -121,7 +147,7 @@ impl ChatFormat {
             let name = listed([name].iter());
             return Err(format!("the chat template does not read {name} of `chat_template_kwargs`: {OTHER_TEMPLATE}"));
         }
-        let variables: Record = self.variables.clone().into_iter().chain(chat.variables.clone()).collect();
+        let variables = self.variables_of(chat);
         first_that_works(Shape::all(chat, format.1.prints_arguments), |shape| {
             let (mut lessons, mut waiting) = (Vec::new(), chat.answers().collect::<Vec<_>>());
             let mut len = Some(chat.messages.len());

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::data::fields::same;
+use crate::data::fields::{is_among, same};
 use crate::data::value::{describe, flag, is_blank, items, text, unpacked};
 use crate::data::{Record, RowResult, listed};
 
@@ -31,11 +31,16 @@ const ROLES: [(&str, &str); 18] = [
 const CALL_ROLES: [&str; 2] = ["function_call", "tool_call"];
 /// The keys under which an answer's reasoning is kept apart from its content.
 pub(in crate::data) const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+/// What datasets write under those keys to say whether or how hard the model was to think.
+const EFFORTS: &str = "true false 0 1 on off yes no none enabled disabled auto minimal low medium high";
+const TEXT_PARTS: &str = "text input_text output_text";
+const MEDIA_PARTS: &str = "image image_url input_image audio input_audio video";
 /// The keys with which trainers say whether an answer is learned, and the value that means yes.
-const SWITCHES: [(&str, bool); 7] = [
+pub(in crate::data) const SWITCHES: [(&str, bool); 8] = [
     ("weight", true),
     ("loss_mask", true),
     ("loss", true),
+    ("loss_on", true),
     ("train", true),
     ("training", true),
     ("trainable", true),
@@ -50,6 +55,8 @@ pub(in crate::data) struct Message {
     pub reasoning: Option<String>,
     pub calls: Vec<Call>,
     pub is_learned: bool,
+    /// Whether it had one of the [`CALL_ROLES`], and so goes on from an answer right before it.
+    pub continues: bool,
     /// All other keys, such as `name` and `tool_call_id`.
     pub others: Record,
 }
@@ -65,7 +72,7 @@ pub(in crate::data) struct Call {
 impl Message {
     pub fn new(role: &'static str, content: &str) -> Self {
         let (content, is_learned) = (Some(content.to_owned()), role == "assistant");
-        Self { role, content, reasoning: None, calls: Vec::new(), is_learned, others: Record::new() }
+        Self { role, content, reasoning: None, calls: Vec::new(), is_learned, continues: false, others: Record::new() }
     }
 
     pub fn text(&self) -> &str {
@@ -96,9 +103,9 @@ impl Message {
         let Some((name, role)) = known_role(&role) else {
             return Err(format!("its `role` is {}: use system, user, assistant or tool", describe(&role)));
         };
-        let mut message = Self { content: None, ..Self::new(role, "") };
+        let mut message = Self { content: None, continues: CALL_ROLES.contains(&name), ..Self::new(role, "") };
         let mut content = take(&["content", "value"]);
-        let in_content = content.take_if(|_| CALL_ROLES.contains(&name));
+        let in_content = content.take_if(|_| message.continues);
         for calls in [in_content, take(&["tool_calls"]), take(&["function_call"])].into_iter().flatten() {
             message.add_calls(&calls)?;
         }
@@ -112,15 +119,21 @@ impl Message {
                 message.is_learned &= flag(&value).ok_or_else(neither)? == yes;
             }
         }
+        if role == "assistant" && take(&["tool_responses"]).is_some_and(|results| !is_blank(&results)) {
+            return Err("its `tool_responses` would be learned as the assistant's own words: give each result as a \
+                        message of the role `tool`, after the message that has the call"
+                .into());
+        }
+        let is_a_result = !is_among(role, "system developer user assistant");
         match content {
-            Some(Value::Array(parts)) if parts.iter().all(|part| part.is_string() || is_a_part(part)) => {
-                message.add_parts(&parts)?
-            }
+            Some(Value::Array(parts)) if are_parts(&parts, is_a_result) => message.add_parts(&parts)?,
             // A result is often data.
-            Some(data @ (Value::Array(_) | Value::Object(_))) if role == "tool" && text("", &data).is_err() => {
+            Some(data @ (Value::Array(_) | Value::Object(_))) if is_a_result && text("", &data).is_err() => {
                 message.content = Some(super::tojson::dumps(&data)?)
             }
             Some(content) => message.content = Some(text("content", &content)?),
+            // OLMo's template writes the calls from this key, in which they are text.
+            None if others.contains_key("function_calls") => message.content = Some(String::new()),
             None if message.calls.is_empty() && message.reasoning.is_none() => return Err("it has no `content`".into()),
             None => {}
         }
@@ -128,6 +141,11 @@ impl Message {
     }
 
     pub fn add_reasoning(&mut self, key: &str, reasoning: String) -> RowResult<()> {
+        if is_among(&reasoning, EFFORTS) {
+            return Err(format!(
+                "its `{key}` is {reasoning:?}, which is a setting and no reasoning to learn: add --ignore-columns {key}"
+            ));
+        }
         match self.reasoning.as_ref().filter(|own| !own.is_empty()) {
             Some(own) if !reasoning.is_empty() && *own != reasoning => {
                 return Err(format!("its `{key}` differs from its other reasoning: keep one"));
@@ -145,7 +163,7 @@ impl Message {
             let keys = ["text", "thinking", "reasoning", "content"];
             let words = part.as_str().or(keys.iter().find_map(|key| part[key].as_str()));
             match (kind, words) {
-                ("text" | "input_text" | "output_text", Some(words)) => content += words,
+                (_, Some(words)) if is_among(kind, TEXT_PARTS) => content += words,
                 ("thinking" | "reasoning", Some(words)) => reasoning += words,
                 _ => return Err(format!("its `content` has a part that is not text, but {}", listed([kind].iter()))),
             }
@@ -200,6 +218,11 @@ fn known_role(role: &Value) -> Option<(&'static str, &'static str)> {
     ROLES.into_iter().find(|(name, _)| role.as_str().is_some_and(|role| role.trim().eq_ignore_ascii_case(name)))
 }
 
-fn is_a_part(value: &Value) -> bool {
-    value["type"].is_string() || value.as_object().is_some_and(|fields| fields.keys().eq(["text"]))
+/// Whether the items are the parts of one text. Several strings are a list, and a result's objects may be data.
+fn are_parts(items: &[Value], is_a_result: bool) -> bool {
+    let is_a_part = |item: &Value| match (item["type"].as_str(), item.as_object().map_or(0, Record::len)) {
+        (Some(kind), keys) if is_a_result => is_among(kind, MEDIA_PARTS) || (is_among(kind, TEXT_PARTS) && keys == 2),
+        (kind, keys) => !is_a_result && (kind.is_some() || item.is_string() || (keys == 1 && item["text"].is_string())),
+    };
+    items.iter().all(is_a_part) && !(items.iter().all(Value::is_string) && (is_a_result || items.len() > 1))
 }

@@ -3,7 +3,7 @@
 //! | Module | Its job |
 //! | --- | --- |
 //! | `message` | Reads one message |
-//! | `template`, `tojson` | Render a chat as transformers does |
+//! | `template`, `tojson`, `python` | Render a chat as transformers does |
 //! | `shape` | The ways in which templates expect the same chat |
 //! | `trace` | Finds where a template puts each piece of a chat, and which it drops |
 //! | `turns` | Finds how a template opens and ends an answer |
@@ -13,6 +13,7 @@
 mod answers;
 mod format;
 mod message;
+mod python;
 mod shape;
 mod template;
 mod tojson;
@@ -22,17 +23,17 @@ mod turns;
 use serde_json::Value;
 
 pub(super) use self::format::{ChatFormat, Lesson};
-pub(super) use self::message::{Message, REASONING};
+pub(super) use self::message::{Message, REASONING, SWITCHES};
 pub(super) use self::template::{Templates, check_variables};
 pub(super) use self::turns::Marks;
-use super::value::{describe, items, text, unpacked};
+use super::value::{describe, items, remove_nulls, text, unpacked};
 use super::{Record, RowResult};
 
 /// A chat is rendered again for each of its answers, so its cost grows with the square of this.
 const MAX_MESSAGES: usize = 2048;
 
 /// A conversation. It has at least one message.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Chat {
     pub messages: Vec<Message>,
     pub tools: Vec<Value>,
@@ -41,6 +42,8 @@ pub(super) struct Chat {
     pub variables: Record,
     /// Whether the row had a prompt and a response as text, which may be formatted already.
     pub is_text_pair: bool,
+    /// Whether it was exported from Arrow, which gives every object the keys of all others, as nulls.
+    pub is_padded: bool,
 }
 
 impl Chat {
@@ -57,17 +60,31 @@ impl Chat {
 
     /// The keys of a message that are `ignored` are left out.
     pub fn parse(column: &str, value: &Value, ignored: &[String]) -> RowResult<Self> {
-        let given = if value.is_object() { vec![value.clone()] } else { items(column, value, "messages")? };
+        let mut given = if value.is_object() { vec![value.clone()] } else { items(column, value, "messages")? };
         if given.is_empty() {
             return Err(format!("`{column}` must be a list of messages, but it is empty"));
         }
         if given.len() > MAX_MESSAGES {
             return Err(format!("`{column}` has more than the limit of {MAX_MESSAGES} messages: split the chat"));
         }
+        let is_padded =
+            given.iter().any(|one| one["role"] != "assistant" && one.get("tool_calls") == Some(&Value::Null));
+        given.iter_mut().filter(|_| is_padded).for_each(remove_nulls);
         let parse = |(given, number)| {
             Message::parse(given, ignored).map_err(|why| format!("message {number} of `{column}`: {why}"))
         };
-        Ok(Self::of(given.into_iter().zip(1..).map(parse).collect::<RowResult<_>>()?))
+        let mut messages = given.into_iter().zip(1..).map(parse).collect::<RowResult<Vec<_>>>()?;
+        messages.dedup_by(|next, answer| {
+            let is_one_turn = next.continues
+                && next.reasoning.is_none()
+                && (answer.role, answer.is_learned) == (next.role, next.is_learned);
+            if is_one_turn {
+                answer.calls.append(&mut next.calls);
+                answer.others.append(&mut next.others);
+            }
+            is_one_turn
+        });
+        Ok(Self { is_padded, ..Self::of(messages) })
     }
 
     /// A prompt and its response, each as (column, value). A value is text or, as in TRL, messages.
@@ -79,14 +96,31 @@ impl Chat {
             .is_some_and(|role| role == "assistant" || asks_in_messages || !response.1.is_string());
         let mut chat =
             if asks_in_messages { Self::parse(prompt.0, prompt.1, ignored)? } else { as_text("user", prompt)? };
-        let response = if answers_in_messages {
-            Self::parse(response.0, response.1, ignored)?
-        } else {
-            as_text("assistant", response)?
-        };
+        let parsed = first_role(response.1).map(|_| Self::parse(response.0, response.1, ignored));
+        // The `chosen` of a preference pair is often the whole chat.
+        if let Some(Ok(whole)) = &parsed
+            && let Some(end) = whole.end_of(&chat)
+        {
+            let mut whole = whole.clone();
+            whole.messages[..end].iter_mut().for_each(|message| message.is_learned = false);
+            return Ok(whole);
+        }
+        let (column, asks) = (response.0, |message: &Message| ["system", "user"].contains(&message.role));
+        let response = parsed.filter(|_| answers_in_messages).unwrap_or_else(|| as_text("assistant", response))?;
+        if chat.messages.last().is_some_and(|last| last.role == "user") && asks(&response.messages[0]) {
+            return Err(format!("`{column}` begins with another question than `{}`: give only the answer", prompt.0));
+        }
         chat.messages.iter_mut().for_each(|message| message.is_learned = false);
         chat.messages.extend(response.messages);
         Ok(Self { is_text_pair: !asks_in_messages && !answers_in_messages, ..chat })
+    }
+
+    /// The number of messages up to the end of `prompt`, if this chat has that in it.
+    fn end_of(&self, prompt: &Self) -> Option<usize> {
+        let is_same =
+            |(one, other): (&Message, &Message)| (one.role, one.text().trim()) == (other.role, other.text().trim());
+        let mut runs = self.messages.windows(prompt.messages.len());
+        Some(runs.position(|run| run.iter().zip(&prompt.messages).all(is_same))? + prompt.messages.len())
     }
 
     /// Puts Alpaca's `history` first: earlier questions with their answers, or messages. Those answers are learned too.
@@ -113,8 +147,11 @@ impl Chat {
 
     /// Puts a system prompt first, unless it is empty or the chat has its own.
     pub fn default_system(&mut self, system: &str) {
-        if !system.is_empty() && self.messages[0].role != "system" {
-            self.messages.insert(0, Message::new("system", system));
+        match &mut self.messages[0] {
+            _ if system.is_empty() => {}
+            own if own.role != "system" => self.messages.insert(0, Message::new("system", system)),
+            own if own.text().trim().is_empty() => own.content = Some(system.to_owned()),
+            _ => {}
         }
     }
 
@@ -125,7 +162,8 @@ impl Chat {
 
     /// Whether an answer to learn has neither text nor a call.
     pub fn has_empty_answer(&self) -> bool {
-        self.messages.iter().any(|message| message.is_learned && message.text().is_empty() && message.calls.is_empty())
+        let calls = |message: &Message| !message.calls.is_empty() || message.others.contains_key("function_calls");
+        self.messages.iter().any(|message| message.is_learned && message.text().is_empty() && !calls(message))
     }
 
     /// The system prompt, question and answer, or else what the chat has besides, which only a template can write.

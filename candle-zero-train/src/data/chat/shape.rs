@@ -30,6 +30,8 @@ pub(super) struct Shape {
     arguments: Arguments,
     /// Calls without the `function` round their name and arguments.
     has_flat_calls: bool,
+    /// Tools with a `function` round them, though the row gave them without.
+    has_wrapped_tools: bool,
     /// Only system, user, assistant and tool.
     has_usual_roles: bool,
     /// `content` as a list of parts, as multimodal templates want it.
@@ -58,19 +60,28 @@ impl Shape {
                 for &has_flat_calls in either(has_calls, &[false, true]) {
                     for &arguments in either(has_calls, &[first, Arguments::Text]) {
                         let no_texts = [NoText::AsGiven, NoText::Empty, NoText::Absent, NoText::Null];
-                        let shape = |&no_text| Self { no_text, arguments, has_flat_calls, has_usual_roles, has_parts };
+                        let shape = |&no_text| Self {
+                            no_text,
+                            arguments,
+                            has_flat_calls,
+                            has_wrapped_tools: false,
+                            has_usual_roles,
+                            has_parts,
+                        };
                         shapes.extend(either(any(has_no_text), &no_texts).iter().map(shape));
                     }
                 }
             }
         }
-        shapes
+        let wrappings = either(chat.tools.iter().any(|tool| !tool["function"].is_object()), &[false, true]);
+        let both = |shape: Self| wrappings.iter().map(move |&has_wrapped_tools| Self { has_wrapped_tools, ..shape });
+        shapes.into_iter().flat_map(both).collect()
     }
 
     /// The chat's first `len` messages, each piece of which goes through `marker`.
     pub fn input(self, chat: &Chat, len: usize, marker: &mut Marker<'_>) -> RowResult<Input> {
         let tools = chat.tools.iter().map(|tool| {
-            let mut tool = tool.clone();
+            let mut tool = if self.has_wrapped_tools { wrapped(tool) } else { tool.clone() };
             let pointer = if tool["function"].is_object() { "/function/name" } else { "/name" };
             marker.value(None, Piece::Tools, tool.pointer_mut(pointer).unwrap_or(&mut Value::Null));
             tool
@@ -130,6 +141,15 @@ impl Shape {
         }
         Ok(object)
     }
+}
+
+/// A tool in the form of OpenAI's chats. Anthropic's has another name for the parameters.
+fn wrapped(tool: &Value) -> Value {
+    let Some(flat) = tool.as_object().filter(|_| !tool["function"].is_object()) else { return tool.clone() };
+    let fields = flat.iter().filter(|(key, _)| *key != "type");
+    let function: Value =
+        fields.map(|(key, field)| (key.replace("input_schema", "parameters"), field.clone())).collect();
+    json!({"type": "function", "function": function})
 }
 
 fn has_no_text(message: &Message) -> bool {

@@ -75,11 +75,8 @@ impl Template {
 
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        super::python::add_to(&mut environment);
         environment.add_filter("tojson", tojson);
-        // These two follow Python's types in Jinja.
-        environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
-        environment.add_test("sequence", |value: &Value| value.is_undefined() || value.len().is_some());
         environment.add_filter("generation", |text: &str| format!("{BLOCK_EDGE}{text}{BLOCK_EDGE}"));
         environment.add_function("raise_exception", move |message: String| Err::<String, _>(failure(message)));
         environment.add_function("strftime_now", move |format: &str| {

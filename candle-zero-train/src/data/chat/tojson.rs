@@ -12,7 +12,7 @@ use minijinja::{Error, ErrorKind, Value};
 use crate::data::RowResult;
 use crate::data::value::typed_number;
 
-/// A whole number past 128 bits, which Python keeps exactly.
+/// A number that is written as it was typed, such as `1.50` or a whole one past 128 bits.
 #[derive(Debug)]
 struct Digits(String);
 
@@ -26,11 +26,14 @@ impl Object for Digits {
     }
 }
 
-/// A row's value as Python would have read it.
+/// A row's value as Python would have read it, but that numbers keep their digits.
 pub(super) fn template_value(value: &serde_json::Value) -> Value {
     match (value, typed_number(value)) {
         (_, Some(digits)) if digits.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-') => {
             digits.parse::<i128>().map_or_else(|_| Value::from_object(Digits(digits.to_owned())), Value::from)
+        }
+        (_, Some(digits)) if digits.parse::<serde_json::Number>().is_ok() => {
+            Value::from_object(Digits(digits.to_owned()))
         }
         (_, Some(number)) => number.parse::<f64>().ok().into(),
         (serde_json::Value::Array(items), _) => items.iter().map(template_value).collect(),

@@ -4,25 +4,27 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, RecordBatch};
+use arrow_array::{Array, RecordBatch, RecordBatchReader};
 use arrow_cast::display::array_value_to_string;
 use arrow_ipc::reader::{FileReader, StreamReader};
-use arrow_schema::{ArrowError, DataType};
+use arrow_schema::{ArrowError, DataType, Schema};
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use serde_json::Value;
 
-use super::{Body, Entries, Entry, MAX_ROW_BYTES, Place, guarded, too_long};
+use super::{Body, Entries, Entry, MAX_ROW_BYTES, RowStart, guarded, too_long};
 use crate::data::Record;
-use crate::data::value::{LONG_LIST_BYTES, MAX_NESTING};
+use crate::data::value::{LONG_LIST_BYTES, MAX_NESTING, class};
 
 /// Each of Parquet's columns holds this many rows' values at once.
 const BATCH_ROWS: usize = 64;
 
-type Batches = Box<dyn Iterator<Item = Result<RecordBatch, ArrowError>>>;
+type Batches = Box<dyn RecordBatchReader>;
 
 pub(super) struct Rows {
     format: &'static str,
     batches: Batches,
+    /// What `datasets` has noted of each column.
+    features: Value,
     /// What is left of the batch that is being read.
     batch: Option<RecordBatch>,
     row: usize,
@@ -42,8 +44,9 @@ impl Rows {
                 return Err(too_long());
             }
         }
+        let features = features(builder.schema());
         let batches = Box::new(guarded(format, || builder.with_batch_size(BATCH_ROWS).build())?);
-        Ok(Self { format, batches, batch: None, row: 0 })
+        Ok(Self { format, batches, features, batch: None, row: 0 })
     }
 
     pub fn of_arrow(file: File) -> io::Result<Self> {
@@ -52,7 +55,7 @@ impl Rows {
             true => Box::new(guarded(format, || FileReader::try_new(file, None))?),
             false => Box::new(guarded(format, || StreamReader::try_new(file, None))?),
         };
-        Ok(Self { format, batches, batch: None, row: 0 })
+        Ok(Self { format, features: features(&batches.schema()), batches, batch: None, row: 0 })
     }
 
     fn read(&mut self, bytes: &mut usize) -> Result<Option<Record>, ArrowError> {
@@ -60,7 +63,13 @@ impl Rows {
             if let Some(batch) = self.batch.take().filter(|batch| batch.num_rows() > 0) {
                 self.batch = Some(batch.slice(1, batch.num_rows() - 1));
                 let fields = batch.schema_ref().fields().iter().zip(batch.columns());
-                let record = fields.map(|(field, column)| Ok((field.name().clone(), cell(column, bytes)?)));
+                let record = fields.map(|(field, column)| {
+                    let (cell, names) = (cell(column, bytes)?, &self.features[field.name()]["names"]);
+                    let named = cell.as_u64().and_then(|number| Some(class(number, names.get(number as usize)?)));
+                    // A `ClassLabel` of -1 is none.
+                    let is_none = names.is_array() && cell == -1;
+                    Ok((field.name().clone(), if is_none { Value::Null } else { named.unwrap_or(cell) }))
+                });
                 return record.collect::<Result<_, _>>().map(Some);
             }
             let Some(batch) = self.batches.next() else { return Ok(None) };
@@ -77,9 +86,14 @@ impl Entries for Rows {
         Ok(record.map(|record| Entry { place: self.place(), bytes, body: Body::Record(record) }))
     }
 
-    fn place(&self) -> Place {
-        Place::row(self.row)
+    fn place(&self) -> RowStart {
+        RowStart::row(self.row)
     }
+}
+
+fn features(schema: &Schema) -> Value {
+    let noted = schema.metadata().get("huggingface").and_then(|noted| noted.parse::<Value>().ok());
+    noted.unwrap_or_default()["info"]["features"].clone()
 }
 
 /// A column's first value. A long list of integers is left as text, as it is in JSON.

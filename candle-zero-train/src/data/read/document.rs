@@ -12,9 +12,10 @@ use std::io;
 use std::ops::Range;
 
 use super::json::Nesting;
-use super::{Entries, Entry, Notes, Place, Wanted, splits};
+use super::{Entries, Entry, Notes, RowStart, Wanted, splits};
 use crate::data::RowResult;
 use crate::data::columns::{CHATS, is_a_rows_field, is_a_rows_list};
+use crate::data::fields::{describes_a_file, is_among};
 
 /// Some of the document's bytes.
 type Span = Range<usize>;
@@ -28,14 +29,15 @@ pub(super) struct Document {
 }
 
 enum Rows {
-    Objects(Vec<Span>),
+    /// With the members of the wrapping that belong to each of them, as JSON that ends in a comma.
+    Objects(Vec<Span>, String),
     /// The quoted names of the columns, and a list of cells for each row.
     Cells(Vec<Span>, Vec<Vec<Span>>),
 }
 
 impl Document {
     /// Gives `text` back if it is no document, but one row.
-    pub fn open(text: String, start: Place, wanted: Wanted<'_>, notes: &Notes) -> RowResult<Result<Self, String>> {
+    pub fn open(text: String, start: RowStart, wanted: Wanted<'_>, notes: &Notes) -> RowResult<Result<Self, String>> {
         Ok(match Json(&text).rows(wanted, notes)? {
             Some(rows) => Ok(Self { text, rows, taken: 0, counted: (0, start.line.unwrap_or(1)) }),
             None => Err(text),
@@ -48,10 +50,11 @@ impl Entries for Document {
         let (index, text) = (self.taken, |span: &Span| &self.text[span.clone()]);
         self.taken += 1;
         Ok(match &self.rows {
-            Rows::Objects(rows) => rows.get(index).map(|row| {
+            Rows::Objects(rows, shared) => rows.get(index).map(|row| {
                 let (from, line) = self.counted;
                 self.counted = (row.start, line + self.text[from..row.start].matches('\n').count());
-                Entry::json(Place { row: Some(index + 1), line: Some(self.counted.1) }, text(row).to_owned())
+                let whole = text(row).replacen('{', &format!("{{{shared}"), 1);
+                Entry::json(RowStart { row: Some(index + 1), line: Some(self.counted.1) }, whole)
             }),
             Rows::Cells(names, rows) => match rows.get(index) {
                 Some(cells) if cells.len() != names.len() => {
@@ -60,14 +63,14 @@ impl Entries for Document {
                 }
                 cells => cells.map(|cells| {
                     let fields = names.iter().zip(cells).map(|(name, cell)| format!("{}:{}", text(name), text(cell)));
-                    Entry::json(Place::row(index + 1), format!("{{{}}}", fields.collect::<Vec<_>>().join(",")))
+                    Entry::json(RowStart::row(index + 1), format!("{{{}}}", fields.collect::<Vec<_>>().join(",")))
                 }),
             },
         })
     }
 
-    fn place(&self) -> Place {
-        Place::row(self.taken)
+    fn place(&self) -> RowStart {
+        RowStart::row(self.taken)
     }
 }
 
@@ -96,7 +99,9 @@ impl<'a> Json<'a> {
             let first = list(name).and_then(|items| items.into_iter().next());
             first.is_some_and(|first| self.0[first].starts_with("\"{"))
         });
-        if let Some(rows) = self.of_columns(&members).filter(|_| of_a_row.is_empty() && !is_one_chat) {
+        if let Some(rows) =
+            self.of_columns(&members, (wanted.are_columns)(&names)).filter(|_| of_a_row.is_empty() && !is_one_chat)
+        {
             return Ok(Some(rows));
         }
         // What looks like a row's own field must not be dropped as part of the wrapping.
@@ -105,11 +110,17 @@ impl<'a> Json<'a> {
         }
         let chosen = splits::choose_one(&of_rows, wanted.purpose, "lists")?;
         notes.borrow_mut().push(format!("its rows are those of `{}`", chosen.escape_debug()));
-        Ok(list(chosen).map(Rows::Objects))
+        let is_shared = |(key, value): &&(Span, Span)| {
+            let (name, value) = (self.name(key), &self.0[value.clone()]);
+            let is_of_pandas = name == "schema" && value.contains("\"pandas_version\"");
+            value.starts_with(['"', '[', '{']) && !(of_rows.contains(&name) || describes_a_file(name) || is_of_pandas)
+        };
+        let shared = members.iter().filter(is_shared).flat_map(|(key, value)| [&self.0[key.start..value.end], ","]);
+        Ok(list(chosen).map(|rows| Rows::Objects(rows, shared.collect())))
     }
 
     /// The rows, if every member is a column of the same length, or every member a row.
-    fn of_columns(self, members: &[(Span, Span)]) -> Option<Rows> {
+    fn of_columns(self, members: &[(Span, Span)], are_columns: bool) -> Option<Rows> {
         let is_index = |key: &Span| self.name(key).parse::<u64>().is_ok();
         let values = || members.iter().map(|(_, value)| value);
         let first = &members.first()?.1;
@@ -123,12 +134,15 @@ impl<'a> Json<'a> {
             columns.iter().all(|cells| !cells.iter().all(|cell| self.0[cell.clone()].starts_with('{'))).then_some(())?;
         } else {
             let index = self.members(first)?;
-            let has_rows = members.iter().all(|(key, _)| is_index(key)) || !index.iter().all(|(key, _)| is_index(key));
+            // An index may be of names too, but one row's prompt and response may each be a message.
+            let is_a_message = index.iter().any(|(key, _)| is_among(self.name(key), "role from"));
+            let has_index = index.iter().all(|(key, _)| is_index(key)) || (are_columns && !is_a_message);
+            let has_rows = members.iter().all(|(key, _)| is_index(key)) || !has_index;
             if has_rows {
                 let is_row = |(key, value): &(Span, Span)| {
                     self.0[value.clone()].starts_with('{') && !is_a_rows_list(self.name(key))
                 };
-                return members.iter().all(is_row).then(|| Rows::Objects(values().cloned().collect()));
+                return members.iter().all(is_row).then(|| Rows::Objects(values().cloned().collect(), String::new()));
             }
             for value in values() {
                 let (keys, cells): (Vec<_>, Vec<_>) = self.members(value)?.into_iter().unzip();

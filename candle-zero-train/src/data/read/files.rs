@@ -1,5 +1,6 @@
 //! Which files a dataset has, and the format of each.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::fs::File;
 use std::io::{self, Read};
@@ -8,7 +9,8 @@ use std::path::{Path, PathBuf};
 use candle_core::{Error, Result, bail};
 
 use super::splits::{self, Purpose};
-use super::{packed, unreadable};
+use super::{card, packed, unreadable};
+use crate::data::fields::is_among;
 use crate::data::listed;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,21 +38,9 @@ const ENDINGS: [(&str, Format); 10] = [
 ];
 /// How the files of binary formats begin. Arrow has a form for files and one for streams.
 const MARKS: [(&[u8], Format); 3] = [(b"PAR1", Format::Parquet), (b"ARRO", Format::Arrow), (&[0xff; 4], Format::Arrow)];
-/// The first words of files that describe a dataset, and whole names that `datasets` writes beside one.
-const PAPERS: [&str; 12] = [
-    "readme",
-    "license",
-    "licenses",
-    "licence",
-    "licences",
-    "copying",
-    "copyright",
-    "notice",
-    "citation",
-    "changelog",
-    "authors",
-    "requirements",
-];
+/// The names of files that describe a dataset, and those that `datasets` writes beside one.
+const PAPERS: &str = "readme license licenses licence licences copying copyright notice citation changelog authors \
+    requirements";
 const RECORDS: [&str; 6] =
     ["config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", SAVED_STATE, "dummy_data.zip"];
 /// Lists the files that `save_to_disk` wrote last. Older ones and the caches of `map` may lie beside them.
@@ -60,9 +50,13 @@ const MAX_DEPTH: usize = 8;
 
 impl Format {
     fn named(name: &str) -> Option<Self> {
+        Self::with_stem(name).map(|(format, _)| format)
+    }
+
+    fn with_stem(name: &str) -> Option<(Self, String)> {
         let name = name.to_lowercase();
         let name = packed::ENDINGS.iter().find_map(|ending| name.strip_suffix(ending)).unwrap_or(&name);
-        ENDINGS.into_iter().find(|(ending, _)| name.ends_with(ending)).map(|(_, format)| format)
+        ENDINGS.into_iter().find_map(|(ending, format)| Some((format, name.strip_suffix(ending)?.to_owned())))
     }
 
     /// A file that neither its first bytes nor its name explain, such as a pipe, is taken for JSON.
@@ -114,7 +108,8 @@ impl Files {
             let mut chosen = vec![path.to_owned()];
             if path.metadata().map_err(|error| unreadable(path, error))?.is_dir() {
                 let names = names_below(path, 0).map_err(|error| unreadable(path, error))?;
-                chosen = data_among(path, names, purpose)?.iter().map(|name| path.join(name)).collect();
+                let read = |name: &str| std::fs::read_to_string(path.join(name));
+                chosen = data_among(path, names, purpose, read)?.iter().map(|name| path.join(name)).collect();
             }
             for path in chosen {
                 if !is_archive(&path.to_string_lossy()) {
@@ -122,11 +117,22 @@ impl Files {
                     continue;
                 }
                 let members = packed::members(&path).map_err(|error| unreadable(&path, error))?;
-                for member in data_among(&path, members, purpose)? {
+                let source =
+                    |member: &str, format| Source { path: path.clone(), member: Some(member.to_owned()), format };
+                // pandas names the one member of `data.zip` just `data`.
+                if let [member] = &members[..]
+                    && Format::named(member).is_none()
+                    && (!member.contains('.') || path.file_stem().is_some_and(|stem| stem == member.as_str()))
+                {
+                    files.push(source(member, Format::Table(b',')));
+                    continue;
+                }
+                let read = |name: &str| io::read_to_string(packed::stream(&source(name, Format::Text))?);
+                for member in data_among(&path, members, purpose, read)? {
                     let Some(format) = Format::named(&member) else {
                         bail!("{} holds another archive: unpack it first", path.display())
                     };
-                    files.push(Source { path: path.clone(), member: Some(member), format });
+                    files.push(source(&member, format));
                 }
             }
         }
@@ -165,10 +171,16 @@ fn is_hidden(name: &str) -> bool {
 }
 
 fn is_data(path: &str) -> bool {
-    let name = path.rsplit('/').next().unwrap_or(path).to_lowercase();
-    let is_paper = || name.split(['.', '-', '_', ' ']).next().is_some_and(|word| PAPERS.contains(&word));
-    !RECORDS.contains(&name.as_str())
-        && Format::named(&name).map_or(is_archive(&name), |format| format != Format::Text || !is_paper())
+    let name = path.rsplit('/').next().unwrap_or(path);
+    !RECORDS.contains(&name.to_lowercase().as_str())
+        && Format::named(name).map_or(is_archive(name), |format| format != Format::Text || !is_paper(name))
+}
+
+/// `NOTICE-en.txt` is one, and `notice_of_meeting.txt` is text to learn.
+fn is_paper(name: &str) -> bool {
+    let words: Vec<_> = name.split('.').next().unwrap_or(name).split(['-', '_', ' ']).collect();
+    let is_shouted = !words[0].contains(char::is_lowercase) && (words.len() == 2 || words[0].starts_with("LICEN"));
+    is_among(words[0], PAPERS) && (words.len() == 1 || is_shouted || is_among(words[0], "readme"))
 }
 
 /// The paths of all files below `folder`, with `/` between their parts.
@@ -191,7 +203,12 @@ fn names_below(folder: &Path, depth: usize) -> io::Result<Vec<String>> {
     Ok(names)
 }
 
-fn data_among(within: &Path, mut names: Vec<String>, purpose: Purpose) -> Result<Vec<String>> {
+fn data_among(
+    within: &Path,
+    mut names: Vec<String>,
+    purpose: Purpose,
+    read: impl Fn(&str) -> io::Result<String>,
+) -> Result<Vec<String>> {
     let within = within.display();
     names.retain(|name| !name.split('/').any(is_hidden));
     names.sort();
@@ -199,7 +216,13 @@ fn data_among(within: &Path, mut names: Vec<String>, purpose: Purpose) -> Result
     if data.is_empty() {
         bail!("{within} has no data file in it: their names end in {}", Format::endings())
     }
-    let chosen = splits::choose(&data, purpose).map_err(|problem| Error::msg(format!("{within}: {problem}")))?;
+    let refuse = |problem: String| Error::msg(format!("{within}: {problem}"));
+    // An archive often holds one folder.
+    let is_above_all = |folder: &&str| data.iter().all(|name| name.starts_with(folder));
+    let folder = names.iter().filter_map(|name| name.strip_suffix("README.md")).find(is_above_all);
+    let card = folder.and_then(|folder| read(&format!("{folder}README.md")).ok()).unwrap_or_default();
+    let chosen = card::choose(&card, folder.unwrap_or_default(), &data, purpose).transpose();
+    let chosen = chosen.unwrap_or_else(|| splits::choose_files(&data, purpose)).map_err(refuse)?;
     let (prose, tables): (Vec<&str>, Vec<&str>) =
         chosen.iter().partition(|name| Format::named(name) == Some(Format::Text));
     if !prose.is_empty() && !tables.is_empty() {
@@ -208,6 +231,15 @@ fn data_among(within: &Path, mut names: Vec<String>, purpose: Purpose) -> Result
             listed(prose.iter()),
             listed(tables.iter())
         )
+    }
+    let mut stems = HashMap::new();
+    for name in &chosen {
+        if let Some(twin) = Format::with_stem(name).and_then(|(_, stem)| stems.insert(stem, name)) {
+            bail!(
+                "{within}: {} may be the same rows twice: give the files to learn by name",
+                listed([twin, name].iter())
+            )
+        }
     }
     tracing::info!("{within}: taking {}", listed(chosen.iter()));
     let others: Vec<_> = names.iter().filter(|name| chosen.binary_search(&name.as_str()).is_err()).collect();

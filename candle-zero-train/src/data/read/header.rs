@@ -5,7 +5,7 @@ use std::io;
 
 use serde_json::Value;
 
-use super::{Body, Entry, Place};
+use super::{Body, Entry, RowStart};
 
 /// A header is looked for in this many rows from the top.
 pub(super) const MAX_TITLE_ROWS: usize = 32;
@@ -40,7 +40,7 @@ impl Header {
 
     /// `None` for a row that is blank, or the header again, as in files that were joined end to end.
     /// A cell that is empty or absent is null.
-    pub fn entry(&self, cells: &[&str], place: Place) -> Option<Entry> {
+    pub fn entry(&self, cells: &[&str], place: RowStart) -> Option<Entry> {
         let is_repeated =
             || self.names.iter().zip(cells).all(|(name, cell)| [name.as_str(), ""].contains(&cell.trim()));
         let filled = cells.iter().filter(|cell| !cell.trim().is_empty()).count();

@@ -4,7 +4,7 @@ use std::io;
 
 use super::document::Document;
 use super::text::{FENCE, Text};
-use super::{Entries, Entry, MAX_ROW_BYTES, Notes, Place, Wanted, too_long};
+use super::{Entries, Entry, MAX_ROW_BYTES, Notes, RowStart, Wanted, too_long};
 use crate::data::value::{MAX_NESTING, strict};
 use crate::data::{Record, RowResult};
 
@@ -46,13 +46,14 @@ fn upcoming(text: &mut Text) -> io::Result<Option<u8>> {
     }
 }
 
-/// Whether the first line is a row with columns that can be used.
-pub(super) fn begins(text: &Text, wanted: Wanted<'_>) -> bool {
-    let first = text.start.trim_start().lines().next().and_then(|line| parse(line, Place::line(1)).ok());
-    first.is_some_and(|row| (wanted.are_columns)(&row.keys().map(String::as_str).collect::<Vec<_>>()))
+/// Whether the text opens with an object, or with an array of them.
+pub(super) fn begins(text: &Text) -> bool {
+    let start = text.start.trim_start().trim_start_matches("```json").chars().filter(|c| !c.is_whitespace());
+    let start: String = start.take(3).collect();
+    start.starts_with("{\"") || start == "[{\""
 }
 
-pub(super) fn parse(text: &str, place: Place) -> RowResult<Record> {
+pub(super) fn parse(text: &str, place: RowStart) -> RowResult<Record> {
     if !text.starts_with('{') {
         return Err(not_an_object());
     }
@@ -147,7 +148,7 @@ impl Entries for Objects {
         }
     }
 
-    fn place(&self) -> Place {
-        Place { row: self.row, line: Some(self.text.line) }
+    fn place(&self) -> RowStart {
+        RowStart { row: self.row, line: Some(self.text.line) }
     }
 }

@@ -2,6 +2,9 @@
 
 #[cfg(feature = "parquet")]
 mod arrow;
+mod card;
+#[cfg(feature = "xlsx")]
+mod cell_text;
 mod document;
 mod encoding;
 mod files;
@@ -49,13 +52,13 @@ type Notes = Rc<RefCell<Vec<String>>>;
 
 /// Where a row begins. Both count from 1, as editors do.
 #[derive(Clone, Copy)]
-struct Place {
+struct RowStart {
     /// Only where rows need not have lines of their own.
     row: Option<usize>,
     line: Option<usize>,
 }
 
-impl Place {
+impl RowStart {
     fn line(line: usize) -> Self {
         Self { row: None, line: Some(line) }
     }
@@ -72,7 +75,7 @@ impl Place {
 
 /// One row. JSON is left unparsed, so that all cores can share that work.
 struct Entry {
-    place: Place,
+    place: RowStart,
     bytes: usize,
     body: Body,
 }
@@ -83,7 +86,7 @@ enum Body {
 }
 
 impl Entry {
-    fn json(place: Place, text: String) -> Self {
+    fn json(place: RowStart, text: String) -> Self {
         Self { place, bytes: text.len(), body: Body::Json(text) }
     }
 
@@ -102,7 +105,7 @@ trait Entries {
     fn next(&mut self) -> io::Result<Option<Entry>>;
 
     /// Where the last error was found.
-    fn place(&self) -> Place;
+    fn place(&self) -> RowStart;
 
     fn is_prose(&self) -> bool {
         false
@@ -174,18 +177,20 @@ fn entries(source: &Source, wanted: Wanted<'_>, notes: &Notes) -> io::Result<Box
     let text = || Text::new(packed::stream(source)?, notes);
     Ok(match source.format {
         Format::Json => json::open(text()?, wanted, notes)?,
-        Format::Table(separator) => {
+        Format::Table(_) | Format::Text => {
             let text = text()?;
-            let layout = table::Layout::find(&text, wanted).unwrap_or_else(|| table::Layout::of_first_line(&text));
-            Box::new(table::Table::new(text, layout.or_separated_by(separator), notes)?)
-        }
-        // Spreadsheets export tables under this name too.
-        Format::Text => {
-            let text = text()?;
-            match table::Layout::find(&text, wanted) {
-                _ if json::begins(&text, wanted) => json::open(text, wanted, notes)?,
-                Some(layout) if layout.is_plainly_a_table(&text) => Box::new(table::Table::new(text, layout, notes)?),
-                _ => Box::new(paragraphs::Paragraphs(text)),
+            let layout = match source.format {
+                _ if json::begins(&text) => return json::open(text, wanted, notes),
+                Format::Table(separator) => {
+                    let layout = table::Layout::find(&text, wanted);
+                    Some(layout.unwrap_or_else(|| table::Layout::of_first_line(&text)).or_separated_by(separator))
+                }
+                // Spreadsheets export tables under this name too.
+                _ => table::Layout::in_plain_text(&text, wanted),
+            };
+            match layout {
+                Some(layout) => Box::new(table::Table::new(text, layout, notes)?),
+                None => Box::new(paragraphs::Paragraphs(text)),
             }
         }
         #[cfg(feature = "parquet")]

@@ -13,7 +13,9 @@ use super::Source;
 
 pub(super) const ENDINGS: [&str; 3] = [".gz", ".zst", ".zstd"];
 /// Text packs to a tenth or so, and padded token ids to a hundredth. Only one thing over and over goes further.
-const MAX_EXPANSION: u64 = 250;
+pub(super) const MAX_EXPANSION: u64 = 250;
+/// Zstandard looks megabytes back, so a long system prompt or list of tools in every row costs it a few bytes.
+const MAX_ZSTANDARD_EXPANSION: u64 = 5000;
 /// What a file may unpack to whatever its size.
 const FREE_BYTES: u64 = 4 << 20;
 
@@ -29,12 +31,12 @@ pub(super) fn stream(source: &Source) -> io::Result<Box<dyn Read>> {
     let packing = Packing::of(input.fill_buf()?);
     let packed = Rc::new(Cell::new(0));
     let counted = Counted { input, bytes: packed.clone() };
-    let decoder: Box<dyn Read> = match packing {
+    let (decoder, limit): (Box<dyn Read>, _) = match packing {
         None => return Ok(Box::new(counted.input)),
-        Some(Packing::Gzip) => Box::new(MultiGzDecoder::new(counted)),
-        Some(Packing::Zstandard) => Box::new(zstd::Decoder::new(counted)?),
+        Some(Packing::Gzip) => (Box::new(MultiGzDecoder::new(counted)), MAX_EXPANSION),
+        Some(Packing::Zstandard) => (Box::new(zstd::Decoder::new(counted)?), MAX_ZSTANDARD_EXPANSION),
     };
-    Ok(Box::new(Unpacked { decoder, packed, unpacked: 0 }))
+    Ok(Box::new(Unpacked { decoder, packed, unpacked: 0, limit }))
 }
 
 /// For the formats that are read at any place.
@@ -46,10 +48,10 @@ pub(super) fn file(source: &Source) -> io::Result<File> {
     if is_packed { temporary(stream(source)?) } else { Ok(file) }
 }
 
-pub(super) fn check_expansion(packed: u64, unpacked: u64) -> io::Result<()> {
-    match unpacked > packed.saturating_mul(MAX_EXPANSION).saturating_add(FREE_BYTES) {
+pub(super) fn check_expansion(packed: u64, unpacked: u64, limit: u64) -> io::Result<()> {
+    match unpacked > packed.saturating_mul(limit).saturating_add(FREE_BYTES) {
         true => Err(io::Error::other(format!(
-            "the file unpacks to more than the limit of {MAX_EXPANSION} times its size: if that is meant, unpack it first"
+            "the file unpacks to more than the limit of {limit} times its size: if that is meant, unpack it first"
         ))),
         false => Ok(()),
     }
@@ -60,7 +62,12 @@ fn open(source: &Source) -> io::Result<File> {
     let Some(member) = &source.member else { return Ok(file) };
     let mut archive = ZipArchive::new(BufReader::new(file))?;
     let decoder = archive.by_name(member)?;
-    temporary(Unpacked { packed: Rc::new(decoder.compressed_size().into()), decoder, unpacked: 0 })
+    temporary(Unpacked {
+        packed: Rc::new(decoder.compressed_size().into()),
+        decoder,
+        unpacked: 0,
+        limit: MAX_EXPANSION,
+    })
 }
 
 fn temporary(mut bytes: impl Read) -> io::Result<File> {
@@ -100,6 +107,7 @@ struct Unpacked<R> {
     decoder: R,
     packed: Rc<Cell<u64>>,
     unpacked: u64,
+    limit: u64,
 }
 
 impl<R: Read> Read for Unpacked<R> {
@@ -107,6 +115,6 @@ impl<R: Read> Read for Unpacked<R> {
         let damaged = |error| io::Error::other(format!("the packed data is damaged or cut short ({error})"));
         let read = self.decoder.read(buffer).map_err(damaged)?;
         self.unpacked += read as u64;
-        check_expansion(self.packed.get(), self.unpacked).map(|()| read)
+        check_expansion(self.packed.get(), self.unpacked, self.limit).map(|()| read)
     }
 }

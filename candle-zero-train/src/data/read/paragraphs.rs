@@ -3,7 +3,7 @@
 use std::io;
 
 use super::text::Text;
-use super::{Body, Entries, Entry, Place};
+use super::{Body, Entries, Entry, RowStart};
 use crate::data::Record;
 
 /// A paragraph ends with the line that takes it past this, so that a file with no blank line is still many rows.
@@ -25,14 +25,14 @@ impl Entries for Paragraphs {
             }
         }
         Ok(paragraph.map(|(number, text)| Entry {
-            place: Place::line(number),
+            place: RowStart::line(number),
             bytes: text.len(),
             body: Body::Record(Record::from_iter([("text".to_owned(), text.into())])),
         }))
     }
 
-    fn place(&self) -> Place {
-        Place::line(self.0.line)
+    fn place(&self) -> RowStart {
+        RowStart::line(self.0.line)
     }
 
     fn is_prose(&self) -> bool {

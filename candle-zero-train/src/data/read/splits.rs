@@ -1,5 +1,6 @@
 //! Tells a dataset's splits apart by their names, with the words that `datasets` knows.
 
+use crate::data::fields::is_among;
 use crate::data::{RowResult, listed};
 
 /// What the rows are read for.
@@ -41,8 +42,6 @@ fn split_of(path: &str) -> RowResult<Option<Split>> {
 }
 
 /// Those of `names` that serve the purpose: files below a folder, sheets of a workbook or keys of an object.
-///
-/// Where some lie at the top, those in folders are left out: they are more often old copies than further parts.
 pub(super) fn choose<'a>(names: &[&'a str], purpose: Purpose) -> RowResult<Vec<&'a str>> {
     let splits = names.iter().map(|name| split_of(name)).collect::<RowResult<Vec<_>>>()?;
     let preferred: &[_] = match purpose {
@@ -55,12 +54,43 @@ pub(super) fn choose<'a>(names: &[&'a str], purpose: Purpose) -> RowResult<Vec<&
             listed(names.iter())
         ));
     };
-    let mut chosen: Vec<_> =
-        names.iter().zip(&splits).filter(|(_, own)| *own == split).map(|(name, _)| *name).collect();
-    if chosen.iter().any(|name| !name.contains('/')) {
-        chosen.retain(|name| !name.contains('/'));
+    Ok(names.iter().zip(&splits).filter(|(_, own)| *own == split).map(|(name, _)| *name).collect())
+}
+
+/// As [`choose`], for files that must be the parts of one dataset.
+pub(super) fn choose_files<'a>(paths: &[&'a str], purpose: Purpose) -> RowResult<Vec<&'a str>> {
+    let is_shard = |path: &&str| path.starts_with("data/") && before_shard_number(path).is_some();
+    let is_a_copy = |path: &&str| path.split('/').any(|folder| is_among(folder, "old backup backups"));
+    let mut paths = paths.to_vec();
+    // Where the Hub's own shards are, `datasets` takes nothing else.
+    if purpose == Purpose::Training && paths.iter().any(is_shard) {
+        paths.retain(is_shard);
+    } else if paths.iter().any(|path| !path.contains('/')) {
+        paths.retain(|path| !is_a_copy(path));
     }
-    Ok(chosen)
+    let chosen = choose(&paths, purpose)?;
+    match chosen.iter().find(|path| dataset_of(path) != dataset_of(chosen[0])) {
+        Some(other) => Err(format!(
+            "{} may belong to different splits, configurations or copies: give the files or the folder to learn by name",
+            listed([chosen[0], *other].iter())
+        )),
+        None => Ok(chosen),
+    }
+}
+
+/// `data/train_sft` of `data/train_sft-00000-of-00003.parquet`.
+fn before_shard_number(path: &str) -> Option<&str> {
+    let (start, number) = path.rsplit_once("-of-")?.0.rsplit_once('-')?;
+    (number.len() == 5 && number.parse::<u32>().is_ok()).then_some(start)
+}
+
+/// What the files of one split of one configuration have in common.
+fn dataset_of(path: &str) -> &str {
+    let names_a_split = |part: &&str| split_of(part) != Ok(None);
+    let mut folders = path.match_indices('/').map(|(at, _)| &path[..at]);
+    let parent = path.rsplit_once('/').map_or("", |(parent, _)| parent);
+    let own = if parent.is_empty() || names_a_split(&path) { parent } else { "any folder" };
+    folders.find(names_a_split).or(before_shard_number(path)).unwrap_or(own)
 }
 
 /// The one of several `parts` of a file, such as its sheets, that serves the purpose.

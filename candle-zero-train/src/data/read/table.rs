@@ -5,8 +5,8 @@ use std::io::{self, Read};
 use csv::{ReaderBuilder, StringRecord, Terminator};
 
 use super::header::{Header, MAX_TITLE_ROWS};
-use super::text::{FENCE, Text};
-use super::{Entries, Entry, MAX_ROW_BYTES, Notes, Place, Wanted, too_long};
+use super::text::{BUFFER_BYTES, FENCE, Text};
+use super::{Entries, Entry, MAX_ROW_BYTES, Notes, RowStart, Wanted, too_long};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 
@@ -45,11 +45,27 @@ impl Layout {
         Self { separator, skipped, columns: count(&separator) + 1 }
     }
 
-    /// Prose too may have a column's name between commas, but neither in its first line nor between tabs.
-    pub fn is_plainly_a_table(&self, text: &Text) -> bool {
-        let header = text.start.lines().nth(self.skipped).unwrap_or_default();
-        let is_terse = header.split(char::from(self.separator)).all(|name| name.split_whitespace().count() <= 2);
-        self.columns > 1 && is_terse && (self.separator == b'\t' || text.start.trim_start().starts_with(header.trim()))
+    /// That of a file of plain text which is a table: it has a known header, or the same cells in every row.
+    pub fn in_plain_text(text: &Text, wanted: Wanted<'_>) -> Option<Self> {
+        // Prose too may have a column's name between commas, but in its first line or with no space after them.
+        let is_plain = |layout: &Self| {
+            let header = text.start.lines().nth(layout.skipped).unwrap_or_default();
+            let is_first = text.start.trim_start().starts_with(header.trim());
+            let mut names = header.split(char::from(layout.separator));
+            layout.columns > 1
+                && (names.clone().all(|name| !name.starts_with(' '))
+                    || (is_first && names.all(|name| name.split_whitespace().count() <= 2)))
+        };
+        let regular = |separator: u8| {
+            let rows = first_rows(&text.start, separator);
+            let first = rows.first().filter(|first| rows.len() > 2 && first.len() > 1)?;
+            let is_like = |row: &StringRecord| row.len() == first.len();
+            // Verse ends its lines with commas, prose puts a space after them, and code begins its lines with tabs.
+            let is_cell = |cell: &str| !cell.is_empty() && !cell.starts_with(' ');
+            let has_cells = first.iter().skip(1).all(is_cell) && rows.iter().any(|row| is_cell(&row[0]));
+            (has_cells && rows.iter().all(is_like)).then_some(Self { separator, skipped: 0, columns: first.len() })
+        };
+        Self::find(text, wanted).filter(is_plain).or_else(|| SEPARATORS.into_iter().find_map(regular))
     }
 
     /// A header of one column shows no separator.
@@ -61,6 +77,7 @@ impl Layout {
 pub(super) struct Table {
     reader: csv::Reader<Feed>,
     separator: u8,
+    has_quoting: bool,
     header: Option<Header>,
 }
 
@@ -72,8 +89,15 @@ impl Table {
         }
         (0..skipped).try_for_each(|_| text.next_line().map(drop))?;
         let is_fenced = text.start.trim_start().starts_with(FENCE);
+        let rows: String = text.start.lines().skip(skipped).flat_map(|line| [line, "\n"]).collect();
+        let has_quoting = separator != b'\t' || !has_bare_quotes(&rows);
         let feed = Feed { line: text.line, text, is_fenced, row: String::new(), served: 0 };
-        Ok(Self { reader: reader(separator).from_reader(feed), separator, header: None })
+        Ok(Self {
+            reader: reader(separator).quoting(has_quoting).from_reader(feed),
+            separator,
+            has_quoting,
+            header: None,
+        })
     }
 }
 
@@ -82,7 +106,10 @@ impl Entries for Table {
         let mut record = StringRecord::new();
         while self.reader.read_record(&mut record)? {
             let feed = self.reader.get_mut();
-            check_quotes(&std::mem::take(&mut feed.row), &record)?;
+            let row = std::mem::take(&mut feed.row);
+            if self.has_quoting {
+                check_quotes(&row, &record)?;
+            }
             feed.served = 0;
             let mut cells: Vec<_> = record.iter().collect();
             let Some(filled) = cells.iter().rposition(|cell| !cell.trim().is_empty()) else { continue };
@@ -109,8 +136,8 @@ impl Entries for Table {
         Ok(None)
     }
 
-    fn place(&self) -> Place {
-        Place::line(self.reader.get_ref().line)
+    fn place(&self) -> RowStart {
+        RowStart::line(self.reader.get_ref().line)
     }
 }
 
@@ -118,6 +145,22 @@ fn reader(separator: u8) -> ReaderBuilder {
     let mut builder = ReaderBuilder::new();
     builder.delimiter(separator).terminator(Terminator::Any(b'\n')).has_headers(false).flexible(true);
     builder
+}
+
+/// The whole rows in the `start` of a file, which may end inside one.
+fn first_rows(start: &str, separator: u8) -> Vec<StringRecord> {
+    let mut rows: Vec<_> = reader(separator).from_reader(start.as_bytes()).into_records().flatten().collect();
+    rows.pop_if(|_| start.len() > BUFFER_BYTES / 2);
+    rows
+}
+
+/// Many programs write TSV with no quoting at all. That shows where a quote opens a cell, and does not close it.
+fn has_bare_quotes(start: &str) -> bool {
+    let is_bare = |row: &StringRecord| {
+        let written = row.position().and_then(|position| start.get(position.byte() as usize..));
+        written.is_some_and(|written| check_quotes(written.trim_start_matches('\n'), row).is_err())
+    };
+    !start.contains("\"\"") && first_rows(start, b'\t').iter().any(is_bare)
 }
 
 fn unspaced(cell: &str) -> &str {

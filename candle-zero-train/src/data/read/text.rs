@@ -1,18 +1,18 @@
 //! A file's text, handed out in pieces of bounded size.
 
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::io::{self, BufRead, BufReader, Chain, Cursor, Read};
 
 use super::encoding::Decoded;
 use super::{Format, MAX_ROW_BYTES, Notes, too_long};
 
-const BUFFER_BYTES: usize = 1 << 16;
+pub(super) const BUFFER_BYTES: usize = 1 << 16;
 /// Files that were joined end to end have one on more lines than the first.
 const BYTE_ORDER_MARK: char = '\u{feff}';
 /// Markdown's, round a block of code.
 pub(super) const FENCE: &str = "```";
 
 pub(super) struct Text {
-    input: BufReader<Box<dyn Read>>,
+    input: BufReader<Chain<Cursor<Vec<u8>>, Decoded>>,
     /// The file's first bytes, to tell its layout by.
     pub start: String,
     /// The line that reading has reached.
@@ -24,8 +24,7 @@ impl Text {
         let (mut decoded, mut first) = (Decoded::new(bytes, notes), Vec::new());
         decoded.by_ref().take(BUFFER_BYTES as u64).read_to_end(&mut first)?;
         let start = String::from_utf8_lossy(&first).replace("\r\n", "\n").replace('\r', "\n");
-        let input: Box<dyn Read> = Box::new(Cursor::new(first).chain(decoded));
-        Ok(Self { input: BufReader::with_capacity(BUFFER_BYTES, input), start, line: 1 })
+        Ok(Self { input: BufReader::with_capacity(BUFFER_BYTES, Cursor::new(first).chain(decoded)), start, line: 1 })
     }
 
     /// The next line and its number, without the LF, CRLF or CR that ends it.
@@ -84,7 +83,7 @@ impl Text {
             Err(error) if !error.as_bytes().contains(&0) => {
                 Err(io::Error::other("this is not UTF-8, though other text of the file is: save all of it as UTF-8"))
             }
-            Ok(text) if !text.contains('\0') => Ok(text),
+            Ok(text) if !text.contains('\0') => self.input.get_ref().get_ref().1.check(&text).map(|()| text),
             _ => Err(io::Error::other(format!(
                 "this is not text, or it is UTF-16 without a byte-order mark: save it as UTF-8. A data file's name \
                  ends in one of {}, perhaps with .gz or .zst, or in .zip",

@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::io::{self, BufReader, Seek};
 
-use calamine::{DataRef, Reader, SheetType, SheetVisible, Xlsx, XlsxError};
+use calamine::{Reader, SheetType, SheetVisible, Xlsx, XlsxError};
 
+use super::cell_text::shown;
 use super::header::{Header, MAX_TITLE_ROWS};
-use super::{Entries, Entry, Notes, Place, Wanted, guarded, packed, splits};
+use super::{Entries, Entry, Notes, RowStart, Wanted, guarded, packed, splits};
 
 /// A row's number, and the text of each cell that has any under its column's index.
 type Row = (usize, Vec<(usize, Result<String, String>)>);
@@ -21,7 +22,7 @@ impl Sheet {
     pub fn open(mut file: File, wanted: Wanted<'_>, notes: &Notes) -> io::Result<Self> {
         let archive = guarded("xlsx", || zip::ZipArchive::new(&file))?;
         let unpacked = archive.decompressed_size().unwrap_or_default().try_into().unwrap_or(u64::MAX);
-        packed::check_expansion(file.metadata()?.len(), unpacked)?;
+        packed::check_expansion(file.metadata()?.len(), unpacked, packed::MAX_EXPANSION)?;
         file.rewind()?;
         let mut sheets = guarded("xlsx", || sheets(file))?;
         let header_of = |rows: &[Row]| {
@@ -65,22 +66,22 @@ impl Entries for Sheet {
             for (column, cell) in &row.1 {
                 let refuse = |problem: &str| Err(io::Error::other(format!("cell {} {problem}", column + 1)));
                 match cell {
-                    Err(error) => return refuse(&format!("holds the error {error}")),
+                    Err(problem) => return refuse(problem),
                     Ok(_) if *column >= self.header.len() => {
                         return refuse("has no name in the header: name or clear it");
                     }
                     Ok(_) => {}
                 }
             }
-            if let Some(entry) = self.header.entry(&cells(&row), Place::row(row.0)) {
+            if let Some(entry) = self.header.entry(&cells(&row), RowStart::row(row.0)) {
                 return Ok(Some(entry));
             }
         }
         Ok(None)
     }
 
-    fn place(&self) -> Place {
-        Place::row(self.row)
+    fn place(&self) -> RowStart {
+        RowStart::row(self.row)
     }
 }
 
@@ -99,6 +100,7 @@ fn sheets(file: File) -> Result<Vec<(String, Vec<Row>)>, XlsxError> {
         if (sheet.typ, sheet.visible) != (SheetType::WorkSheet, SheetVisible::Visible) {
             continue;
         }
+        let merged = workbook.merge_cells_by_sheet_name(&sheet.name)?;
         let (mut reader, mut rows) = (workbook.worksheet_cells_reader(&sheet.name)?, Vec::<Row>::new());
         while let Some((cell, style)) = reader.next_cell_with_style_id()? {
             let format = reader.styles().get(style).and_then(|style| style.number_format.as_ref());
@@ -113,45 +115,16 @@ fn sheets(file: File) -> Result<Vec<(String, Vec<Row>)>, XlsxError> {
                 _ => rows.push((row as usize + 1, vec![filled])),
             }
         }
+        // A cell that is merged down over several rows belongs to each, but only the first holds its text.
+        for area in merged {
+            let (top, column) = (area.start.0 as usize + 1, area.start.1 as usize);
+            let from = rows.partition_point(|(row, _)| *row < top);
+            let [(row, first), below @ ..] = &mut rows[from..] else { continue };
+            let Some(cell) = first.iter().find(|(own, _)| (*row, *own) == (top, column)) else { continue };
+            let below = below.iter_mut().take_while(|(row, _)| *row <= area.end.0 as usize + 1);
+            below.for_each(|(_, cells)| cells.push(cell.clone()));
+        }
         sheets.extend((!rows.is_empty()).then_some((sheet.name, rows)));
     }
     Ok(sheets)
-}
-
-/// A cell's text, or the error that its formula gave.
-fn shown(cell: &DataRef<'_>, format: &str) -> Result<String, String> {
-    Ok(match cell {
-        DataRef::Empty => String::new(),
-        DataRef::Int(number) => shown_number(*number as f64, format),
-        DataRef::Float(number) => shown_number(*number, format),
-        DataRef::String(text) | DataRef::DateTimeIso(text) | DataRef::DurationIso(text) => text.replace("\r\n", "\n"),
-        DataRef::SharedString(text) => text.replace("\r\n", "\n"),
-        DataRef::Bool(value) => value.to_string(),
-        DataRef::DateTime(time) => {
-            let (year, month, day, hour, minute, second, _) = time.to_ymd_hms_milli();
-            let date = format!("{year}-{month:02}-{day:02}");
-            match time.as_f64() {
-                days if days < 1.0 || time.is_duration() => {
-                    format!("{:02}:{minute:02}:{second:02}", days as u64 * 24 + u64::from(hour))
-                }
-                days if days.fract() == 0.0 => date,
-                _ => format!("{date} {hour:02}:{minute:02}:{second:02}"),
-            }
-        }
-        DataRef::Error(error) => return Err(error.to_string()),
-    })
-}
-
-/// A workbook keeps `007`, `1.50` and `5%` as a number and a format such as `000`, `0.00` or `0%`. No digit is dropped.
-fn shown_number(number: f64, format: &str) -> String {
-    let (zeros, number, sign) =
-        format.strip_suffix('%').map_or((format, number, ""), |zeros| (zeros, number * 100.0, "%"));
-    // Excel keeps 15 digits; more would show the rounding of its arithmetic.
-    let rounded = format!("{number:.14e}").parse::<f64>().ok().filter(|_| number.fract() != 0.0).unwrap_or(number);
-    let (whole, decimals) = zeros.split_once('.').unwrap_or((zeros, ""));
-    let (plain, count) = (rounded.to_string(), |part: &str| part.bytes().take_while(|&byte| byte == b'0').count());
-    let own = plain.split_once('.').map_or(0, |(_, decimals)| decimals.len());
-    let decimals = own.max(if count(decimals) == decimals.len() { decimals.len() } else { 0 });
-    let width = count(whole) + decimals + usize::from(decimals > 0);
-    format!("{rounded:0width$.decimals$}{sign}")
 }
