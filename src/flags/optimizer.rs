@@ -1,6 +1,7 @@
 //! The flags that choose an optimizer and set what is its own.
 
 use std::collections::BTreeMap;
+use std::str::FromStr;
 use std::sync::Arc;
 
 use candle_zero::optimizer::{
@@ -8,7 +9,6 @@ use candle_zero::optimizer::{
 };
 use clap::Args;
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::table::help;
@@ -39,20 +39,20 @@ const NAMES: Words<Kind> = &[
 ];
 
 /// One `KEY=VALUE` of `--optim-args`, of the type that its key has.
-fn setting(text: &str) -> Result<(String, Value), String> {
+fn setting(text: &str) -> Result<(String, String), String> {
     let (key, value) = text.split_once('=').ok_or("write KEY=VALUE, such as momentum=0.9")?;
     let (key, value) = (key.trim(), value.trim());
-    let parsed = match key {
+    let (is_valid, wanted) = match key {
         "momentum" | "min_coeff" | "max_coeff" | "clip_threshold" | "decay_rate" | "adamw_lr" => {
-            value.parse().ok().filter(|number: &f64| number.is_finite()).map(Value::from).ok_or("a number")
+            (value.parse::<f64>().is_ok(), "a number")
         }
-        "ns_steps" => value.parse().map(usize::into).map_err(|_| "a whole number"),
-        "nesterov" | "scale_parameter" => value.to_lowercase().parse().map(bool::into).map_err(|_| "true or false"),
-        "adjust_lr_fn" if !["original", "match_rms_adamw"].contains(&value) => Err("original or match_rms_adamw"),
-        "adjust_lr_fn" | "adamw_tensors" => Ok(value.into()),
+        "ns_steps" => (value.parse::<usize>().is_ok(), "a whole number"),
+        "nesterov" | "scale_parameter" => (value.to_lowercase().parse::<bool>().is_ok(), "true or false"),
+        "adjust_lr_fn" => (["original", "match_rms_adamw"].contains(&value), "original or match_rms_adamw"),
+        "adamw_tensors" => (true, "names"),
         _ => return Err(format!("no optimizer has the key {key}. {KEYS}")),
     };
-    Ok((key.to_owned(), parsed.map_err(|wanted| format!("{key} must be {wanted}"))?))
+    if is_valid { Ok((key.to_owned(), value.to_owned())) } else { Err(format!("{key} must be {wanted}")) }
 }
 
 const KEYS: &str = "sgd takes momentum and nesterov; adafactor scale_parameter, clip_threshold and decay_rate; lamb \
@@ -65,7 +65,7 @@ pub struct OptimizerFlags {
     #[arg(long, default_value = "adamw", ignore_case = true, value_parser = spelt_one_of(NAMES))]
     optim: (Kind, String),
     #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = setting, help = KEYS)]
-    optim_args: Vec<(String, Value)>,
+    optim_args: Vec<(String, String)>,
     #[arg(long, value_name = "X", help = help("Decay of the first moment", Moments::default().beta1))]
     adam_beta1: Option<f64>,
     #[arg(long, value_name = "X")]
@@ -76,13 +76,15 @@ pub struct OptimizerFlags {
 }
 
 /// The `--optim-args` that have not been used yet. Of those with one key, the last counts.
-struct Unused<'a>(BTreeMap<&'a str, &'a Value>);
+struct Unused<'a>(BTreeMap<&'a str, &'a str>);
 
 impl Unused<'_> {
-    fn set<T: DeserializeOwned>(&mut self, key: &str, field: &mut T) {
-        if let Some(value) = self.0.remove(key).and_then(|value| T::deserialize(value).ok()) {
-            *field = value;
-        }
+    fn take<T: FromStr>(&mut self, key: &str) -> Option<T> {
+        self.0.remove(key)?.to_lowercase().parse().ok()
+    }
+
+    fn set<T: FromStr + Copy>(&mut self, key: &str, field: &mut T) {
+        *field = self.take(key).unwrap_or(*field);
     }
 }
 
@@ -101,7 +103,7 @@ impl OptimizerFlags {
     /// With the `--optim-args` that it does not use.
     fn build(&self) -> (Arc<dyn Optimizer>, Unused<'_>) {
         let moments = self.moments();
-        let mut args = Unused(self.optim_args.iter().map(|(key, value)| (key.as_str(), value)).collect());
+        let mut args = Unused(self.optim_args.iter().map(|(key, value)| (&**key, &**value)).collect());
         let algorithm: Arc<dyn Optimizer> = match self.optim.0 {
             Kind::AdamW => Arc::new(AdamW(moments)),
             Kind::Adam => Arc::new(Adam(moments)),
@@ -170,22 +172,18 @@ fn muon(args: &mut Unused, adamw: Moments) -> Muon {
         muon.scaling = MuonScaling::MatchRmsAdamW;
     }
     muon.adamw = adamw;
-    args.set("adamw_lr", &mut muon.adamw_learning_rate);
-    muon.adamw_tensors = args
-        .0
-        .remove("adamw_tensors")
-        .and_then(Value::as_str)
-        .iter()
-        .flat_map(|text| text.split('+'))
-        .map(str::to_owned)
-        .collect();
+    muon.adamw_learning_rate = args.take("adamw_lr");
+    muon.adamw_tensors
+        .extend(args.0.remove("adamw_tensors").iter().flat_map(|text| text.split('+')).map(str::to_owned));
     muon
 }
 
 /// With the defaults filled in.
 impl Serialize for OptimizerFlags {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let (Moments { beta1, beta2, eps }, args) = (self.moments(), BTreeMap::from_iter(self.optim_args.clone()));
+        let Moments { beta1, beta2, eps } = self.moments();
+        let typed = |text: &str| text.to_lowercase().parse().unwrap_or(Value::from(text));
+        let args: BTreeMap<_, _> = self.optim_args.iter().map(|(key, text)| (key, typed(text))).collect();
         let args = Some(args).filter(|args| !args.is_empty());
         json!({ "optim": word_of(NAMES, &self.optim.0), "optim_args": args, "adam_beta1": beta1, "adam_beta2": beta2, "adam_epsilon": eps })
             .serialize(serializer)

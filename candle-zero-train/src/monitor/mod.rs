@@ -38,7 +38,7 @@ impl<'a> Monitor<'a> {
     pub fn record(&mut self, metrics: &Metrics) {
         if self.last_report.is_none() {
             let output = &self.trainer.output;
-            let name = output.first_name(RUNS, "", |path| path.is_dir() && !path.is_symlink());
+            let name = output.first_name(RUNS, "", |path| !path.is_symlink());
             if name != RUNS {
                 tracing::warn!(
                     "TensorBoard's events are in {}: {RUNS} is somebody else's",

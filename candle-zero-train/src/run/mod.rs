@@ -180,7 +180,16 @@ impl<'a> Run<'a> {
 
     /// Whether the engine's weights are fit to become the folder's model.
     fn makes_a_model(&self, health: &Health) -> Result<bool> {
-        Ok(self.checkpoints.has_trained && !health.is_broken && self.is_sound()?)
+        let is_trained = self.checkpoints.has_trained && !health.is_broken;
+        if !is_trained || self.is_sound()? {
+            return Ok(is_trained);
+        }
+        // They are what the recipe gives, so they are withheld only for the sake of an earlier state.
+        let are_all = self.checkpoints.newest.is_none() && self.trainer.config().save_steps.is_none();
+        if are_all && self.log.is_some() {
+            tracing::warn!("the model's loss is not finite after the last update: lower the learning rate");
+        }
+        Ok(are_all)
     }
 
     /// Leaves the model in the folder. Returns the step that it is of, if the best was asked for.

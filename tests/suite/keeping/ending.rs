@@ -157,9 +157,11 @@ fn a_run_outlives_the_deletion_of_our_own_folder_and_still_keeps_others_out() {
     let output = Output::new("llama", "--resume");
     let mut config = TrainConfig::new(output.model.to_str().unwrap(), &output.data, output.folder.path());
     config.max_steps = Some(2);
-    let tidy = |_: &candle_zero_train::Metrics| {
-        _ = fs::remove_dir_all(output.join(".candle-zero"));
-        assert_says(&output.train(""), 1, &["another run is writing"]);
+    let tidy = |metrics: &candle_zero_train::Metrics| {
+        if metrics.step == 1 {
+            fs::remove_dir_all(output.join(".candle-zero")).unwrap();
+            assert_says(&output.train(""), 1, &["another run is writing"]);
+        }
     };
     Trainer::new(config).unwrap().run(Group::single(&candle_core::Device::Cpu), tidy).unwrap();
     assert!(output.join(WEIGHTS).exists());

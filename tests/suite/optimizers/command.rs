@@ -218,6 +218,11 @@ fn settings_that_cannot_act_get_a_notice() {
 }
 
 #[test]
+fn a_bound_may_be_infinite() {
+    assert_eq!(dry_run("--optim lamb --optim-args max_coeff=inf").json()["optim_args"]["max_coeff"], "inf");
+}
+
+#[test]
 fn bad_settings_are_refused() {
     for (flags, words) in [
         ("--optim galore_adamw", "adafactor"),
