@@ -257,17 +257,17 @@ impl Planner {
     fn check_fits(&self, settings: &Settings, free: u64) -> Result<()> {
         // The estimate includes the first communicator, which has its memory by now.
         let gpu = Some(free + if self.ranks > 1 { links::COMMUNICATOR_BYTES } else { 0 });
-        match (Limits { gpu, ..Limits::default() }).excess(&self.estimate_with(settings, self.rows.mean), 1.0 - MARGIN)
-        {
-            Some(_) => bail!(
-                "this run cannot fit: it needs about {} of a GPU, but only {} are free. See with nvidia-smi whether other \
-                 programs use it. {}",
-                gib(self.estimate_with(settings, self.rows.mean).peak_bytes),
-                gib(free),
-                self.advice(settings, &Limits { gpu, ..self.limits })
-            ),
-            None => Ok(()),
+        let estimate = self.estimate_with(settings, self.rows.mean);
+        if (Limits { gpu, ..Limits::default() }).excess(&estimate, 1.0 - MARGIN).is_none() {
+            return Ok(());
         }
+        bail!(
+            "this run cannot fit: it needs about {} of a GPU, but only {} are free. See with nvidia-smi whether other \
+             programs use it. {}",
+            gib(estimate.peak_bytes + estimate.nccl_bytes.saturating_sub(links::COMMUNICATOR_BYTES)),
+            gib(free),
+            self.advice(settings, &Limits { gpu, ..self.limits })
+        )
     }
 
     /// Fails if a CPU run has gone past `memory_limit`. A GPU's pool cannot.
