@@ -24,7 +24,11 @@ fn mount() -> Result<()> {
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
     let (source, copy) = (upstream::find(&out)?.join("src"), out.join("src"));
     copy_folder(&source, &copy).map_err(|error| format!("{}: {error}", source.display()))?;
+    let mut done = std::collections::HashSet::new();
     for (file, edits) in edits::all() {
+        if !done.insert(file) {
+            return Err(format!("{file} has two lists of edits").into());
+        }
         let edited = edit::apply(&fs::read_to_string(source.join(file))?, &edits);
         fs::write(copy.join(file), edited.map_err(|error| format!("candle-transformers' {file}: {error}"))?)?;
     }

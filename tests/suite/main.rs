@@ -37,8 +37,6 @@ mod stock_engine;
 #[cfg(feature = "stock")]
 mod stock_memory;
 #[cfg(feature = "stock")]
-mod stock_models;
-#[cfg(feature = "stock")]
 mod stock_ops;
 #[cfg(feature = "stock")]
 mod stock_support;

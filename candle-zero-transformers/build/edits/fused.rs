@@ -1,74 +1,24 @@
-//! Every edit to upstream's source. `docs/models.md` lists those that change a result.
+//! The models whose blocks run as fused layers in training.
 
-use crate::edit::{body, prepend, replace, Edit};
+use super::{angles_in_f32, decoder_layers, field, gathered, join, units, Edits};
+use crate::edit::{prepend, replace, Edit};
 
-/// The edits, by file.
-pub fn all() -> Vec<(&'static str, Vec<Edit>)> {
+pub fn all() -> Edits {
     vec![
         ("models/with_tracing.rs", vec![]),
         ("models/llama.rs", llama()),
         ("models/mistral.rs", mistral()),
         ("models/qwen2.rs", qwen2()),
         ("models/qwen3.rs", qwen3()),
-        ("models/qwen3_moe.rs", qwen3_moe()),
         ("models/phi3.rs", phi3()),
         ("models/gemma2.rs", gemma2()),
         ("models/gemma3.rs", gemma3()),
         ("models/t5.rs", t5()),
-        ("models/mixtral.rs", vec![body("SparseMoeBlock::forward", &mix_experts("true"))]),
-        ("models/qwen2_moe.rs", qwen2_moe()),
-        ("models/resnet.rs", vec![max_pool("resnet", "3, 2"), max_pool("bottleneck_resnet", "3, 2")]),
-        ("models/vgg.rs", vec![max_pool("", "2, 2")]),
-        // Its CPU kernel has no backward, which would leave the queries and keys with none of their gradient.
-        (
-            "models/segment_anything/image_encoder.rs",
-            vec![replace("", "attn.device().is_cpu()", "$0 && !attn.track_op()")],
-        ),
-        // A macro that is exported from an `include!` cannot be named by its absolute path.
-        ("models/deepseek2.rs", vec![replace("", "serde_default_fn!(usize, moe_layer_freq, 1);", EXPORT_MACRO)]),
-        ("models/qwen3_vl/config.rs", vec![replace("", "use crate::serde_default_fn;", IMPORT_MACRO)]),
     ]
-}
-
-const EXPORT_MACRO: &str = "$0 pub(crate) use serde_default_fn as default_fn;";
-const IMPORT_MACRO: &str = "use crate::models::deepseek2::default_fn as serde_default_fn;";
-
-fn join<const N: usize>(groups: [Vec<Edit>; N]) -> Vec<Edit> {
-    groups.into_iter().flatten().collect()
-}
-
-/// Adds a private field, with the value that `constructor` gives it.
-fn field(owner: &str, constructor: &str, name: &str, kind: &str, value: &str) -> Vec<Edit> {
-    vec![
-        prepend(owner, &format!("pub(crate) {name}: {kind},")),
-        replace(constructor, "Ok(Self {", &format!("$0 {name}: {value},")),
-    ]
-}
-
-/// Makes each `block` in a list of `owner` a unit. `call` builds one from the `VarBuilder` expression `vb`.
-fn units(owner: &str, constructor: &str, block: &str, call: &str, vb: &str) -> Vec<Edit> {
-    vec![
-        replace(owner, &format!("Vec<{block}>"), &format!("Vec<candle_zero::Unit<{block}>>")),
-        replace(constructor, call, &format!("candle_zero::Unit::new({vb}, |vb| {})", call.replace(vb, "vb"))),
-    ]
-}
-
-fn decoder_layers(call: &str, vb: &str) -> Vec<Edit> {
-    units("Model", "Model::new", "DecoderLayer", call, vb)
 }
 
 const NEW_LAYER: &str = "DecoderLayer::new(rotary_emb.clone(), cfg, vb_l.pp(layer_idx))";
 const LAYER_VB: &str = "vb_l.pp(layer_idx)";
-
-/// In an engine, a layer that holds a bare weight hands its work to `layer`, which gathers it.
-fn gathered(owner: &str, constructor: &str, input: &str, kind: &str, layer: &str) -> Vec<Edit> {
-    let value = format!("candle_zero::Engine::is_loading().then(|| {layer})");
-    let shortcut = format!("if let Some(layer) = &self.sharded {{ return layer.forward({input}); }}");
-    join([
-        field(owner, constructor, "sharded", &format!("Option<{kind}>"), &value),
-        vec![prepend(&format!("{owner}::forward"), &shortcut)],
-    ])
-}
 
 /// Gives each attention layer its own window, which counts the query's own key and also holds for cached keys.
 fn window(value: &str) -> Vec<Edit> {
@@ -83,16 +33,6 @@ fn window(value: &str) -> Vec<Edit> {
 fn window_by_layer(condition: &str, size: &str) -> Vec<Edit> {
     let set = format!("$0; if {condition} {{ layers[layer_idx].self_attn.window = {size}; }}");
     join([window("None"), vec![replace("Model::new", "layers.push(layer)", &set)]])
-}
-
-/// In bf16, positions past 256 would share their angles.
-fn angles_in_f32() -> Vec<Edit> {
-    let table = |call| replace("RotaryEmbedding::new", call, "$0.to_dtype(table_dtype)?");
-    vec![
-        prepend("RotaryEmbedding::new", "let (table_dtype, dtype) = (dtype, crate::training::at_least_f32(dtype));"),
-        table("freqs.sin()?"),
-        table("freqs.cos()?"),
-    ]
 }
 
 fn llama() -> Vec<Edit> {
@@ -137,35 +77,6 @@ fn qwen3() -> Vec<Edit> {
         vec![
             replace("Qwen3Attention::forward", "if !on_cpu", "if true"),
             replace("Model::forward", "= self.device.is_cpu() && l > 1", "= false"),
-        ],
-    ])
-}
-
-/// Upstream takes the router's ratings to the host, and so out of the graph.
-fn mix_experts(normalise: &str) -> String {
-    format!("crate::training::mix_experts(xs, &self.gate, &self.experts, self.num_experts_per_tok, {normalise})")
-}
-
-fn qwen2_moe() -> Vec<Edit> {
-    let share = "candle_nn::ops::sigmoid(&self.shared_expert_gate.forward(xs)?)?";
-    let sum =
-        format!("{}? + self.shared_expert.forward(xs)?.broadcast_mul(&{share})?", mix_experts("self.norm_topk_prob"));
-    vec![body("SparseMoeBlock::forward", &sum)]
-}
-
-/// candle's own op has the wrong gradient.
-fn max_pool(item: &str, arguments: &str) -> Edit {
-    let pool = format!(".apply(&|xs: &candle::Tensor| candle_nn::ops::max_pool2d(xs, {arguments}))");
-    replace(item, &format!(".max_pool2d_with_stride({arguments})"), &pool)
-}
-
-fn qwen3_moe() -> Vec<Edit> {
-    join([
-        decoder_layers("DecoderLayer::new(i, cfg, rotary.clone(), vb_l.pp(i))", "vb_l.pp(i)"),
-        vec![
-            body("Qwen3SparseMoeBlock::forward", &mix_experts("self.norm_topk_prob")),
-            // The fused experts copy their weights as they load, and have no backward.
-            replace("DecoderLayer::new", r#"cfg!(feature = "cuda")"#, "$0 && !candle_zero::Engine::is_loading()"),
         ],
     ])
 }
