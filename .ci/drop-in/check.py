@@ -20,7 +20,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
-CRATES = ["candle-zero-kernels", "candle-zero", "candle-zero-nn", "candle-zero-transformers"]
+CRATES = ["candle-zero-kernels", "candle-zero", "candle-zero-layers", "candle-zero-nn", "candle-zero-transformers"]
 
 MANIFEST = """\
 [package]

@@ -15,6 +15,7 @@ pub struct Norm {
     /// With one, rows are centred too.
     bias: Option<Param>,
     eps: f32,
+    is_around_one: bool,
 }
 
 /// The input and its rows' statistics.
@@ -23,7 +24,12 @@ pub struct NormSaved(Option<(Tensor, Tensor)>);
 impl Norm {
     /// An RMS norm, or with a bias PyTorch's `LayerNorm`.
     pub fn new(weight: Param, bias: Option<Param>, eps: f32) -> Self {
-        Self { weight: Some(weight), bias, eps }
+        Self { weight: Some(weight), bias, eps, is_around_one: false }
+    }
+
+    /// An RMS norm that scales by one plus its weight, as Gemma's does.
+    pub fn around_one(weight: Param, eps: f32) -> Self {
+        Self { is_around_one: true, ..Self::new(weight, None, eps) }
     }
 
     /// Loads an RMS norm.
@@ -58,6 +64,7 @@ impl Norm {
     pub fn forward(&self, x: &Tensor) -> Result<(Tensor, NormSaved)> {
         let (y, statistics) = match (&self.weight, &self.bias) {
             (None, _) => return Ok((x.clone(), NormSaved(None))),
+            (Some(weight), None) if self.is_around_one => kernels::rms_norm_around_one(x, &weight.weight()?, self.eps)?,
             (Some(weight), None) => kernels::rms_norm(x, &weight.weight()?, self.eps)?,
             (Some(weight), Some(bias)) => kernels::layer_norm(x, &weight.weight()?, &bias.weight()?, self.eps)?,
         };
@@ -71,6 +78,9 @@ impl Norm {
         };
         let (values, target) = (weight.weight()?, weight.gradient()?);
         match &self.bias {
+            None if self.is_around_one => {
+                kernels::rms_norm_around_one_backward([dy, &x, &values, &statistics], residual_grad, target.as_ref())
+            }
             None => kernels::rms_norm_backward(dy, &x, &values, &statistics, residual_grad, target.as_ref()),
             Some(bias) => {
                 let of_bias = bias.gradient()?;

@@ -1,6 +1,7 @@
 //! Rotary position embeddings, with frequencies in f32 as transformers computes them.
 
 use std::f32::consts::PI;
+use std::hash::{DefaultHasher, Hasher};
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
@@ -22,8 +23,8 @@ pub enum RopeScaling {
     Yarn { factor: f32, context: f64, beta_fast: f64, beta_slow: f64, truncate: bool, attention_factor: f32 },
 }
 
-/// Turns pairs of each query's and key's elements by angles that grow with the token's position. Layers that hold clones
-/// of one share its table of angles.
+/// Turns pairs of each query's and key's elements by angles that grow with the token's position. Layers with the same
+/// frequencies share their table of angles.
 #[derive(Clone, Debug)]
 pub struct Rope {
     frequencies: Arc<[f32]>,
@@ -82,6 +83,8 @@ impl Rope {
     fn rotation(&self, head_dim: usize, tokens: &Tokens) -> Result<Rotation> {
         let tabulate = || Rotation::new(&tokens.positions(), &self.frequencies, tokens.device());
         let pairs = Pairs { head_dim, is_interleaved: self.is_interleaved, scale: self.scale };
-        Ok(tokens.derived(self.frequencies.as_ptr() as usize, tabulate)?.with_pairs(pairs))
+        let mut key = DefaultHasher::new();
+        self.frequencies.iter().for_each(|frequency| key.write_u32(frequency.to_bits()));
+        Ok(tokens.derived(key.finish() as usize, tabulate)?.with_pairs(pairs))
     }
 }

@@ -108,7 +108,8 @@ pub fn flash_attn<T: WithDType + num_traits::Float>(
     softcap: Option<f32>,
 ) -> Result<Tensor> {
     let mask = if let AttnMask::Mask(mask) = &attn_mask { Some(mask) } else { None };
-    if !any_tracked(&[q, k, v]) && !mask.is_some_and(Tensor::track_op) {
+    // candle-nn's is for the CPU alone.
+    if q.device().is_cpu() && !any_tracked(&[q, k, v]) && !mask.is_some_and(Tensor::track_op) {
         return candle_nn::attention::flash_attn::<T>(q, k, v, softmax_scale, attn_mask, max_bias, softcap);
     }
     if max_bias.is_some_and(|bias| bias > 0.0) {
@@ -118,7 +119,7 @@ pub fn flash_attn<T: WithDType + num_traits::Float>(
         (attn_mask.is_causal().then(|| attn_mask.kv_offset()), softcap.filter(|cap| *cap != 0.0));
     let (queries, keys) = (q.dim(1)?, k.dim(1)?);
     if mask.is_none() && softcap.is_none() && first_query.is_none_or(|first| first + queries == keys) {
-        return fused(q, k, v, softmax_scale, first_query.is_some(), None)?.transpose(1, 2)?.contiguous();
+        return fused(q, k, v, softmax_scale, first_query.is_some(), None)?.transpose(1, 2);
     }
     let unfused = Unfused { scale: softmax_scale, first_query, mask, softcap };
     unfused.run(&q.transpose(1, 2)?, &k.transpose(1, 2)?, &v.transpose(1, 2)?)

@@ -37,6 +37,12 @@ impl Embedding {
         self.plain.hidden_size()
     }
 
+    /// The layer that does its work in an engine.
+    #[doc(hidden)]
+    pub fn in_engine(&self) -> Option<layers::Embedding> {
+        Some(self.sharded.clone()?.with_padding(self.padding_index))
+    }
+
     /// Names a row that gets no gradient from being looked up, as PyTorch's `padding_idx` does.
     pub fn set_padding_index(&mut self, row: Option<u32>) {
         self.padding_index = row;
@@ -45,7 +51,7 @@ impl Embedding {
 
 impl Module for Embedding {
     fn forward(&self, indexes: &Tensor) -> Result<Tensor> {
-        let Some(sharded) = self.sharded.clone() else {
+        let Some(sharded) = self.in_engine() else {
             let values = self.plain.forward(&indexes.contiguous()?)?;
             let Some(row) = self.padding_index.filter(|_| values.track_op()) else { return Ok(values) };
             let is_padding = indexes.eq(row)?.unsqueeze(indexes.rank())?.broadcast_as(values.shape())?;
@@ -54,7 +60,7 @@ impl Module for Embedding {
         let numbers = indexes.flatten_all()?.to_dtype(DType::U32)?.to_vec1()?;
         let dims = [indexes.dims(), &[self.hidden_size()]].concat();
         let lookup = Lookup::new(&numbers, self.plain.embeddings().device())?;
-        sharded.with_padding(self.padding_index).apply(&lookup, None, None)?.reshape(dims)
+        sharded.apply(&lookup, None, None)?.reshape(dims)
     }
 }
 

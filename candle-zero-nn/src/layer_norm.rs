@@ -110,6 +110,12 @@ impl RmsNorm {
         self.0.eps()
     }
 
+    /// The layer that does its work in an engine.
+    #[doc(hidden)]
+    pub fn in_engine(&self) -> Option<&Norm> {
+        self.0.fused.as_ref()
+    }
+
     /// The forward in plain tensor ops. [`Module::forward`] has gradients too, and is faster.
     pub fn forward_diff(&self, xs: &Tensor) -> Result<Tensor> {
         self.0.unfused.forward(xs)

@@ -47,11 +47,18 @@ impl Linear {
         self.sharded.as_ref()?.params().nth(index)
     }
 
+    /// The layer that does its work in an engine.
+    #[doc(hidden)]
+    pub fn in_engine(&self) -> Option<&layers::Linear> {
+        self.sharded.as_ref()
+    }
+
     /// The same layer as a head, if it is in an engine and is no more than its weight and its bias.
-    fn as_head(&self) -> Option<Head> {
+    #[doc(hidden)]
+    pub fn as_head(&self) -> Option<Head> {
         let own = 1 + usize::from(self.plain.bias().is_some());
         let (weight, bias) = (self.param(0).filter(|_| self.param(own).is_none())?, self.param(1).cloned());
-        Some(Head { bias, max_chunk: Some(CHUNK_TOKENS), ..Head::new(weight.clone()) })
+        Some(Head { bias, ..Head::new(weight.clone()) })
     }
 
     /// The type of the weight.
@@ -71,7 +78,7 @@ impl Linear {
     /// under any `logit_cap`.
     pub fn predict(&self, x: &Tensor, labels: Labels, logit_cap: Option<f64>) -> Result<Prediction> {
         if let Some(head) = self.as_head().filter(|_| x.elem_count() > 0) {
-            let head = Head { logit_cap: logit_cap.map(|cap| cap as f32), ..head };
+            let head = Head { logit_cap: logit_cap.map(|cap| cap as f32), max_chunk: Some(CHUNK_TOKENS), ..head };
             return head.predict(rows(x)?, labels, &TokenSplit::none(x.device()));
         }
         // An adapter's dropout is keyed by the axes of `x`, so they stay until after the product.

@@ -23,12 +23,24 @@ pub fn silu(xs: &Tensor) -> Result<Tensor> {
     if !xs.track_op() || !fits_kernels(xs) || xs.rank() == 0 {
         return xs.silu();
     }
+    with_silu_backward(xs.detach().silu()?, xs, false)
+}
+
+/// The [`silu`] of the first half of the last axis, times its second half.
+pub fn swiglu(xs: &Tensor) -> Result<Tensor> {
+    if !xs.track_op() || !fits_kernels(xs) || xs.rank() == 0 {
+        return candle_nn::ops::swiglu(xs);
+    }
+    let dims = [&xs.dims()[..xs.rank() - 1], &[xs.dim(D::Minus1)? / 2]].concat();
+    with_silu_backward(kernels::activate(&rows(&xs.detach())?, Activation::Silu, true)?.reshape(dims)?, xs, true)
+}
+
+fn with_silu_backward(y: Tensor, xs: &Tensor, is_gated: bool) -> Result<Tensor> {
     let x = xs.detach();
-    with_backward(x.silu()?, &[xs], move |_, dy| {
-        let overwritten = rows(&dy.force_contiguous()?)?;
-        Ok(vec![Some(
-            kernels::activate_backward(&rows(&x)?, &overwritten, Activation::Silu, false)?.reshape(x.shape())?,
-        )])
+    with_backward(y, &[xs], move |_, dy| {
+        let overwritten = kernels::converted(&rows(dy)?, None, dy.dtype())?;
+        let dx = kernels::activate_backward(&rows(&x)?, &overwritten, Activation::Silu, is_gated)?;
+        Ok(vec![Some(dx.reshape(x.shape())?)])
     })
 }
 

@@ -11,6 +11,9 @@ use std::{env, fs};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
+/// An edit may find its place in other code too, and `src/training` relies on what it does not touch.
+const PINNED: u32 = 0xe27a_d66a;
+
 fn main() {
     if let Err(error) = mount() {
         println!("cargo::error={}", error.to_string().split_whitespace().collect::<Vec<_>>().join(" "));
@@ -23,7 +26,13 @@ fn mount() -> Result<()> {
     println!("cargo::rustc-cfg=feature=\"flash-attn\"");
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
     let (source, copy) = (upstream::find(&out)?.join("src"), out.join("src"));
-    copy_folder(&source, &copy).map_err(|error| format!("{}: {error}", source.display()))?;
+    let checksum = copy_folder(&source, &copy).map_err(|error| format!("{}: {error}", source.display()))?;
+    if checksum != PINNED {
+        let source = source.display();
+        return Err(
+            format!("{source} is not the source of candle-transformers 0.11.1: its checksum is {checksum:#x}").into()
+        );
+    }
     let mut done = std::collections::HashSet::new();
     for (file, edits) in edits::all() {
         if !done.insert(file) {
@@ -35,19 +44,27 @@ fn mount() -> Result<()> {
     Ok(fs::write(out.join("modules.rs"), module_list(&copy)?)?)
 }
 
-/// By contents, since a vendored file may be read-only and its copy has to be written to.
-fn copy_folder(from: &Path, to: &Path) -> std::io::Result<()> {
+/// By contents, since a vendored file may be read-only and its copy has to be written to. Returns a checksum of the
+/// files that depends neither on their order nor on their line ends.
+fn copy_folder(from: &Path, to: &Path) -> std::io::Result<u32> {
     fs::create_dir_all(to)?;
+    let mut checksum = 0u32;
     for entry in fs::read_dir(from)? {
         let entry = entry?;
         let (from, to) = (entry.path(), to.join(entry.file_name()));
-        if from.is_dir() {
-            copy_folder(&from, &to)?;
+        checksum = checksum.wrapping_add(if from.is_dir() {
+            copy_folder(&from, &to)?
         } else {
-            fs::write(to, fs::read(from)?)?;
-        }
+            let bytes: Vec<u8> = fs::read(&from)?.into_iter().filter(|&byte| byte != b'\r').collect();
+            fs::write(to, &bytes)?;
+            if from.extension().is_some_and(|end| end == "rs") {
+                crc32c::crc32c(&bytes)
+            } else {
+                0
+            }
+        });
     }
-    Ok(())
+    Ok(checksum)
 }
 
 /// Declares each module of upstream's `lib.rs` by its path.

@@ -48,8 +48,8 @@ INLINE float total(const Pack<N>& a) {
 
 // A block takes two rows, so that enough loads are in flight.
 template <int N, bool CENTRED, typename T>
-INLINE void forward(const T* x, const T* weight, const T* bias, T* y, float* moments, float eps, size_t tokens,
-                    size_t width) {
+INLINE void forward(const T* x, const T* weight, const T* bias, T* y, float* moments, float eps, float shift,
+                    size_t tokens, size_t width) {
     constexpr int ROWS = 2;
     __shared__ float scratch[ROWS][1 + CENTRED][32];
     const size_t first = size_t(blockIdx.x) * ROWS, column = own_column<N>();
@@ -57,7 +57,7 @@ INLINE void forward(const T* x, const T* weight, const T* bias, T* y, float* mom
     Pack<N> weights{}, biases{}, values[ROWS]{};
     if (inside) {
         FOR_LANES(r, ROWS) values[r] = load<N>(x + min(first + r, tokens - 1) * width + column);
-        weights = load<N>(weight + column);
+        weights = minus(load<N>(weight + column), -shift);
         if (CENTRED) biases = load<N>(bias + column);
     }
     FOR_LANES(r, ROWS) {
@@ -86,18 +86,19 @@ INLINE void forward(const T* x, const T* weight, const T* bias, T* y, float* mom
 // A block takes every gridDim.x-th row, and writes its share of each vector's gradient to its row of `partials`.
 template <int N, bool CENTRED, typename T>
 INLINE void backward(const T* dy, const T* x, const T* weight, const float* moments, const T* residual, T* dx,
-                     float* partials, size_t tokens, size_t width) {
+                     float* partials, float shift, size_t tokens, size_t width) {
     __shared__ float scratch[2][1 + CENTRED][32];
     const size_t column = own_column<N>();
     const bool inside = column < width;
     const float per_column = 1.f / float(width);
     Pack<N> weights{}, sums{}, bias_sums{};
-    if (inside) weights = load<N>(weight + column);
+    const auto weights_at = [&](size_t column) { return minus(load<N>(weight + column), -shift); };
+    if (inside) weights = weights_at(column);
     int parity = 0;
     for (size_t row = blockIdx.x; row < tokens; row += gridDim.x, parity ^= 1) {
         const size_t start = row * width;
         const float factor = moments[(1 + CENTRED) * row], mean = CENTRED ? moments[2 * row + 1] : 0.f;
-        const auto scaled_at = [&](size_t column) { return times(load<N>(dy + start + column), load<N>(weight + column)); };
+        const auto scaled_at = [&](size_t column) { return times(load<N>(dy + start + column), weights_at(column)); };
         Pack<N> grads{}, values{}, result{};
         if (inside) {
             grads = load<N>(dy + start + column), values = minus(load<N>(x + start + column), mean);
@@ -121,17 +122,17 @@ INLINE void backward(const T* dy, const T* x, const T* weight, const float* mome
     if (CENTRED) store(partials + (gridDim.x + blockIdx.x) * width + column, bias_sums);
 }
 
-#define NORM(NAME, CENTRED, T)                                                                                       \
-    KERNEL __launch_bounds__(1024) NAME##_##T(const T* x, const T* weight, const T* bias, T* y, float* moments,      \
-                                              float eps, size_t tokens, size_t width, bool packed) {                 \
-        if (packed) return forward<PACK, CENTRED>(x, weight, bias, y, moments, eps, tokens, width);                  \
-        forward<1, CENTRED>(x, weight, bias, y, moments, eps, tokens, width);                                        \
-    }                                                                                                                \
+#define NORM(NAME, CENTRED, T)                                                                                         \
+    KERNEL __launch_bounds__(1024) NAME##_##T(const T* x, const T* weight, const T* bias, T* y, float* moments,        \
+                                              float eps, float shift, size_t tokens, size_t width, bool packed) {      \
+        if (packed) return forward<PACK, CENTRED>(x, weight, bias, y, moments, eps, shift, tokens, width);             \
+        forward<1, CENTRED>(x, weight, bias, y, moments, eps, shift, tokens, width);                                   \
+    }                                                                                                                  \
     KERNEL __launch_bounds__(1024) NAME##_backward_##T(const T* dy, const T* x, const T* weight, const float* moments, \
-                                                       const T* residual, T* dx, float* partials, size_t tokens,     \
-                                                       size_t width, bool packed) {                                  \
-        if (packed) return backward<PACK, CENTRED>(dy, x, weight, moments, residual, dx, partials, tokens, width);   \
-        backward<1, CENTRED>(dy, x, weight, moments, residual, dx, partials, tokens, width);                         \
+                                                       const T* residual, T* dx, float* sums, float shift,             \
+                                                       size_t tokens, size_t width, bool packed) {                     \
+        if (packed) return backward<PACK, CENTRED>(dy, x, weight, moments, residual, dx, sums, shift, tokens, width);  \
+        backward<1, CENTRED>(dy, x, weight, moments, residual, dx, sums, shift, tokens, width);                        \
     }
 #define NORMS(T) NORM(rms_norm, false, T) NORM(layer_norm, true, T)
 FOR_EACH_TYPE(NORMS)

@@ -50,7 +50,9 @@ pub use head_loss::{HeadLoss, HeadOptions, head_loss, head_loss_with_bias};
 pub use host_sum::add_on_host;
 pub use matmul::{matmul, matmul_into};
 pub use memory::{Target, add, converted, copy, empty, fill, store};
-pub use norm::{layer_norm, layer_norm_backward, rms_norm, rms_norm_backward};
+pub use norm::{
+    layer_norm, layer_norm_backward, rms_norm, rms_norm_around_one, rms_norm_around_one_backward, rms_norm_backward,
+};
 pub use random::{Distribution, fill_random, mix};
 pub use rope::{Pairs, Rotation, rope, rope_backward};
 pub use squares::add_squares;

@@ -8,13 +8,27 @@ use crate::{Target, check, cpu, empty, host};
 
 /// `x / sqrt(mean(x²) + eps) * weight` over each row, and the reciprocal roots (f32 `[tokens]`) for the backward pass.
 pub fn rms_norm(x: &Tensor, weight: &Tensor, eps: f32) -> Result<(Tensor, Tensor)> {
-    forward::<1>("rms_norm", x, weight, None, eps)
+    forward::<1>("rms_norm", x, weight, None, eps, 0.0)
+}
+
+/// [`rms_norm`] with `1 + weight`. The sum is in f32, since bf16 would round a small weight away.
+pub fn rms_norm_around_one(x: &Tensor, weight: &Tensor, eps: f32) -> Result<(Tensor, Tensor)> {
+    forward::<1>("rms_norm", x, weight, None, eps, 1.0)
+}
+
+/// Its backward, from the first four arguments of [`rms_norm_backward`] and the others.
+pub fn rms_norm_around_one_backward(
+    operands: [&Tensor; 4],
+    residual_grad: Option<&Tensor>,
+    weight_grad: Option<&Target>,
+) -> Result<Tensor> {
+    backward("rms_norm_backward", operands, residual_grad, [weight_grad], 1.0)
 }
 
 /// `(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias` over each row, and for the backward pass each row's
 /// reciprocal root and mean (f32 `[2 * tokens]`).
 pub fn layer_norm(x: &Tensor, weight: &Tensor, bias: &Tensor, eps: f32) -> Result<(Tensor, Tensor)> {
-    forward::<2>("layer_norm", x, weight, Some(bias), eps)
+    forward::<2>("layer_norm", x, weight, Some(bias), eps, 0.0)
 }
 
 /// The gradient of `x`, plus `residual_grad`. The weight's gradient is summed in a fixed order, in the same pass.
@@ -26,7 +40,7 @@ pub fn rms_norm_backward(
     residual_grad: Option<&Tensor>,
     weight_grad: Option<&Target>,
 ) -> Result<Tensor> {
-    backward("rms_norm_backward", [dy, x, weight, rstd], residual_grad, [weight_grad])
+    backward("rms_norm_backward", [dy, x, weight, rstd], residual_grad, [weight_grad], 0.0)
 }
 
 /// The same for [`layer_norm`]. `targets` take the gradients of the weight and of the bias.
@@ -38,7 +52,7 @@ pub fn layer_norm_backward(
     residual_grad: Option<&Tensor>,
     targets: [Option<&Target>; 2],
 ) -> Result<Tensor> {
-    backward("layer_norm_backward", [dy, x, weight, moments], residual_grad, targets)
+    backward("layer_norm_backward", [dy, x, weight, moments], residual_grad, targets, 0.0)
 }
 
 #[inline(always)]
@@ -46,13 +60,14 @@ fn mean_of(row: &[f32]) -> f32 {
     (cpu::sum_of(row, f64::from) / row.len() as f64) as f32
 }
 
-/// `N` counts a row's moments, and the vectors: it is 2 where there are a mean and a bias.
+/// `N` counts a row's moments, and the vectors: it is 2 where there are a mean and a bias. `shift` is added to the weight.
 fn forward<const N: usize>(
     op: &'static str,
     x: &Tensor,
     weight: &Tensor,
     bias: Option<&Tensor>,
     eps: f32,
+    shift: f32,
 ) -> Result<(Tensor, Tensor)> {
     let _span = crate::profile::op(op);
     let (tokens, width) = check::with_row(op, x, weight)?;
@@ -63,7 +78,7 @@ fn forward<const N: usize>(
         let (mut grid, packed) = cuda::tiling(width, [x, weight].into_iter().chain(bias))?;
         grid.blocks[0] = tokens.div_ceil(2);
         let kernel = gpu.kernel("norm", op, [x]);
-        kernel.launch(grid, &[x, weight, &bias, &y, &moments, &eps, &tokens, &width, &packed])?;
+        kernel.launch(grid, &[x, weight, &bias, &y, &moments, &eps, &shift, &tokens, &width, &packed])?;
         return Ok((y, moments));
     }
     let [x, weight, bias] = [x, weight, bias.unwrap_or(weight)].map(host::span::<f32>);
@@ -80,7 +95,7 @@ fn forward<const N: usize>(
                     let rstd = (cpu::dot(y, y) / width as f32 + eps).sqrt().recip();
                     moments.copy_from_slice(&[rstd, mean][..N]);
                     for ((y, weight), bias) in y.iter_mut().zip(weight).zip(bias) {
-                        *y = if N == 2 { *y * rstd * weight + bias } else { *y * rstd * weight };
+                        *y = if N == 2 { *y * rstd * weight + bias } else { *y * rstd * (weight + shift) };
                     }
                 }
             },
@@ -94,6 +109,7 @@ fn backward<const N: usize>(
     [dy, x, weight, moments]: [&Tensor; 4],
     residual: Option<&Tensor>,
     targets: [Option<&Target>; N],
+    shift: f32,
 ) -> Result<Tensor> {
     let _span = crate::profile::op(op);
     let (tokens, width) = check::with_row(op, x, weight)?;
@@ -119,7 +135,7 @@ fn backward<const N: usize>(
         grid.blocks[0] = tokens.div_ceil(tokens.div_ceil(resident).max(1));
         let partials = targets.iter().any(Option::is_some).then(|| partials_of(grid.blocks[0])).transpose()?;
         let (kernel, sums) = (gpu.kernel("norm", op, [x]), partials.as_ref());
-        kernel.launch(grid, &[dy, x, weight, moments, &residual, &dx, &sums, &tokens, &width, &packed])?;
+        kernel.launch(grid, &[dy, x, weight, moments, &residual, &dx, &sums, &shift, &tokens, &width, &packed])?;
         return sums.map_or(Ok(dx.clone()), finish);
     }
     let [dy, x, weight, moments, terms] = [dy, x, weight, moments, residual.unwrap_or(dy)].map(host::span::<f32>);
@@ -139,7 +155,7 @@ fn backward<const N: usize>(
                         let [dy, x, terms] = [dy, x, terms].map(|matrix| cpu::row(matrix, width, token));
                         let (rstd, mean) = (moments[N * token], if N == 2 { moments[N * token + 1] } else { 0.0 });
                         normed.iter_mut().zip(x).for_each(|(normed, x)| *normed = (x - mean) * rstd);
-                        dx.iter_mut().zip(dy).zip(weight).for_each(|((dx, dy), weight)| *dx = dy * weight);
+                        dx.iter_mut().zip(dy).zip(weight).for_each(|((dx, dy), weight)| *dx = dy * (weight + shift));
                         of_weight.iter_mut().zip(dy).zip(&normed).for_each(|((sum, dy), normed)| *sum += dy * normed);
                         of_bias.iter_mut().zip(dy).for_each(|(sum, dy)| *sum += dy);
                         let offset = if N == 2 { mean_of(dx) } else { 0.0 };

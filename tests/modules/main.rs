@@ -4,6 +4,7 @@
 #![cfg(feature = "stock")]
 
 mod case;
+mod fused;
 mod media;
 mod refused;
 #[allow(dead_code, reason = "the suite uses the rest")]

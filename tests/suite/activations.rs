@@ -148,10 +148,6 @@ fn a_setting_that_cannot_act_says_why() {
         ("--tile-rows 40 --optim lamb", 2, "updates it as a whole"),
         ("--tile-rows 33 --optim adamw_8bit", 2, "a multiple of 256 rows"),
         ("--ranks 3 --sequence-parallel-size 2", 2, "must divide the number of ranks"),
-        #[cfg(feature = "stock")]
-        ("--ranks 2 --partition-activations --implementation stock", 2, "--offload-activations work for any model"),
-        #[cfg(feature = "stock")]
-        ("--tile-tokens 4 --implementation stock", 2, "cannot run in tiles"),
     ] {
         let exit = dry_run(flags);
         assert!(exit.code == Some(code) && exit.stderr.contains(words), "{flags}: {}", exit.stderr);
@@ -169,14 +165,33 @@ fn a_setting_that_cannot_act_says_why() {
 #[test]
 fn stock_models_offload_and_recompute_some_layers() {
     let disk = disk();
-    for name in ["llama", "t5_gated"] {
+    for name in ["llama", "t5_gated", "gemma2"] {
         let stock = format!("{} --implementation stock", layout(3, 2, false, false));
         check(name, &format!("{stock} --offload-activations {}", on_disk(&disk)));
         check(name, &format!("{stock} --recompute-layers 1"));
     }
     let flags = "--implementation stock --keep-attention --max-steps 1";
-    let kept = Trained::new(&case("llama"), &case("llama").join("train.jsonl"), flags);
+    // Its soft cap keeps it from running as fused layers.
+    let (model, data) = (case("gemma2"), case("gemma2").join("train.jsonl"));
+    let kept = Trained::new(&model, &data, flags);
     assert!(kept.exit.stderr.contains("keeping attention has no effect"), "{}", kept.exit.stderr);
+    for (flags, words) in [
+        ("--ranks 2 --partition-activations", "--offload-activations work for any model"),
+        ("--tile-tokens 4", "cannot run in tiles"),
+        ("--dropout 0.1", "has no dropout"),
+    ] {
+        let exit = run(&mut train_command(&model, &data, disk.path(), &format!("{flags} --dry-run")));
+        assert!(exit.code == Some(2) && exit.stderr.contains(words), "{flags}: {}", exit.stderr);
+    }
+}
+
+#[cfg(feature = "stock")]
+#[test]
+fn fused_stock_models_run_in_tiles_and_share_their_tokens() {
+    for name in ["llama_tied", "qwen3", "phi3", "gemma3_text", "t5_gated"] {
+        let saving = "--implementation stock --partition-activations --tile-tokens 5 --keep-attention";
+        check(name, &format!("{} {saving}", layout(3, 2, true, false)));
+    }
 }
 
 /// The rows are short, since attention's time grows with their square and the memory does not. There is one rank, since

@@ -174,19 +174,6 @@ fn packed_samples_do_not_see_each_other_in_a_stock_model() {
     packed.assert_series(&alone.series("loss"), &alone.series("grad_norm"), "packed");
 }
 
-#[cfg(feature = "stock")]
-#[test]
-fn stock_mistral_refuses_windows_that_it_cannot_arrange() {
-    let mut config = read_json(case("llama").join("config.json"));
-    let mut kinds = vec!["sliding_attention"; config["num_hidden_layers"].as_u64().unwrap() as usize];
-    kinds[0] = "full_attention";
-    (config["model_type"], config["sliding_window"], config["layer_types"]) =
-        ("mistral".into(), 6.into(), kinds.into());
-    let (model, data) = (case_with_config("llama", &config), case("llama").join("train.jsonl"));
-    let refused = dry_run(model.path(), &data, "--from-scratch --implementation stock");
-    assert!(refused.code == Some(2) && refused.stderr.contains("layer_types"), "{}", refused.stderr);
-}
-
 #[cfg(target_os = "linux")]
 #[test]
 fn a_huge_row_takes_a_small_multiple_of_its_size() {

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use candle_core::{Device, Result};
 use candle_zero::{Engine, Group, Weights, ZeroConfig};
-use candle_zero_models::{Batch, ModelFolder, ModelOptions, Sample};
+use candle_zero_models::{Batch, Implementation, ModelFolder, ModelOptions, Sample};
 use candle_zero_train::{Dataset, evaluate, train_step};
 
 use crate::heap::{LIVE, alone};
@@ -43,10 +43,15 @@ fn sharded_ranks_give_transformers_answers() {
 
 /// The forward without a cache is held to PyTorch's elsewhere. The answer outgrows the cases' windows.
 #[test]
-fn in_llamas_line_the_cache_gives_the_likeliest_tokens_of_a_whole_forward() -> Result<()> {
-    for name in crate::reference::LLAMA_LINE {
-        let folder = ModelFolder::open(case(name).to_str().unwrap(), true)?;
-        let spec = folder.spec(&ModelOptions::default())?;
+fn the_cache_gives_the_likeliest_tokens_of_a_whole_forward() -> Result<()> {
+    // A stock model answers with upstream's code, and predicts with fused layers.
+    let stock =
+        ["llama", "mistral", "qwen2", "qwen3", "phi3", "gemma3_text"].into_iter().filter(|_| cfg!(feature = "stock"));
+    let tuned = crate::reference::LLAMA_LINE.map(|name| (name, None));
+    for (name, how) in stock.map(|name| (name, Some(Implementation::Stock))).chain(tuned) {
+        let (folder, mut options) = (ModelFolder::open(case(name).to_str().unwrap(), true)?, ModelOptions::default());
+        options.implementation = how;
+        let spec = folder.spec(&options)?;
         let mut engine = Engine::new(ZeroConfig::inference(), Group::single(&Device::Cpu))?;
         let model = engine.load(&Weights::open(&folder.weight_files()?)?, |vb| spec.build(vb))?;
         let prompt = [5, 17, 99, 4];

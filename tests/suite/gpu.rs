@@ -112,13 +112,15 @@ fn memory_that_cannot_be_pinned_gives_the_same_result_and_one_notice() {
     crate::reference::assert_follows("llama", &Trained::of(output, exit), &flags);
 }
 
-/// A stock model's activations are not planned for, so only the pool can stop it.
+/// The activations of a stock model that is not fused are not planned for, so only the pool can stop it.
 #[test]
 fn the_memory_limit_holds() {
     let (model, data, output) = (memory::llama(8, 1024, 256), memory::rows(8, 2048), tempfile::TempDir::new().unwrap());
     let flags = "--device cuda --ranks 1 --from-scratch --max-steps 1 --memory-limit 3GiB";
-    let exit =
-        run(&mut train_command(model.path(), &data.path(), output.path(), &format!("{flags} --implementation stock")));
+    let mut config = read_json(model.path().join("config.json"));
+    (config["model_type"], config["tie_word_embeddings"]) = ("gemma2".into(), true.into());
+    let unfused = case_with_config("gemma2", &config);
+    let exit = run(&mut train_command(unfused.path(), &data.path(), output.path(), flags));
     assert!(exit.code == Some(1) && exit.stderr.contains("memory ran out"), "{}", exit.stderr);
     assert!(
         Trained::new(model.path(), &data.path(), &format!("{flags} --auto")).series("peak_bytes")[0]

@@ -61,15 +61,13 @@ fn stock_is_the_default_where_there_are_no_tuned_blocks() {
 
 #[test]
 fn a_key_that_upstream_cannot_honour_is_refused_by_name() {
-    let refused: [(&str, &str, Value); 14] = [
+    let refused: [(&str, &str, Value); 12] = [
         ("llama", "attention_bias", json!(true)),
         ("llama", "mlp_bias", json!(true)),
         ("llama", "hidden_act", json!("gelu")),
         ("llama", "head_dim", json!(8)),
-        ("llama", "attention_dropout", json!(0.1)),
         ("llama", "rope_scaling", json!({"rope_type": "yarn", "factor": 2.0})),
         ("mistral", "tie_word_embeddings", json!(true)),
-        ("qwen2", "layer_types", json!(["sliding_attention", "full_attention"])),
         ("qwen3", "use_sliding_window", json!(true)),
         ("qwen3_moe", "mlp_only_layers", json!([0])),
         ("qwen3_moe", "output_router_logits", json!(true)),
@@ -85,6 +83,40 @@ fn a_key_that_upstream_cannot_honour_is_refused_by_name() {
         let error = candle_zero_models::ModelSpec::new(&config, &options).err().expect(key).to_string();
         assert!(error.contains(&format!("key {key} ")), "{name}: {error}");
     }
+}
+
+/// The tuned families follow PyTorch with these keys, and draw the same masks.
+#[test]
+fn dropout_and_any_order_of_windows_act_as_in_the_tuned_model() {
+    let windows = json!({"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 3, "use_sliding_window": true});
+    for (name, keys) in [
+        ("llama", json!({"attention_dropout": 0.3})),
+        ("t5", json!({"dropout_rate": 0.3})),
+        ("mistral", windows.clone()),
+        ("qwen2", windows),
+    ] {
+        let mut config = read_json(case(name).join("config.json"));
+        config.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
+        let (model, data) = (case_with_config(name, &config), case(name).join("train.jsonl"));
+        let gradients = |flags: &str| first_gradients(model.path(), &data, flags).1;
+        let (tuned, usual) =
+            (gradients(&layout(0, 1, false, false)), read_tensors(case(name).join("grads.safetensors")));
+        assert!(tuned.iter().any(|(name, own)| distance(own, &usual[name]) > 0.01 * norm(own)), "{name}");
+        assert_gradients(&gradients(&stock(layout(3, 2, true, true))), &tuned, name);
+    }
+}
+
+#[test]
+fn plan_counts_the_activations_of_fused_blocks() {
+    let estimate = |name: &str, flags: &str| {
+        let mut plan = command();
+        plan.args(["plan", "--device", "cuda", "--json", "--max-length", "32", "--model"]).arg(case(name));
+        run(plan.args(flags.split_whitespace())).success().json()["activation_bytes"].as_u64()
+    };
+    for name in ["llama", "t5_gated"] {
+        assert_eq!(estimate(name, "--implementation stock").unwrap(), estimate(name, "").unwrap(), "{name}");
+    }
+    assert!(estimate("gemma3_text", "").is_some() && estimate("gemma2", "").is_none());
 }
 
 #[test]

@@ -51,6 +51,7 @@ fn angles() -> (Tensor, Tensor) {
 
 #[test]
 fn norms_softmax_and_rope() {
+    like_candle!(&[&[2, 3, 6]], |x| nn::ops::swiglu(&x[0]));
     like_candle!(&[&[2, 3, 5], &[5]], |x| nn::ops::rms_norm(&x[0], &x[1], 1e-3));
     like_candle!(&[&[2, 3, 5], &[5], &[5]], |x| nn::ops::layer_norm(&x[0], &x[1], &x[2], 1e-3));
     like_candle!(&[&[2, 3, 5], &[5]], |x| nn::RmsNorm::new(x[1].clone(), 1e-3).forward(&x[0]));

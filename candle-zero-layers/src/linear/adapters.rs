@@ -41,6 +41,19 @@ impl Adapters {
         Some(Self { scale: Factor::new(layers.first()?.scale), layers })
     }
 
+    /// Those of several layers, each of which comes with the number of its outputs.
+    pub fn join<'a>(parts: impl Iterator<Item = (Option<&'a Self>, usize)>) -> Option<Self> {
+        let (mut layers, mut first) = (Vec::new(), 0);
+        for (own, outputs) in parts {
+            for mut layer in own.into_iter().flat_map(|own| own.layers.clone()) {
+                layer.outputs = first + layer.outputs.start..first + layer.outputs.end;
+                layers.push(layer);
+            }
+            first += outputs;
+        }
+        Some(Self { scale: Factor::new(layers.first()?.scale), layers })
+    }
+
     pub fn params(&self) -> impl Iterator<Item = &Param> {
         self.layers.iter().flat_map(|layer| [&layer.a, &layer.b])
     }
@@ -50,9 +63,8 @@ impl Adapters {
         self.layers.iter().map(|layer| layer.outputs.len()).sum()
     }
 
-    /// For the rows of `x` in ordinary code, which has no keys to pass on.
-    pub fn next_keys(&self, x: &Tensor) -> Result<DropoutKeys> {
-        Ok(self.layers[0].next_token_keys(x)?.map(DropoutKeys::of_tensor).unwrap_or_default())
+    pub fn next_token_keys(&self, x: &Tensor) -> Result<Option<Tensor>> {
+        self.layers[0].next_token_keys(x)
     }
 
     /// Stores the adapters' outputs in their layers' columns of `y`, and returns the small products with `A`.

@@ -39,6 +39,10 @@ impl Weight for Dense {
         self.matrices.iter().fold((0, 0), |(_, outputs), part| (part.dims()[1 - axis], outputs + part.dims()[axis]))
     }
 
+    fn is_plain(&self) -> bool {
+        !self.transposed
+    }
+
     fn multiply(&self, x: &Tensor, y: &Target) -> Result<()> {
         self.products(&y.tensor)?.into_iter().try_for_each(|(matrix, tensor)| {
             kernels::matmul_into(x, &self.values(&matrix)?.t()?, &Target { tensor, ..*y })

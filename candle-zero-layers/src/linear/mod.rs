@@ -22,6 +22,11 @@ pub trait Weight: std::fmt::Debug + Send + Sync {
     /// Its inputs and its outputs.
     fn shape(&self) -> (usize, usize);
 
+    /// Whether it is nothing but its tensors as `[outputs, inputs]` matrices.
+    fn is_plain(&self) -> bool {
+        false
+    }
+
     /// Stores the product with `x`.
     fn multiply(&self, x: &Tensor, y: &Target) -> Result<()>;
 
@@ -73,6 +78,19 @@ impl Linear {
         Self { adapters: Adapters::of(&matrices, transposed), ..Self::new(Dense { matrices, transposed }, biases) }
     }
 
+    /// Layers that read the same input as one, with their outputs side by side. `None` if they are of different kinds.
+    pub fn join(layers: &[&Self]) -> Option<Self> {
+        let first = *layers.first()?;
+        let is_alike = |own: &&Self| own.weight.is_plain() && own.biases.is_empty() == first.biases.is_empty();
+        if layers.len() == 1 || !layers.iter().all(is_alike) {
+            return (layers.len() == 1).then(|| first.clone());
+        }
+        let matrices = layers.iter().flat_map(|own| own.weight.params()).cloned().collect();
+        let biases = layers.iter().flat_map(|own| &own.biases).cloned().collect();
+        let adapters = Adapters::join(layers.iter().map(|own| (own.adapters.as_ref(), own.outputs())));
+        Some(Self { adapters, ..Self::new(Dense { matrices, transposed: false }, biases) })
+    }
+
     /// Loads PyTorch's `Linear`s.
     pub fn load(vb: &VarBuilder, inputs: usize, parts: &[Part], has_bias: bool) -> Result<Self> {
         Self::load_as(vb, inputs, parts, has_bias, false)
@@ -98,6 +116,16 @@ impl Linear {
     /// Its tensors, with those of its adapters.
     pub fn params(&self) -> impl Iterator<Item = &Param> {
         self.weight.params().iter().chain(&self.biases).chain(self.adapters.iter().flat_map(Adapters::params))
+    }
+
+    /// Whether LoRA has given it any.
+    pub fn has_adapters(&self) -> bool {
+        self.adapters.is_some()
+    }
+
+    /// In ordinary code, which has no keys to pass on: a key for each row of `x`, if its adapters are to drop any of it.
+    pub fn next_token_keys(&self, x: &Tensor) -> Result<Option<Tensor>> {
+        self.adapters.as_ref().map_or(Ok(None), |adapters| adapters.next_token_keys(x))
     }
 
     /// The width of its result.
@@ -202,7 +230,7 @@ impl Linear {
 
     /// The result for the last axis of `x`, in ordinary model code. Its adapters' dropout is keyed as any other there.
     pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
-        let keys = self.adapters.as_ref().map_or(Ok(DropoutKeys::default()), |adapters| adapters.next_keys(x))?;
+        let keys = self.next_token_keys(x)?.map(DropoutKeys::of_tensor).unwrap_or_default();
         let (linear, shape) = (self.clone(), x.shape().clone());
         candle_zero::apply_fn(self.params(), &[x], |inputs, needs| {
             let (x, input_grad) = (rows(&inputs[0])?, needs.input_grads[0]);

@@ -55,7 +55,7 @@ impl DropoutKeys {
     }
 
     /// Those of a u32 tensor.
-    pub(crate) fn of_tensor(keys: Tensor) -> Self {
+    pub fn of_tensor(keys: Tensor) -> Self {
         let (held, device) = (0..keys.elem_count(), keys.device().clone());
         Self {
             all: Some(Arc::new(AllKeys { values: Vec::new(), device, on_device: keys.into() })),

@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use candle_core::{Device, Result, Tensor, bail};
-use candle_zero_layers::Prediction;
+use candle_zero_layers::{Activations, Head, Prediction, TokenSplit, Workload};
 use candle_zero_nn::VarBuilder;
 use candle_zero_transformers::models::{gemma2, gemma3, llama, mistral, phi3, qwen2, qwen3, qwen3_moe};
-use candle_zero_transformers::training::CausalLm;
+use candle_zero_transformers::training::{CausalLm, FusedDecoder};
 
 use super::shape::Shape;
 use super::{id_matrix, init, prediction};
 use crate::Batch;
 use crate::families::Read;
-use crate::networks::{Decoder, Network};
+use crate::networks::{Decoder, DecoderOnly, Network};
 
 /// A model with its KV cache. A clone of one whose cache is empty starts a new answer.
 pub(super) trait Stock: Clone + Send + Sync + 'static {
@@ -81,20 +81,41 @@ impl Stock for Llama {
 }
 
 pub(super) fn family<M: Stock>(
-    Shape { config, positions, .. }: Shape,
+    Shape { config, positions, rates, .. }: Shape,
     load: impl Fn(VarBuilder<'static>) -> Result<M> + Send + Sync + 'static,
 ) -> Read {
     Ok(Arc::new(move |vb: VarBuilder<'static>| {
         let device = vb.device().clone();
         let mut model = load(init::with_deviation(vb, move |_, _| config.init_std))?;
         model.lm_mut().embedding_mut().set_padding_index(config.padding_id);
-        Ok(Box::new(Loaded { model, device, positions, cached: 0 }) as Box<dyn Network>)
+        let fused = match model.lm().fused(rates).zip(model.lm().head().as_head()) {
+            Some((FusedDecoder { embedding, layers, norm, .. }, head)) => {
+                let head = Head { logit_cap: model.lm().logit_cap().map(|cap| cap as f32), ..head };
+                Some(Arc::new(DecoderOnly {
+                    embedding,
+                    positions: None,
+                    layers,
+                    norm,
+                    head,
+                    split: TokenSplit::of_engine()?,
+                }))
+            }
+            None if rates.attention.max(rates.residual) > 0.0 => {
+                bail!(
+                    "key attention_dropout or resid_pdrop is above 0, but this stock model has no dropout: set the dropout option to 0"
+                )
+            }
+            None => None,
+        };
+        Ok(Box::new(Loaded { model, fused, device, positions, cached: 0 }) as Box<dyn Network>)
     }))
 }
 
 #[derive(Clone)]
 struct Loaded<M> {
     model: M,
+    /// The same tensors, for training. Answers come from upstream's code either way.
+    fused: Option<Arc<DecoderOnly>>,
     device: Device,
     positions: usize,
     cached: usize,
@@ -114,10 +135,17 @@ impl<M: Stock> Network for Loaded<M> {
         let samples = &batch.samples;
         let width = samples.iter().map(|sample| sample.input_ids.len()).max().unwrap_or(1);
         self.check_length(width)?;
+        if let Some(fused) = &self.fused {
+            return fused.predict(batch);
+        }
         let ids = id_matrix(samples.iter().map(|sample| sample.input_ids.iter().copied()), width, &self.device)?;
         let (keys, model) = (batch.dropout_keys.as_deref().unwrap_or_default(), self.model.lm());
         let hidden = candle_zero::with_sample_keys(keys, || model.hidden_states(&ids))?;
         prediction((model.head(), model.logit_cap()), &hidden, samples.iter().map(|sample| sample.next_tokens()))
+    }
+
+    fn activations(&self, workload: Workload) -> Option<Activations> {
+        self.fused.as_ref()?.activations(workload)
     }
 
     fn decoder(&self) -> Result<Box<dyn Decoder + '_>> {

@@ -27,6 +27,11 @@ macro_rules! config {
     };
 }
 
+fn with<M>(mut model: M, change: impl FnOnce(&mut M)) -> M {
+    change(&mut model);
+    model
+}
+
 fn require_tie(keys: Keys, shape: Shape, tied: bool) -> Result<()> {
     if shape.config.tied == tied {
         Ok(())
@@ -66,7 +71,7 @@ pub(super) fn llama(keys: Keys, shape: Shape) -> Read {
 pub(super) fn mistral(keys: Keys, shape: Shape) -> Read {
     require_tie(keys, shape, false)?;
     let window = keys.window()?;
-    shape.check_layer_types(keys, |_| window.is_some())?;
+    let windows = shape.windows(keys, window, |_| true)?;
     let config = config!(mistral, shape, {
         head_dim: Some(shape.config.heads.dim),
         hidden_act: shape.activation,
@@ -74,13 +79,13 @@ pub(super) fn mistral(keys: Keys, shape: Shape) -> Read {
         sliding_window: window,
         use_flash_attn: true,
     });
-    family(shape, move |vb| mistral::Model::new(&config, vb))
+    family(shape, move |vb| mistral::Model::new(&config, vb).map(|model| with(model, |own| own.set_windows(&windows))))
 }
 
 pub(super) fn qwen2(keys: Keys, shape: Shape) -> Read {
     let window = if keys.or("use_sliding_window", false)? { keys.window()? } else { None };
     let first_sliding = keys.or("max_window_layers", 28)?;
-    shape.check_layer_types(keys, |layer| window.is_some() && layer >= first_sliding)?;
+    let windows = shape.windows(keys, window, |layer| layer >= first_sliding)?;
     let config = config!(qwen2, shape, {
         hidden_act: shape.activation,
         rope_theta: shape.plain_rope(keys)?.theta,
@@ -89,7 +94,9 @@ pub(super) fn qwen2(keys: Keys, shape: Shape) -> Read {
         sliding_window: window.unwrap_or(shape.positions),
         max_window_layers: first_sliding,
     });
-    family(shape, move |vb| qwen2::ModelForCausalLM::new(&config, vb))
+    family(shape, move |vb| {
+        qwen2::ModelForCausalLM::new(&config, vb).map(|model| with(model, |own| own.set_windows(&windows)))
+    })
 }
 
 macro_rules! qwen3_config {
@@ -156,9 +163,7 @@ pub(super) fn phi3(keys: Keys, shape: Shape) -> Read {
         eos_token_id: None,
     });
     family(shape, move |vb| {
-        let mut model = phi3::Model::new(&config, vb)?;
-        model.set_sliding_window(window);
-        Ok(model)
+        phi3::Model::new(&config, vb).map(|model| with(model, |own| own.set_sliding_window(window)))
     })
 }
 
@@ -177,14 +182,16 @@ macro_rules! gemma_config {
 }
 
 pub(super) fn gemma2(keys: Keys, shape: Shape) -> Read {
-    shape.check_layer_types(keys, |layer| layer % 2 == 0)?;
+    let windows = shape.windows(keys, keys.window()?, |layer| layer % 2 == 0)?;
     let config = gemma_config!(gemma2, keys, shape, {
         rope_theta: shape.plain_rope(keys)?.theta,
         sliding_window: keys.window()?,
         attn_logit_softcapping: keys.optional("attn_logit_softcapping")?,
         final_logit_softcapping: keys.optional("final_logit_softcapping")?,
     });
-    family(shape, move |vb| gemma2::Model::new(true, &config, vb))
+    family(shape, move |vb| {
+        gemma2::Model::new(true, &config, vb).map(|model| with(model, |own| own.set_windows(&windows)))
+    })
 }
 
 pub(super) fn gemma3(keys: Keys, shape: Shape) -> Read {
@@ -192,7 +199,7 @@ pub(super) fn gemma3(keys: Keys, shape: Shape) -> Read {
         return Err(keys.refuse("attn_logit_softcapping", "the stock model applies it, and transformers does not"));
     }
     let pattern = keys.size_or("sliding_window_pattern", keys.size_or("_sliding_window_pattern", 6)?)?;
-    shape.check_layer_types(keys, |layer| (layer + 1) % pattern != 0)?;
+    let slides = shape.config.sliding_layers(keys, |layer| (layer + 1) % pattern != 0)?;
     let (rope, head_dim) = (RopeConfig::new(keys, shape.config.heads.dim)?, shape.config.heads.dim);
     let factor = match rope.scaling {
         RopeScaling::None => None,
@@ -209,6 +216,7 @@ pub(super) fn gemma3(keys: Keys, shape: Shape) -> Read {
     });
     family(shape, move |vb| {
         let mut model = gemma3::Model::new(true, &config, vb)?;
+        model.set_sliding_layers(&config, &slides)?;
         factor.map(|factor| model.set_linear_rope_scaling(&config, factor)).transpose()?;
         Ok(model)
     })

@@ -3,6 +3,7 @@
 use candle_core::Result;
 use candle_zero_layers::RopeScaling;
 use candle_zero_nn::Activation;
+use candle_zero_transformers::training::Rates;
 
 use crate::ModelOptions;
 use crate::config::{DecoderConfig, Keys, RopeConfig};
@@ -12,6 +13,7 @@ pub(super) struct Shape {
     pub config: DecoderConfig,
     pub positions: usize,
     pub activation: Activation,
+    pub rates: Rates,
 }
 
 impl Shape {
@@ -23,16 +25,15 @@ impl Shape {
         if family != "phi3" {
             RopeConfig::new(keys, heads.dim)?.whole(heads.dim)?;
         }
-        for key in ["attention_dropout", "resid_pdrop"] {
-            if keys.rate(key, 0.0, options.dropout)? > 0.0 {
-                return Err(keys.refuse(key, "this stock model has no dropout: set the dropout option to 0"));
-            }
-        }
+        let rates = Rates {
+            attention: heads.dropout,
+            residual: keys.rate("resid_pdrop", 0.0, options.dropout.filter(|_| family == "phi3"))?,
+        };
         let activation = match family.starts_with("gemma") {
             true => keys.or("hidden_activation", Activation::GeluPytorchTanh)?,
             false => keys.or("hidden_act", Activation::Silu)?,
         };
-        Ok(Self { config, positions: keys.size("max_position_embeddings")?, activation })
+        Ok(Self { config, positions: keys.size("max_position_embeddings")?, activation, rates })
     }
 
     /// Refuses a `layer_types` that differs from the layers that `slides`, the only arrangement that the model has.
@@ -41,6 +42,16 @@ impl Shape {
             return Err(keys.refuse("layer_types", "the stock model cannot arrange its windows so"));
         }
         Ok(())
+    }
+
+    /// Each layer's: `window` where `layer_types` says so, or else where that is `usual` for its number.
+    pub fn windows(
+        &self,
+        keys: Keys,
+        window: Option<usize>,
+        usual: impl Fn(usize) -> bool,
+    ) -> Result<Vec<Option<usize>>> {
+        Ok(self.config.sliding_layers(keys, usual)?.into_iter().map(|slides| window.filter(|_| slides)).collect())
     }
 
     /// For a model that has no rope scaling.

@@ -1,15 +1,17 @@
 //! Stock T5 as a [`Network`].
 
+use std::sync::Arc;
+
 use candle_core::{Result, Tensor, bail};
-use candle_zero_layers::{Activation as Fused, Prediction};
+use candle_zero_layers::{Activation as Fused, Activations, Head, Prediction, TokenSplit, Workload};
 use candle_zero_nn::{Activation, VarBuilder};
 use candle_zero_transformers::models::t5::{self, ActivationWithOptionalGating, T5ForConditionalGeneration};
-use candle_zero_transformers::training::Seq2SeqBatch;
+use candle_zero_transformers::training::{FusedStack, FusedT5, Seq2SeqBatch};
 
 use super::{id_matrix, init, prediction};
 use crate::config::Keys;
 use crate::families::t5::T5Config;
-use crate::networks::{Architecture, Decoder, Network};
+use crate::networks::{Architecture, Decoder, EncoderDecoder, Half, Network};
 use crate::{Batch, ModelOptions};
 
 pub(super) struct T5(T5Config);
@@ -21,6 +23,23 @@ impl T5 {
             return Err(keys.refuse("scale_decoder_outputs", "the stock model scales for a tied head only"));
         }
         Ok(Self(config))
+    }
+
+    fn network(&self, FusedT5 { embedding, encoder, decoder, .. }: FusedT5, head: Head) -> Result<EncoderDecoder> {
+        let T5Config { width, scales_output, dropout, start_id, pad_id, .. } = self.0;
+        let [encoder, decoder] =
+            [encoder, decoder].map(|FusedStack { bias, layers, norm }| Half { bias, layers, norm });
+        let head = Head { logit_scale: if scales_output { (width as f32).sqrt().recip() } else { 1.0 }, ..head };
+        Ok(EncoderDecoder {
+            embedding,
+            encoder,
+            decoder,
+            head,
+            dropout,
+            start_id,
+            pad_id,
+            split: TokenSplit::of_engine()?,
+        })
     }
 }
 
@@ -60,17 +79,18 @@ impl Architecture for T5 {
             };
             factor / (terms as f64).sqrt()
         });
-        Ok(Box::new(Loaded {
-            model: T5ForConditionalGeneration::load(vb, &config)?,
-            config: own.clone(),
-            encoded: None,
-        }))
+        let model = T5ForConditionalGeneration::load(vb, &config)?;
+        let fused = model.fused(own.dropout)?.zip(model.head().as_head());
+        let fused = fused.map(|(fused, head)| self.network(fused, head).map(Arc::new)).transpose()?;
+        Ok(Box::new(Loaded { model, fused, config: own.clone(), encoded: None }))
     }
 }
 
 #[derive(Clone)]
 struct Loaded {
     model: T5ForConditionalGeneration,
+    /// The same tensors, for training in an engine. Answers come from upstream's code either way.
+    fused: Option<Arc<EncoderDecoder>>,
     config: T5Config,
     /// The prompt of the answer that is being generated.
     encoded: Option<Tensor>,
@@ -78,6 +98,9 @@ struct Loaded {
 
 impl Network for Loaded {
     fn predict(&self, batch: &Batch) -> Result<Vec<Prediction>> {
+        if let Some(fused) = &self.fused {
+            return fused.predict(batch);
+        }
         let (T5Config { start_id, pad_id, dropout, .. }, samples) = (self.config.clone(), &batch.samples);
         let input_lengths: Vec<usize> = samples.iter().map(|sample| sample.input_ids.len()).collect();
         let source_width = input_lengths.iter().copied().max().unwrap_or(1);
@@ -93,6 +116,10 @@ impl Network for Loaded {
         let keys = batch.dropout_keys.as_deref().unwrap_or_default();
         let hidden = candle_zero::with_sample_keys(keys, || self.model.hidden_states(&inputs))?;
         prediction((self.model.head(), None), &hidden, samples.iter().map(|sample| sample.labels.iter().copied()))
+    }
+
+    fn activations(&self, workload: Workload) -> Option<Activations> {
+        self.fused.as_ref()?.activations(workload)
     }
 
     fn decoder(&self) -> Result<Box<dyn Decoder + '_>> {

@@ -1,5 +1,6 @@
 //! The learning rate's schedule.
 
+use candle_zero::DeepSpeedSchedule::{Warmup, WarmupCosine, WarmupDecay};
 use candle_zero::{Decay, DeepSpeedSchedule};
 
 use super::file::{File, Outcome};
@@ -48,6 +49,13 @@ pub(super) fn apply(file: &mut File, config: &mut TrainConfig) -> Result<(), Str
         },
         _ => with_warmup(file, &kind, share),
     };
+    let starts_at_zero = matches!(
+        schedule,
+        Warmup { start: 0.0, .. } | WarmupDecay { start: 0.0, .. } | WarmupCosine { start: 0.0, .. }
+    );
+    if starts_at_zero && config.max_steps.is_some_and(|steps| steps <= 2) {
+        tracing::warn!("this run will change no weight: as in DeepSpeed, {kind} gives its first two steps a rate of 0");
+    }
     let warmup = param("warmup_num_steps");
     if !kind.starts_with("Warmup") {
         if std::mem::take(&mut config.warmup_steps) > 0.0 {

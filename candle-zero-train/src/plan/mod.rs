@@ -118,7 +118,7 @@ pub struct Estimate {
     pub pinned_bytes: u64,
     /// The disk, for all of the host's ranks.
     pub disk_bytes: u64,
-    /// One rank's activations at their most. `None` for a stock model: they are then missing from the peak.
+    /// One rank's activations at their most. `None` for a stock model that is not fused: they are then missing from the peak.
     pub activation_bytes: Option<u64>,
     /// One rank's model state.
     pub state_bytes: StateBytes,
@@ -227,7 +227,7 @@ impl Planner {
         if auto {
             if self.estimate(&given).activation_bytes.is_none() {
                 bail!(
-                    "--auto cannot choose for a stock model, whose activations it does not know: give the settings yourself"
+                    "--auto cannot choose for this stock model, whose activations it does not know: give the settings yourself"
                 );
             }
             if limits.peak.is_none() {

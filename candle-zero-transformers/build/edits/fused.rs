@@ -35,6 +35,17 @@ fn window_by_layer(condition: &str, size: &str) -> Vec<Edit> {
     join([window("None"), vec![replace("Model::new", "layers.push(layer)", &set)]])
 }
 
+const ROPE: &str = "candle_zero_layers::Rope";
+
+/// The same angles as those of the tables in `owner`, for the fused layers.
+fn rope_of(theta: &str) -> String {
+    format!("{ROPE}::new({theta} as f32, dim, candle_zero_layers::RopeScaling::None)")
+}
+
+fn rope(owner: &str, theta: &str) -> Vec<Edit> {
+    field(owner, &format!("{owner}::new"), "rope", ROPE, &rope_of(theta))
+}
+
 fn llama() -> Vec<Edit> {
     let block_vb = r#"vb.pp(format!("model.layers.{i}"))"#;
     join([
@@ -53,7 +64,11 @@ fn mistral() -> Vec<Edit> {
     join([
         decoder_layers(NEW_LAYER, LAYER_VB),
         window("cfg.sliding_window"),
-        vec![replace("Attention::forward", "flash_attn(&q, &k, &v, softmax_scale, q_len > 1)", fused)],
+        rope("RotaryEmbedding", "cfg.rope_theta"),
+        vec![
+            replace("Attention::forward", "flash_attn(&q, &k, &v, softmax_scale, q_len > 1)", fused),
+            replace("Model::new", "sliding_window: cfg.sliding_window", "sliding_window: None"),
+        ],
     ])
 }
 
@@ -62,6 +77,7 @@ fn qwen2() -> Vec<Edit> {
     join([
         decoder_layers(NEW_LAYER, LAYER_VB),
         window_by_layer("cfg.use_sliding_window && layer_idx >= cfg.max_window_layers", "Some(cfg.sliding_window)"),
+        rope("RotaryEmbedding", "cfg.rope_theta"),
         angles_in_f32(),
         vec![
             replace("Model::prepare_causal_attention_mask", "|| j + self.sliding_window < i", ""),
@@ -73,6 +89,7 @@ fn qwen2() -> Vec<Edit> {
 fn qwen3() -> Vec<Edit> {
     join([
         decoder_layers("DecoderLayer::new(cfg, rotary.clone(), vb_l.pp(i))", "vb_l.pp(i)"),
+        rope("Qwen3RotaryEmbedding", "cfg.rope_theta"),
         // Fused attention runs on the CPU too, and needs no mask.
         vec![
             replace("Qwen3Attention::forward", "if !on_cpu", "if true"),
@@ -82,23 +99,21 @@ fn qwen3() -> Vec<Edit> {
 }
 
 fn phi3() -> Vec<Edit> {
-    join([decoder_layers(NEW_LAYER, LAYER_VB), window("None"), angles_in_f32()])
+    let unscaled = format!("cfg.rope_scaling.is_none().then(|| {})", rope_of("cfg.rope_theta"));
+    let rope = field("RotaryEmbedding", "RotaryEmbedding::new", "rope", &format!("Option<{ROPE}>"), &unscaled);
+    join([decoder_layers(NEW_LAYER, LAYER_VB), window("None"), angles_in_f32(), rope])
 }
 
 fn gemma() -> Vec<Edit> {
-    let (norm, forward) = ("crate::training::gemma::Norm", "Attention::forward");
+    let (norm, forward) = ("candle_zero_layers::Norm", "Attention::forward");
+    let claimed = format!("candle_zero::Param::claim(&weight).map(|own| {norm}::around_one(own, eps as f32))");
     let fused = "candle_nn::attention::fused(&q, &k, &v, self.scale as f32, true, self.window)";
     join([
-        gathered(
-            "RmsNorm",
-            "RmsNorm::new",
-            "x",
-            &format!("candle_zero::Unit<{norm}>"),
-            &format!("{norm}::new(&weight, eps)"),
-        ),
+        field("RmsNorm", "RmsNorm::new", "fused", &format!("Option<{norm}>"), &claimed),
         field("Attention", "Attention::new", "scale", "f64", "(cfg.query_pre_attn_scalar as f64).powf(-0.5)"),
         angles_in_f32(),
         vec![
+            prepend("RmsNorm::forward", "if let Some(norm) = &self.fused { return norm.apply(x, None); }"),
             replace(forward, "1f64 / f64::sqrt(self.head_dim as f64)", "self.scale"),
             replace(
                 forward,
@@ -114,6 +129,7 @@ fn gemma2() -> Vec<Edit> {
     join([
         gemma(),
         decoder_layers("DecoderLayer::new(rotary_emb.clone(), use_flash_attn, cfg, vb_l.pp(layer_idx))", LAYER_VB),
+        rope("RotaryEmbedding", "cfg.rope_theta"),
         window_by_layer("layer_idx % 2 == 0", "cfg.sliding_window"),
         vec![replace("Model::new", "sliding_window: cfg.sliding_window", "sliding_window: None")],
     ])
@@ -122,7 +138,7 @@ fn gemma2() -> Vec<Edit> {
 fn gemma3() -> Vec<Edit> {
     let call =
         "DecoderLayer::new(use_flash_attn, cfg, vb_l.pp(layer_idx), sliding_window.then_some(cfg.sliding_window),)";
-    join([gemma(), decoder_layers(call, LAYER_VB), window("sliding_window")])
+    join([gemma(), decoder_layers(call, LAYER_VB), window("sliding_window"), rope("RotaryEmbedding", "rope_freq")])
 }
 
 fn t5() -> Vec<Edit> {
@@ -153,7 +169,7 @@ fn t5() -> Vec<Edit> {
         dense("T5DenseActDense"),
         dense("T5DenseGatedActDense"),
         vec![
-            prepend("Linear", "sharded: Option<candle_nn::Linear>,"),
+            prepend("Linear", "pub(crate) sharded: Option<candle_nn::Linear>,"),
             replace("linear_no_bias", "Ok(Linear {", &format!("$0 sharded: {sharded},")),
             prepend("Linear::forward", "if let Some(layer) = &self.sharded { return layer.forward(xs); }"),
             replace(

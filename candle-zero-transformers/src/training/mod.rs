@@ -2,7 +2,8 @@
 
 mod decoders;
 mod experts;
-pub(crate) mod gemma;
+mod fused;
+mod gemma;
 pub(crate) mod llama;
 mod t5;
 
@@ -13,14 +14,26 @@ use candle_zero::Unit;
 
 pub(crate) use self::experts::mix_experts;
 pub use self::t5::Seq2SeqBatch;
+#[doc(hidden)]
+pub use self::{
+    fused::{FusedDecoder, Rates},
+    t5::{FusedStack, FusedT5},
+};
 
 /// A decoder-only language model that can be trained on every position.
 ///
 /// Inputs are `[batch, tokens]`, padded on the right if at all: no token sees a later one, so padding needs no mask.
-/// The methods neither read nor fill the model's KV cache, and each block is recomputed if the engine is set to.
+/// The methods neither read nor fill the model's KV cache, and each block is recomputed if the engine is set to. In an
+/// engine, blocks run as fused layers wherever those have their mathematics.
 pub trait CausalLm {
     /// What the head reads: `[batch, tokens, width]`.
     fn hidden_states(&self, input_ids: &Tensor) -> Result<Tensor>;
+
+    /// Its own tensors as fused layers.
+    #[doc(hidden)]
+    fn fused(&self, _rates: Rates) -> Option<FusedDecoder> {
+        None
+    }
 
     /// The layer from hidden states to logits.
     fn head(&self) -> &Linear;

@@ -2,8 +2,12 @@
 
 use candle::{bail, Module, Result, Tensor};
 use candle_nn::ops::dropout;
+use candle_zero_layers::{
+    Attention, CrossAttention, Embedding, Heads, Layer, Linear, Norm, Pass, RelativeBias, Site, Stack, Sublayer,
+};
 
-use crate::models::t5::{get_mask, T5Block, T5ForConditionalGeneration, T5Stack};
+use super::fused::{AnyLinear, Parts, Rates};
+use crate::models::t5::{self, get_mask, T5Attention, T5Block, T5ForConditionalGeneration, T5Stack};
 
 /// The inputs of an encoder-decoder model, padded on the right.
 #[derive(Clone, Debug)]
@@ -42,6 +46,10 @@ impl T5ForConditionalGeneration {
         if lengths.len() != rows || lengths.iter().any(|length| !(1..=width).contains(length)) {
             bail!("input_lengths must be {rows} numbers from 1 to {width}, not {lengths:?}");
         }
+        let scale = if self.tie_word_embeddings { (self.d_model as f64).powf(-0.5) } else { 1.0 };
+        if let Some(fused) = self.fused(batch.dropout)? {
+            return fused.hidden_states(batch)? * scale;
+        }
         let is_padding = lengths.iter().flat_map(|&length| (0..width).map(move |at| u8::from(at >= length)));
         let padding = Tensor::from_iter(is_padding, &self.device)?.reshape((rows, 1, 1, width))?;
         let encoded = self.encoder.run_units(&batch.input_ids, padding.clone(), None, batch.dropout)?;
@@ -51,11 +59,75 @@ impl T5ForConditionalGeneration {
         let source = (encoded.clone(), padding.where_cond(&scalar(f32::NEG_INFINITY)?, &scalar(0.0)?)?);
         let future = get_mask(batch.decoder_input_ids.dim(1)?, &self.device)?;
         let decoded = self.decoder.run_units(&batch.decoder_input_ids, future, Some(source), batch.dropout)?;
-        decoded * if self.tie_word_embeddings { (self.d_model as f64).powf(-0.5) } else { 1.0 }
+        decoded * scale
+    }
+
+    /// Its own tensors as fused layers, with this rate of dropout.
+    #[doc(hidden)]
+    pub fn fused(&self, rate: f32) -> Result<Option<FusedT5>> {
+        let mut parts = Parts::new(Rates { attention: rate, residual: rate });
+        let [encoder, decoder] = [&self.encoder, &self.decoder].map(|stack| stack.fused(&mut parts, &self.device));
+        let whole = || Some((self.shared.inner.in_engine()?, encoder?, decoder?));
+        let Some((embedding, encoder, decoder)) = whole() else { return Ok(None) };
+        Ok(Some(FusedT5 { embedding, encoder: encoder?, decoder: decoder?, parts }))
     }
 }
 
+/// T5, up to the factor of its head's input.
+pub struct FusedT5 {
+    /// Of both stacks.
+    pub embedding: Embedding,
+    /// It reads the source.
+    pub encoder: FusedStack,
+    /// It reads the target.
+    pub decoder: FusedStack,
+    parts: Parts,
+}
+
+/// T5's encoder or its decoder.
+pub struct FusedStack {
+    /// Of all its layers.
+    pub bias: RelativeBias,
+    /// Its blocks.
+    pub layers: Stack,
+    /// The one after them.
+    pub norm: Norm,
+}
+
+impl FusedT5 {
+    fn hidden_states(&self, batch: &Seq2SeqBatch) -> Result<Tensor> {
+        let run = |stack: &FusedStack, pass: Pass| {
+            let mask = |site| pass.tokens.dropout_keys().at(site, batch.dropout);
+            let (xs, last) = (self.embedding.apply(pass.tokens.ids(), None, mask(Site::First)?)?, mask(Site::Last)?);
+            stack.norm.apply(&stack.layers.apply(xs, &Pass { bias: Some(stack.bias.apply()?), ..pass })?, last)
+        };
+        let source = self.parts.tokens(&batch.input_ids, Some(&batch.input_lengths))?;
+        let source = Some((run(&self.encoder, Pass::new(&source))?, source));
+        let (target, (rows, width)) =
+            (self.parts.tokens(&batch.decoder_input_ids, None)?, batch.decoder_input_ids.dims2()?);
+        run(&self.decoder, Pass { source, ..Pass::new(&target) })?.reshape((rows, width, ()))
+    }
+}
+
+impl AnyLinear for t5::Linear {
+    fn fused(&self) -> Option<&Linear> {
+        self.sharded.as_ref()?.in_engine()
+    }
+}
+
+fn norm(norm: &t5::T5LayerNorm) -> Option<Norm> {
+    norm.sharded.as_ref()?.in_engine().cloned()
+}
+
 impl T5Stack {
+    fn fused(&self, parts: &mut Parts, device: &candle::Device) -> Option<Result<FusedStack>> {
+        let layers = self.block.iter().map(|block| block.fused(parts)).collect::<Option<_>>()?;
+        let (first, norm) = (&self.block.first()?.self_attn.self_attention, norm(&self.final_layer_norm)?);
+        let table = first.relative_attention_bias.as_ref()?.inner.in_engine()?.table().clone();
+        let bias = RelativeBias::new(table, first.relative_attention_max_distance, !first.is_decoder, device);
+        Some(bias.map(|bias| FusedStack { bias, layers, norm }))
+    }
+
     /// `hidden` marks the keys that self-attention must not see. `source` is the encoder's output, and what to add to
     /// the scores of its tokens.
     fn run_units(&self, ids: &Tensor, hidden: Tensor, source: Option<(Tensor, Tensor)>, rate: f32) -> Result<Tensor> {
@@ -80,6 +152,28 @@ impl T5Stack {
 }
 
 impl T5Block {
+    fn fused(&self, parts: &mut Parts) -> Option<Layer> {
+        let (own, dropout) = (&self.self_attn.self_attention, parts.rates.residual);
+        let heads = Heads { query: own.n_heads, key_value: own.n_heads, dim: own.d_kv, scale: 1.0, dropout };
+        let attention = Attention::new(parts.linear(&[&own.q, &own.k, &own.v])?, parts.linear(&[&own.o])?, heads);
+        let attention = Attention { is_causal: own.is_decoder, ..attention };
+        let mlp = match (&self.ff.dense_act, &self.ff.gated_dense_act) {
+            (Some(plain), _) => parts.feed_forward((&[&plain.wi], &plain.wo), plain.act, false),
+            (_, gated) => {
+                gated.as_ref().and_then(|it| parts.feed_forward((&[&it.wi_0, &it.wi_1], &it.wo), it.act, true))
+            }
+        };
+        let layer = Layer::new(
+            Sublayer::new(norm(&self.self_attn.layer_norm)?, attention).with_dropout(dropout),
+            Sublayer::new(norm(&self.ff.layer_norm)?, mlp?.with_dropout(dropout)).with_dropout(dropout),
+        );
+        let Some(cross) = &self.cross_attn else { return Some(layer) };
+        let T5Attention { q, k, v, o, .. } = &cross.cross_attention;
+        let (q, kv, out) = (parts.linear(&[q])?, parts.linear(&[k, v])?, parts.linear(&[o])?);
+        let attention = Sublayer::new(norm(&cross.layer_norm)?, CrossAttention { q, kv, out, heads });
+        Some(layer.with_cross_attention(attention.with_dropout(dropout)))
+    }
+
     fn for_training(&self, rate: f32) -> Self {
         let mut block = self.clone();
         block.clear_kv_cache();

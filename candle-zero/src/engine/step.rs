@@ -6,6 +6,7 @@ use candle_zero_kernels::profile::{self, Kind};
 use super::Engine;
 use crate::collectives::Group;
 use crate::graph::{Runtime, audit};
+use crate::optimizer::learning_rate::Decay;
 use crate::optimizer::{Scaler, Update};
 use crate::parameters::Declared;
 use crate::shards::Flat;
@@ -100,9 +101,12 @@ impl Engine {
             self.progress.scaler.note_good_step(config.loss_scaling);
             runtime.audit.pass();
         }
+        // DeepSpeed's warm-ups give two steps a rate of 0, which is as many as people try a file with.
+        let factor = if matches!(config.schedule.decay, Decay::DeepSpeed(_)) { 1.0 } else { factor };
         let peak_rate = |name| config.optimizer.grouped(name, |group| group.learning_rate);
         let mut used = registry.params.iter().zip(users).filter(|(param, users)| param.trainable && **users > 0.0);
-        let has_rate = used.any(|(param, _)| peak_rate(&param.name).map_or(learning_rate, |rate| rate * factor) > 0.0);
+        let has_rate =
+            used.any(|(param, _)| peak_rate(&param.name).unwrap_or(config.optimizer.learning_rate) * factor > 0.0);
         shards.clear_gradients();
         self.progress.steps += 1;
         runtime.masks.start_step(self.progress.steps);

@@ -40,7 +40,7 @@ pub enum Decay {
 /// A linear warm-up from 0, then a decay. The default is a constant rate.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct LrSchedule {
-    decay: Decay,
+    pub(crate) decay: Decay,
     warmup_steps: u64,
     total_steps: u64,
 }

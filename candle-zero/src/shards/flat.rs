@@ -174,7 +174,9 @@ impl Flat {
 
     /// Whether the entry starts where the one before it ends, and blocks read it from the buffer.
     pub fn follows_directly(&self, entry: usize) -> bool {
-        self.vars[entry].is_none() && self.layout.entries[entry - 1].range.end == self.layout.entries[entry].range.start
+        // On the CPU, a model's own tensors are copies, and the buffer may be gone.
+        let reads_buffer = self.vars[entry].is_none() || !self.grid.shards.device().is_cpu();
+        reads_buffer && self.layout.entries[entry - 1].range.end == self.layout.entries[entry].range.start
     }
 
     /// Adds this rank's shard of a reduction to the step's gradient.

@@ -34,6 +34,28 @@ fn matches_its_twin() -> Result<()> {
 }
 
 #[test]
+fn around_one_it_matches_its_twin_with_one_added_to_the_weight() -> Result<()> {
+    use candle_zero_kernels::{rms_norm_around_one, rms_norm_around_one_backward};
+    for backend in backends()? {
+        for (tokens, width) in [(7, 57), (70, 256), (3, 1501)] {
+            let (x, dy) = (backend.random((tokens, width), 1)?, backend.random((tokens, width), 2)?);
+            let weight = backend.random(width, 3)?;
+            let inputs = [&tracked(&x)?, &tracked(&weight)?];
+            let expected = twin::rms_norm(inputs[0], &inputs[1].affine(1.0, 1.0)?, EPS)?;
+            let [dx, d_weight] = gradients(&expected, &dy, inputs)?;
+            let (what, out) =
+                (format!("{backend:?}, {tokens} x {width}"), Output::new(&backend.f32(), width, 0, false)?);
+            let (y, rstd) = rms_norm_around_one(&x, &weight, EPS)?;
+            assert_close(&what, &y, &expected, backend.tolerance())?;
+            let actual = rms_norm_around_one_backward([&dy, &x, &weight, &rstd], None, Some(&out.target))?;
+            assert_close(&what, &actual, &dx, backend.tolerance())?;
+            out.assert_got(&what, &d_weight, backend.f32().tolerance())?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn weight_gradient_has_the_same_bits_each_time() -> Result<()> {
     for backend in backends()? {
         let (x, dy, weight) =
