@@ -14,3 +14,4 @@ mod stock_support;
 mod support;
 mod table;
 mod text;
+mod text_in_bf16;

@@ -32,19 +32,6 @@ pub const REFUSED: &[(&str, &str, Load)] = &[
         });
         snac::Model::new(&tiny(own), vb).map(drop)
     }),
-    ("rwkv_v7", "copies its weights as it loads", |vb| {
-        let (version, intermediate_size) = (rwkv_v7::ModelVersion::V7, None);
-        let config = rwkv_v7::Config {
-            version,
-            vocab_size: 11,
-            hidden_size: 8,
-            num_hidden_layers: 1,
-            head_size: 4,
-            intermediate_size,
-            rescale_every: 0,
-        };
-        rwkv_v7::Model::new(&config, vb).map(drop)
-    }),
 ];
 
 #[test]

@@ -61,7 +61,7 @@ fn stock_is_the_default_where_there_are_no_tuned_blocks() {
 
 #[test]
 fn a_key_that_upstream_cannot_honour_is_refused_by_name() {
-    let refused: [(&str, &str, Value); 14] = [
+    let refused: [(&str, &str, Value); 13] = [
         ("llama", "attention_bias", json!(true)),
         ("llama", "mlp_bias", json!(true)),
         ("llama", "hidden_act", json!("gelu")),
@@ -71,7 +71,6 @@ fn a_key_that_upstream_cannot_honour_is_refused_by_name() {
         ("mistral", "tie_word_embeddings", json!(true)),
         ("qwen2", "layer_types", json!(["sliding_attention", "full_attention"])),
         ("qwen3", "use_sliding_window", json!(true)),
-        ("qwen3_moe", "mlp_only_layers", json!([0])),
         ("qwen3_moe", "output_router_logits", json!(true)),
         ("phi3", "rope_scaling", json!({"type": "longrope"})),
         ("gemma2", "tie_word_embeddings", json!(false)),

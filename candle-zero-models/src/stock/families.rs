@@ -119,11 +119,7 @@ pub(super) fn qwen3_moe(keys: Keys, shape: Shape) -> Read {
     if keys.or("output_router_logits", false)? {
         return Err(keys.refuse("output_router_logits", "the stock model has no load-balancing loss"));
     }
-    if !keys.or("mlp_only_layers", Vec::<usize>::new())?.is_empty() {
-        return Err(
-            keys.refuse("mlp_only_layers", "the stock model places its dense layers by decoder_sparse_step only")
-        );
-    }
+    let dense: Vec<usize> = keys.or("mlp_only_layers", Vec::new())?;
     let experts =
         keys.size(if keys.raw("num_local_experts").is_some() { "num_local_experts" } else { "num_experts" })?;
     let chosen = keys.size_or("num_experts_per_tok", 8)?;
@@ -137,7 +133,7 @@ pub(super) fn qwen3_moe(keys: Keys, shape: Shape) -> Read {
         num_experts_per_tok: chosen,
         norm_topk_prob: keys.or("norm_topk_prob", false)?,
     });
-    family(shape, move |vb| qwen3_moe::ModelForCausalLM::new(&config, vb))
+    family(shape, move |vb| qwen3_moe::ModelForCausalLM::with_mlp_only_layers(&config, &dense, vb))
 }
 
 pub(super) fn phi3(keys: Keys, shape: Shape) -> Read {

@@ -1,39 +1,50 @@
 //! The other models of text.
 
-use super::{decoder_layers, join, Edits};
-use crate::edit::{body, replace, Edit};
+mod decoders;
+mod encoders;
+mod experts;
+mod recurrent;
+
+use super::{field, join, Edits};
+use crate::edit::{replace, Edit};
 
 pub fn all() -> Edits {
-    vec![
-        ("models/qwen3_moe.rs", qwen3_moe()),
-        ("models/mixtral.rs", vec![body("SparseMoeBlock::forward", &mix_experts("true"))]),
-        ("models/qwen2_moe.rs", qwen2_moe()),
-        // A macro that is exported from an `include!` cannot be named by its absolute path.
-        ("models/deepseek2.rs", vec![replace("", "serde_default_fn!(usize, moe_layer_freq, 1);", EXPORT_MACRO)]),
-    ]
+    [decoders::all(), encoders::all(), experts::all(), recurrent::all()].into_iter().flatten().collect()
 }
 
-const EXPORT_MACRO: &str = "$0 pub(crate) use serde_default_fn as default_fn;";
-
-/// Upstream takes the router's ratings to the host, and so out of the graph.
-fn mix_experts(normalise: &str) -> String {
-    format!("crate::training::mix_experts(xs, &self.gate, &self.experts, self.num_experts_per_tok, {normalise})")
+/// Lets a configuration that has only presets take other sizes.
+fn readable_config() -> Edit {
+    replace("Config", "pub struct Config", "#[derive(serde::Deserialize)] $0")
 }
 
-fn qwen2_moe() -> Vec<Edit> {
-    let share = "candle_nn::ops::sigmoid(&self.shared_expert_gate.forward(xs)?)?";
-    let sum =
-        format!("{}? + self.shared_expert.forward(xs)?.broadcast_mul(&{share})?", mix_experts("self.norm_topk_prob"));
-    vec![body("SparseMoeBlock::forward", &sum)]
+/// Converts the tensor that `code` gives to the type of the tensor `like`, where upstream takes that for f32.
+fn typed_like(item: &str, code: &str, like: &str) -> Edit {
+    replace(item, code, &format!("$0.to_dtype({like}.dtype())?"))
 }
 
-fn qwen3_moe() -> Vec<Edit> {
+/// Unless the heads are grouped, nothing else makes the `values` contiguous, which a product of several rows needs.
+fn contiguous_values(item: &str, values: &str) -> Edit {
+    replace(item, &format!("attn_weights.matmul(&{values})"), &format!("attn_weights.matmul(&{values}.contiguous()?)"))
+}
+
+/// Keeps a table gathered that the model reads as a whole, without going through its layer. `load` ends the statement
+/// that loads it.
+fn tie(constructor: &str, load: &str, table: &str) -> Edit {
+    replace(constructor, load, &format!("$0 {table}.embeddings();"))
+}
+
+/// Gives the attention layer `owner` a window over its `scores`, which counts the query's own key and also holds for
+/// cached keys.
+fn window(owner: &str, scores: &str, size: &str) -> Vec<Edit> {
+    let limited = format!("softmax_last_dim(&crate::training::within_window({scores}, self.window)?)");
     join([
-        decoder_layers("DecoderLayer::new(i, cfg, rotary.clone(), vb_l.pp(i))", "vb_l.pp(i)"),
-        vec![
-            body("Qwen3SparseMoeBlock::forward", &mix_experts("self.norm_topk_prob")),
-            // The fused experts copy their weights as they load, and have no backward.
-            replace("DecoderLayer::new", r#"cfg!(feature = "cuda")"#, "$0 && !candle_zero::Engine::is_loading()"),
-        ],
+        field(owner, &format!("{owner}::new"), "window", "Option<usize>", size),
+        vec![replace(&format!("{owner}::forward"), &format!("softmax_last_dim(&{scores})"), &limited)],
     ])
+}
+
+/// Adds a constructor with more `parameters` to `owner`. It takes over the body of `new`, which calls it.
+fn wider_constructor(owner: &str, signature: &str, name: &str, parameters: &str, arguments: &str) -> Edit {
+    let both = format!("$0 -> Result<Self> {{ Self::{name}({arguments}) }} pub fn {name}({parameters})");
+    replace(&format!("{owner}::new"), signature, &both)
 }

@@ -1,9 +1,18 @@
 //! What upstream's models lack for training: every position's output, no cache, and recompute for each block.
 
+mod buffers;
+mod caches;
+pub(crate) mod debertav2;
 mod decoders;
 mod experts;
 pub(crate) mod gemma;
+pub(crate) mod gemma4;
+mod granite;
 pub(crate) mod llama;
+pub(crate) mod mamba2;
+mod masks;
+pub(crate) mod recurrent_gemma;
+pub(crate) mod rwkv_v7;
 mod t5;
 
 use candle::{bail, DType, Module, Result, Tensor};
@@ -11,7 +20,9 @@ use candle_nn::attention::causal_mask;
 use candle_nn::{Embedding, Linear};
 use candle_zero::Unit;
 
+pub(crate) use self::buffers::buffer;
 pub(crate) use self::experts::mix_experts;
+pub(crate) use self::masks::lowest;
 pub use self::t5::Seq2SeqBatch;
 
 /// A decoder-only language model that can be trained on every position.
