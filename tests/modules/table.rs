@@ -7,8 +7,10 @@ const THROUGH_THE_COMMAND: [&str; 9] =
     ["gemma2", "gemma3", "llama", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe", "t5"];
 
 fn table() -> String {
-    let is_model =
-        |name: &&&str| !name.starts_with("quantized_") && !["with_tracing", "llama2_c_weights"].contains(name);
+    // These three have no model.
+    let is_model = |name: &&&str| {
+        !name.starts_with("quantized_") && !["with_tracing", "llama2_c_weights", "persimmon"].contains(name)
+    };
     let mut rows: Vec<(usize, String)> = Vec::new();
     for name in candle_zero_transformers::MODEL_MODULES.iter().filter(is_model) {
         let cases = || crate::text::CASES.iter().chain(crate::media::CASES).filter(|case| case.module() == *name);
