@@ -1,4 +1,4 @@
-//! Against what transformers and pyarrow gave `recorded/record.py`.
+//! Against what transformers and pyarrow gave `recorded/record_chats.py`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
