@@ -13,7 +13,6 @@ pub struct MicroBatch<T> {
     rows: Vec<T>,
     filler: bool,
     repeat: bool,
-    /// The index of the first row in the global batch.
     first: usize,
     origin: Origin,
 }
@@ -55,6 +54,19 @@ impl<T> MicroBatch<T> {
             masks.set_rows(Some(Rows { batch, batch_len, first: self.first, len: self.rows.len() }));
         }
         &self.rows
+    }
+
+    /// The place of the first of these rows in the global batch.
+    pub fn first(&self) -> usize {
+        self.first
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    pub(super) fn global_len(&self) -> usize {
+        self.origin.batch_len
     }
 
     /// Whether the rows belong to another rank and run here only so that this one takes part in the collectives.

@@ -1,5 +1,6 @@
 //! The training step of one rank.
 
+mod all_gather;
 mod comparison;
 mod export;
 mod micro_batch;
