@@ -97,6 +97,7 @@ struct Bench<'a> {
     workload: Workload,
     launch: Launch,
     settings: Settings,
+    spec: ModelSpec,
     planner: Planner,
     limits: Limits,
     profile: Option<PathBuf>,
@@ -147,16 +148,16 @@ impl<'a> Bench<'a> {
         let outline = spec.outline(&run.zero, &Weights::random())?;
         let planner = Planner::new(outline, run.on_gpu, run.ranks, tokens, limits).with_links(run.links);
         let settings = planner.resolve(run.settings(), run.auto)?;
-        Ok(Self { flags, workload, launch, settings, planner, limits, profile: run.profile, rows, started })
+        Ok(Self { flags, workload, launch, settings, spec, planner, limits, profile: run.profile, rows, started })
     }
 
     fn random_sample(&self, key: u64) -> Sample {
         let tokens = |key, len: NonZeroUsize| -> Vec<u32> {
-            (0..len.get() as u64).map(|at| (mix(key, at) % self.planner.spec().vocab_size() as u64) as u32).collect()
+            (0..len.get() as u64).map(|at| (mix(key, at) % self.spec.vocab_size() as u64) as u32).collect()
         };
         let input_ids = tokens(key, self.workload.seq);
         let labels = self.workload.target.map_or_else(|| input_ids.clone(), |len| tokens(!key, len));
-        let task = self.planner.spec().task();
+        let task = self.spec.task();
         // About the 15% of the words that it is the custom to mask.
         let every = if matches!(task, Task::MaskedWords | Task::PreTraining) { 7 } else { 1 };
         let labels = labels.into_iter().enumerate().map(|(at, label)| (at % every == 0).then_some(label));
@@ -191,7 +192,7 @@ impl<'a> Bench<'a> {
         let (flags, rows_each, rows) = (self.flags, self.settings.batch_size, self.rows);
         self.planner.check_free_memory(&self.settings, &group)?;
         let mut engine = Engine::new(self.settings.zero.clone(), group.clone())?;
-        let model = engine.load(&Weights::random(), |vb| self.planner.spec().build(vb))?;
+        let model = engine.load(&Weights::random(), |vb| self.spec.build(vb))?;
 
         let (mut next_row, mut first_step_after) = (0, None);
         // Returns the step's seconds and loss.
@@ -225,7 +226,7 @@ impl<'a> Bench<'a> {
         let peak = gpu_peak(&group)?;
         let mut result = json!({
             "workload": flags.name,
-            "implementation": self.planner.spec().implementation().name(),
+            "implementation": self.spec.implementation().name(),
             "ranks": group.size(),
             "step_s": step_s,
             "tokens_per_s": (tokens as f64 / step_s).round(),

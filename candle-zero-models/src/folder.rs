@@ -192,6 +192,14 @@ impl ModelFolder {
         self.companions()?.write(to)
     }
 
+    /// The contents of `config.json` and of what [`copy_companions`](Self::copy_companions) copies, by their paths from
+    /// the folder.
+    pub fn files(&self) -> Result<BTreeMap<String, Vec<u8>>> {
+        let named = |(path, contents): (PathBuf, _)| (path.to_string_lossy().replace('\\', "/"), contents);
+        let config = (CONFIG.to_owned(), self.config.to_string().into_bytes());
+        Ok(self.companions()?.0.into_iter().map(named).chain([config]).collect())
+    }
+
     /// Reads what [`copy_companions`](Self::copy_companions) copies.
     #[doc(hidden)]
     pub fn companions(&self) -> Result<Companions> {
@@ -219,7 +227,7 @@ impl ModelFolder {
 }
 
 /// A model's files other than its weights and configuration, in memory.
-pub struct Companions(BTreeMap<PathBuf, Vec<u8>>);
+pub struct Companions(pub BTreeMap<PathBuf, Vec<u8>>);
 
 impl Companions {
     /// Their size.

@@ -12,7 +12,7 @@ use crate::{BestMetric, DataOptions, Settings, class_names};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct TrainConfig {
-    /// A folder, or with the `hub` feature a Hub id.
+    /// A folder, or with the `hub` feature a Hub id. For a model of your own, only what the report calls it.
     pub model: String,
     /// The files, or folders of them, to train on: see [`Dataset::load`](crate::Dataset::load).
     pub data: Vec<PathBuf>,
@@ -80,6 +80,8 @@ pub struct TrainConfig {
     pub save_dtype: Option<DType>,
     /// Write a trace of rank 0's third step, or of its last if there are fewer, to this file.
     pub profile: Option<PathBuf>,
+    /// Whether a user's own model brings rows to evaluate on.
+    pub(crate) has_eval_rows: bool,
 }
 
 impl TrainConfig {
@@ -119,7 +121,13 @@ impl TrainConfig {
             resume: false,
             save_dtype: None,
             profile: None,
+            has_eval_rows: false,
         }
+    }
+
+    /// The same for [`Trainer::for_own_model`](crate::Trainer::for_own_model). `name` is the title of the report.
+    pub fn for_own_model(name: impl Into<String>, output_dir: impl Into<PathBuf>) -> Self {
+        Self { data: Vec::new(), ..Self::new(name, "", output_dir) }
     }
 
     /// Opens the model with its additions. A new classifier whose classes have no names yet gets those of the data.
@@ -165,7 +173,7 @@ impl TrainConfig {
     }
 
     pub(crate) fn evaluates(&self) -> bool {
-        !self.eval_data.is_empty() || self.eval_share.is_some()
+        !self.eval_data.is_empty() || self.eval_share.is_some() || self.has_eval_rows
     }
 
     /// Fails unless the settings for the best model can act, and gives them the evaluations and checkpoints they need.
@@ -219,9 +227,6 @@ impl TrainConfig {
         }
         if self.zero.schedule != Default::default() {
             bail!("`zero.schedule` would be replaced: set `decay` and `warmup_steps` instead");
-        }
-        if self.zero.lora.is_some() {
-            bail!("`zero.lora` would be replaced: set `additions` instead");
         }
         if self.packing && self.data_options.max_length.is_none() {
             bail!("packing needs the length of a row: set --max-length");

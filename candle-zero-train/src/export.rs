@@ -39,11 +39,16 @@ impl Export {
         }
         let mut output = Folder::new(output_dir);
         output.add_inputs([checkpoint].into_iter().chain(model.map(Path::new)));
+        let own_files = own_files(checkpoint)?;
+        own_files.iter().for_each(|files| output.add_model_files(files));
         Lock::check(&output)?;
         model::check_absent(&output)?;
         output.check_is_no_input()?;
         if is_adapter {
-            return Self::of_adapter(checkpoint, model, merge_adapter, output);
+            return match own_files {
+                Some(files) => Self::of_own_adapter(checkpoint, files, merge_adapter || model.is_some(), output),
+                None => Self::of_adapter(checkpoint, model, merge_adapter, output),
+            };
         }
         if merge_adapter {
             bail!("there is no adapter to merge: {} has no {}", checkpoint.display(), Lora::CONFIG);
@@ -63,13 +68,37 @@ impl Export {
             ),
             _ => {}
         }
-        let has_config = checkpoint.join(output::CONFIG).exists();
-        if !has_config {
+        let files = match own_files {
+            None if checkpoint.join(output::CONFIG).exists() => {
+                Some(ModelFiles::read(&ModelFolder::open(&checkpoint.to_string_lossy(), false)?, None)?)
+            }
+            files => files,
+        };
+        if files.is_none() {
             tracing::warn!("only the weights are written: {} has no {}", checkpoint.display(), output::CONFIG);
         }
-        let folder = has_config.then(|| ModelFolder::open(&checkpoint.to_string_lossy(), false)).transpose()?;
-        let files = folder.as_ref().map(|folder| ModelFiles::read(folder, None)).transpose()?;
-        Ok(Self { weights, files, base: None, default_dtype: folder.as_ref().and_then(output::dtype_of), output })
+        Ok(Self { weights, default_dtype: files.as_ref().and_then(ModelFiles::dtype), files, base: None, output })
+    }
+
+    fn of_own_adapter(checkpoint: &Path, files: ModelFiles, needs_base: bool, output: Folder) -> Result<Self> {
+        if needs_base {
+            bail!(
+                "{} is of a model that only its own program can build: export the adapter alone, and merge it there \
+                 with `Lora::merge`",
+                checkpoint.display()
+            );
+        }
+        let base = Base::of_adapter(checkpoint)?;
+        if base.is_none() {
+            bail!(
+                "{} holds its base among the adapter's tensors, since that came from no file: get the adapter by \
+                 resuming the run with `max_steps` at this step",
+                checkpoint.display()
+            );
+        }
+        let (weights, lora) = (Weights::random().with_adapter(checkpoint)?, Lora::open(checkpoint)?);
+        let files = Some(files.with_lora(Some(&lora)));
+        Ok(Self { weights, files, base, default_dtype: None, output })
     }
 
     fn of_adapter(adapter: &Path, model: Option<&str>, merges: bool, output: Folder) -> Result<Self> {
@@ -93,8 +122,8 @@ impl Export {
             return Ok(Self { weights, files, base, default_dtype: None, output });
         };
         check_base(adapter, base, &folder, &weights)?;
-        let (weights, files) = (lora.merge(&weights, |vb| spec.build(vb))?, Some(ModelFiles::read(&folder, None)?));
-        Ok(Self { weights, files, base: None, default_dtype: output::dtype_of(&folder), output })
+        let (weights, files) = (lora.merge(&weights, |vb| spec.build(vb))?, ModelFiles::read(&folder, None)?);
+        Ok(Self { weights, default_dtype: files.dtype(), files: Some(files), base: None, output })
     }
 
     /// Writes the folder, a few megabytes at a time. By default the weights get the type that the run would give them,
@@ -109,6 +138,13 @@ impl Export {
         self.files.iter().try_for_each(|files| files.write(dtype, self.base.as_ref(), &path))?;
         draft.publish(None, None)
     }
+}
+
+/// Those that belong beside the weights, if `checkpoint` is of a user's own model. If it is damaged, opening it says so.
+fn own_files(checkpoint: &Path) -> Result<Option<ModelFiles>> {
+    let Ok(Some((_, state))) = Checkpoint::peek(checkpoint) else { return Ok(None) };
+    let paths = State::of_checkpoint(&state, checkpoint).ok().and_then(|state| state.own_files);
+    paths.map(|paths| ModelFiles::of_checkpoint(checkpoint, &paths)).transpose()
 }
 
 /// Fails if `folder` and `weights` are known not to be what `adapter` was trained on.

@@ -1,4 +1,4 @@
-//! Fine-tunes a Hub model on a dataset file.
+//! Fine-tunes a Hub model on a dataset file, or trains any model under any loss: see [`Trainable`].
 //!
 //! ```no_run
 //! use candle_zero::Group;
@@ -27,7 +27,9 @@ mod plan;
 mod profile;
 mod recipe;
 mod run;
+mod setup;
 mod step;
+mod subject;
 mod trainer;
 
 pub use best::{BestMetric, Score};
@@ -39,6 +41,7 @@ pub use monitor::Monitor;
 pub use output::metrics::Metrics;
 pub use run::Summary;
 pub use step::{Evaluation, evaluate, train_step, train_step_for};
+pub use subject::{HubModel, Pass, RowsLoss, Trainable};
 pub use trainer::Trainer;
 
 // For this workspace's crates and tests alone: any release may change these.
@@ -55,3 +58,7 @@ pub use self::{
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/deepspeed.md")]
 struct DeepSpeedGuide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/trainer.md")]
+struct TrainerGuide;

@@ -25,7 +25,7 @@ pub(crate) fn rows(
     capacity: Option<usize>,
     is_consecutive: bool,
 ) -> Rows {
-    let Some(capacity) = capacity else { return Rows { len: lengths.len(), packed: None } };
+    let Some(capacity) = capacity else { return Rows::unpacked(lengths.len()) };
     let lengths: Vec<_> = lengths.collect();
     let mut samples: Vec<_> = (0..lengths.len()).collect();
     if !is_consecutive {
@@ -54,6 +54,10 @@ pub(crate) fn rows(
 }
 
 impl Rows {
+    pub fn unpacked(len: usize) -> Self {
+        Self { len, packed: None }
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }

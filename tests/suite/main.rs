@@ -29,6 +29,7 @@ mod overlap;
 mod own_layers;
 mod own_lora;
 mod own_model;
+mod own_trainer;
 mod reference;
 mod resume;
 #[cfg(feature = "stock")]

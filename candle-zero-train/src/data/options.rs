@@ -26,7 +26,7 @@ pub enum ChatTemplate {
 }
 
 /// How [`Dataset::load`](super::Dataset::load) reads its files.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct DataOptions {
     /// Plain text is split into samples of this many tokens, and other rows are cut to it. By default, the model's own

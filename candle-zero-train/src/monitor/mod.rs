@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use candle_core::Result;
 use serde_json::{Map, Value};
 
+use crate::setup::Setup;
 use crate::{Metrics, Trainer};
 use events::Events;
 
@@ -21,7 +22,7 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(60);
 /// Call [`record`](Self::record) from [`Trainer::run`]'s `on_step`. Dropping the monitor brings the report up to date.
 /// A file that cannot be written costs a notice, and never the run.
 pub struct Monitor<'a> {
-    trainer: &'a Trainer,
+    setup: &'a Setup,
     settings: Map<String, Value>,
     /// Opened by the first step, and given up after a failure.
     events: Option<Events>,
@@ -30,14 +31,14 @@ pub struct Monitor<'a> {
 
 impl<'a> Monitor<'a> {
     /// The report lists `settings`, each object among them under its own heading. Nothing is written before the first step.
-    pub fn new(trainer: &'a Trainer, settings: Map<String, Value>) -> Self {
-        Self { trainer, settings, events: None, last_report: None }
+    pub fn new<T>(trainer: &'a Trainer<T>, settings: Map<String, Value>) -> Self {
+        Self { setup: &trainer.setup, settings, events: None, last_report: None }
     }
 
     /// Takes note of a step.
     pub fn record(&mut self, metrics: &Metrics) {
         if self.last_report.is_none() {
-            let output = &self.trainer.output;
+            let output = &self.setup.output;
             let name = output.first_name(RUNS, "", |path| !path.is_symlink());
             if name != RUNS {
                 tracing::warn!(
@@ -54,7 +55,7 @@ impl<'a> Monitor<'a> {
     }
 
     fn report(&mut self) {
-        or_notice(report::write(self.trainer, &self.settings));
+        or_notice(report::write(self.setup, &self.settings));
         self.last_report = Some(Instant::now());
     }
 }

@@ -12,10 +12,11 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::chart::{Chart, Series, short};
-use crate::Trainer;
 use crate::output::metrics::METRICS;
 use crate::output::room::size;
 use crate::output::{Proof, Sums, failed};
+use crate::setup::Setup;
+use crate::subject::OWN;
 
 /// The ending also makes minijinja escape every value.
 const NAME: &str = "report.html";
@@ -34,6 +35,8 @@ struct Line {
     learning_rate: Option<f64>,
     tokens_per_s: Option<f64>,
     peak_bytes: Option<u64>,
+    #[serde(flatten)]
+    others: Map<String, Value>,
 }
 
 /// All steps so far, also those before a resume.
@@ -41,10 +44,10 @@ fn read(path: &Path) -> std::io::Result<Vec<Line>> {
     BufReader::new(File::open(path)?).lines().map(|line| Ok(serde_json::from_str(&line?)?)).collect()
 }
 
-pub(super) fn write(trainer: &Trainer, settings: &Map<String, Value>) -> Result<()> {
-    let folder = &trainer.output;
+pub(super) fn write(setup: &Setup, settings: &Map<String, Value>) -> Result<()> {
+    let folder = &setup.output;
     let lines = read(&folder.join(METRICS)).map_err(|error| failed(&folder.join(NAME), error))?;
-    let page = render(trainer, settings, &lines).map_err(Error::wrap)?;
+    let page = render(setup, settings, &lines).map_err(Error::wrap)?;
 
     // The page before this one stays listed, in case the run is killed before this one has its name.
     let listed: [Sums; 2] = folder.manifest(KIND).unwrap_or_default();
@@ -67,7 +70,7 @@ fn is_a_report(path: &Path) -> bool {
 }
 
 fn render(
-    trainer: &Trainer,
+    setup: &Setup,
     settings: &Map<String, Value>,
     lines: &[Line],
 ) -> std::result::Result<String, minijinja::Error> {
@@ -78,10 +81,14 @@ fn render(
     let throughput = series(|line| line.tokens_per_s);
     let steps = lines.last().map_or(0, |line| line.step);
     let chart = |series: &[&Series], from_zero| Chart::new(series, steps as f64, from_zero);
+    let (speed, median_speed) = match setup.subject.implementation_name() {
+        OWN => ("Targets a second", "targets a second, median"),
+        _ => ("Tokens a second", "tokens a second, median"),
+    };
     let charts = [
         ("Loss", chart(&[&loss, &eval_loss], false)),
         ("Learning rate", chart(&[&series(|line| line.learning_rate)], true)),
-        ("Tokens a second", chart(&[&throughput], true)),
+        (speed, chart(&[&throughput], true)),
         ("Gradient norm, before clipping", chart(&[&series(|line| line.grad_norm)], true)),
     ];
     let mut speeds: Vec<f64> = throughput.iter().map(|point| point.1.round()).collect();
@@ -90,9 +97,14 @@ fn render(
         ("first loss", loss.first().map(|point| short(point.1))),
         ("last loss", loss.last().map(|point| short(point.1))),
         ("last evaluation loss", eval_loss.last().map(|point| short(point.1))),
-        ("tokens a second, median", speeds.get(speeds.len() / 2).copied().map(short)),
+        (median_speed, speeds.get(speeds.len() / 2).copied().map(short)),
         ("peak memory", lines.iter().filter_map(|line| line.peak_bytes).max().map(size)),
     ];
+    let evaluated = lines.iter().rfind(|line| line.eval_loss.is_some()).into_iter().flat_map(|line| &line.others);
+    let scores = evaluated.filter_map(|(name, score)| {
+        Some((format!("last evaluation {}", name.strip_prefix("eval_")?), score.as_f64().map(short)))
+    });
+    let figures: Vec<_> = figures.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(scores).collect();
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     let rows = |block: &Map<String, Value>| -> Vec<_> {
         let shown = block.iter().filter(|(_, value)| !value.is_null() && !value.is_object());
@@ -104,13 +116,13 @@ fn render(
     let mut environment = Environment::new();
     environment.add_filter("size", size);
     let variables = context! {
-        model => trainer.config().model.as_str(),
+        model => setup.config.model.as_str(),
         version => env!("CARGO_PKG_VERSION"),
         steps,
-        total_steps => trainer.total_steps(),
+        total_steps => setup.total_steps,
         figures => Serde(&figures),
         charts => Serde(&charts),
-        memory => Serde(&trainer.planner().estimate(&trainer.config().settings())),
+        memory => Serde(&setup.opened.planner.estimate(&setup.config.settings())),
         settings => Serde(&settings),
     };
     environment.render_named_str(NAME, include_str!("report.html"), variables)

@@ -19,7 +19,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::inputs::Inputs;
-use super::{failed, names_in, new_folder_in};
+use super::model_files::entry_of;
+use super::{ModelFiles, failed, names_in, new_folder_in};
 
 /// Holds the lock, the manifests, and what is being written or deleted.
 const OWN: &str = ".candle-zero";
@@ -45,16 +46,29 @@ pub(crate) enum Proof<'a> {
 pub(crate) struct Folder {
     path: PathBuf,
     inputs: Inputs,
+    /// The entries that belong to the model, beside those that do for any model.
+    pub(super) model_entries: Vec<String>,
 }
 
 impl Folder {
     pub fn new(path: &Path) -> Self {
-        Self { path: path.to_owned(), inputs: Inputs::default() }
+        Self { path: path.to_owned(), inputs: Inputs::default(), model_entries: Vec::new() }
     }
 
     /// Files or folders that the command reads.
     pub fn add_inputs(&mut self, paths: impl IntoIterator<Item = impl AsRef<Path>>) {
         paths.into_iter().for_each(|path| self.inputs.add(path.as_ref()));
+    }
+
+    /// The output may lie beside the data's files: it never takes a name of theirs without a check of its own.
+    pub fn add_data(&mut self, paths: impl IntoIterator<Item = impl AsRef<Path>>) {
+        let own = self.path.canonicalize().ok();
+        self.add_inputs(paths.into_iter().filter(|path| path.as_ref().canonicalize().ok() != own));
+    }
+
+    /// From now on, entries with the names of these files come and go with the weights.
+    pub fn add_model_files(&mut self, files: &ModelFiles) {
+        self.model_entries.extend(files.own_paths().into_iter().flatten().map(|path| entry_of(path).to_owned()));
     }
 
     pub fn path(&self) -> &Path {

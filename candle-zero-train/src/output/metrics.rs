@@ -1,5 +1,6 @@
 //! `metrics.jsonl`: a line for each step.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter, ErrorKind, Read, Write};
 use std::path::PathBuf;
@@ -8,6 +9,7 @@ use candle_core::{Error, Result, bail};
 use serde_json::Value;
 
 use super::{Folder, Proof, failed};
+use crate::subject::ACCURACY;
 
 pub(crate) const METRICS: &str = "metrics.jsonl";
 /// Far longer than any line of ours.
@@ -26,11 +28,12 @@ pub struct Metrics {
     pub grad_norm: Option<f64>,
     /// The scheduled rate.
     pub learning_rate: f64,
-    /// Tokens that all ranks read in this step, with an encoder-decoder's targets, over the step's time.
+    /// Tokens that all ranks read in this step, with an encoder-decoder's targets, over the step's time. For a model
+    /// of your own, the targets that its loss has counted.
     pub tokens_per_s: f64,
     /// The largest rank's peak so far: of its GPU's memory pool, or on the CPU of its process.
     pub peak_bytes: Option<u64>,
-    /// `tuned` or `stock`.
+    /// `tuned`, `stock` or `own`.
     pub implementation: &'static str,
     /// What the loss was multiplied by, if it is scaled.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -41,6 +44,15 @@ pub struct Metrics {
     /// Likewise, if the task has classes: the share of the samples whose class is the likeliest.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_accuracy: Option<f64>,
+    /// Likewise, every score but the loss, by name. The file has each as `eval_NAME`.
+    #[serde(flatten, serialize_with = "as_fields")]
+    pub eval_scores: BTreeMap<String, f64>,
+}
+
+fn as_fields<S: serde::Serializer>(scores: &BTreeMap<String, f64>, to: S) -> std::result::Result<S::Ok, S::Error> {
+    to.collect_map(
+        scores.iter().filter(|(name, _)| *name != ACCURACY).map(|(name, score)| (format!("eval_{name}"), score)),
+    )
 }
 
 /// Gives `visit` each whole line that a run wrote, with its step and its fields. Returns whether there is nothing else

@@ -16,7 +16,7 @@ use candle_core::{Error, Result, bail};
 use candle_zero::Checkpoint;
 pub(crate) use folder::{Folder, Proof, Sums};
 pub(crate) use lock::Lock;
-pub(crate) use model_files::{CONFIG, ModelFiles, dtype_of};
+pub(crate) use model_files::{CONFIG, ModelFiles};
 use tempfile::TempDir;
 
 use crate::checkpoints;

@@ -46,17 +46,18 @@ fn arriving(folder: &Folder) -> PathBuf {
 }
 
 /// Whether a loader would take an entry with this name for a part of the model.
-fn is_of_a_model(name: &str) -> bool {
+fn is_of_a_model(folder: &Folder, name: &str) -> bool {
     let stem = name.strip_suffix(".safetensors").or(name.strip_suffix(".safetensors.index.json"));
     stem.is_some_and(|stem| stem == "model" || (stem.starts_with("model-0") && stem.contains("-of-")))
         || name.starts_with("pytorch_model")
         || [CONFIG, Lora::CONFIG, Base::FILE].contains(&name)
         || Lora::WEIGHTS.contains(&name)
         || ModelFolder::is_companion(name)
+        || folder.model_entries.iter().any(|entry| entry == name)
 }
 
 fn entries(folder: &Folder) -> Result<Vec<String>> {
-    Ok(names_in(folder.path())?.into_iter().filter(|name| is_of_a_model(name)).collect())
+    Ok(names_in(folder.path())?.into_iter().filter(|name| is_of_a_model(folder, name)).collect())
 }
 
 /// The entries of a model that never arrived whole, and the manifest that proves it.
@@ -83,7 +84,7 @@ pub(super) fn is_marked_unfinished(folder: &Folder) -> bool {
 pub(crate) fn check_absent(folder: &Folder) -> Result<()> {
     let (incomplete, _) = incomplete(folder)?;
     let is_taken =
-        |name: &String| (is_of_a_model(name) || name.ends_with(".safetensors")) && !incomplete.contains(name);
+        |name: &String| (is_of_a_model(folder, name) || name.ends_with(".safetensors")) && !incomplete.contains(name);
     if let Some(name) = names_in(folder.path())?.into_iter().find(is_taken) {
         let folder = folder.path().display();
         bail!("{folder} already holds a model (it has {name}): choose another output folder, or move that model away");

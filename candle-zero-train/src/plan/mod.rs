@@ -10,7 +10,7 @@ use candle_zero::{Blueprint, Group, Placement, StateBytes, ZeroConfig};
 #[cfg(feature = "cuda")]
 use candle_zero_kernels::cuda::is_out_of_memory;
 use candle_zero_layers::{Activations, Workload};
-use candle_zero_models::{ModelSpec, Outline};
+use candle_zero_models::Outline;
 pub use links::Links;
 
 use crate::machine::{Limits, free_gpu_bytes, gib};
@@ -127,7 +127,9 @@ pub struct Estimate {
 /// A model on a machine.
 #[derive(Clone)]
 pub struct Planner {
-    model: Outline,
+    blueprint: Blueprint,
+    /// Without it, the activations are unknown.
+    model: Option<Outline>,
     on_gpu: bool,
     ranks: usize,
     rows: RowTokens,
@@ -140,8 +142,23 @@ pub struct Planner {
 impl Planner {
     /// For `ranks` ranks, all on this host unless `limits` are those of a process under a launcher.
     pub fn new(model: Outline, on_gpu: bool, ranks: usize, rows: RowTokens, limits: Limits) -> Self {
+        let state = Self::of_state(model.blueprint.clone(), on_gpu, ranks, limits);
+        Self { model: Some(model), rows, ..state }
+    }
+
+    /// For a model of which only the tensors are known.
+    pub(crate) fn of_state(blueprint: Blueprint, on_gpu: bool, ranks: usize, limits: Limits) -> Self {
         let process_bytes = crate::memory::kibibyte_field("/proc/self/status", "VmRSS:").unwrap_or(0);
-        Self { model, on_gpu, ranks, rows, limits, links: Links::default(), process_bytes }
+        Self {
+            blueprint,
+            model: None,
+            on_gpu,
+            ranks,
+            rows: RowTokens::of([]),
+            limits,
+            links: Links::default(),
+            process_bytes,
+        }
     }
 
     /// With other rates between the ranks than the default ones.
@@ -156,14 +173,9 @@ impl Planner {
         self.limits.ranks_here(self.ranks).0 as usize
     }
 
-    /// The model.
-    pub fn spec(&self) -> &ModelSpec {
-        self.model.spec()
-    }
-
-    /// Its tensors.
+    /// The model's tensors.
     pub fn blueprint(&self) -> &Blueprint {
-        &self.model.blueprint
+        &self.blueprint
     }
 
     /// What `settings` take when a micro-batch has nothing but the longest rows.
@@ -179,7 +191,7 @@ impl Planner {
         };
         let (input_tokens, target_tokens) =
             (tokens(self.rows.longest.0, others.0), tokens(self.rows.longest.1, others.1));
-        self.model.activations(Workload { rows, input_tokens, target_tokens, zero, on_gpu: self.on_gpu })
+        self.model.as_ref()?.activations(Workload { rows, input_tokens, target_tokens, zero, on_gpu: self.on_gpu })
     }
 
     fn estimate_with(&self, settings: &Settings, others: (usize, usize)) -> Estimate {

@@ -8,12 +8,12 @@ use std::time::SystemTime;
 
 use candle_core::{Error, Result, bail};
 use candle_zero::Weights;
-use candle_zero_models::ModelFolder;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use crate::TrainConfig;
 use crate::best::History;
-use crate::{Dataset, TrainConfig};
+use crate::setup::Opened;
 
 const VERSION: u64 = 2;
 /// Keys of `config.json` that say how it was saved, not what the model is.
@@ -39,6 +39,7 @@ pub(crate) struct Recipe {
     /// The run's first start. Some chat templates write the date, so only this time gives the same tokens again.
     pub time: Option<SystemTime>,
     model_config: Map<String, Value>,
+    own_files: Option<Vec<String>>,
     /// With another value, the checkpoint's state or its place in the data would mean something else.
     fixed: Vec<Setting>,
     /// These may change from the checkpoint on, as when a run is made longer or its rate lowered.
@@ -56,6 +57,9 @@ pub(crate) struct State {
     pub evaluations: Option<History>,
     /// Whether a step has updated the weights, other than at a rate that its schedule made 0. Version 1 does not say.
     pub has_trained: Option<bool>,
+    /// If the model is a user's own: the paths of the files that belong beside its weights.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub own_files: Option<Vec<String>>,
 }
 
 impl State {
@@ -93,9 +97,10 @@ fn fingerprint(weights: &Weights) -> Value {
 }
 
 impl Recipe {
-    pub fn new(config: &TrainConfig, folder: &ModelFolder, weights: &Weights, data: &Dataset, steps: u64) -> Self {
+    pub fn new(config: &TrainConfig, opened: &Opened, steps: u64) -> Self {
+        let Opened { weights, files, .. } = opened;
         let (zero, lora, additions) = (&config.zero, config.zero.lora.as_ref(), &config.additions);
-        let dataset = json!({ "samples": data.len(), "fingerprint": format!("{:016x}", data.fingerprint()) });
+        let dataset = json!({ "samples": opened.samples, "fingerprint": format!("{:016x}", opened.fingerprint) });
         let targets = lora.map(|lora| BTreeSet::from_iter(&lora.target_modules));
         let modules_to_save = lora.map(|lora| BTreeSet::from_iter(&lora.modules_to_save));
         let packed_length = config.data_options.max_length.filter(|_| config.packing);
@@ -134,7 +139,13 @@ impl Recipe {
         ];
         let of_optimizer = zero.optimizer.algorithm.settings();
         adjustable.extend(of_optimizer.map(|own| setting("optimizer_settings", "the optimizer's settings", own)));
-        Self { time: config.data_options.time, model_config: essential_config(folder.config()), fixed, adjustable }
+        Self {
+            time: config.data_options.time,
+            model_config: essential_config(files.config()),
+            own_files: files.own_paths().map(<[_]>::to_vec),
+            fixed,
+            adjustable,
+        }
     }
 
     pub fn to_state(&self, evaluations: &History, has_trained: bool) -> Result<String> {
@@ -146,6 +157,7 @@ impl Recipe {
             settings: settings.map(|setting| (setting.key.to_owned(), setting.value.clone())).collect(),
             evaluations: Some(evaluations.clone()),
             has_trained: Some(has_trained),
+            own_files: self.own_files.clone(),
         };
         serde_json::to_string(&state).map_err(Error::wrap)
     }

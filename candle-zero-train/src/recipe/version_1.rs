@@ -83,7 +83,7 @@ pub(super) fn read(text: &str) -> Option<State> {
     settings.extend(others.map(|(key, value)| (key.to_owned(), value)));
     let model_config = model_config.into_iter().map(|(key, text)| Some((key, serde_json::from_str(&text).ok()?)));
     let model_config = model_config.collect::<Option<_>>()?;
-    Some(State { version: 1, time, model_config, settings, evaluations: None, has_trained: None })
+    Some(State { version: 1, time, model_config, settings, evaluations: None, has_trained: None, own_files: None })
 }
 
 /// The value as serde would have written it.

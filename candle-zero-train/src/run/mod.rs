@@ -3,12 +3,11 @@
 mod rescue;
 mod saving;
 
-use std::path::Path;
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 
 use candle_core::{DType, Error, Result};
 use candle_zero::{Engine, Group, Step, Unread};
-use candle_zero_models::Model;
 use rescue::Failure;
 
 use crate::base::Base;
@@ -16,7 +15,9 @@ use crate::checkpoints::Checkpoints;
 use crate::output::metrics::Log;
 use crate::output::model::Point;
 use crate::output::{self, Lock};
-use crate::{Evaluation, Metrics, Score, Trainer, evaluate};
+use crate::setup::{Opened, Setup};
+use crate::subject::{Learner, Scores};
+use crate::{Metrics, Score};
 
 /// The first two steps load kernels and fill the memory pool.
 const PROFILED_STEP: u64 = 3;
@@ -30,9 +31,12 @@ const OUTGROWS_F16: &str = "its loss is not finite in f16, which no loss scale c
 pub struct Summary {
     /// The loss on the evaluation data before the first step, if that was asked for.
     pub first_eval_loss: Option<f64>,
+    /// The other scores of that evaluation, by name.
+    pub first_eval_scores: BTreeMap<String, f64>,
     /// The last step; `None` if a checkpoint had all of them behind it.
     pub last: Option<Metrics>,
-    /// False if [`Trainer::stop_flag`] ended the run early, with a checkpoint in place of the model.
+    /// False if [`Trainer::stop_flag`](crate::Trainer::stop_flag) ended the run early, with a checkpoint in place of
+    /// the model.
     pub is_finished: bool,
     /// The steps that the run has behind it. A finished run has fewer than were planned if it stopped early.
     pub steps: u64,
@@ -41,8 +45,8 @@ pub struct Summary {
 }
 
 pub(crate) struct Run<'a> {
-    trainer: &'a Trainer,
-    model: Model,
+    setup: &'a Setup,
+    model: Box<dyn Learner + 'a>,
     engine: Engine,
     /// Rank 0's.
     unread: Unread,
@@ -59,39 +63,37 @@ pub(crate) struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    pub fn start(trainer: &'a Trainer, group: Group) -> Result<Self> {
-        let (config, folder, is_first_rank) = (trainer.config(), &trainer.output, group.rank() == 0);
+    pub fn start(setup: &'a Setup, group: Group) -> Result<Self> {
+        let (config, folder, is_first_rank) = (&setup.config, &setup.output, group.rank() == 0);
         // Each process has checked that the folder is free before rank 0 locks it, and looks into it only afterwards.
         group.sum(&[])?;
         let lock = is_first_rank.then(|| output::lock(folder, config.resume)).transpose()?;
         group.sum(&[])?;
-        let mut checkpoints = Checkpoints::new(folder, &trainer.recipe, config, group.clone());
+        let mut checkpoints = Checkpoints::new(folder, &setup.recipe, config, group.clone());
         let checkpoint = if config.resume { checkpoints.open_newest()? } else { None };
         let mut engine = Engine::new(config.zero.clone(), group.clone())?;
-        let build = |vb| trainer.planner().spec().build(vb);
+        let build = |vb| setup.subject.learner(vb);
         let model = match &checkpoint {
-            Some(checkpoint) => engine.resume(checkpoint, &trainer.weights, build)?,
-            None => engine.load(&trainer.weights, build)?,
+            Some(checkpoint) => engine.resume(checkpoint, &setup.opened.weights, build)?,
+            None => engine.load(&setup.opened.weights, build)?,
         };
         // Now, while the source's files are still what was loaded.
         let (unread, frozen) = (engine.unread()?, engine.frozen_checksums()?);
-        let base = config.zero.lora.as_ref().and_then(|_| Base::new(&trainer.base_config, frozen));
-        if trainer.eval_data.as_ref().is_some_and(|data| checkpoints.history.go_on_with(data.fingerprint()))
-            && is_first_rank
-        {
+        let base = config.zero.lora.as_ref().and_then(|_| Base::new(&setup.opened.base_config, frozen));
+        if setup.opened.eval_fingerprint.is_some_and(|data| checkpoints.history.go_on_with(data)) && is_first_rank {
             tracing::warn!("the evaluation data has changed, so the search for the best checkpoint starts again");
         }
         group.sum(&[])?;
         let mut log = None;
         if is_first_rank {
-            trainer.sizes.check_largest_file(folder)?;
-            note_another_base(trainer)?;
+            setup.sizes.check_largest_file(folder)?;
+            note_another_base(&setup.opened)?;
             checkpoints.tidy()?;
-            let start = Point { run: trainer.recipe.time, steps: engine.steps_done() };
+            let start = Point { run: setup.recipe.time, steps: engine.steps_done() };
             log = Some(Log::start(folder, start.steps, output::model::settle(folder, start)?)?);
         }
         let (host_room, has_saved_model) = (None, false);
-        Ok(Self { trainer, model, engine, unread, base, checkpoints, host_room, has_saved_model, log, _lock: lock })
+        Ok(Self { setup, model, engine, unread, base, checkpoints, host_room, has_saved_model, log, _lock: lock })
     }
 
     pub fn train(mut self, on_step: impl FnMut(&Metrics)) -> Result<Summary> {
@@ -99,9 +101,12 @@ impl<'a> Run<'a> {
     }
 
     fn steps(&mut self, mut on_step: impl FnMut(&Metrics)) -> std::result::Result<Summary, Failure> {
-        let (config, total, resumed) = (self.trainer.config(), self.trainer.total_steps(), self.engine.steps_done());
-        let first_eval_loss = self.evaluate(config.eval_on_start && resumed == 0)?.map(|first| first.loss);
-        let mut summary = Summary { first_eval_loss, last: None, is_finished: true, steps: resumed, best: None };
+        let (config, total, resumed) = (&self.setup.config, self.setup.total_steps, self.engine.steps_done());
+        let first = self.evaluate(config.eval_on_start && resumed == 0)?;
+        let (first_eval_loss, first_eval_scores) =
+            first.map(|first| (Some(first.loss), first.named)).unwrap_or_default();
+        let mut summary =
+            Summary { first_eval_loss, first_eval_scores, last: None, is_finished: true, steps: resumed, best: None };
         let (profiled, mut health) = (total.min(resumed + PROFILED_STEP), Health::default());
         let mut is_final = resumed >= total || self.checkpoints.history.stops_early(config);
         let mut last_checkpoint = Ok(());
@@ -116,7 +121,9 @@ impl<'a> Run<'a> {
             let saved = if saves { self.save_model(None, None) } else { self.checkpoints.finish_if_written() };
             let is_due =
                 |every: Option<u64>, is_final| every.is_some_and(|every| is_final || number.is_multiple_of(every));
-            if let Some(evaluation) = self.evaluate(is_last || is_due(config.eval_steps, false))? {
+            if let Some(scores) = self.evaluate(is_last || is_due(config.eval_steps, false))? {
+                let evaluation = scores.evaluation();
+                metrics.eval_scores = scores.named;
                 (metrics.eval_loss, metrics.eval_accuracy) = (Some(evaluation.loss), evaluation.accuracy);
                 if self.checkpoints.has_trained {
                     self.checkpoints.history.add(number, evaluation, config);
@@ -128,8 +135,7 @@ impl<'a> Run<'a> {
 
             is_final = is_last || self.checkpoints.history.stops_early(config);
             // The flag may be set in one process only.
-            let stops =
-                !is_final && self.engine.group().max(self.trainer.stop_flag().load(Ordering::SeqCst).into())? > 0.0;
+            let stops = !is_final && self.engine.group().max(self.setup.stop.load(Ordering::SeqCst).into())? > 0.0;
             let best = self.checkpoints.history.best(config.best_metric()).filter(|_| config.load_best_model_at_end);
             if is_final && (!self.checkpoints.has_trained || (health.is_broken && best.is_none())) {
                 break;
@@ -152,7 +158,7 @@ impl<'a> Run<'a> {
     }
 
     fn step(&mut self, number: u64, is_profiled: bool) -> std::result::Result<(Step, Metrics), Failure> {
-        match self.trainer.step(&mut self.engine, &self.model, number, is_profiled) {
+        match self.setup.step(&mut self.engine, &mut *self.model, number, is_profiled) {
             Err(error) if self.engine.steps_done() < number => Err(Failure::InStep(error)),
             // The engine has ended the step on all ranks, whatever has failed since.
             outcome => self.engine.group().share_outcome(outcome).map_err(Failure::Shared),
@@ -164,7 +170,7 @@ impl<'a> Run<'a> {
         health.is_broken = step.loss.map_or(health.is_broken, |loss| !loss.is_finite());
         health.skipped = if step.updated { 0 } else { health.skipped + u64::from(step.targets > 0) };
         // A run without any rate asks for weights that stay, as one that only evaluates does.
-        let optimizer = &self.trainer.config().zero.optimizer;
+        let optimizer = &self.setup.config.zero.optimizer;
         let peak_rates = optimizer.groups.iter().filter_map(|group| group.learning_rate);
         let only_evaluates = peak_rates.chain([optimizer.learning_rate]).all(|rate| rate == 0.0);
         self.checkpoints.has_trained |= step.updated && (step.has_rate || only_evaluates);
@@ -179,13 +185,13 @@ impl<'a> Run<'a> {
     }
 
     /// Whether the engine's weights are fit to become the folder's model.
-    fn makes_a_model(&self, health: &Health) -> Result<bool> {
+    fn makes_a_model(&mut self, health: &Health) -> Result<bool> {
         let is_trained = self.checkpoints.has_trained && !health.is_broken;
         if !is_trained || self.is_sound()? {
             return Ok(is_trained);
         }
         // They are what the recipe gives, so they are withheld only for the sake of an earlier state.
-        let are_all = self.checkpoints.newest.is_none() && self.trainer.config().save_steps.is_none();
+        let are_all = self.checkpoints.newest.is_none() && self.setup.config.save_steps.is_none();
         if are_all && self.log.is_some() {
             tracing::warn!("the model's loss is not finite after the last update: lower the learning rate");
         }
@@ -197,7 +203,7 @@ impl<'a> Run<'a> {
         if self.has_saved_model {
             return Ok(None);
         }
-        let (best, from) = match self.trainer.config().load_best_model_at_end && self.checkpoints.has_trained {
+        let (best, from) = match self.setup.config.load_best_model_at_end && self.checkpoints.has_trained {
             true => self.checkpoints.open_best(self.engine.steps_done()).map_err(Failure::Shared)?,
             false => (None, None),
         };
@@ -218,9 +224,12 @@ impl<'a> Run<'a> {
         Err(Failure::Shared(Error::Msg(format!("the model was not saved: {reason}"))))
     }
 
-    fn evaluate(&self, is_due: bool) -> Result<Option<Evaluation>> {
-        let data = self.trainer.eval_data.as_ref().filter(|_| is_due);
-        data.map(|data| evaluate(&self.engine, &self.model, data, self.trainer.config().batch_size)).transpose()
+    fn evaluate(&mut self, is_due: bool) -> Result<Option<Scores>> {
+        if is_due { self.model.evaluate(&self.engine, &self.setup.config) } else { Ok(None) }
+    }
+
+    fn is_sound(&mut self) -> Result<bool> {
+        self.model.is_sound(&self.engine, &self.setup.config)
     }
 }
 
@@ -234,11 +243,10 @@ struct Health {
 }
 
 /// To go on training an adapter on another base may well be meant.
-fn note_another_base(trainer: &Trainer) -> Result<()> {
-    let config = trainer.config();
-    let adapter = Path::new(config.additions.adapter.as_ref().unwrap_or(&config.model));
-    if let Some(base) = Base::of_adapter(adapter)?.filter(|_| config.zero.lora.is_some() && !config.from_scratch)
-        && let Some(difference) = base.difference(&trainer.base_config, &trainer.weights)?
+fn note_another_base(Opened { adapter, base_config, weights, .. }: &Opened) -> Result<()> {
+    if let Some(adapter) = adapter
+        && let Some(base) = Base::of_adapter(adapter)?
+        && let Some(difference) = base.difference(base_config, weights)?
     {
         tracing::warn!("the base is not the one that {} was trained on: {difference}", adapter.display());
     }

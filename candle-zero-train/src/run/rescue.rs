@@ -7,10 +7,6 @@ use tempfile::TempDir;
 
 use super::Run;
 use crate::output::{Proof, new_folder_in};
-use crate::{Dataset, evaluate};
-
-/// How many samples are tried to tell broken weights from a bad row.
-const TRIED_SAMPLES: usize = 4;
 
 /// An error, by what can still be done after it.
 pub(super) enum Failure {
@@ -88,7 +84,7 @@ impl Run<'_> {
     /// The model alone is smaller than a checkpoint, so the output folder may take it. If not, the folder for temporary
     /// files is mostly on another disk. Returns where it is.
     fn save_model_aside(&self) -> Result<String> {
-        let (output, name) = (&self.trainer.output, format!("model-at-step-{}", self.engine.steps_done()));
+        let (output, name) = (&self.setup.output, format!("model-at-step-{}", self.engine.steps_done()));
         let install = |draft: TempDir| output.install(draft.path(), &name, Proof::None).map(|()| output.join(&name));
         self.save_model_in(&output.scratch(), install).or_else(|_| {
             let folder = self.save_model_in(&std::env::temp_dir(), |draft| Ok(draft.keep()))?;
@@ -110,7 +106,7 @@ impl Run<'_> {
     }
 
     fn way_on(&self) -> Vec<String> {
-        let config = self.trainer.config();
+        let config = &self.setup.config;
         if self.has_saved_model {
             return vec![format!("The trained model is whole, in {}", config.output_dir.display())];
         }
@@ -129,18 +125,5 @@ impl Run<'_> {
         });
         let best = self.checkpoints.history.best(config.best_metric()).filter(|_| config.load_best_model_at_end);
         newest.into_iter().chain(best.map(|best| format!("The best step so far was {}", best.step))).collect()
-    }
-
-    /// Whether the weights give a finite loss on any of a few samples, so that a loss which was not is its rows' fault.
-    pub(super) fn is_sound(&self) -> Result<bool> {
-        let (data, task) = (self.trainer.data(), self.model.spec().task());
-        let spread = (0..data.len()).step_by(data.len().div_ceil(TRIED_SAMPLES));
-        let next_with_targets = |first| (first..data.len()).map(|at| data.sample(at)).find(|one| task.targets(one) > 0);
-        for sample in spread.filter_map(next_with_targets) {
-            if evaluate(&self.engine, &self.model, &Dataset::from_samples(vec![sample])?, 1)?.loss.is_finite() {
-                return Ok(true);
-            }
-        }
-        Ok(false)
     }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use candle_core::{DType, Error, Result};
-use candle_zero::{Checkpoint, Weights};
+use candle_zero::Checkpoint;
 
 use super::Run;
 use super::rescue::{Failure, text};
@@ -12,7 +12,7 @@ use crate::output::model::{Draft, Point};
 
 impl Run<'_> {
     pub(super) fn save_dtype(&self) -> DType {
-        self.trainer.config().save_dtype.unwrap_or(self.engine.dtype())
+        self.setup.config.save_dtype.unwrap_or(self.engine.dtype())
     }
 
     /// A step's own loss is that of the weights before its update. A checkpoint of broken ones could push out a good one.
@@ -29,12 +29,12 @@ impl Run<'_> {
     /// Starts one.
     pub(super) fn save_checkpoint(&mut self) -> Result<()> {
         let dtype = self.save_dtype();
-        let Self { trainer, engine, unread, base, checkpoints, host_room, log, .. } = self;
-        let room = *host_room.get_or_insert_with(|| trainer.host_room());
+        let Self { setup, engine, unread, base, checkpoints, host_room, log, .. } = self;
+        let room = *host_room.get_or_insert_with(|| setup.host_room());
         checkpoints.save(engine, room, |to| {
             log.iter().try_for_each(|log| log.sync())?;
             unread.add_to_checkpoint(to)?;
-            trainer.files.write(dtype, base.as_ref(), to)
+            setup.opened.files.write(dtype, base.as_ref(), to)
         })
     }
 
@@ -44,9 +44,9 @@ impl Run<'_> {
         // The model is worth trying even if the checkpoint before it has failed.
         let pending = self.checkpoints.finish();
         self.checkpoints.wait_for_remover();
-        let (folder, group, dtype) = (&self.trainer.output, self.engine.group(), self.save_dtype());
-        let end = Point { run: self.trainer.recipe.time, steps: self.engine.steps_done() };
-        let merit = best.map(|best| self.checkpoints.history.merit(best, self.trainer.config().best_metric()));
+        let (folder, group, dtype) = (&self.setup.output, self.engine.group(), self.save_dtype());
+        let end = Point { run: self.setup.recipe.time, steps: self.engine.steps_done() };
+        let merit = best.map(|best| self.checkpoints.history.merit(best, self.setup.config.best_metric()));
         let save = || {
             let draft = group.share_outcome((group.rank() == 0).then(|| Draft::new(folder)).transpose())?;
             self.write_model(from, dtype, &Draft::path(folder))?;
@@ -59,10 +59,14 @@ impl Run<'_> {
 
     /// Writes all of a model's files into the folder `to`, which only rank 0 needs to have.
     pub(super) fn write_model(&self, from: Option<&Checkpoint>, dtype: DType, to: &Path) -> Result<()> {
-        let (trainer, group) = (self.trainer, self.engine.group());
-        let source = || Weights::open(&trainer.folder.weight_files()?);
+        let (setup, group) = (self.setup, self.engine.group());
+        let source = || setup.subject.source();
         let earlier = group.share_outcome(from.map(|from| from.weights_before(&self.engine, source)).transpose())?;
         self.engine.save_with(to, dtype, &self.unread, &earlier.unwrap_or_default())?;
-        group.share_outcome(if group.rank() == 0 { trainer.files.write(dtype, self.base.as_ref(), to) } else { Ok(()) })
+        group.share_outcome(if group.rank() == 0 {
+            setup.opened.files.write(dtype, self.base.as_ref(), to)
+        } else {
+            Ok(())
+        })
     }
 }

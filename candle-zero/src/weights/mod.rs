@@ -10,7 +10,7 @@ mod saving;
 mod unread;
 mod writer;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -174,6 +174,13 @@ impl Weights {
     pub fn fingerprint(&self) -> Option<u32> {
         let origins = self.stored.iter().flat_map(|stored| stored.values()).filter_map(|tensor| tensor.origin.as_ref());
         origins.map(|origin| origin.fingerprint).reduce(|all, next| crc32c::crc32c_append(all, &next.to_le_bytes()))
+    }
+
+    /// The files that these weights are read from.
+    #[doc(hidden)]
+    pub fn files(&self) -> BTreeSet<&Path> {
+        let all = [&self.stored, &self.adapter].into_iter().flatten().flat_map(|tensors| tensors.values());
+        all.filter(|tensor| !matches!(tensor.source, Source::Memory(_))).map(|tensor| tensor.file.as_path()).collect()
     }
 
     /// The file that has the tensor `name` with this shape.

@@ -1,0 +1,143 @@
+//! A run that has been checked, whatever its model is.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::{Instant, SystemTime};
+
+use candle_core::Result;
+use candle_zero::{Engine, LrSchedule, Step, Weights};
+use candle_zero_kernels::mix;
+use serde_json::Value;
+
+use crate::checkpoints::{self, Earlier};
+use crate::order::Rows;
+use crate::output::room::Sizes;
+use crate::output::{self, Folder, ModelFiles};
+use crate::recipe::Recipe;
+use crate::subject::{Learner, Subject};
+use crate::{Limits, Metrics, Planner, Profile, Settings, TrainConfig, peak_bytes};
+
+/// The settings and the output folder, which are checked before anything is downloaded or tokenised.
+pub(crate) struct Outset {
+    pub config: TrainConfig,
+    pub output: Folder,
+    pub earlier: Option<Earlier>,
+    pub limits: Limits,
+}
+
+/// What is known of a model and its data before the weights are read.
+pub(crate) struct Opened {
+    pub weights: Weights,
+    pub planner: Planner,
+    pub rows: Rows,
+    /// With the next field, what a resume knows the training data by.
+    pub samples: usize,
+    pub fingerprint: u64,
+    pub eval_fingerprint: Option<u64>,
+    pub files: ModelFiles,
+    /// The model's `config.json`, as the file had it.
+    pub base_config: Value,
+    /// Where the adapter that is trained further would be.
+    pub adapter: Option<PathBuf>,
+}
+
+pub(crate) struct Setup {
+    pub config: TrainConfig,
+    pub subject: Arc<dyn Subject>,
+    pub opened: Opened,
+    pub total_steps: u64,
+    pub recipe: Recipe,
+    pub output: Folder,
+    pub sizes: Sizes,
+    pub stop: Arc<AtomicBool>,
+    limits: Limits,
+}
+
+impl Outset {
+    pub fn new(mut config: TrainConfig, output: Folder) -> Result<Self> {
+        config.settle_best()?;
+        config.check()?;
+        config.adapt()?;
+        let limits = Limits::of_machine(&config.zero, config.on_gpu, config.ranks, config.host_memory_limit)?;
+        output::check(&output, config.resume)?;
+        let earlier = if config.resume { Earlier::find(&output)? } else { None };
+        let first_start = earlier.as_ref().and_then(|earlier| earlier.state.time);
+        config.data_options.time.get_or_insert(first_start.unwrap_or_else(SystemTime::now));
+        // A job that is queued again repeats its command, so its first start may have written the profile.
+        if let Some(path) = config.profile.take_if(|path| config.resume && path.is_file()) {
+            tracing::warn!("--profile has no effect: {} exists already, and is kept", path.display());
+        }
+        config.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
+        Ok(Self { config, output, earlier, limits })
+    }
+
+    /// Fails unless the run fits the memory and the disk, and can go on from the checkpoint, if there is one.
+    pub fn finish(self, subject: Arc<dyn Subject>, mut opened: Opened) -> Result<Setup> {
+        let Self { mut config, output, earlier, limits } = self;
+        let steps_an_epoch = opened.rows.len().div_ceil(config.global_batch());
+        let total_steps = config.max_steps.unwrap_or((config.epochs * steps_an_epoch as f64).ceil() as u64);
+        config.zero.schedule = LrSchedule::new(config.decay, config.warmup_steps, total_steps)?;
+        opened.planner = opened.planner.with_links(config.links);
+        Settings { zero: config.zero, batch_size: config.batch_size, accumulation: config.accumulation } =
+            opened.planner.resolve(config.settings(), config.auto)?;
+        let recipe = Recipe::new(&config, &opened, total_steps);
+        earlier.iter().try_for_each(|earlier| earlier.check(&recipe, total_steps))?;
+        let save_dtype = config.save_dtype.unwrap_or(config.zero.dtype);
+        let sizes = Sizes::new(opened.planner.blueprint(), &config.zero, &opened.weights, &opened.files, save_dtype);
+        let done = earlier.map_or(0, |earlier| earlier.steps);
+        sizes.check_free(&output, checkpoints::plan(&output, &config, done, total_steps)?)?;
+        Ok(Setup { config, subject, opened, total_steps, recipe, output, sizes, stop: Arc::default(), limits })
+    }
+}
+
+impl Setup {
+    pub fn host_room(&self) -> u64 {
+        let estimate = self.opened.planner.estimate(&self.config.settings());
+        self.limits.host_room(&estimate, self.config.on_gpu, self.config.ranks)
+    }
+
+    /// Takes step `number`, and measures it.
+    pub fn step(
+        &self,
+        engine: &mut Engine,
+        model: &mut dyn Learner,
+        number: u64,
+        is_profiled: bool,
+    ) -> Result<(Step, Metrics)> {
+        let config = &self.config;
+        let rows = self.opened.rows.of_step(number, config.global_batch(), config.shuffle.then_some(config.zero.seed));
+        let started = Instant::now();
+        let (device, is_first_rank) = (engine.device().clone(), engine.group().rank() == 0);
+        let mut train = || model.step(engine, config, &rows, mix(!config.zero.seed, number));
+        let step = match &config.profile {
+            Some(path) if is_first_rank && is_profiled => {
+                let (step, profile) = Profile::record(&device, train)?;
+                match profile.write_trace(path) {
+                    Ok(()) => tracing::info!("step {number}, traced in {}:\n{profile}", path.display()),
+                    Err(error) => tracing::warn!("{error}; the run is not affected"),
+                }
+                step
+            }
+            _ => train()?,
+        };
+        let peak = peak_bytes(&device)?.map(|own| engine.group().max(own as f64)).transpose()?;
+        let seconds = started.elapsed().as_secs_f64();
+
+        self.opened.planner.check_peak(&config.settings())?;
+        let metrics = Metrics {
+            step: number,
+            loss: step.loss,
+            grad_norm: step.grad_norm,
+            learning_rate: step.learning_rate,
+            tokens_per_s: self.subject.tokens(&rows, &step) as f64 / seconds,
+            peak_bytes: peak.map(|bytes| bytes as u64),
+            implementation: self.subject.implementation_name(),
+            loss_scale: step.loss_scale,
+            eval_loss: None,
+            eval_accuracy: None,
+            eval_scores: Default::default(),
+        };
+        Ok((step, metrics))
+    }
+}

@@ -1,0 +1,62 @@
+//! What the training loop needs of a model and its data, whoever wrote them.
+
+mod hub;
+mod own;
+mod trainable;
+
+use std::collections::BTreeMap;
+
+use candle_core::Result;
+use candle_nn::VarBuilder;
+use candle_zero::{Engine, Step, Weights};
+pub use hub::HubModel;
+pub(crate) use own::{OWN, open as open_own};
+pub use trainable::{Pass, RowsLoss, Trainable};
+
+use crate::order::Row;
+use crate::{Evaluation, TrainConfig};
+
+/// The score that can choose the best model.
+pub(crate) const ACCURACY: &str = "accuracy";
+/// How many parts of the data are tried to tell broken weights from a bad row.
+const TRIES: usize = 4;
+
+/// A model and its data, which the ranks of a process share.
+pub(crate) trait Subject: Send + Sync {
+    /// Whose code computes the model, for the metrics.
+    fn implementation_name(&self) -> &'static str;
+
+    /// Inside [`Engine::load`].
+    fn learner(&self, vb: VarBuilder<'static>) -> Result<Box<dyn Learner + '_>>;
+
+    /// The weights that a checkpoint's frozen tensors came from.
+    fn source(&self) -> Result<Weights>;
+
+    /// How much work `step` did on `rows`, for the throughput.
+    fn tokens(&self, rows: &[Row], step: &Step) -> u64;
+}
+
+/// One rank's model. All ranks make the same calls, and get the same results.
+pub(crate) trait Learner {
+    /// One optimizer step. `key` stands for the seed and the step.
+    fn step(&mut self, engine: &mut Engine, config: &TrainConfig, rows: &[Row], key: u64) -> Result<Step>;
+
+    /// `None` if there is no evaluation data.
+    fn evaluate(&mut self, engine: &Engine, config: &TrainConfig) -> Result<Option<Scores>>;
+
+    /// Whether the weights give a finite loss on any of a few rows, so that a loss which was not is its rows' fault.
+    fn is_sound(&mut self, engine: &Engine, config: &TrainConfig) -> Result<bool>;
+}
+
+/// What an evaluation has found.
+pub(crate) struct Scores {
+    pub loss: f64,
+    pub named: BTreeMap<String, f64>,
+}
+
+impl Scores {
+    /// The part that the search for the best model reads.
+    pub fn evaluation(&self) -> Evaluation {
+        Evaluation { loss: self.loss, accuracy: self.named.get(ACCURACY).copied() }
+    }
+}
