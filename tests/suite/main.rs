@@ -2,6 +2,7 @@
 
 mod activations;
 mod additions;
+mod all_gather;
 mod bad_input;
 mod checkpoint;
 mod commands;
@@ -28,6 +29,7 @@ mod overlap;
 mod own_layers;
 mod own_lora;
 mod own_model;
+mod own_trainer;
 mod reference;
 mod resume;
 #[cfg(feature = "stock")]
