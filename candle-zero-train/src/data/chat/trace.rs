@@ -76,7 +76,7 @@ impl<'a> Marker<'a> {
         };
         let tags: Vec<_> = text.match_indices(['<', '[']).filter_map(tag_at).collect();
         let (mut marked, mut from) = (String::new(), 0);
-        for tag in tags.into_iter().chain([text.len()..text.len()]) {
+        for tag in tags.into_iter().chain(Some(text.len()..text.len())) {
             let Some(run) = text.get(from..tag.start) else { continue };
             match run.trim() {
                 "" => marked += run,
