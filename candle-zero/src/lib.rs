@@ -63,7 +63,7 @@ pub use weights::Weights;
 pub use self::{
     files::{FileSum, replace_file},
     graph::loading::{sequence_group, tile_tokens},
-    graph::{Adapter, next_dropout, with_backward},
+    graph::{Adapter, GlobalBatch, next_dropout, with_backward},
     optimizer::DeepSpeedSchedule,
     parameters::Blueprint,
     shards::footprint::{Bytes, StateBytes},

@@ -3,6 +3,7 @@
 //! `ONLY=bert,vit cargo test --workspace --test modules` runs some of them.
 #![cfg(feature = "stock")]
 
+mod batch_norm;
 mod case;
 mod media;
 mod refused;

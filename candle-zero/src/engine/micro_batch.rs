@@ -12,6 +12,7 @@ use crate::graph::{Masks, Rows};
 pub struct MicroBatch<T> {
     rows: Vec<T>,
     filler: bool,
+    is_only_round: bool,
     repeat: bool,
     /// The index of the first row in the global batch.
     first: usize,
@@ -52,7 +53,8 @@ impl<T> MicroBatch<T> {
         // Another thread may be preparing rows that run later.
         if let Some(masks) = masks.upgrade().filter(|_| thread == std::thread::current().id()) {
             masks.take_thread();
-            masks.set_rows(Some(Rows { batch, batch_len, first: self.first, len: self.rows.len() }));
+            let Self { first, filler: is_filler, is_only_round, .. } = *self;
+            masks.set_rows(Some(Rows { batch, batch_len, first, len: self.rows.len(), is_filler, is_only_round }));
         }
         &self.rows
     }
@@ -94,7 +96,8 @@ fn share<T: Clone>(rows: &[T], rows_each: usize, rank: usize, ranks: usize, orig
         let own = round.len() * rank / ranks..round.len() * (rank + 1) / ranks;
         let (filler, own) = if own.is_empty() { (true, 0..1) } else { (false, own) };
         let first = index * round_len + own.start;
-        MicroBatch { rows: round[own].to_vec(), filler, repeat: false, first, origin: origin.clone() }
+        let is_only_round = rows.len() <= round_len;
+        MicroBatch { rows: round[own].to_vec(), filler, is_only_round, repeat: false, first, origin: origin.clone() }
     };
     rows.chunks(round_len).enumerate().map(own_part).collect()
 }

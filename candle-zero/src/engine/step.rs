@@ -53,7 +53,7 @@ impl Engine {
         let _span = profile::span(Kind::Phase, "update");
         let runtime = self.runtime.clone();
         let Runtime { config, group, .. } = &*runtime;
-        let (registry, mut shards) = (runtime.registry.lock(), runtime.shards()?);
+        let (mut registry, mut shards) = (runtime.registry.lock(), runtime.shards()?);
         let tally = std::mem::take(&mut self.tally);
         if tally.micro_batches == 0 {
             bail!("`step` needs a `backward` before it");
@@ -79,7 +79,11 @@ impl Engine {
         let factor = config.schedule.factor(scheduled_steps);
         let learning_rate = config.optimizer.learning_rate * factor;
         let usable_norm = grad_norm.filter(|norm| norm.is_finite());
+        let blends = std::mem::take(&mut *runtime.blends.lock());
         if let Some(norm) = usable_norm {
+            shards.blend(&blends)?;
+            // A checkpoint can no longer leave them to the file that they came from.
+            blends.iter().for_each(|blend| registry.params[blend.param].origin = None);
             let clipping = config.max_grad_norm.map_or(1.0, |limit| (limit / (norm + 1e-6)).min(1.0));
             let grad_scale = clipping / (targets * loss_factor);
             self.updates.iter_mut().zip(users).for_each(|(count, &users)| *count += u64::from(users > 0.0));

@@ -27,6 +27,9 @@ pub(crate) struct Rows {
     pub batch_len: usize,
     pub first: usize,
     pub len: usize,
+    pub is_filler: bool,
+    /// Whether each rank has no other micro-batch of the global batch.
+    pub is_only_round: bool,
 }
 
 /// Where an engine is in its sequence of masks.
@@ -117,6 +120,10 @@ impl Masks {
     /// Says which rows the forwards run from now on.
     pub fn set_rows(&self, rows: Option<Rows>) {
         self.position.lock().running = rows;
+    }
+
+    pub fn rows(&self) -> Option<Rows> {
+        self.position.lock().running
     }
 
     /// Starts the step that follows so many.

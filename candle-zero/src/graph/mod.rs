@@ -2,6 +2,7 @@
 
 mod adapter;
 pub(crate) mod audit;
+mod batch;
 pub(crate) mod chain;
 mod dropout;
 pub(crate) mod loading;
@@ -14,6 +15,7 @@ mod runtime;
 mod unit;
 
 pub use adapter::Adapter;
+pub use batch::GlobalBatch;
 pub(crate) use dropout::{Masks, Rows};
 pub use dropout::{next_dropout, with_sample_keys};
 pub use node::{Block, Needs, apply, apply_fn};

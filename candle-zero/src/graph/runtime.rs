@@ -14,7 +14,7 @@ use super::recompute::Recompute;
 use crate::collectives::{Group, Mesh};
 use crate::config::ZeroConfig;
 use crate::parameters::Registry;
-use crate::shards::Shards;
+use crate::shards::{Blend, Shards};
 
 /// No model code runs, and no graph is dropped, while one of its locks is held.
 pub(crate) struct Runtime {
@@ -27,6 +27,8 @@ pub(crate) struct Runtime {
     pub outlets: Outlets,
     pub masks: Arc<Masks>,
     pub audit: Audit,
+    /// What the next step does to running statistics.
+    pub blends: Mutex<Vec<Blend>>,
     shards: Mutex<Option<Shards>>,
     tracking: AtomicBool,
     /// Unlike `tracking`, it does not change for a forward that will be recomputed.
@@ -55,6 +57,7 @@ impl Runtime {
             outlets,
             masks,
             audit,
+            blends: Mutex::default(),
             shards,
             tracking,
             evaluating: false.into(),

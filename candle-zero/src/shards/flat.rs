@@ -162,6 +162,11 @@ impl Flat {
         self.weights.release(&self.layout, &self.grid.shards)
     }
 
+    /// Sends a shard that was changed in place to the ranks that hold a copy of it.
+    pub fn publish(&mut self) -> Result<()> {
+        self.weights.publish(&self.grid.shards)
+    }
+
     /// The gathered values of adjacent entries, with no shape and no graph.
     pub fn weight(&self, entries: Range<usize>) -> Result<Tensor> {
         let span = self.layout.span(&entries);

@@ -1,5 +1,6 @@
 //! A loaded model's flat buffers: gathers and releases its units as the schedule says, and reduces their gradients.
 
+mod blend;
 mod flat;
 pub(crate) mod footprint;
 mod gradients;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use candle_core::{DType, Result, Tensor, bail};
 use candle_zero_kernels::Target;
 
+pub(crate) use self::blend::Blend;
 pub(crate) use self::flat::Flat;
 use self::flat::Loader;
 use self::gradients::{Reach, Reduction};
