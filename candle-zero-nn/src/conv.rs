@@ -4,7 +4,7 @@ pub use candle_nn::conv::*;
 
 use candle_core::{D, Module, Result, Tensor};
 use candle_nn::VarBuilder;
-use candle_zero::{Param, Unit, with_backward};
+use candle_zero::{Engine, Param, Unit, with_backward};
 
 use crate::BatchNorm;
 use crate::graph::any_tracked;
@@ -97,8 +97,15 @@ fn leading_part(tensor: Tensor, dims: &[usize]) -> Result<Tensor> {
     (2..dims.len()).try_fold(tensor, |tensor, axis| tensor.narrow(axis, 0, dims[axis]))
 }
 
+/// `direction`, with each slice along its first axis scaled to the length that `magnitude` gives it.
+fn weight_normed(direction: &Tensor, magnitude: &Tensor) -> Result<Tensor> {
+    let lengths = direction.sqr()?.sum_keepdim((1..direction.rank()).collect::<Vec<_>>())?.sqrt()?;
+    direction.broadcast_mul(magnitude)?.broadcast_div(&lengths)
+}
+
+/// A layer, and the magnitudes if its kernel is only a direction.
 #[derive(Debug)]
-struct Differentiable<L>(L);
+struct Differentiable<L>(L, Option<Tensor>);
 
 macro_rules! convolution {
     ($summary:literal, $layer:ident, $config:ident, $load:ident, $load_no_bias:ident, $transposed:literal $(, $groups:ident)?) => {
@@ -109,7 +116,7 @@ macro_rules! convolution {
         impl From<candle_nn::$layer> for $layer {
             fn from(plain: candle_nn::$layer) -> Self {
                 let params = Param::claim_all([plain.weight()].into_iter().chain(plain.bias()));
-                Self(Unit::layer(Differentiable(plain), params))
+                Self(Unit::layer(Differentiable(plain, None), params))
             }
         }
 
@@ -117,6 +124,24 @@ macro_rules! convolution {
             /// A layer with this kernel and bias.
             pub fn new(weight: Tensor, bias: Option<Tensor>, config: $config) -> Self {
                 candle_nn::$layer::new(weight, bias, config).into()
+            }
+
+            /// A layer whose kernel is `direction`, with each slice along the first axis scaled to its `magnitude`.
+            ///
+            /// In an engine the two are trained apart, as under PyTorch's `weight_norm`: each forward computes the
+            /// kernel, and [`weight`](Self::weight) is the direction.
+            pub fn with_weight_norm(
+                magnitude: Tensor,
+                direction: Tensor,
+                bias: Option<Tensor>,
+                config: $config,
+            ) -> Result<Self> {
+                if !Engine::is_loading() {
+                    return Ok(Self::new(weight_normed(&direction, &magnitude)?, bias, config));
+                }
+                let params = Param::claim_all([&magnitude, &direction].into_iter().chain(&bias));
+                let plain = candle_nn::$layer::new(direction, bias, config);
+                Ok(Self(Unit::layer(Differentiable(plain, Some(magnitude)), params)))
             }
 
             /// Padding, stride and the like.
@@ -143,10 +168,11 @@ macro_rules! convolution {
 
         impl Module for Differentiable<candle_nn::$layer> {
             fn forward(&self, x: &Tensor) -> Result<Tensor> {
-                let (kernel, config) = (self.0.weight(), *self.0.config());
+                let (weight, config) = (self.0.weight(), *self.0.config());
+                let kernel = &self.1.as_ref().map_or_else(|| weight.contiguous(), |by| weight_normed(weight, by))?;
                 let x = &if $transposed && x.rank() == 3 { channels_last(x)? } else { x.clone() };
                 if !any_tracked(&[x, kernel]) {
-                    return self.0.forward(x);
+                    return candle_nn::$layer::new(kernel.clone(), self.0.bias().cloned(), config).forward(x);
                 }
                 let $config { padding, stride, dilation, .. } = config;
                 let geometry = Geometry { padding, stride, dilation, groups: 1 $(* config.$groups)? };

@@ -81,6 +81,21 @@ pub fn max_pool2d(xs: &Tensor, size: usize, stride: usize) -> Result<Tensor> {
     })
 }
 
+/// Resizes `[batch, channels, height, width]` by taking the nearest element.
+///
+/// Train with this instead of `Tensor::upsample_nearest2d` or `interpolate2d`, whose backward takes one whole factor
+/// only, and drops the gradient from the input's other uses.
+pub fn upsample_nearest2d(xs: &Tensor, height: usize, width: usize) -> Result<Tensor> {
+    if !xs.track_op() {
+        return xs.upsample_nearest2d(height, width);
+    }
+    let (_, _, old_height, old_width) = xs.dims4()?;
+    [(2, old_height, height), (3, old_width, width)].into_iter().try_fold(xs.contiguous()?, |xs, (axis, from, to)| {
+        let places = (0..to).map(|at| (at as f64 * (from as f64 / to as f64)) as u32);
+        xs.index_select(&Tensor::from_iter(places, xs.device())?, axis)
+    })
+}
+
 /// Scaled dot-product attention on `[batch, heads, tokens, width]`. A `softcapping` of 1 is none.
 pub fn sdpa(
     q: &Tensor,

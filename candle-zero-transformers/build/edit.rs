@@ -7,8 +7,8 @@ use syn::{ImplItem, Item, Type, Visibility};
 
 use crate::Result;
 
-/// An *item* is a struct or a function (`Model`), a method (`Model::forward`), or the whole file (the empty name).
-/// Code is matched without regard to white space, and must occur exactly once in its item.
+/// An *item* is a struct, an enum or a function (`Model`), a method (`Model::forward`), or the whole file (the empty
+/// name). Code is matched without regard to white space, and but for [`replace_each`] must occur once in its item.
 pub struct Edit {
     item: String,
     change: Change,
@@ -18,6 +18,7 @@ enum Change {
     Replace {
         old: String,
         new: String,
+        may_repeat: bool,
     },
     /// Goes after the item's opening brace.
     Prepend(String),
@@ -26,7 +27,14 @@ enum Change {
 
 /// Replaces a piece of the item. In `new`, `$0` stands for that piece.
 pub fn replace(item: &str, old: &str, new: &str) -> Edit {
-    Edit { item: item.to_owned(), change: Change::Replace { old: old.to_owned(), new: new.to_owned() } }
+    let change = Change::Replace { old: old.to_owned(), new: new.to_owned(), may_repeat: false };
+    Edit { item: item.to_owned(), change }
+}
+
+/// [`replace`] for a piece that occurs once or more.
+pub fn replace_each(item: &str, old: &str, new: &str) -> Edit {
+    let change = Change::Replace { old: old.to_owned(), new: new.to_owned(), may_repeat: true };
+    Edit { item: item.to_owned(), change }
 }
 
 /// Adds fields to a struct, or statements to the start of a function.
@@ -52,16 +60,21 @@ pub fn apply(source: &str, edits: &[Edit]) -> Result<String> {
             [place] => place.clone(),
             places => return Err(format!("{} items are named `{item}`", places.len()).into()),
         };
-        splices.push(match change {
-            Change::Replace { old, new } => match &occurrences(source, whole, old)[..] {
-                // Several edits may add to the same piece.
-                [place] if new.starts_with("$0") => (place.end..place.end, new[2..].to_owned()),
-                [place] => (place.clone(), new.replace("$0", old)),
-                places => return Err(format!("`{old}` occurs {} times in `{item}`", places.len()).into()),
-            },
-            Change::Prepend(code) => (braces.start + 1..braces.start + 1, code.clone()),
-            Change::Body(code) => (braces, format!("{{ {code} }}")),
-        });
+        match change {
+            Change::Replace { old, new, may_repeat } => {
+                let places = occurrences(source, whole, old);
+                if places.is_empty() || (places.len() > 1 && !may_repeat) {
+                    return Err(format!("`{old}` occurs {} times in `{item}`", places.len()).into());
+                }
+                splices.extend(places.into_iter().map(|place| match new.strip_prefix("$0") {
+                    // Several edits may add to the same piece.
+                    Some(added) => (place.end..place.end, added.to_owned()),
+                    None => (place, new.replace("$0", old)),
+                }));
+            }
+            Change::Prepend(code) => splices.push((braces.start + 1..braces.start + 1, code.clone())),
+            Change::Body(code) => splices.push((braces, format!("{{ {code} }}"))),
+        }
     }
     splices.sort_by_key(|(range, _)| (range.start, range.end));
     let (mut edited, mut done) = (String::new(), 0);
@@ -82,6 +95,7 @@ fn places(items: &[Item], name: &str) -> Vec<(Range<usize>, Range<usize>)> {
     for item in items {
         match item {
             Item::Struct(it) if it.ident == name => note(it, &it.fields),
+            Item::Enum(it) if it.ident == name => note(it, &it.brace_token.span.join()),
             Item::Fn(it) if it.sig.ident == name => note(it, &it.block),
             Item::Impl(block) => {
                 let Type::Path(owner) = &*block.self_ty else { continue };

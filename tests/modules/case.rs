@@ -1,9 +1,11 @@
 //! One tiny model, and the checks that every such model passes.
 //!
-//! `tests/reference/modules/record.py` has the same inputs and the same loss.
+//! `tests/reference/modules/record.py` has the same inputs and the same loss. Beside the model's own keys, a case's
+//! configuration may have those of [`Checks`].
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
 use candle_core::{Device, Result, Tensor};
 use candle_zero::{Stage, ZeroConfig};
@@ -11,7 +13,7 @@ use candle_zero_nn::VarBuilder;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::stock_support::{check_slopes, invent_weights, on_ranks, plain};
+use crate::stock_support::{Contents, check_slopes_in_groups, invent_contents, matches_any, on_ranks, plain};
 use crate::support::*;
 
 const SAMPLES: usize = 3;
@@ -24,6 +26,21 @@ pub struct Case {
     /// The module, and after a dot which of its models, if it has several.
     pub name: &'static str,
     pub build: fn(VarBuilder<'static>) -> Result<Forward>,
+}
+
+#[derive(Default, serde::Deserialize)]
+#[serde(default)]
+struct Checks {
+    #[serde(flatten)]
+    contents: Contents,
+    /// Patterns of the tensors that the output does not depend on.
+    unused: Vec<String>,
+    /// Patterns of the tensors that are never trained, besides running statistics.
+    constant: Vec<String>,
+    /// How many tensors' slopes to check at a time, where one by one takes too long.
+    group: Option<usize>,
+    /// A factor on the invented matrices, for a model whose activations would otherwise grow from layer to layer.
+    gain: Option<f64>,
 }
 
 /// A [`Case`]: its name, how it loads from its configuration, and how it runs a sample.
@@ -44,15 +61,24 @@ pub(crate) use model;
 
 /// Every family's spelling of the same tiny sizes, and `own`. Each takes the keys that it knows.
 pub fn tiny<C: DeserializeOwned>(own: Value) -> C {
-    let mut config = read_json("tests/modules/tiny.json");
-    config.as_object_mut().unwrap().extend(own.as_object().into_iter().flat_map(Clone::clone));
-    serde_json::from_value(config).unwrap()
+    serde_json::from_value(with_tiny_sizes(own)).unwrap()
+}
+
+/// A nested configuration gets the sizes too if it has the key `tiny`. `without` lists keys to leave out.
+fn with_tiny_sizes(own: Value) -> Value {
+    static SIZES: LazyLock<Value> = LazyLock::new(|| read_json("tests/modules/tiny.json"));
+    let mut config = SIZES.as_object().unwrap().clone();
+    config.retain(|key, _| own["without"].as_array().is_none_or(|keys| keys.iter().all(|other| other != key)));
+    for (key, value) in own.as_object().into_iter().flat_map(Clone::clone) {
+        config.insert(key, if value.get("tiny").is_some() { with_tiny_sizes(value) } else { value });
+    }
+    config.into()
 }
 
 pub fn config_of<C: DeserializeOwned>(name: &str) -> C {
-    let own =
-        ["text", "media"].iter().find_map(|kind| read_json(format!("tests/modules/{kind}.json")).get(name).cloned());
-    tiny(own.unwrap_or_default())
+    static OWN: LazyLock<[Value; 2]> =
+        LazyLock::new(|| ["text", "media"].map(|kind| read_json(format!("tests/modules/{kind}.json"))));
+    tiny(OWN.iter().find_map(|cases| cases.get(name).cloned()).unwrap_or_default())
 }
 
 pub fn ids(sample: usize) -> Tensor {
@@ -88,8 +114,7 @@ impl Case {
     fn gradients(&self, tensors: &Tensors, stage: Stage) -> Result<Tensors> {
         let mut config = ZeroConfig::new(stage);
         config.recompute = stage == Stage::Weights;
-        config.allow_unused =
-            serde_json::from_value(config_of::<Value>(self.name)["unused"].take()).unwrap_or_default();
+        config.allow_unused = config_of::<Checks>(self.name).unused;
         let mut ranks = on_ranks(SAMPLES, config, tensors, self.build, |zero, forward| {
             zero.backward(&loss(&forward(zero.group().rank())?)?, 1)?;
             let gradients = zero.gradients()?;
@@ -98,13 +123,20 @@ impl Case {
         Ok(ranks.remove(0))
     }
 
+    pub fn invented_weights(&self) -> Result<Tensors> {
+        let Checks { contents, gain, .. } = config_of(self.name);
+        let scaled =
+            |(name, own): (String, Tensor)| Ok((name, (&own * gain.filter(|_| own.rank() > 1).unwrap_or(1.0))?));
+        invent_contents(contents, self.build)?.into_iter().map(scaled).collect()
+    }
+
     fn check(&self) -> Result<()> {
+        let Checks { constant, group, .. } = config_of(self.name);
         let record = self.record().exists().then(|| read_tensors(self.record()));
         let under = |record: &Tensors, prefix: &str| -> Tensors {
             record.iter().filter_map(|(name, own)| Some((name.strip_prefix(prefix)?.to_owned(), own.clone()))).collect()
         };
-        let tensors =
-            record.as_ref().map_or_else(|| invent_weights(self.build), |record| Ok(under(record, "weight/")))?;
+        let tensors = record.as_ref().map_or_else(|| self.invented_weights(), |record| Ok(under(record, "weight/")))?;
         let mean_loss = |tensors: &Tensors| {
             let of = |sample| loss(&(self.build)(plain(tensors))?(sample)?)?.to_scalar::<f32>();
             Ok((0..SAMPLES).map(of).sum::<Result<f32>>()? / SAMPLES as f32)
@@ -118,12 +150,14 @@ impl Case {
             );
             assert_gradients(&gradients, &under(record, "gradient/"), "against PyTorch");
         } else {
-            let trained =
-                tensors.keys().filter(|name| !name.ends_with("running_mean") && !name.ends_with("running_var"));
-            assert_eq!(trained.filter(|name| !gradients.contains_key(*name)).collect::<Vec<_>>(), [""; 0]);
+            let constant = [constant, vec!["running_mean".to_owned(), "running_var".to_owned()]].concat();
+            let is_amiss = |name: &&String| gradients.contains_key(*name) == matches_any(&constant, name);
+            assert_eq!(tensors.keys().filter(is_amiss).collect::<Vec<_>>(), [""; 0]);
         }
+        let zeros = gradients.values().filter(|gradient| norm(gradient) < 1e-4).count();
+        assert!(2 * zeros < gradients.len(), "{zeros} of {} gradients are too small to check", gradients.len());
         assert_gradients(&self.gradients(&tensors, Stage::Weights)?, &gradients, "stage 3 against stage 0");
-        check_slopes(&tensors, &gradients, mean_loss)
+        check_slopes_in_groups(group.unwrap_or(1), &tensors, &gradients, mean_loss)
     }
 }
 
@@ -135,6 +169,11 @@ pub fn check_all(cases: &[Case]) {
         Ok(outcome) => outcome.err().map(|error| format!("{}: {error}", case.name)),
         Err(panic) => Some(format!("{}: {}", case.name, panic.downcast_ref::<String>().map_or("a panic", |text| text))),
     };
-    let failures: Vec<String> = cases.iter().filter(is_wanted).filter_map(failure).collect();
+    let timed = |case: &Case| {
+        let (start, failure) = (std::time::Instant::now(), failure(case));
+        println!("{}: {:.1?}", case.name, start.elapsed());
+        failure
+    };
+    let failures: Vec<String> = cases.iter().filter(is_wanted).filter_map(timed).collect();
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }

@@ -1,27 +1,50 @@
-//! The models of images and sound. `media.json` has the keys that each sets beyond `tiny.json`.
+//! The models of images and sound, and those that join them with text. `media.json` has the keys that each sets beyond
+//! `tiny.json`, and `tests/reference/modules/media.py` records PyTorch's results.
 
-use candle_core::Module;
-use candle_zero_transformers::models::*;
+mod batches;
+mod convolutional;
+mod diffusion;
+mod multimodal;
+mod sound;
+mod vision;
+
+use candle_core::{Result, Tensor};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use crate::case::*;
 
-fn image(sample: usize) -> candle_core::Tensor {
-    features(&[1, 3, 8, 8], sample)
+pub fn cases() -> impl Iterator<Item = &'static Case> {
+    [vision::CASES, convolutional::CASES, sound::CASES, diffusion::CASES, multimodal::CASES].into_iter().flatten()
 }
 
-pub const CASES: &[Case] = &[
-    model!("whisper", |config, vb| whisper::model::Whisper::load(&vb, config), |model, at| {
-        let heard = model.encoder.forward(&features(&[1, 3, 8], at), true)?;
-        let decoded = model.decoder.forward(&ids(at), &heard, true)?;
-        model.decoder.final_linear(&decoded)
-    }),
-    model!("vit", |config, vb| vit::Model::new(&config, 3, vb), |model, at| model.forward(&image(at))),
-    model!("siglip", |config, vb| siglip::VisionModel::new(&config, true, vb), |model, at| model.forward(&image(at))),
-    model!("segformer", |config, vb| segformer::ImageClassificationModel::new(&config, 3, vb), |model, at| model
-        .forward(&image(at))),
-];
-
-#[test]
-fn each_trains() {
-    check_all(CASES);
+fn image(side: usize, sample: usize) -> Tensor {
+    features(&[1, 3, side, side], sample)
 }
+
+fn two_images(side: usize, sample: usize) -> Tensor {
+    features(&[2, 3, side, side], sample)
+}
+
+fn two_texts(sample: usize) -> Tensor {
+    Tensor::cat(&[ids(sample), ids(sample + 1)], 0).unwrap()
+}
+
+/// A text after two places for an image or a sound, which have the id 0.
+fn prompt(sample: usize) -> Tensor {
+    ids(sample).pad_with_zeros(1, 2, 0).unwrap()
+}
+
+/// Several outputs as one.
+fn joined(outputs: &[Tensor]) -> Result<Tensor> {
+    Tensor::cat(&outputs.iter().map(Tensor::flatten_all).collect::<Result<Vec<_>>>()?, 0)
+}
+
+/// For a model that takes several configurations.
+fn part<C: DeserializeOwned>(config: &Value, key: &str) -> C {
+    serde_json::from_value(config[key].clone()).unwrap()
+}
+
+/// The configuration of a model that reads none.
+#[derive(serde::Deserialize)]
+struct Any {}

@@ -4,48 +4,24 @@ use candle_core::Result;
 use candle_zero::{Blueprint, Weights, ZeroConfig};
 use candle_zero_nn::VarBuilder;
 use candle_zero_transformers::models::*;
-use serde_json::json;
 
-use crate::case::tiny;
 use crate::stock_support::invent_weights;
-
-const FOLDS: &str = "folds its branches and batch norms into one kernel as it loads";
-const WEIGHT_NORM: &str = "applies weight normalisation as it loads";
 
 type Load = fn(VarBuilder<'static>) -> Result<()>;
 
-pub const REFUSED: &[(&str, &str, Load)] = &[
-    ("fastvit", FOLDS, |vb| fastvit::fastvit(&fastvit::Config::t8(), 3, vb).map(drop)),
-    ("mobileone", FOLDS, |vb| mobileone::mobileone(&mobileone::Config::s0(), 3, vb).map(drop)),
-    ("repvgg", FOLDS, |vb| repvgg::repvgg(&repvgg::Config::a0(), 3, vb).map(drop)),
-    ("encodec", WEIGHT_NORM, |vb| encodec::Model::new(&Default::default(), vb).map(drop)),
-    ("dac", WEIGHT_NORM, |vb| {
-        let own = json!({
-            "num_codebooks": 2, "model_bitrate": 8, "codebook_size": 4, "latent_dim": 8, "frame_rate": 8, "sampling_rate": 8
-        });
-        dac::Model::new(&tiny(own), vb).map(drop)
-    }),
-    ("snac", WEIGHT_NORM, |vb| {
-        let own = json!({
-            "sampling_rate": 8, "encoder_dim": 4, "encoder_rates": [2], "decoder_dim": 8, "decoder_rates": [2],
-            "codebook_size": 4, "codebook_dim": 2, "vq_strides": [1], "noise": false, "depthwise": false
-        });
-        snac::Model::new(&tiny(own), vb).map(drop)
-    }),
-    ("rwkv_v7", "copies its weights as it loads", |vb| {
-        let (version, intermediate_size) = (rwkv_v7::ModelVersion::V7, None);
-        let config = rwkv_v7::Config {
-            version,
-            vocab_size: 11,
-            hidden_size: 8,
-            num_hidden_layers: 1,
-            head_size: 4,
-            intermediate_size,
-            rescale_every: 0,
-        };
-        rwkv_v7::Model::new(&config, vb).map(drop)
-    }),
-];
+pub const REFUSED: &[(&str, &str, Load)] = &[("rwkv_v7", "copies its weights as it loads", |vb| {
+    let (version, intermediate_size) = (rwkv_v7::ModelVersion::V7, None);
+    let config = rwkv_v7::Config {
+        version,
+        vocab_size: 11,
+        hidden_size: 8,
+        num_hidden_layers: 1,
+        head_size: 4,
+        intermediate_size,
+        rescale_every: 0,
+    };
+    rwkv_v7::Model::new(&config, vb).map(drop)
+})];
 
 #[test]
 fn a_model_that_computes_with_its_weights_as_it_loads_is_refused() {
@@ -57,4 +33,11 @@ fn a_model_that_computes_with_its_weights_as_it_loads_is_refused() {
     });
     let unexplained: Vec<String> = errors.filter(|error| !error.contains("while it is being built")).collect();
     assert_eq!(unexplained, Vec::<String>::new());
+}
+
+#[test]
+fn a_kernel_that_is_computed_as_it_loads_is_refused() {
+    let load = |vb: VarBuilder<'static>| vb.get((2, 2, 3), "weight_v")?.sqr();
+    let error = Blueprint::of(&ZeroConfig::stage3(), &Weights::random(), load).err().unwrap();
+    assert!(error.to_string().contains("while it is being built"), "{error}");
 }

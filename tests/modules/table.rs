@@ -11,7 +11,7 @@ fn table() -> String {
         |name: &&&str| !name.starts_with("quantized_") && !["with_tracing", "llama2_c_weights"].contains(name);
     let mut rows: Vec<(usize, String)> = Vec::new();
     for name in candle_zero_transformers::MODEL_MODULES.iter().filter(is_model) {
-        let cases = || crate::text::CASES.iter().chain(crate::media::CASES).filter(|case| case.module() == *name);
+        let cases = || crate::text::CASES.iter().chain(crate::media::cases()).filter(|case| case.module() == *name);
         let (group, status) = match REFUSED.iter().find(|(module, ..)| module == name) {
             _ if THROUGH_THE_COMMAND.contains(name) || cases().any(|case| case.record().exists()) => {
                 (0, "matches PyTorch".to_owned())

@@ -4,6 +4,7 @@ mod decoders;
 mod experts;
 pub(crate) mod gemma;
 pub(crate) mod llama;
+pub(crate) mod media;
 mod t5;
 
 use candle::{bail, DType, Module, Result, Tensor};
