@@ -1,7 +1,5 @@
 //! The table of `docs/models.md` says what these tests show.
 
-use crate::refused::REFUSED;
-
 /// `tests/suite/stock.rs` holds these to PyTorch's whole runs.
 const THROUGH_THE_COMMAND: [&str; 9] =
     ["gemma2", "gemma3", "llama", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe", "t5"];
@@ -11,21 +9,14 @@ fn table() -> String {
     let is_model = |name: &&&str| {
         !name.starts_with("quantized_") && !["with_tracing", "llama2_c_weights", "persimmon"].contains(name)
     };
-    let mut rows: Vec<(usize, String)> = Vec::new();
-    for name in candle_zero_transformers::MODEL_MODULES.iter().filter(is_model) {
-        let cases = || crate::text::CASES.iter().chain(crate::media::CASES).filter(|case| case.module() == *name);
-        let (group, status) = match REFUSED.iter().find(|(module, ..)| module == name) {
-            _ if THROUGH_THE_COMMAND.contains(name) || cases().any(|case| case.record().exists()) => {
-                (0, "matches PyTorch".to_owned())
-            }
-            _ if cases().next().is_some() => (1, "trains".to_owned()),
-            Some((_, reason, _)) => (2, format!("refused: {reason}")),
-            None => (3, "untested".to_owned()),
-        };
-        rows.push((group, format!("| `{name}` | {status} |\n")));
-    }
+    let row = |name: &&str| {
+        let cases = || crate::text::CASES.iter().chain(crate::media::cases()).filter(|case| case.module() == *name);
+        let is_compared = THROUGH_THE_COMMAND.contains(name) || cases().any(|case| case.record().exists());
+        assert!(is_compared || cases().next().is_some(), "{name} has no case");
+        (!is_compared, format!("| `{name}` | {} |\n", if is_compared { "matches PyTorch" } else { "trains" }))
+    };
+    let mut rows: Vec<_> = candle_zero_transformers::MODEL_MODULES.iter().filter(is_model).map(row).collect();
     rows.sort();
-    assert!(rows.iter().filter(|(group, _)| *group < 2).count() >= 25);
     rows.into_iter().map(|(_, row)| row).collect()
 }
 

@@ -12,6 +12,7 @@ mod granite;
 pub(crate) mod llama;
 pub(crate) mod mamba2;
 mod masks;
+pub(crate) mod media;
 pub(crate) mod recurrent_gemma;
 pub(crate) mod rwkv_v7;
 mod t5;
