@@ -42,7 +42,7 @@ impl Outline {
         &self.model.spec
     }
 
-    /// The memory of one micro-batch's activations. `None` for a stock model.
+    /// The memory of one micro-batch's activations. `None` for a stock model that is not fused.
     pub fn activations(&self, workload: Workload) -> Option<Activations> {
         self.model.network.activations(workload)
     }

@@ -89,7 +89,7 @@ fn a_key_that_upstream_cannot_honour_is_refused_by_name() {
 fn dropout_and_any_order_of_windows_act_as_in_the_tuned_model() {
     let windows = json!({"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 3, "use_sliding_window": true});
     for (name, keys) in [
-        ("llama", json!({"attention_dropout": 0.3})),
+        ("llama", json!({"attention_dropout": 0.3, "resid_pdrop": 0.2})),
         ("t5", json!({"dropout_rate": 0.3})),
         ("mistral", windows.clone()),
         ("qwen2", windows),

@@ -27,7 +27,7 @@ impl Shape {
         }
         let rates = Rates {
             attention: heads.dropout,
-            residual: keys.rate("resid_pdrop", 0.0, options.dropout.filter(|_| family == "phi3"))?,
+            residual: if family == "phi3" { keys.rate("resid_pdrop", 0.0, options.dropout)? } else { 0.0 },
         };
         let activation = match family.starts_with("gemma") {
             true => keys.or("hidden_activation", Activation::GeluPytorchTanh)?,

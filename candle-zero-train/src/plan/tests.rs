@@ -11,7 +11,8 @@ fn planned(ranks: usize, limits: Limits) -> (Planner, Settings) {
         "model_type": "llama", "num_hidden_layers": 8, "hidden_size": 2048, "intermediate_size": 5632,
         "num_attention_heads": 16, "vocab_size": 1024, "max_position_embeddings": 4096,
     });
-    let (spec, mut zero) = (ModelSpec::new(&config, &ModelOptions::default()).unwrap(), ZeroConfig::stage3());
+    let (spec, mut zero) =
+        (candle_zero_models::ModelSpec::new(&config, &ModelOptions::default()).unwrap(), ZeroConfig::stage3());
     zero.dtype = DType::BF16;
     let outline = spec.outline(&zero, &Weights::random()).unwrap();
     let planner = Planner::new(outline, true, ranks, RowTokens::of([(4096, 0)]), limits);

@@ -82,7 +82,7 @@ impl Engine {
         let usable_norm = grad_norm.filter(|norm| norm.is_finite());
         let blends = std::mem::take(&mut *runtime.blends.lock());
         if let Some(norm) = usable_norm {
-            shards.blend(&blends)?;
+            shards.blend(&blends, self.progress.steps)?;
             // A checkpoint can no longer leave them to the file that they came from.
             blends.iter().for_each(|blend| registry.params[blend.param].origin = None);
             let clipping = config.max_grad_norm.map_or(1.0, |limit| (limit / (norm + 1e-6)).min(1.0));

@@ -1,4 +1,4 @@
-"""Records what transformers, pyarrow and openpyxl make of the model-written rows in this folder: `python record_chats.py`.
+"""Records what transformers, pyarrow and openpyxl make of the model-written rows in this folder. Run it there.
 
 Labels are `apply_chat_template`'s assistant mask. Tokenizers are loaded as `PreTrainedTokenizerFast`, which follows
 `tokenizer.json` as it is.
