@@ -119,6 +119,8 @@ fn the_memory_limit_holds() {
     let flags = "--device cuda --ranks 1 --from-scratch --max-steps 1 --memory-limit 3GiB";
     let mut config = read_json(model.path().join("config.json"));
     (config["model_type"], config["tie_word_embeddings"]) = ("gemma2".into(), true.into());
+    config["head_dim"] =
+        (config["hidden_size"].as_u64().unwrap() / config["num_attention_heads"].as_u64().unwrap()).into();
     let unfused = case_with_config("gemma2", &config);
     let exit = run(&mut train_command(unfused.path(), &data.path(), output.path(), flags));
     assert!(exit.code == Some(1) && exit.stderr.contains("memory ran out"), "{}", exit.stderr);

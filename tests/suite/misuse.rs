@@ -412,6 +412,9 @@ fn a_second_engine_keeps_the_gpus_limit_and_peak() {
         drop(engine(4096));
         let _second = engine(128);
         assert!(candle_zero_kernels::cuda::peak_bytes(group.device()).unwrap() >= (512 * MIB) as u64);
-        assert!(fits(512) && !fits(2048));
+        // Frees that are still queued, as on a busy GPU, may leave the pool in pieces.
+        group.device().synchronize().unwrap();
+        assert!(fits(512), "the second engine has lowered the limit");
+        assert!(!fits(2048), "an engine has lifted the limit");
     });
 }
