@@ -20,13 +20,9 @@ pub fn all() -> Edits {
 const NEW_LAYER: &str = "DecoderLayer::new(rotary_emb.clone(), cfg, vb_l.pp(layer_idx))";
 const LAYER_VB: &str = "vb_l.pp(layer_idx)";
 
-/// Gives each attention layer its own window, which counts the query's own key and also holds for cached keys.
+/// These models all have the same names for it.
 fn window(value: &str) -> Vec<Edit> {
-    let limited = "softmax_last_dim(&crate::training::within_window(attn_weights, self.window)?)";
-    join([
-        field("Attention", "Attention::new", "window", "Option<usize>", value),
-        vec![replace("Attention::forward", "softmax_last_dim(&attn_weights)", limited)],
-    ])
+    super::window("Attention", "attn_weights", value)
 }
 
 /// For a window that depends on the layer's number.

@@ -47,6 +47,16 @@ fn gathered(owner: &str, constructor: &str, input: &str, kind: &str, layer: &str
     ])
 }
 
+/// Gives the attention layer `owner` a window over its `scores`, which counts the query's own key and also holds for
+/// cached keys.
+fn window(owner: &str, scores: &str, size: &str) -> Vec<Edit> {
+    let limited = format!("softmax_last_dim(&crate::training::within_window({scores}, self.window)?)");
+    join([
+        field(owner, &format!("{owner}::new"), "window", "Option<usize>", size),
+        vec![replace(&format!("{owner}::forward"), &format!("softmax_last_dim(&{scores})"), &limited)],
+    ])
+}
+
 /// In bf16, positions past 256 would share their angles.
 fn angles_in_f32() -> Vec<Edit> {
     let table = |call| replace("RotaryEmbedding::new", call, "$0.to_dtype(table_dtype)?");

@@ -5,7 +5,7 @@ mod encoders;
 mod experts;
 mod recurrent;
 
-use super::{field, join, Edits};
+use super::{window, Edits};
 use crate::edit::{replace, Edit};
 
 pub fn all() -> Edits {
@@ -31,16 +31,6 @@ fn contiguous_values(item: &str, values: &str) -> Edit {
 /// that loads it.
 fn tie(constructor: &str, load: &str, table: &str) -> Edit {
     replace(constructor, load, &format!("$0 {table}.embeddings();"))
-}
-
-/// Gives the attention layer `owner` a window over its `scores`, which counts the query's own key and also holds for
-/// cached keys.
-fn window(owner: &str, scores: &str, size: &str) -> Vec<Edit> {
-    let limited = format!("softmax_last_dim(&crate::training::within_window({scores}, self.window)?)");
-    join([
-        field(owner, &format!("{owner}::new"), "window", "Option<usize>", size),
-        vec![replace(&format!("{owner}::forward"), &format!("softmax_last_dim(&{scores})"), &limited)],
-    ])
 }
 
 /// Adds a constructor with more `parameters` to `owner`. It takes over the body of `new`, which calls it.
