@@ -22,7 +22,7 @@ pub struct Attention {
     pub rope: Option<Rope>,
     /// Whether a token sees no later one.
     pub is_causal: bool,
-    /// How many keys a query sees, if not all.
+    /// A query sees only the keys that are fewer than so many positions from its own.
     pub window: Option<usize>,
 }
 

@@ -187,6 +187,7 @@ impl Problem {
     /// With the fields of the forward pass.
     fn new(attention: &Attention, qkv: &Qkv, output: &Tensor, lse: &Tensor) -> Result<Self> {
         let dropout = attention.dropout.as_ref().filter(|dropout| dropout.rate > 0.0);
+        let reach = attention.window.map_or(UNLIMITED, |window| window.min(UNLIMITED as usize) as i32) - 1;
         Ok(Self {
             q: View::of(&qkv.q)?,
             k: View::of(&qkv.k)?,
@@ -201,8 +202,8 @@ impl Problem {
             kv_heads: attention.kv_heads as i32,
             head_dim: attention.head_dim as i32,
             radius: attention.radius() as i32,
-            min_distance: 1 - attention.window.map_or(UNLIMITED, |window| window.min(UNLIMITED as usize) as i32),
-            max_distance: if attention.causal { 0 } else { UNLIMITED },
+            min_distance: -reach,
+            max_distance: if attention.causal { 0 } else { reach },
             place: dropout.map_or(0, |dropout| dropout.place),
             threshold: dropout.map_or(0, |dropout| dropout.threshold()),
             scale: attention.scale,

@@ -44,7 +44,7 @@ pub struct Attention {
     pub keys: Segments,
     /// Whether a query sees only the keys up to its own position.
     pub causal: bool,
-    /// With `causal`: a query sees the last `window` keys, its own included.
+    /// A query sees only the keys that are fewer than `window` positions from its own.
     pub window: Option<usize>,
     /// f32 `[heads, 2R + 1]`. Entry `clamp(key position - query position, -R, R) + R` is added to the scaled score.
     pub bias: Option<Tensor>,
@@ -115,8 +115,8 @@ impl Attention {
         if !(scale > 0.0 && scale.is_finite()) {
             bail!("{OP}: the scale must be positive and finite, but is {scale}")
         }
-        if self.window.is_some_and(|window| window == 0 || !self.causal) {
-            bail!("{OP}: a window needs causal attention and at least one key")
+        if self.window == Some(0) {
+            bail!("{OP}: a window needs at least one key")
         }
         let (query_samples, key_samples) = (self.queries.samples(), self.keys.samples());
         if query_samples != key_samples {
@@ -144,8 +144,10 @@ impl Attention {
 
     /// The keys, of a sample with `key_len`, that the query at `position` sees.
     fn visible(&self, position: isize, key_len: usize) -> Range<usize> {
-        let end = if self.causal { (position + 1).max(0) as usize } else { key_len };
-        self.window.map_or(0, |window| end.saturating_sub(window))..end
+        let window = self.window.map_or(isize::MAX / 2, |window| window.min(isize::MAX as usize / 2) as isize);
+        let ends = [position + 1 - window, position + if self.causal { 1 } else { window }];
+        let [start, end] = ends.map(|key| key.clamp(0, key_len as isize) as usize);
+        start..end
     }
 }
 

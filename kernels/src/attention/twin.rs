@@ -40,7 +40,7 @@ pub fn attention(attention: &Attention, qkv: &Qkv) -> Result<Tensor> {
             scores = (scores + bias.reshape((heads, rows, columns))?)?;
         }
         let window = attention.window.unwrap_or(usize::MAX) as u64;
-        let seen = distances().map(|distance| !attention.causal || (distance <= 0 && distance.unsigned_abs() < window));
+        let seen = distances().map(|distance| (!attention.causal || distance <= 0) && distance.unsigned_abs() < window);
         let seen = Tensor::from_iter(seen.map(f32::from), device)?.reshape((rows, columns))?;
         let scores = scores.broadcast_add(&((&seen - 1.0)? * 1e30)?)?;
         let weights = scores.broadcast_sub(&scores.detach().max_keepdim(D::Minus1)?)?.exp()?;

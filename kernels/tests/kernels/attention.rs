@@ -166,6 +166,8 @@ fn causal_with_grouped_heads() -> Result<()> {
 #[test]
 fn windows() -> Result<()> {
     Case { window: Some(2), ..CAUSAL }.matches_twin_at(SIZES)?;
+    Case { window: Some(3), ..PLAIN }.matches_twin_at(SIZES)?;
+    Case { window: Some(65), ..LONG }.matches_twin_at(&[64, 128])?;
     Case { causal: true, window: Some(270), ..LONG }.matches_twin_at(&[64, 128])
 }
 
@@ -262,7 +264,7 @@ fn bad_settings_are_refused() -> Result<()> {
         (Attention { kv_heads: 0, ..good.clone() }, "evenly"),
         (Attention { head_dim: 32, ..good.clone() }, "q must have shape"),
         (Attention { scale: 0.0, ..good.clone() }, "scale"),
-        (Attention { window: Some(4), ..good.clone() }, "needs causal"),
+        (Attention { window: Some(0), ..good.clone() }, "at least one key"),
         (Attention { keys: Segments::new(&[329], device)?, ..good.clone() }, "samples"),
         (Attention { bias: Some(random((2, 4), 0)?), ..good.clone() }, "2R + 1"),
     ] {
