@@ -158,11 +158,15 @@ impl<'a> Bench<'a> {
         let input_ids = tokens(key, self.workload.seq);
         let labels = self.workload.target.map_or_else(|| input_ids.clone(), |len| tokens(!key, len));
         let task = self.spec.task();
+        let kinds = if let Task::TokenClassification { classes } = task { classes as u32 } else { u32::MAX };
         // About the 15% of the words that it is the custom to mask.
-        let every = if matches!(task, Task::MaskedWords | Task::PreTraining) { 7 } else { 1 };
-        let labels = labels.into_iter().enumerate().map(|(at, label)| (at % every == 0).then_some(label));
-        let labels = if matches!(task, Task::Classification { .. }) { Vec::new() } else { labels.collect() };
-        Sample::new(input_ids, labels).with_class(task.classes().map(|classes| (key % classes as u64) as u32))
+        let every = if task.masks_words() { 7 } else { 1 };
+        let labels = labels.into_iter().enumerate().map(|(at, label)| (at % every == 0).then_some(label % kinds));
+        let labels = if task.labels_samples() && !task.masks_words() { Vec::new() } else { labels.collect() };
+        let class = task.classes().map(|classes| (key % classes as u64) as u32);
+        Sample::new(input_ids, labels)
+            .with_class(class)
+            .with_value((task == Task::Regression).then_some((key % 5) as f32))
     }
 
     /// Training would wait for the two calls, and go on between them.

@@ -1,30 +1,64 @@
 //! A layer as one unit and one node of the graph, and a stack of them.
 
 use std::any::Any;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use candle_core::{Error, Result, Tensor};
 use candle_zero::{Block, Needs, Param, Placement};
+use candle_zero_kernels as kernels;
 
 use crate::sublayer::AnySublayer;
-use crate::{Activations, Branch, Carried, Cost, Run, SideInputs, Size, Sublayer, Tokens};
+use crate::{Activations, Branch, Carried, Cost, Run, SideInputs, Size, Sublayer, Tokens, copy_of, in_f32, required};
 
 /// A mixer, perhaps attention to an encoder's output, and a feed-forward network.
 pub struct Layer {
     /// Each with its number, which is the same in layers that have fewer.
     sublayers: Vec<(usize, Box<dyn AnySublayer>)>,
+    sharing: Option<Sharing>,
+    scale: Option<Param>,
+}
+
+/// A layer's part in a set of keys and values that several attend to. Each set has a number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    /// Its mixer makes them.
+    Gives(usize),
+    /// Its mixer reads them.
+    Takes(usize),
 }
 
 impl Layer {
     /// The mixer lets tokens see each other, and the feed-forward network follows it.
     pub fn new(mixer: Sublayer<impl Branch>, feed_forward: Sublayer<impl Branch>) -> Self {
-        Self { sublayers: vec![(0, Box::new(mixer)), (2, Box::new(feed_forward))] }
+        Self { sublayers: vec![(0, Box::new(mixer)), (2, Box::new(feed_forward))], sharing: None, scale: None }
     }
 
     /// With a third sublayer between the two.
     pub fn with_cross_attention(mut self, attention: Sublayer<impl Branch>) -> Self {
         self.sublayers.insert(1, (1, Box::new(attention)));
         self
+    }
+
+    /// With a further sublayer after the feed-forward network.
+    pub fn followed_by(mut self, last: Sublayer<impl Branch>) -> Self {
+        self.sublayers.push((3, Box::new(last)));
+        self
+    }
+
+    /// With keys and values in common with other layers.
+    pub fn with_sharing(self, sharing: Option<Sharing>) -> Self {
+        Self { sharing, ..self }
+    }
+
+    /// Its whole output is multiplied by the one element of `scale`, which is not trained.
+    pub fn with_scale(self, scale: Param) -> Self {
+        Self { scale: Some(scale.frozen()), ..self }
+    }
+
+    /// A layer's output, or the gradient of that, times its scale.
+    fn scaled(&self, x: Tensor) -> Result<Tensor> {
+        self.scale.as_ref().map_or(Ok(x.clone()), |scale| kernels::converted(&x, Some(&in_f32(scale)?), x.dtype()))
     }
 
     /// The sum of its sublayers' costs, and the operations that its backward does again even without a recompute.
@@ -43,6 +77,8 @@ pub struct Pass {
     pub bias: Option<Tensor>,
     /// An encoder's output, with what it was made from.
     pub source: Option<(Tensor, Tokens)>,
+    /// Nothing, or an input for each layer that only that one reads.
+    pub own_inputs: Vec<Tensor>,
     /// If it is one of several over the same samples.
     pub carried: Option<Carried>,
 }
@@ -50,7 +86,7 @@ pub struct Pass {
 impl Pass {
     /// Over whole samples, with nothing besides.
     pub fn new(tokens: &Tokens) -> Self {
-        Self { tokens: tokens.clone(), bias: None, source: None, carried: None }
+        Self { tokens: tokens.clone(), bias: None, source: None, own_inputs: Vec::new(), carried: None }
     }
 }
 
@@ -67,13 +103,22 @@ impl Stack {
     /// Runs each layer as a node of the graph, which the engine recomputes if it is set to.
     pub fn apply(&self, x: Tensor, pass: &Pass) -> Result<Tensor> {
         let (source, source_tokens) = pass.source.clone().unzip();
+        let mut given = HashMap::new();
         self.0.iter().enumerate().try_fold(x, |x, (number, layer)| {
             let (tokens, source_tokens, carried) = (pass.tokens.clone(), source_tokens.clone(), pass.carried.clone());
-            let has_bias = pass.bias.is_some();
-            let call = LayerCall { layer: layer.clone(), number, tokens, source_tokens, carried, has_bias };
+            let shared = if let Some(Sharing::Takes(set)) = layer.sharing { given.get(&set).cloned() } else { None };
+            let own = pass.own_inputs.get(number).cloned();
+            let mut side = SideInputs { bias: pass.bias.clone(), source: source.clone(), own, shared };
+            let has_side = side.all().map(|input| input.is_some());
+            let call = LayerCall { layer: layer.clone(), number, tokens, source_tokens, carried, has_side };
             // The side inputs are inputs of every layer's node, so that each gets its gradient from all of them.
-            let inputs: Vec<&Tensor> = [&x].into_iter().chain(&pass.bias).chain(&source).collect();
-            only(candle_zero::apply(call, &inputs)?.pop())
+            let inputs: Vec<&Tensor> =
+                [&x].into_iter().chain(side.all().into_iter().flatten().map(|own| &*own)).collect();
+            let mut outputs = candle_zero::apply(call, &inputs)?;
+            if let Some(Sharing::Gives(set)) = layer.sharing {
+                given.insert(set, only(outputs.pop())?);
+            }
+            only(outputs.pop())
         })
     }
 
@@ -124,7 +169,8 @@ struct LayerCall {
     tokens: Tokens,
     source_tokens: Option<Tokens>,
     carried: Option<Carried>,
-    has_bias: bool,
+    /// Which of the side inputs follow the input.
+    has_side: [bool; 4],
 }
 
 impl LayerCall {
@@ -141,6 +187,10 @@ impl LayerCall {
         }
     }
 
+    fn present<'a>(&self, side: &'a mut SideInputs) -> impl Iterator<Item = &'a mut Option<Tensor>> + use<'a> {
+        side.all().into_iter().zip(self.has_side).filter_map(|(place, is_there)| is_there.then_some(place))
+    }
+
     fn enter(&self, sublayer: usize, run: &mut Run) {
         (run.place.1, run.keys) = (sublayer, self.tokens.dropout_keys().of_sublayer(self.number, sublayer));
     }
@@ -150,13 +200,12 @@ impl Block for LayerCall {
     type Saved = Vec<Box<dyn Any + Send>>;
 
     fn params(&self) -> Vec<&Param> {
-        self.layer.sublayers.iter().flat_map(|(_, sublayer)| sublayer.params()).collect()
+        self.layer.sublayers.iter().flat_map(|(_, sublayer)| sublayer.params()).chain(&self.layer.scale).collect()
     }
 
     fn forward(&self, inputs: &[Tensor], needs: &Needs) -> Result<(Vec<Tensor>, Self::Saved)> {
-        let (bias, source) = inputs[1..].split_at(usize::from(self.has_bias));
-        let mut run =
-            self.run(SideInputs { bias: bias.first().cloned(), source: source.first().cloned() }, Some(needs));
+        let mut run = self.run(SideInputs::default(), Some(needs));
+        self.present(&mut run.side).zip(&inputs[1..]).for_each(|(place, input)| *place = Some(input.clone()));
         let (mut x, mut all) = (Some(inputs[0].clone()), Vec::new());
         for (number, sublayer) in &self.layer.sublayers {
             self.enter(*number, &mut run);
@@ -165,19 +214,26 @@ impl Block for LayerCall {
             x = y;
             all.push(saved);
         }
-        Ok((x.into_iter().collect(), all))
+        let mut outputs = Vec::from_iter(x.map(|x| self.layer.scaled(x)).transpose()?);
+        if needs.outputs && matches!(self.layer.sharing, Some(Sharing::Gives(_))) {
+            // The engine takes an output's storage over.
+            outputs.push(copy_of(&required(run.side.shared, "a mixer that gives keys and values")?)?);
+        }
+        Ok((outputs, all))
     }
 
     fn attention_of(&self, saved: Self::Saved) -> Vec<Tensor> {
         self.layer.sublayers.iter().zip(saved).flat_map(|((_, sublayer), saved)| sublayer.keep(saved)).collect()
     }
 
-    fn backward(&self, saved: Self::Saved, mut output_grads: Vec<Option<Tensor>>) -> Result<Vec<Option<Tensor>>> {
-        let (mut run, mut dx) = (self.run(SideInputs::default(), None), only(output_grads.pop().flatten())?);
+    fn backward(&self, saved: Self::Saved, output_grads: Vec<Option<Tensor>>) -> Result<Vec<Option<Tensor>>> {
+        let mut output_grads = output_grads.into_iter();
+        let mut dx = self.layer.scaled(only(output_grads.next().flatten())?)?;
+        let mut run = self.run(SideInputs { shared: output_grads.next().flatten(), ..SideInputs::default() }, None);
         for ((number, sublayer), saved) in self.layer.sublayers.iter().zip(saved).rev() {
             self.enter(*number, &mut run);
             dx = sublayer.backward(saved, &dx, &mut run)?;
         }
-        Ok([Some(dx)].into_iter().chain(self.has_bias.then_some(run.side.bias)).chain([run.side.source]).collect())
+        Ok([Some(dx)].into_iter().chain(self.present(&mut run.side).map(Option::take)).collect())
     }
 }

@@ -19,7 +19,9 @@ pub trait Branch: Send + Sync + 'static {
     type Saved: Send + 'static;
 
     /// Whether each token's output depends on that token alone, so that it can run in tiles.
-    const IS_TOKENWISE: bool = false;
+    fn is_tokenwise(&self) -> bool {
+        false
+    }
 
     /// Every tensor that it reads.
     fn params(&self) -> Vec<&Param>;
@@ -42,13 +44,24 @@ pub trait Branch: Send + Sync + 'static {
     }
 }
 
-/// What every layer of a stack reads besides its input, or the gradients of that.
+/// What a layer reads besides its input, or the gradients of that.
 #[derive(Clone, Default)]
 pub struct SideInputs {
     /// A [`RelativeBias`](crate::RelativeBias)'s result.
     pub bias: Option<Tensor>,
     /// An encoder's output.
     pub source: Option<Tensor>,
+    /// The layer's own of [`Pass::own_inputs`](crate::Pass::own_inputs).
+    pub own: Option<Tensor>,
+    /// Keys and values that layers [share](crate::Sharing). The one that makes them leaves them here, and its backward
+    /// finds their gradient.
+    pub shared: Option<Tensor>,
+}
+
+impl SideInputs {
+    pub(crate) fn all(&mut self) -> [&mut Option<Tensor>; 4] {
+        [&mut self.bias, &mut self.source, &mut self.own, &mut self.shared]
+    }
 }
 
 /// What one run of a branch is over.
@@ -159,8 +172,11 @@ impl<B: Branch> Sublayer<B> {
         if !has_norm_after && self.scale.is_one() && dropout.is_none() {
             return Ok((Some(self.branch.finish(&mut saved.branch, Some(residual), run)?), saved));
         }
-        let (y, after) = self.after.forward(&self.branch.finish(&mut saved.branch, None, run)?)?;
+        let adds_at_once = self.scale.is_one() && dropout.is_none();
+        let output = self.branch.finish(&mut saved.branch, None, run)?;
+        let (y, after) = self.after.forward_onto(&output, Some(residual).filter(|_| adds_at_once))?;
         let y = match (self.scale.times(y)?, dropout) {
+            (y, _) if adds_at_once => y,
             (y, Some(dropout)) => kernels::dropout(&y, &dropout, Some(residual))?,
             (y, None) => kernels::add(residual, &y).map(|()| y)?,
         };
@@ -202,7 +218,7 @@ impl<B: Branch> AnySublayer for Sublayer<B> {
 
     fn forward(&self, x: &Tensor, needs_output: bool, run: &mut Run) -> Result<(Option<Tensor>, Box<dyn Any + Send>)> {
         let tokens = x.dim(0)?;
-        let Some(tile) = run.tokens.split.tile.filter(|&tile| B::IS_TOKENWISE && tile < tokens) else {
+        let Some(tile) = run.tokens.split.tile.filter(|&tile| self.branch.is_tokenwise() && tile < tokens) else {
             return self.whole(x, needs_output, run).map(|(y, saved)| (y, Box::new(Saved::Whole(saved)) as _));
         };
         let y = needs_output.then(|| by_tiles(x, tile, run, |x, _, run| Ok(self.whole(x, true, run)?.0)));
@@ -228,7 +244,7 @@ impl<B: Branch> AnySublayer for Sublayer<B> {
             Cost { saved: own.saved + self.before.saved(size.hidden()) + after, working: own.working + after, ..own }
         };
         let (whole, tile) = (with_norms(size), size.workload.zero.tile_tokens.map(|tile| tile as u64));
-        match tile.filter(|&tile| B::IS_TOKENWISE && tile < size.tokens) {
+        match tile.filter(|&tile| self.branch.is_tokenwise() && tile < size.tokens) {
             None => (Cost { saved: size.hidden() + whole.saved, ..whole }, 0.0),
             Some(tokens) => {
                 let tile = with_norms(&Size { tokens, ..*size });

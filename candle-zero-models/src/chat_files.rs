@@ -7,7 +7,7 @@ use candle_core::{Error, Result, bail};
 use serde_json::Value;
 
 use crate::ModelFolder;
-use crate::folder::{GENERATION_CONFIG, NAMED_TEMPLATES, TEMPLATE};
+use crate::folder::{GENERATION_CONFIG, NAMED_TEMPLATES, PROCESSOR_TEMPLATE, TEMPLATE};
 use crate::tokenizer::SETTINGS;
 
 const DEFAULT: &str = "default";
@@ -28,7 +28,11 @@ impl ModelFolder {
         if !templates.is_empty() {
             return Ok(templates);
         }
-        let (settings, file) = (self.json(SETTINGS)?.unwrap_or_default(), self.path().join(SETTINGS));
+        let of_tokenizer = self.json(SETTINGS)?.filter(|settings| !settings["chat_template"].is_null());
+        let (settings, file) = match of_tokenizer {
+            Some(settings) => (settings, self.path().join(SETTINGS)),
+            None => (self.json(PROCESSOR_TEMPLATE)?.unwrap_or_default(), self.path().join(PROCESSOR_TEMPLATE)),
+        };
         let named: Option<Vec<_>> = match &settings["chat_template"] {
             Value::Null => Some(Vec::new()),
             Value::Array(named) => named.iter().map(|one| one["name"].as_str().zip(one["template"].as_str())).collect(),
@@ -58,7 +62,8 @@ impl ModelFolder {
     pub fn add_stop_tokens(&mut self, tokens: &[u32]) -> Result<Vec<u32>> {
         // transformers reads `config.json` only where there is no generation configuration.
         let ids = ["bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"];
-        let of_the_model = || ids.into_iter().filter_map(|key| Some((key, self.config().get(key)?.clone()))).collect();
+        let of_key = |key| self.config().get(key).or(self.config()["text_config"].get(key));
+        let of_the_model = || ids.into_iter().filter_map(|key| Some((key, of_key(key)?.clone()))).collect();
         let mut generation: Value = self.json(GENERATION_CONFIG)?.unwrap_or_else(of_the_model);
         let listed = &generation["eos_token_id"];
         let is_listed =

@@ -9,12 +9,16 @@ use candle_core::{Error, Result, bail};
 use candle_zero::{Lora, replace_file};
 use serde_json::Value;
 
+use crate::config::text_of;
 use crate::{ModelOptions, ModelSpec};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(crate) const TEMPLATE: &str = "chat_template.jinja";
+
+/// Where older multimodal checkpoints have their chat template.
+pub(crate) const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 
 /// What a BERT's adapter learns. It gets no `config.json`, since transformers would then look for a whole model there.
 pub(crate) const ADAPTER_TASK: &str = "adapter_task.json";
@@ -24,7 +28,7 @@ pub(crate) const WEIGHTS: [&str; 4] =
     ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
 
 /// What a fine-tuned model needs from its source besides weights and configuration.
-pub(crate) const COMPANIONS: [&str; 11] = [
+pub(crate) const COMPANIONS: [&str; 16] = [
     TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -36,6 +40,12 @@ pub(crate) const COMPANIONS: [&str; 11] = [
     "vocab.json",
     "merges.txt",
     "vocab.txt",
+    "sentencepiece.bpe.model",
+    // A multimodal model's.
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    PROCESSOR_TEMPLATE,
 ];
 
 /// The folder in which transformers keeps chat templates other than the default one.
@@ -121,7 +131,8 @@ impl ModelFolder {
     }
 
     fn is_set_aside(&self, name: &Path) -> bool {
-        self.other_template.is_some() && (name == Path::new(TEMPLATE) || name.starts_with(NAMED_TEMPLATES))
+        self.other_template.is_some()
+            && [TEMPLATE, PROCESSOR_TEMPLATE, NAMED_TEMPLATES].iter().any(|own| name.starts_with(own))
     }
 
     pub(crate) fn given_template(&self) -> Option<&Path> {
@@ -169,7 +180,9 @@ impl ModelFolder {
     pub fn stop_tokens(&self) -> Result<Vec<u32>> {
         let generation = self.json(GENERATION_CONFIG)?.unwrap_or_default();
         let mut tokens = Vec::new();
-        for (name, config) in [(GENERATION_CONFIG, &generation), (CONFIG, &self.config)] {
+        for (name, config) in
+            [(GENERATION_CONFIG, &generation), (CONFIG, &self.config), (CONFIG, &text_of(&self.config))]
+        {
             let listed = match &config["eos_token_id"] {
                 Value::Null => &[],
                 Value::Array(ids) => ids.as_slice(),

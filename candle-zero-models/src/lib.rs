@@ -25,14 +25,15 @@ mod task;
 mod tokenizer;
 
 pub use batch::{Batch, Loss};
-pub use candle_zero_layers::Prediction;
+pub use candle_zero_layers::{ExpertLoad, LoadTotals, Prediction};
 pub use config::{Implementation, ModelOptions};
 pub use folder::ModelFolder;
 #[cfg(feature = "hub")]
 pub use hub::HubError;
 pub use lora::LoraOptions;
 pub use model::{Model, Score};
-pub use objective::{CrossEntropy, Objective};
+pub use networks::Routing;
+pub use objective::{CrossEntropy, Objective, SquaredError};
 pub use sample::Sample;
 pub use source::{Additions, ModelSource};
 pub use spec::ModelSpec;

@@ -6,9 +6,10 @@ use candle_core::{Result, bail};
 use candle_zero::{Lora, Weights};
 use serde_json::{Value, json};
 
-use crate::config::Keys;
+use crate::config::{Keys, is_multimodal, set_tied, set_vocab_size};
 use crate::families::Family;
 use crate::folder::{ADAPTER_TASK, read_object};
+use crate::task::encoder_class;
 use crate::{BertTask, ModelFolder, Task};
 
 /// The settings of a new adapter. With an existing one, only `dropout` may differ from what it has.
@@ -44,7 +45,7 @@ impl LoraOptions {
         let (family, task) = (Family::of(config), Task::of(config)?);
         let mut lora = match &self.target_modules[..] {
             [] => Lora::new(rank, family.lora_targets),
-            // transformers 5 keeps routers and experts as bare tensors, which PEFT does not count as linear layers.
+            // The stock model's routers and experts are plain linear layers, which `all-linear` would take.
             [all] if all == Lora::ALL_LINEAR && config["model_type"] == "qwen3_moe" => {
                 Lora::new(rank, &["q_proj", "k_proj", "v_proj", "o_proj"])
             }
@@ -56,11 +57,12 @@ impl LoraOptions {
         let task_type = match task {
             Task::Causal => Some("CAUSAL_LM"),
             Task::SequenceToSequence => Some("SEQ_2_SEQ_LM"),
-            Task::Classification { .. } => Some(CLASSIFICATION),
+            Task::Classification { .. } | Task::Regression => Some("SEQ_CLS"),
+            Task::TokenClassification { .. } => Some(OF_TOKENS),
             Task::MaskedWords | Task::PreTraining => None,
         };
         lora.task_type = task_type.map(str::to_owned);
-        if task_type == Some(CLASSIFICATION) && !lora.saves(CLASSIFIER) {
+        if !task.masks_words() && task.outputs().is_some() && !lora.saves(CLASSIFIER) {
             lora.modules_to_save.push(CLASSIFIER.to_owned());
         }
         if untie(&lora, config)? {
@@ -98,31 +100,41 @@ impl LoraOptions {
         let family = Family::of(config);
         let rows = |module: &str| stored.shape(&format!("{module}.weight"))?.dims().first().copied();
         if let Some(tokens) = rows(family.embedding).or(rows(family.head)) {
-            config["vocab_size"] = tokens.into();
+            set_vocab_size(config, tokens);
         }
         // The base of a classifier is usually a model that has none.
-        if let Some(classes) = rows(CLASSIFIER).filter(|_| config["model_type"] == "bert")
-            && Task::of(config).ok() != Some(Task::Classification { classes })
+        if let Some(classes) =
+            rows(CLASSIFIER).or(rows("classifier.out_proj")).filter(|_| encoder_class(config).is_some())
         {
-            let labels: Vec<String> = (0..classes).map(|class| format!("LABEL_{class}")).collect();
-            BertTask::Classification.apply(&labels, config)?;
+            let (wanted, task) = match classes {
+                _ if lora.task_type.as_deref() == Some(OF_TOKENS) => {
+                    (Task::TokenClassification { classes }, BertTask::TokenClassification)
+                }
+                1 => (Task::Regression, BertTask::Regression),
+                _ => (Task::Classification { classes }, BertTask::Classification),
+            };
+            if Task::of(config).ok() != Some(wanted) {
+                let labels = (0..classes).filter(|_| classes > 1).map(|class| format!("LABEL_{class}"));
+                task.apply(&labels.collect::<Vec<_>>(), config)?;
+            }
         }
         untie(&lora, config).map(|_| lora)
     }
 }
 
-const CLASSIFICATION: &str = "SEQ_CLS";
+const OF_TOKENS: &str = "TOKEN_CLS";
 const CLASSIFIER: &str = "classifier";
 
 /// Has a BERT's task, which need not be its base's, written beside its adapter, with the names of any classes.
 pub(crate) fn store_task(folder: &mut ModelFolder, task: Task) {
     let name = |class: usize| folder.config()["id2label"][class.to_string()].as_str();
+    let names = |classes: usize| (0..classes).map(name).collect::<Option<Vec<_>>>();
     let (task, labels) = match task {
         Task::MaskedWords => (BertTask::MaskedWords, None),
         Task::PreTraining => (BertTask::PreTraining, None),
-        Task::Classification { classes } => {
-            (BertTask::Classification, (0..classes).map(name).collect::<Option<Vec<_>>>())
-        }
+        Task::Classification { classes } => (BertTask::Classification, names(classes)),
+        Task::TokenClassification { classes } => (BertTask::TokenClassification, names(classes)),
+        Task::Regression => (BertTask::Regression, None),
         Task::Causal | Task::SequenceToSequence => return,
     };
     folder.replace(ADAPTER_TASK, format!("{:#}\n", json!({ "task": task, "labels": labels })));
@@ -137,10 +149,10 @@ pub(crate) fn stored_task(adapter: &Path) -> Result<(Option<BertTask>, Vec<Strin
 }
 
 fn is_tied(config: &Value) -> bool {
-    let has_head = !matches!(Task::of(config), Ok(Task::Classification { .. }));
-    let is_tied = Family::of(config).with_defaults(config)["tie_word_embeddings"] == true;
+    let has_head = !Task::of(config).is_ok_and(|task| !task.masks_words() && task.outputs().is_some());
+    let keys = Family::of(config).with_defaults(config);
     // transformers 5 calls every T5 tied, and marks one that has a head of its own by not scaling its output.
-    has_head && is_tied && config["scale_decoder_outputs"] != false
+    has_head && keys["tie_word_embeddings"] == true && keys["scale_decoder_outputs"] != false
 }
 
 /// PEFT trains a copy of a module to save, so the other use of a tied table keeps the base's. Says whether that is so.
@@ -154,7 +166,7 @@ fn untie(lora: &Lora, config: &mut Value) -> Result<bool> {
     if !can_be_untied {
         bail!("modules_to_save cannot have {saved}: PEFT would untie it from its other uses, which this family cannot");
     }
-    config["tie_word_embeddings"] = false.into();
+    set_tied(config, false);
     Ok(true)
 }
 
@@ -163,11 +175,19 @@ fn untie(lora: &Lora, config: &mut Value) -> Result<bool> {
 pub(crate) fn as_transformers_names(weights: Weights, base: &Value, config: &Value) -> Weights {
     let Family { embedding, head, .. } = Family::of(config);
     let tables = [embedding, head].map(|module| format!("{module}.weight"));
+    let weights = weights.renamed(|name| {
+        let older = [("language_model.model.", "model.language_model."), ("language_model.lm_head.", "lm_head.")];
+        let mut newer = older.iter().filter_map(|(old, new)| Some(format!("{new}{}", name.strip_prefix(old)?)));
+        vec![newer.next().filter(|_| is_multimodal(config)).unwrap_or_else(|| name.to_owned())]
+    });
     // Older checkpoints hold the body of a model without its prefix.
     let (prefix, body) = tables[0].split_at(tables[0].find('.').map_or(0, |dot| dot + 1));
     let lacks_prefix = weights.shape(&tables[0]).is_none() && weights.shape(body).is_some();
     let weights = weights.renamed(|name| {
-        let is_in_body = lacks_prefix && !["cls.", CLASSIFIER, head].iter().any(|outer| name.starts_with(outer));
+        let is_in_body = lacks_prefix
+            && !["cls.", "lm_head.", "head.", "vocab_", "pre_classifier", CLASSIFIER, head]
+                .iter()
+                .any(|outer| name.starts_with(outer));
         let name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias");
         vec![if is_in_body { format!("{prefix}{name}") } else { name }]
     });

@@ -8,17 +8,19 @@ use candle_zero::{Blueprint, Engine, Weights, ZeroConfig};
 use candle_zero_layers::{Activations, Prediction, Workload};
 
 use crate::networks::Network;
-use crate::{Batch, CrossEntropy, Loss, ModelSpec, Objective};
+use crate::{Batch, Loss, ModelSpec, Objective};
+
+const HEADS: [&str; 3] = ["lm_head.weight", "language_model.lm_head.weight", "head.weight"];
 
 /// How a model does on a batch. Ranks that share the batch each get their part of the sums, and all of its targets.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Score {
-    /// The cross-entropy summed over the targets.
+    /// The task's loss summed over the targets.
     pub loss_sum: f64,
     /// As in [`Loss`].
     pub targets: usize,
-    /// The samples whose class is the likeliest, if the task has classes.
+    /// The targets whose class is the likeliest, if the task has classes.
     pub correct: usize,
 }
 
@@ -59,7 +61,7 @@ impl ModelSpec {
     pub fn outline(&self, config: &ZeroConfig, weights: &Weights) -> Result<Outline> {
         self.architecture.check(config)?;
         let (blueprint, model) = Blueprint::of(config, weights, |vb| self.build(vb))?;
-        if let Some(name) = blueprint.unread().iter().find(|name| *name == "lm_head.weight" || *name == "head.weight") {
+        if let Some(name) = blueprint.unread().iter().find(|name| HEADS.contains(&name.as_str())) {
             bail!(
                 "config.json ties the head to the embedding, but the weights have {name} of their own: set \
                  tie_word_embeddings to false (and for a T5 whose output is scaled, scale_decoder_outputs to true)"
@@ -80,12 +82,12 @@ impl Model {
         self.check(batch).and_then(|()| self.network.predict(batch))
     }
 
-    /// Runs the batch forward in one piece, for its cross-entropy.
+    /// Runs the batch forward in one piece, for its task's loss.
     pub fn loss(&self, batch: &Batch) -> Result<Loss> {
-        CrossEntropy.loss(&self.predict(batch)?, batch)
+        self.spec.task().objective().loss(&self.predict(batch)?, batch)
     }
 
-    /// The batch's cross-entropy in parts, each of which must go through [`Engine::backward`] before the next is taken. There is
+    /// The batch's loss in parts, each of which must go through [`Engine::backward`] before the next is taken. There is
     /// one, except that a recurrent model runs a long batch in segments, whose activations never exist together.
     /// Every rank must call it, and all get equally many parts.
     pub fn losses<'a>(
@@ -93,7 +95,7 @@ impl Model {
         engine: &Engine,
         batch: &'a Batch,
     ) -> Result<impl ExactSizeIterator<Item = Result<Loss>> + use<'a>> {
-        self.losses_of(&CrossEntropy, engine, batch)
+        self.losses_of(self.spec.task().objective(), engine, batch)
     }
 
     /// [`losses`](Self::losses) under any objective.
@@ -121,8 +123,8 @@ impl Model {
         self.check(batch)?;
         let mut score = Score::default();
         let mut add = |predictions: &[Prediction]| {
-            let Loss { sum, targets } = CrossEntropy.loss(predictions, batch)?;
-            let classes = predictions.last().filter(|_| self.spec.task().classes().is_some());
+            let Loss { sum, targets } = self.spec.task().objective().loss(predictions, batch)?;
+            let classes = predictions.last().filter(|_| self.spec.task().has_classes());
             score.correct += classes.map_or(Ok(0), Prediction::count_correct)?;
             (score.loss_sum, score.targets) =
                 (score.loss_sum + f64::from(sum.to_scalar::<f32>()?), score.targets + targets);

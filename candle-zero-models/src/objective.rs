@@ -7,7 +7,7 @@ use crate::{Batch, Loss, Task};
 
 /// Makes a loss of a model's predictions: a sum, and the count that a step divides all such sums by.
 pub trait Objective {
-    /// `predictions` has one for the words if the [task](Task) has any, and then one for the classes if it has any.
+    /// `predictions` has one for the tokens if the [task](Task) labels those, and then one for the samples if it labels them.
     /// Every rank must ask the same of them, even if it has no label.
     fn loss(&self, predictions: &[Prediction], batch: &Batch) -> Result<Loss>;
 
@@ -36,5 +36,17 @@ impl Objective for CrossEntropy {
 
     fn is_sum_over_tokens(&self) -> bool {
         true
+    }
+}
+
+/// The square of how far a regression is from each sample's value.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SquaredError;
+
+impl Objective for SquaredError {
+    fn loss(&self, predictions: &[Prediction], batch: &Batch) -> Result<Loss> {
+        let values: Option<Vec<f32>> = batch.samples.iter().map(|sample| sample.value).collect();
+        let ([only], Some(values)) = (predictions, values) else { bail!("the squared error is for a regression") };
+        Ok(Loss::new(only.squared_error(&values)?, only.targets()))
     }
 }

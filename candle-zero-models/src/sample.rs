@@ -9,13 +9,16 @@ pub struct Sample {
     /// The tokens to learn; `None` is left out of the loss, as -100 is in transformers.
     ///
     /// For a decoder-only model they are as many as `input_ids` and unshifted: position `i` is predicted from the
-    /// inputs before it. For masked words they are as many too, and position `i` is predicted from all inputs. For an
-    /// encoder-decoder they are the target, of their own length. A classifier has none.
+    /// inputs before it. For masked words and tokens' classes they are as many too,
+    /// and position `i` is predicted from all inputs. For an
+    /// encoder-decoder they are the target, of their own length. A classifier of samples has none.
     pub labels: Vec<Option<u32>>,
     /// For BERT, the sentence that each token belongs to. Empty means that all are of type 0.
     pub token_types: Vec<u32>,
     /// The class to learn. In pre-training, 0 if the second sentence follows the first, and 1 if it is a random one.
     pub class: Option<u32>,
+    /// In regression, the number to learn.
+    pub value: Option<f32>,
 }
 
 impl Sample {
@@ -32,6 +35,11 @@ impl Sample {
     /// With this class, or none.
     pub fn with_class(self, class: Option<u32>) -> Self {
         Self { class, ..self }
+    }
+
+    /// With this value, or none.
+    pub fn with_value(self, value: Option<f32>) -> Self {
+        Self { value, ..self }
     }
 
     /// What a decoder-only model is to predict at each position.

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use candle_core::{Result, bail};
 use candle_zero::{Lora, Weights};
 
-use crate::{BertTask, LoraOptions, ModelFolder, ModelOptions, ModelSpec, added_tokens, folder, lora};
+use crate::config::{forget_quantization, set_vocab_size};
+use crate::{BertTask, LoraOptions, ModelFolder, ModelOptions, ModelSpec, Task, added_tokens, folder, lora};
 
 /// What is added to a base model.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -19,9 +20,9 @@ pub struct Additions {
     pub tokens: Vec<String>,
     /// New tokens that decoding leaves out, such as a chat template's markers.
     pub special_tokens: Vec<String>,
-    /// Another task for a BERT. A head that the weights lack starts at random.
+    /// Another task for an encoder. A head that the weights lack starts at random.
     pub task: Option<BertTask>,
-    /// The names of a BERT's classes, which make it a classifier. By default they are the configuration's.
+    /// The names of an encoder's classes, which make it a classifier. By default they are the configuration's.
     pub labels: Vec<String>,
 }
 
@@ -58,7 +59,13 @@ impl ModelSource {
             check_adapter_beside(model, base.path(), adapter.as_deref())?;
         }
         let (task, labels) = match &adapter {
-            _ if !additions.labels.is_empty() => (Some(BertTask::Classification), additions.labels.clone()),
+            _ if !additions.labels.is_empty() => {
+                let of_tokens = matches!(Task::of(base.config()), Ok(Task::TokenClassification { .. }));
+                (
+                    Some(if of_tokens { BertTask::TokenClassification } else { BertTask::Classification }),
+                    additions.labels.clone(),
+                )
+            }
             Some(adapter) => lora::stored_task(adapter)?,
             None => (None, Vec::new()),
         };
@@ -67,6 +74,11 @@ impl ModelSource {
         }
         base.spec(options)?;
         let mut folder = base.clone();
+        if let Some(format) = forget_quantization(folder.config_mut()) {
+            tracing::info!(
+                "the weights are in {format}: they are read as bf16, and a model is saved without quantization"
+            );
+        }
         let mut lora = match &adapter {
             Some(adapter) => {
                 let (lora, stored) = (Lora::open(adapter)?, Weights::random().with_adapter(adapter)?);
@@ -77,7 +89,7 @@ impl ModelSource {
         };
         let vocabulary = folder.spec(options)?.vocab_size();
         if let Some(ids) = added_tokens::add(&mut folder, additions)? {
-            folder.config_mut()["vocab_size"] = ids.max(vocabulary).into();
+            set_vocab_size(folder.config_mut(), ids.max(vocabulary));
         }
         let spec = folder.spec(options)?;
 

@@ -1,13 +1,14 @@
 //! Picks the implementation for a `config.json`.
 
+use std::borrow::Borrow;
 use std::sync::Arc;
 
 use candle_core::{Result, bail};
 use serde_json::Value;
 
-use crate::config::Keys;
+use crate::config::{Keys, check_quantization, is_multimodal};
 use crate::families::Family;
-use crate::networks::Architecture;
+use crate::networks::{Architecture, Routing};
 use crate::{Implementation, ModelOptions, Sample, Task};
 
 /// A model's configuration, in which every key that changes the mathematics has been honoured.
@@ -27,13 +28,11 @@ impl ModelSpec {
         if let Some(rate) = options.dropout.filter(|rate| !(0.0..1.0).contains(rate)) {
             bail!("dropout must be at least 0 and below 1, not {rate}");
         }
-        if keys.raw("quantization_config").is_some() {
-            bail!("key quantization_config is set: quantized weights cannot be trained; use the unquantized model");
-        }
+        check_quantization(keys)?;
         if !keys.or("is_causal", true)? {
             return Err(keys.refuse("is_causal", "decoders are trained with a causal mask"));
         }
-        for key in ["rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps"] {
+        for key in ["rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps", "norm_eps"] {
             if keys.or(key, 0.0)? < 0.0 {
                 return Err(keys.refuse(key, "it must not be negative"));
             }
@@ -41,6 +40,11 @@ impl ModelSpec {
         let _model_type: String = keys.required("model_type")?;
         let usual = if family.tuned.is_some() { Implementation::Tuned } else { Implementation::Stock };
         let implementation = options.implementation.unwrap_or(usual);
+        if implementation == Implementation::Stock && is_multimodal(config) {
+            return Err(
+                Keys(config).refuse("model_type", "the text model of a multimodal checkpoint has only tuned layers")
+            );
+        }
         let architecture = match implementation {
             Implementation::Tuned if let Some(read) = family.tuned => read(keys, options)?,
             #[cfg(feature = "stock")]
@@ -55,6 +59,12 @@ impl ModelSpec {
                 return Err(keys.refuse("model_type", &reason));
             }
         };
+        if options.router_aux_loss && architecture.routing().is_none_or(|routing| routing.balancing_weight.is_none()) {
+            bail!(
+                "--router-aux-loss needs a balancing loss, which this model lacks: only the tuned Qwen3-MoE, Qwen3.5-MoE, \
+                 Mixtral and gpt-oss have one"
+            );
+        }
         Ok(Self { architecture, implementation, vocab_size: keys.size("vocab_size")?, task: Task::of(config)? })
     }
 
@@ -83,13 +93,40 @@ impl ModelSpec {
         self.architecture.max_length()
     }
 
+    /// `None` unless it is a tuned mixture of experts.
+    pub fn routing(&self) -> Option<Routing> {
+        self.architecture.routing()
+    }
+
+    /// Whether ranks can [share its samples' tokens](candle_zero::ZeroConfig::sequence_parallel), if it is fused.
+    #[doc(hidden)]
+    pub fn shares_tokens(&self) -> bool {
+        self.architecture.shares_tokens()
+    }
+
+    /// Under longrope, the tokens of the longest of a step's `samples`, which chooses the angles for all of them as it
+    /// does in transformers. Other models give 0, and do not read `samples`.
+    pub fn longest(&self, samples: impl IntoIterator<Item = impl Borrow<Sample>>) -> usize {
+        let lengths = samples.into_iter().map(|sample| sample.borrow().input_ids.len());
+        if self.architecture.reads_longest() { lengths.max().unwrap_or(0) } else { 0 }
+    }
+
     /// Fails unless the model can learn from this sample.
-    pub(crate) fn check_sample(&self, Sample { input_ids, labels, token_types, class }: &Sample) -> Result<()> {
+    pub(crate) fn check_sample(&self, Sample { input_ids, labels, token_types, class, value }: &Sample) -> Result<()> {
         self.check_input(input_ids)?;
-        self.check_range(labels.iter().flatten())?;
+        match (self.task, labels.iter().flatten().max()) {
+            (Task::TokenClassification { classes }, Some(&class)) if class as usize >= classes => {
+                bail!("class {class} is past the {classes} that the model has, which count from 0")
+            }
+            (Task::TokenClassification { .. }, _) => {}
+            _ => self.check_range(labels.iter().flatten())?,
+        }
+        if value.is_some_and(f32::is_finite) != (self.task == Task::Regression) {
+            bail!("a sample needs a finite value if the model is a regression, and otherwise none");
+        }
         let labels_fit = match self.task {
             Task::SequenceToSequence => !labels.is_empty(),
-            Task::Classification { .. } => labels.is_empty(),
+            Task::Classification { .. } | Task::Regression => labels.is_empty(),
             _ => labels.len() == input_ids.len(),
         };
         if !labels_fit {

@@ -7,8 +7,21 @@ use candle_core::{Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::Sample;
-use crate::config::Keys;
+use crate::config::{Keys, is_multimodal};
+use crate::{CrossEntropy, Objective, Sample, SquaredError};
+
+/// Each encoder's `model_type`, with what the names of its classes in transformers begin with.
+const ENCODERS: [(&str, &str); 5] = [
+    ("bert", "Bert"),
+    ("roberta", "Roberta"),
+    ("xlm-roberta", "XLMRoberta"),
+    ("distilbert", "DistilBert"),
+    ("modernbert", "ModernBert"),
+];
+
+pub(crate) fn encoder_class(config: &Value) -> Option<&'static str> {
+    ENCODERS.iter().find(|(family, _)| config["model_type"] == *family).map(|(_, class)| *class)
+}
 
 /// What a model learns from a [`Sample`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +40,13 @@ pub enum Task {
         /// At least 2.
         classes: usize,
     },
+    /// A class for each token.
+    TokenClassification {
+        /// At least 2.
+        classes: usize,
+    },
+    /// A number for each sample.
+    Regression,
 }
 
 impl Task {
@@ -35,14 +55,18 @@ impl Task {
     pub fn of(config: &Value) -> Result<Self> {
         let keys = Keys(config);
         let family: String = keys.or("model_type", String::new())?;
+        let of_encoders = [
+            ("ForMaskedLM", Self::MaskedWords),
+            ("ForSequenceClassification", Self::Classification { classes: 0 }),
+            ("ForTokenClassification", Self::TokenClassification { classes: 0 }),
+            ("ForPreTraining", Self::PreTraining),
+        ];
         let heads: &[(&str, Self)] = match family.as_str() {
-            "bert" => &[
-                ("ForMaskedLM", Self::MaskedWords),
-                ("ForPreTraining", Self::PreTraining),
-                ("ForSequenceClassification", Self::Classification { classes: 0 }),
-            ],
+            "bert" => &of_encoders,
+            _ if encoder_class(config).is_some() => &of_encoders[..3],
+            _ if is_multimodal(config) => &[("ForConditionalGeneration", Self::Causal), ("ForCausalLM", Self::Causal)],
             "gpt2" => &[("LMHeadModel", Self::Causal)],
-            _ if family == "t5" || config["is_encoder_decoder"] == true => {
+            _ if family == "t5" || family == "mt5" || config["is_encoder_decoder"] == true => {
                 &[("ForConditionalGeneration", Self::SequenceToSequence), ("WithLMHeadModel", Self::SequenceToSequence)]
             }
             _ => &[("ForCausalLM", Self::Causal)],
@@ -50,11 +74,12 @@ impl Task {
         let names: Vec<String> = keys.or("architectures", Vec::new())?;
         let named = names.iter().find_map(|name| heads.iter().find(|(end, _)| name.ends_with(end)));
         match named.or(heads.first().filter(|_| names.is_empty())) {
-            Some((_, Self::Classification { .. })) => Ok(Self::Classification { classes: classes(keys)? }),
+            Some((_, Self::Classification { .. })) => of_samples(keys),
+            Some((_, Self::TokenClassification { .. })) => Ok(Self::TokenClassification { classes: classes(keys)? }),
             Some(&(_, task)) => Ok(task),
             None => {
                 let ends = heads.iter().map(|(end, _)| *end).collect::<Vec<_>>().join(" or ");
-                let advice = if family == "bert" { ", which --task chooses" } else { "" };
+                let advice = if encoder_class(config).is_some() { ", which --task chooses" } else { "" };
                 let reason = format!("unknown architecture; this family trains as a class that ends in {ends}{advice}");
                 Err(keys.refuse("architectures", &reason))
             }
@@ -70,13 +95,44 @@ impl Task {
         }
     }
 
-    /// What `sample` adds to the count that a step's loss is the mean over: its labels, or 1 if the task has classes.
+    /// Those of its head for classes or for a value, if it has one.
+    pub fn outputs(self) -> Option<usize> {
+        match self {
+            Self::TokenClassification { classes } => Some(classes),
+            Self::Regression => Some(1),
+            _ => self.classes(),
+        }
+    }
+
+    /// Whether its samples or its tokens have classes, so that it has an accuracy.
+    pub fn has_classes(self) -> bool {
+        self.outputs() > Some(1)
+    }
+
+    /// Whether it predicts words that are hidden.
+    pub fn masks_words(self) -> bool {
+        matches!(self, Self::MaskedWords | Self::PreTraining)
+    }
+
+    /// Whether each sample has a class or a value.
+    pub fn labels_samples(self) -> bool {
+        self.classes().is_some() || self == Self::Regression
+    }
+
+    /// What supervised training minimises.
+    pub fn objective(self) -> &'static dyn Objective {
+        if self == Self::Regression { &SquaredError } else { &CrossEntropy }
+    }
+
+    /// What `sample` adds to the count that a step's loss is the mean over: its labels, or 1 if it is labelled whole.
     pub fn targets(self, sample: &Sample) -> usize {
         match self {
             // Nothing comes before the first token to predict it from.
             Self::Causal => sample.labels.iter().skip(1).flatten().count(),
-            Self::SequenceToSequence | Self::MaskedWords => sample.labels.iter().flatten().count(),
-            Self::PreTraining | Self::Classification { .. } => 1,
+            Self::SequenceToSequence | Self::MaskedWords | Self::TokenClassification { .. } => {
+                sample.labels.iter().flatten().count()
+            }
+            Self::PreTraining | Self::Classification { .. } | Self::Regression => 1,
         }
     }
 
@@ -91,7 +147,7 @@ impl Task {
     }
 }
 
-/// A [`Task`] to give a BERT in place of the one that its configuration names.
+/// A [`Task`] to give a BERT, or another encoder, in place of the one that its configuration names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -102,23 +158,45 @@ pub enum BertTask {
     PreTraining,
     /// [`Task::Classification`].
     Classification,
+    /// [`Task::TokenClassification`].
+    TokenClassification,
+    /// [`Task::Regression`].
+    Regression,
 }
 
 impl BertTask {
     /// Writes the task into the contents of a `config.json`, and a classifier's `labels` if there are any.
     pub(crate) fn apply(self, labels: &[String], config: &mut Value) -> Result<()> {
-        if config["model_type"] != "bert" {
-            bail!("--task and --labels are for BERT, and this model's type is {}", config["model_type"]);
-        }
-        config["architectures"] = match self {
-            Self::MaskedWords => ["BertForMaskedLM"].into(),
-            Self::PreTraining => ["BertForPreTraining"].into(),
-            Self::Classification => ["BertForSequenceClassification"].into(),
+        let Some(class) = encoder_class(config) else {
+            bail!(
+                "--task and --labels are for BERT and the other encoders, and this model's type is {}",
+                config["model_type"]
+            )
         };
+        if self == Self::PreTraining && config["model_type"] != "bert" {
+            bail!("--task pretraining is for BERT alone: {} has no head for a pair's order", config["model_type"]);
+        }
+        let was_regression = Task::of(config).is_ok_and(|task| task == Task::Regression);
+        let head = match self {
+            Self::MaskedWords => "MaskedLM",
+            Self::PreTraining => "PreTraining",
+            Self::Classification | Self::Regression => "SequenceClassification",
+            Self::TokenClassification => "TokenClassification",
+        };
+        config["architectures"] = [format!("{class}For{head}")].into();
+        if was_regression != (self == Self::Regression) {
+            for key in ["problem_type", "num_labels", "id2label", "label2id"] {
+                config.as_object_mut().map(|keys| keys.shift_remove(key));
+            }
+            if !was_regression {
+                config["problem_type"] = REGRESSION.into();
+                name_outputs(&["LABEL_0".to_owned()], config);
+            }
+        }
         if labels.is_empty() {
             return Ok(());
         }
-        if self != Self::Classification {
+        if !matches!(self, Self::Classification | Self::TokenClassification) {
             bail!("--labels names a classifier's classes: leave it out, or give --task classification");
         }
         if labels.len() < 2 || labels.iter().any(String::is_empty) {
@@ -129,25 +207,43 @@ impl BertTask {
         if let Some(name) = labels.iter().find(|name| !seen.insert(name.to_lowercase())) {
             bail!("--labels has {name} twice");
         }
-        config["id2label"] =
-            labels.iter().enumerate().map(|(class, name)| (class.to_string(), name.as_str())).collect();
-        config["label2id"] = labels.iter().zip(0..).map(|(name, class)| (name.as_str(), class)).collect();
-        config.as_object_mut().map(|keys| keys.remove("num_labels"));
+        name_outputs(labels, config);
         Ok(())
     }
 }
 
-fn classes(keys: Keys) -> Result<usize> {
+fn name_outputs(names: &[String], config: &mut Value) {
+    config["id2label"] = names.iter().enumerate().map(|(class, name)| (class.to_string(), name.as_str())).collect();
+    config["label2id"] = names.iter().zip(0..).map(|(name, class)| (name.as_str(), class)).collect();
+    config.as_object_mut().map(|keys| keys.remove("num_labels"));
+}
+
+const REGRESSION: &str = "regression";
+
+/// As in transformers, one output is a regression unless `problem_type` says otherwise.
+fn of_samples(keys: Keys) -> Result<Task> {
     const ONE_CLASS_A_ROW: &str = "single_label_classification";
-    if keys.or("problem_type", ONE_CLASS_A_ROW.to_owned())? != ONE_CLASS_A_ROW {
-        return Err(keys.refuse("problem_type", &format!("only {ONE_CLASS_A_ROW} can be trained")));
+    match (keys.optional::<String>("problem_type")?.as_deref(), outputs(keys)?.1) {
+        (None | Some(REGRESSION), 1) => Ok(Task::Regression),
+        (None | Some(ONE_CLASS_A_ROW), _) => Ok(Task::Classification { classes: classes(keys)? }),
+        _ => Err(keys.refuse(
+            "problem_type",
+            &format!("only {ONE_CLASS_A_ROW} and the {REGRESSION} of one value can be trained"),
+        )),
     }
-    let (key, classes) = match keys.optional::<Map<String, Value>>("id2label")? {
-        Some(names) => ("id2label", names.len()),
-        None => ("num_labels", keys.size_or("num_labels", 2)?),
-    };
-    if classes < 2 {
-        return Err(keys.refuse(key, "a classifier needs at least 2 classes; regression cannot be trained"));
+}
+
+/// Their number, after the key that gives it.
+fn outputs(keys: Keys) -> Result<(&'static str, usize)> {
+    match keys.optional::<Map<String, Value>>("id2label")? {
+        Some(names) => Ok(("id2label", names.len())),
+        None => Ok(("num_labels", keys.size_or("num_labels", 2)?)),
     }
-    Ok(classes)
+}
+
+fn classes(keys: Keys) -> Result<usize> {
+    match outputs(keys)? {
+        (key, ..2) => Err(keys.refuse(key, "a classifier needs at least 2 classes")),
+        (_, classes) => Ok(classes),
+    }
 }

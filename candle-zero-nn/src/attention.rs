@@ -12,8 +12,9 @@ pub use crate::varlen_attention::{flash_attn_varlen_cpu, flash_attn_varlen_unfus
 /// Attention that never holds the scores, forward or backward, on `[batch, tokens, heads, width]`. Keys and values
 /// may have fewer heads than the queries.
 ///
-/// With `causal`, the last query sits at the last key, and a `window` lets each query see only that many keys, its own
-/// included. The kernels compute in f32, and in bf16 or f16 on CUDA: other types go through f32.
+/// The last query sits at the last key. With `causal` a query sees no later key, and with a `window` only those that are
+/// fewer than so many positions away. The kernels compute in f32, and in bf16 or f16 on CUDA: other types go
+/// through f32.
 pub fn fused(q: &Tensor, k: &Tensor, v: &Tensor, scale: f32, causal: bool, window: Option<usize>) -> Result<Tensor> {
     if !fits_kernels(q) && q.dtype() != DType::F32 {
         let [wide_q, k, v] = [q, k, v].map(|part| part.to_dtype(DType::F32));
@@ -22,19 +23,7 @@ pub fn fused(q: &Tensor, k: &Tensor, v: &Tensor, scale: f32, causal: bool, windo
     let ((batch, queries, heads, head_dim), (_, keys, kv_heads, _)) = (q.dims4()?, k.dims4()?);
     let segments = |length| Segments::new(&vec![length; batch], q.device());
     let (queries, keys) = (segments(queries)?, segments(keys)?);
-    let attention = Attention {
-        heads,
-        first_head: 0,
-        kv_heads,
-        head_dim,
-        scale,
-        queries,
-        keys,
-        causal,
-        window,
-        bias: None,
-        dropout: None,
-    };
+    let attention = Attention { scale, causal, window, ..Attention::new(heads, kv_heads, head_dim, queries, keys) };
     let packed = |part: &Tensor| part.dims4().and_then(|(b, t, h, d)| part.detach().reshape((b * t, h * d)));
     let (qkv, shapes) =
         (Qkv { q: packed(q)?, k: packed(k)?, v: packed(v)? }, [q, k, v].map(|part| part.shape().clone()));

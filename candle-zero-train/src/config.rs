@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use candle_core::{DType, Result, bail};
 use candle_zero::{Decay, ZeroConfig};
-use candle_zero_models::{Additions, BertTask, ModelOptions, ModelSource, Task};
+use candle_zero_models::{Additions, BertTask, ModelOptions, ModelSource};
 
-use crate::{BestMetric, DataOptions, Settings, class_names};
+use crate::data::class_names_for;
+use crate::{BestMetric, DataOptions, Settings};
 
 /// What to train on what. The defaults are those of transformers' `TrainingArguments`, at stage 3.
 #[derive(Clone, Debug)]
@@ -134,16 +135,17 @@ impl TrainConfig {
     #[doc(hidden)]
     pub fn open_model(&self, with_weights: bool) -> Result<ModelSource> {
         let mut additions = self.additions.clone();
-        if additions.task == Some(BertTask::Classification) && additions.labels.is_empty() && !self.data.is_empty() {
+        let classifies = matches!(additions.task, Some(BertTask::Classification | BertTask::TokenClassification));
+        if classifies && additions.labels.is_empty() && !self.data.is_empty() {
             let open = |task| {
                 let mut fewer = Additions::default();
                 (fewer.adapter, fewer.task) = (additions.adapter.clone(), task);
                 ModelSource::open(&self.model, &fewer, &self.model_options, false).map(|source| source.spec.task())
             };
-            if !matches!(open(None), Ok(Task::Classification { .. })) {
-                // A model that cannot be a classifier is refused before the data is read.
-                open(additions.task)?;
-                additions.labels = class_names(&self.data, &self.data_options)?;
+            // A model that cannot be a classifier is refused before the data is read.
+            let task = open(additions.task)?;
+            if open(None).ok() != Some(task) {
+                additions.labels = class_names_for(task, &self.data, &self.data_options)?;
                 tracing::info!("the classes are {}", additions.labels.join(", "));
             }
         }

@@ -11,6 +11,7 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
+mod balance;
 mod base;
 mod best;
 mod checkpoints;
@@ -32,6 +33,7 @@ mod step;
 mod subject;
 mod trainer;
 
+pub use balance::Load;
 pub use best::{BestMetric, Score};
 pub use config::TrainConfig;
 pub use data::{ChatTemplate, DataOptions, Dataset, RowCounts, Tokenizer};

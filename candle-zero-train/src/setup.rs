@@ -134,6 +134,7 @@ impl Setup {
             peak_bytes: peak.map(|bytes| bytes as u64),
             implementation: self.subject.implementation_name(),
             loss_scale: step.loss_scale,
+            load: model.load(),
             eval_loss: None,
             eval_accuracy: None,
             eval_scores: Default::default(),

@@ -1,11 +1,12 @@
 //! One optimizer step, and one evaluation, over samples that all ranks know.
 
 use candle_core::{Result, bail};
-use candle_zero::{Engine, Step};
+use candle_zero::{Engine, MicroBatch, Step};
 use candle_zero_kernels::profile::{self, Kind};
-use candle_zero_models::{Batch, CrossEntropy, Model, Objective, Sample};
+use candle_zero_models::{Batch, Model, Objective, Sample};
 
 use crate::Dataset;
+use crate::balance::{Balance, Load};
 
 /// Trains on one global batch, `rows_each` rows a rank at a time.
 ///
@@ -18,7 +19,7 @@ pub fn train_step<Row: Clone, Samples: IntoIterator<Item = (Sample, u64)>>(
     rows_each: usize,
     samples_of: impl Fn(&Row) -> Samples,
 ) -> Result<Step> {
-    train_step_for(&CrossEntropy, engine, model, rows, rows_each, samples_of)
+    train_step_for(model.spec().task().objective(), engine, model, rows, rows_each, samples_of)
 }
 
 /// [`train_step`] under any objective. The samples of a row stay together in one [`Batch`], in their order.
@@ -30,18 +31,47 @@ pub fn train_step_for<Row: Clone, Samples: IntoIterator<Item = (Sample, u64)>>(
     rows_each: usize,
     samples_of: impl Fn(&Row) -> Samples,
 ) -> Result<Step> {
-    let word_weight = model.spec().task().word_weight(rows.iter().flat_map(&samples_of).map(|(sample, _)| sample));
-    let mut micro_batches = engine.micro_batches(rows, rows_each).into_iter().peekable();
-    while let Some(micro_batch) = micro_batches.next() {
-        let forward = || profile::span(Kind::Phase, "forward");
-        let batch = Batch::training(micro_batch.rows().iter().flat_map(&samples_of)).with_word_weight(word_weight);
-        let mut span = forward();
+    step_with_load(objective, engine, model, rows, rows_each, samples_of).map(|(step, _)| step)
+}
+
+/// The same, with the load of the experts if the model has any.
+pub(crate) fn step_with_load<Row: Clone, Samples: IntoIterator<Item = (Sample, u64)>>(
+    objective: &dyn Objective,
+    engine: &mut Engine,
+    model: &Model,
+    rows: &[Row],
+    rows_each: usize,
+    samples_of: impl Fn(&Row) -> Samples,
+) -> Result<(Step, Option<Load>)> {
+    let all = || rows.iter().flat_map(&samples_of).map(|(sample, _)| sample);
+    let (word_weight, longest) = (model.spec().task().word_weight(all()), model.spec().longest(all()));
+    let (micro_batches, mut balance) =
+        (engine.micro_batches(rows, rows_each), model.spec().routing().map(Balance::new));
+    let counter = balance.as_ref().map(|balance| balance.counter.clone());
+    let batch_of = |own: &MicroBatch<Row>| {
+        let batch = Batch::training(own.rows().iter().flat_map(&samples_of)).with_word_weight(word_weight);
+        batch.with_longest(longest).counted_in(counter.clone().filter(|_| !own.is_filler()))
+    };
+    let counted_once = |own: &MicroBatch<Row>, targets| if own.is_repeat() { 0 } else { own.count(targets) };
+    let (forward, mut later_targets) = (|| profile::span(Kind::Phase, "forward"), 0);
+    // The first is counted in the forward that its backward follows.
+    for own in micro_batches.iter().skip(1).filter(|_| balance.as_ref().is_some_and(Balance::needs_all_first)) {
+        let (_span, batch) = (forward(), batch_of(own));
+        later_targets += counted_once(own, engine.no_grad(|| objective.loss(&model.predict(&batch)?, &batch))?.targets);
+    }
+    for (index, micro_batch) in micro_batches.iter().enumerate() {
+        let (batch, mut span) = (batch_of(micro_batch), forward());
         let mut losses = model.losses_of(objective, engine, &batch)?;
         while let Some(loss) = losses.next().transpose()? {
+            if let Some(balance) = balance.as_mut().filter(|balance| balance.needs_all_first()) {
+                balance.settle(engine, later_targets + counted_once(micro_batch, loss.targets))?;
+            }
             drop(span);
             let targets = micro_batch.count(loss.targets);
-            if losses.len() == 0 && micro_batches.peek().is_none() {
-                return engine.backward_step(&loss.sum, targets);
+            if losses.len() == 0 && index + 1 == micro_batches.len() {
+                let mut step = engine.backward_step(&loss.sum, targets)?;
+                let load = balance.map(|balance| balance.finish(engine, &mut step.loss)).transpose()?;
+                return Ok((step, load));
             }
             engine.backward(&loss.sum, targets)?;
             span = forward();
@@ -56,18 +86,19 @@ pub fn train_step_for<Row: Clone, Samples: IntoIterator<Item = (Sample, u64)>>(
 pub struct Evaluation {
     /// The mean over all targets.
     pub loss: f64,
-    /// If the task has classes, the share of the samples whose class is the likeliest.
+    /// If the task has classes, the share of the targets whose class is the likeliest.
     pub accuracy: Option<f64>,
 }
 
 /// Counts each sample once, with dropout off. Every rank must call it.
 pub fn evaluate(engine: &Engine, model: &Model, dataset: &Dataset, rows_each: usize) -> Result<Evaluation> {
     let (rows, task): (Vec<usize>, _) = ((0..dataset.len()).collect(), model.spec().task());
-    let word_weight = task.word_weight(rows.iter().map(|&row| dataset.sample(row)));
+    let all = || rows.iter().map(|&row| dataset.sample(row));
+    let (word_weight, longest) = (task.word_weight(all()), model.spec().longest(all()));
     let (mut loss_sum, mut targets, mut correct) = (0.0, 0, 0);
     for micro_batch in engine.micro_batches(&rows, rows_each) {
         let batch = Batch::evaluation(micro_batch.rows().iter().map(|&row| dataset.sample(row)));
-        let score = model.score(engine, &batch.with_word_weight(word_weight))?;
+        let score = model.score(engine, &batch.with_word_weight(word_weight).with_longest(longest))?;
         if !micro_batch.is_filler() {
             (loss_sum, correct) = (loss_sum + score.loss_sum, correct + score.correct);
             targets += if micro_batch.is_repeat() { 0 } else { score.targets };
@@ -77,5 +108,5 @@ pub fn evaluate(engine: &Engine, model: &Model, dataset: &Dataset, rows_each: us
     if sums[1] == 0.0 {
         bail!("the evaluation data has no token to predict");
     }
-    Ok(Evaluation { loss: sums[0] / sums[1], accuracy: task.classes().map(|_| sums[2] / sums[1]) })
+    Ok(Evaluation { loss: sums[0] / sums[1], accuracy: task.has_classes().then(|| sums[2] / sums[1]) })
 }

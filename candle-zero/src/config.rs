@@ -70,6 +70,9 @@ pub struct ZeroConfig {
     pub tile_rows: Option<usize>,
     /// So many consecutive ranks run the same micro-batch of a tuned model, each on a part of its tokens.
     pub sequence_parallel: usize,
+    /// So many consecutive ranks share out the experts of a tuned model: each keeps its own, and the tokens travel. The
+    /// stage then shards an expert over the ranks that have it.
+    pub expert_parallel: usize,
     /// The place of master weights, moments and gradient shards. Off the device, the host does the update.
     pub offload_optimizer: Placement,
     /// The place of the weights' shards. On several ranks, only stage 3 can offload them.
@@ -117,6 +120,7 @@ impl ZeroConfig {
             tile_tokens: None,
             tile_rows: None,
             sequence_parallel: 1,
+            expert_parallel: 1,
             offload_optimizer: Placement::Device,
             offload_weights: Placement::Device,
             offload_share: 1.0,
@@ -195,6 +199,7 @@ impl ZeroConfig {
         if let Some(size) = self.shard_group_size.filter(|&size| !ranks.is_multiple_of(size)) {
             bail!("the shard group size, {size}, must divide the number of ranks, {ranks} (--shard-group-size)");
         }
+        self.adapt_experts(ranks, &mut notices)?;
         if self.offload_weights != Placement::Device {
             if ranks > 1 && self.stage != Stage::Weights {
                 bail!("weights can be offloaded only at stage 3, where they are sharded");
@@ -232,6 +237,27 @@ impl ZeroConfig {
         Ok(())
     }
 
+    fn adapt_experts(&mut self, ranks: usize, notices: &mut Vec<&'static str>) -> Result<()> {
+        if ranks == 1 && std::mem::replace(&mut self.expert_parallel, 1) > 1 {
+            notices.push("expert parallelism has no effect: one rank has none to share the experts with");
+        }
+        let size = self.expert_parallel;
+        if !ranks.is_multiple_of(size) {
+            bail!(
+                "the expert-parallel size, {size}, must divide the number of ranks, {ranks} (--expert-parallel-size)"
+            );
+        }
+        if let Some(shards) = self.shard_group_size.filter(|&shards| !shards.max(size).is_multiple_of(shards.min(size)))
+        {
+            bail!("one of the expert-parallel size, {size}, and the shard group size, {shards}, must divide the other");
+        }
+        if size > 1 && self.tile_tokens.is_some() {
+            notices
+                .push("experts that are shared out do not run in tiles: ranks would need different numbers of those");
+        }
+        Ok(())
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         self.lora.as_ref().map_or(Ok(()), Lora::check)?;
         let counts = [
@@ -240,6 +266,7 @@ impl ZeroConfig {
             ("tile_tokens", self.tile_tokens),
             ("tile_rows", self.tile_rows),
             ("sequence_parallel", Some(self.sequence_parallel)),
+            ("expert_parallel", Some(self.expert_parallel)),
         ];
         if let Some((name, _)) = counts.iter().find(|(_, count)| *count == Some(0)) {
             bail!("{name} must be at least 1");

@@ -26,6 +26,8 @@ pub(crate) struct Partition {
 pub(crate) struct Entry {
     pub param: usize,
     pub range: Range<usize>,
+    /// If the buffer holds a tile of the tensor, or some of its experts, where that part starts in the tensor.
+    pub first: usize,
 }
 
 /// The part of one tensor that lies in some range of the buffer.
@@ -42,23 +44,21 @@ pub(crate) struct Layout {
     pub entries: Vec<Entry>,
     pub partition: Partition,
     pub shard_len: usize,
-    /// If the buffer holds one tile of a matrix, where that starts in the matrix.
-    pub first: usize,
 }
 
 impl Layout {
-    /// Lays out `(param, element count)` in the given order. No shard begins inside a `block` of a tensor's elements,
+    /// Lays out `(param, range of its elements)` in the given order. No shard begins inside a `block` of a tensor's elements,
     /// counted from its start. That is a power of two.
-    pub fn new(sizes: impl IntoIterator<Item = (usize, usize)>, partition: Partition, block: usize) -> Self {
+    pub fn new(parts: impl IntoIterator<Item = (usize, Range<usize>)>, partition: Partition, block: usize) -> Self {
         let mut end = 0usize;
-        let place = |(param, len)| {
+        let place = |(param, part): (usize, Range<usize>)| {
             let start = end.next_multiple_of(ALIGNMENT.max(block));
-            end = start + len;
-            Entry { param, range: start..end }
+            end = start + part.len();
+            Entry { param, range: start..end, first: part.start }
         };
-        let entries = sizes.into_iter().map(place).collect();
+        let entries = parts.into_iter().map(place).collect();
         let shard_len = end.max(1).div_ceil(partition.count).next_multiple_of(SHARD_ALIGNMENT.max(block));
-        Self { entries, partition, shard_len, first: 0 }
+        Self { entries, partition, shard_len }
     }
 
     pub fn len(&self) -> usize {
@@ -81,7 +81,7 @@ impl Layout {
             let (start, end) = (entry.range.start.max(range.start), entry.range.end.min(range.end));
             (start < end).then(|| Piece {
                 param: entry.param,
-                in_tensor: self.first + start - entry.range.start,
+                in_tensor: entry.first + start - entry.range.start,
                 in_range: start - range.start,
                 len: end - start,
             })
@@ -99,7 +99,8 @@ mod tests {
         for (count, block) in (1..=7).flat_map(|count| [(count, 1), (count, 256)]) {
             let mut next = vec![0; sizes.len()];
             for index in 0..count {
-                let layout = Layout::new(sizes.into_iter().enumerate(), Partition { index, count }, block);
+                let layout =
+                    Layout::new(sizes.into_iter().map(|len| 0..len).enumerate(), Partition { index, count }, block);
                 assert!(layout.entries.iter().all(|entry| entry.range.start % ALIGNMENT == 0));
                 for piece in layout.pieces(layout.shard()) {
                     assert_eq!((piece.in_tensor, piece.in_tensor % block), (next[piece.param], 0));

@@ -62,8 +62,8 @@ pub use weights::Weights;
 #[doc(hidden)]
 pub use self::{
     files::{FileSum, replace_file},
-    graph::loading::{sequence_group, tile_tokens},
-    graph::{Adapter, GlobalBatch, next_dropout, with_backward},
+    graph::loading::{expert_group, sequence_group, tile_tokens},
+    graph::{Adapter, GlobalBatch, StackedAdapter, next_dropout, with_backward},
     optimizer::DeepSpeedSchedule,
     parameters::Blueprint,
     shards::footprint::{Bytes, StateBytes},

@@ -43,19 +43,7 @@ fn products(criterion: &mut Criterion) {
 fn attention(criterion: &mut Criterion) {
     let segments = Segments::new(&ROWS, &Device::Cpu).unwrap();
     let (queries, keys) = (segments.clone(), segments);
-    let op = Attention {
-        heads: 9,
-        first_head: 0,
-        kv_heads: 3,
-        head_dim: 64,
-        scale: 0.125,
-        queries,
-        keys,
-        causal: true,
-        window: None,
-        bias: None,
-        dropout: None,
-    };
+    let op = Attention { causal: true, ..Attention::new(9, 3, 64, queries, keys) };
     let [qkv, grads] =
         [(); 2].map(|()| Qkv { q: random(TOKENS, WIDTH), k: random(TOKENS, WIDTH / 3), v: random(TOKENS, WIDTH / 3) });
     let ((output, lse), d_output) = (op.forward(&qkv).unwrap(), random(TOKENS, WIDTH));
@@ -79,7 +67,8 @@ fn elementwise(criterion: &mut Criterion) {
 
 fn head_and_update(criterion: &mut Criterion) {
     let (x, table, labels) = (random(TOKENS, WIDTH), random(VOCABULARY, WIDTH), [7; TOKENS]);
-    let options = HeadOptions { logit_scale: 1.0, chunk_tokens: TOKENS, input_grad: true, weight_grad: true };
+    let options =
+        HeadOptions { logit_scale: 1.0, logit_cap: None, chunk_tokens: TOKENS, input_grad: true, weight_grad: true };
     time(criterion, "head_loss", || head_loss(&x, &table, &labels, &options));
 
     let [master, first, grad] = [(); 3].map(|()| random(VOCABULARY, WIDTH).flatten_all().unwrap());

@@ -10,6 +10,8 @@
 // Both backward passes rebuild the scores. One pass could do for both, but it would have to sum dQ with atomics in an
 // f32 buffer. This way each element has one writer, and the same inputs give the same bits.
 //
+// With heads wider than 128, the registers hold only one of dK and dV, so a fourth pass, value_grad, writes dV.
+//
 // Scores are exponentiated in base 2, and the log-sum-exp is kept in that base.
 //
 // The ends of the bias. The gradients of a query's scores sum to zero. As computed they leave a residue, because they
@@ -20,26 +22,10 @@
 #include <stdint.h>
 
 #include "dropout.cuh"
-#include "types.cuh"
+#include "view.cuh"
+#include "warp.cuh"
 
 constexpr int TILE = 128;
-constexpr unsigned WARP = 0xffffffffu;
-constexpr float LOG2_E = 1.4426950408889634f;
-
-INLINE float warp_sum(float x) {
-    for (int step = 16; step; step /= 2) x += __shfl_xor_sync(WARP, x, step);
-    return x;
-}
-
-struct View {
-    void* data;
-    size_t stride;
-
-    template <typename T>
-    INLINE T* at(int token, int column) const {
-        return static_cast<T*>(data) + token * stride + column;
-    }
-};
 
 // `src/attention/tiles.rs` makes these two, and explains the order of the tiles.
 struct __align__(16) Sample {
@@ -64,11 +50,13 @@ struct Problem {
     const float* bias;           // null without a bias
     double* bias_grad;           // in f64, the order of the atomic additions is lost in the rounding to f32
     const uint32_t* token_keys;  // null without dropout
-    int heads, kv_heads, head_dim, radius;
+    const float* sinks;          // null without them
+    int heads, kv_heads, radius;
     // A query sees a key if the key's position minus its own lies between these, both included.
     int min_distance, max_distance;
     uint32_t place, threshold;
     float scale, keep_scale;
+    float cap, inverse_cap;  // both 0 without a cap
     int first_head;
 
     INLINE int group() const { return heads / kv_heads; }
@@ -136,6 +124,17 @@ struct Work {
         return {begin / N, begin < end ? (end + N - 1) / N - begin / N : 0};
     }
 };
+
+// The log-sum-exp of a query whose weights, relative to `maximum`, add up to `total`, and the factor that makes them
+// probabilities.
+INLINE float2 normalise(const Problem& p, int head, float maximum, float total) {
+    if (total == 0.f) return {CUDART_INF_F, 0.f};
+    const float lse = maximum + log2f(total);
+    if (!p.sinks) return {lse, 1.f / total};
+    const float sink = p.sinks[head] * LOG2_E, larger = fmaxf(lse, sink);
+    const float both = exp2f(lse - larger) + exp2f(sink - larger);
+    return {larger + log2f(both), exp2f(lse - larger) / (both * total)};
+}
 
 // Work item `item` of `tile_count * heads`. A band's tiles are taken for a few heads at a time, so that what they
 // stream stays in the L2 cache.

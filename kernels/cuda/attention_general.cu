@@ -26,11 +26,11 @@ struct Rows {
     size_t stride;
     int count, width;
 
-    INLINE Rows(const Problem& p, const View& view, int head, int start, int length, int row)
-        : first(view.at<T>(start + row, head * p.head_dim)),
+    INLINE Rows(const View& view, int head, int start, int length, int row)
+        : first(view.at<T>(start + row, head, 0)),
           stride(view.stride),
           count(length - row),
-          width(p.head_dim) {}
+          width(view.width) {}
 
     INLINE void stage(Staged& to, int slice) const {
         const int column = slice + threadIdx.x % SLICE;
@@ -55,11 +55,6 @@ INLINE Shared& shared() {
 
 INLINE int own_row(int i) { return threadIdx.x / 32 * OWN + i; }
 
-INLINE float warp_max(float x) {
-    for (int step = 16; step; step /= 2) x = fmaxf(x, __shfl_xor_sync(WARP, x, step));
-    return x;
-}
-
 // dots[n][i] = own row i of held[n] times the lane's row of streamed[n]. It leaves the block's slice of both streamed
 // operands staged.
 template <int PAIRS, typename T>
@@ -76,7 +71,7 @@ INLINE void score(float (&dots)[PAIRS][OWN], const Rows<T> (&held)[PAIRS], const
         }
         __syncthreads();
 #pragma unroll 2
-        for (int column = 0; column < min(SLICE, held[0].width - slice); column += 4) {
+        for (int column = 0; column < min(SLICE, max(held[0].width, held[PAIRS - 1].width) - slice); column += 4) {
 #pragma unroll
             for (int n = 0; n < PAIRS; ++n) {
                 const float4 b = *reinterpret_cast<float4*>(&memory.streamed[n][threadIdx.x % 32][column]);
@@ -112,8 +107,14 @@ INLINE float exponent(const Problem& p, const Work& w, int head, int query, int 
     const int distance = key - query - w.offset();
     if (query >= w.query_length || key >= w.key_length || distance < p.min_distance || distance > p.max_distance)
         return -CUDART_INF_F;
+    if (p.cap != 0.f) return __fmul_rn(tanhf(dot * (p.scale * p.inverse_cap)), p.cap * LOG2_E);
     // Never fused with a later subtraction, so that every pass rounds it alike.
     return __fmul_rn(fmaf(dot, p.scale, p.bias ? p.bias[p.bias_entry(head, distance)] : 0.f), LOG2_E);
+}
+
+INLINE float cap_slope(const Problem& p, float dot) {
+    const float tanh = p.cap != 0.f ? tanhf(dot * (p.scale * p.inverse_cap)) : 0.f;
+    return 1.f - tanh * tanh;
 }
 
 INLINE float dropout_factor(const Problem& p, const Work& w, int head, int query, int key) {
@@ -127,7 +128,7 @@ INLINE void forward(const Problem& p) {
     const Work w = locate<false>(p, blockIdx.x);
     const int row = w.row + blockIdx.y * ROWS, lane = threadIdx.x % 32;
     const auto of_queries = [&](const View& view) {
-        return Rows<T>(p, view, w.head, w.query_start, w.query_length, row);
+        return Rows<T>(view, w.head, w.query_start, w.query_length, row);
     };
     float sums[OWN][COLUMNS] = {}, maxima[OWN], totals[OWN] = {};
     for (float& maximum : maxima) maximum = -CUDART_MAX_NORMAL_F;
@@ -136,7 +137,7 @@ INLINE void forward(const Problem& p) {
     for (int step = 0; step < blocks.count; ++step) {
         const int key = (blocks.first + step) * ROWS;
         const auto of_keys = [&](const View& view) {
-            return Rows<T>(p, view, w.head / p.group(), w.key_start, w.key_length, key);
+            return Rows<T>(view, w.head / p.group(), w.key_start, w.key_length, key);
         };
         float dots[1][OWN] = {}, weights[OWN];
         score<1, T>(dots, {of_queries(p.q)}, {of_keys(p.k), of_keys(p.v)}, step == 0);
@@ -154,11 +155,10 @@ INLINE void forward(const Problem& p) {
     }
 #pragma unroll
     for (int i = 0; i < OWN; ++i) {
-        const float total = warp_sum(totals[i]);
+        const float2 normal = normalise(p, w.head, maxima[i], warp_sum(totals[i]));
         const int query = row + own_row(i);
-        of_queries(p.out).write(own_row(i), sums[i], total == 0.f ? 0.f : 1.f / total);
-        if (query < w.query_length && lane == 0 && blockIdx.z == 0)
-            p.lse[w.lse_index(p, query)] = total == 0.f ? CUDART_INF_F : maxima[i] + log2f(total);
+        of_queries(p.out).write(own_row(i), sums[i], normal.y);
+        if (query < w.query_length && lane == 0 && blockIdx.z == 0) p.lse[w.lse_index(p, query)] = normal.x;
     }
 }
 
@@ -167,20 +167,20 @@ INLINE void query_grad(const Problem& p) {
     const Work w = locate<false>(p, blockIdx.x);
     const int row = w.row + blockIdx.y * ROWS, lane = threadIdx.x % 32;
     const auto of_queries = [&](const View& view) {
-        return Rows<T>(p, view, w.head, w.query_start, w.query_length, row);
+        return Rows<T>(view, w.head, w.query_start, w.query_length, row);
     };
     float sums[OWN][COLUMNS] = {}, lse[OWN] = {}, delta[OWN] = {};
 #pragma unroll
     for (int i = 0; i < OWN; ++i) {
         const int query = row + own_row(i);
-        if (query >= w.query_length) continue;
-        const T* out = p.out.at<T>(w.query_start + query, w.head * p.head_dim);
-        const T* d_out = p.d_out.at<T>(w.query_start + query, w.head * p.head_dim);
+        const bool is_there = query < w.query_length;
+        const T* out = p.out.at<T>(w.query_start + query, w.head, 0);
+        const T* d_out = p.d_out.at<T>(w.query_start + query, w.head, 0);
 #pragma unroll 1
-        for (int column = lane; column < p.head_dim; column += 32)
+        for (int column = lane; is_there && column < p.out.width; column += 32)
             delta[i] += float(out[column]) * float(d_out[column]);
         delta[i] = warp_sum(delta[i]);
-        lse[i] = p.lse[w.lse_index(p, query)];
+        lse[i] = is_there ? p.lse[w.lse_index(p, query)] : CUDART_INF_F;
         if (lane == 0 && blockIdx.z == 0) {
             w.statistics(p, w.head, query)[LSE] = lse[i];
             w.statistics(p, w.head, query)[DELTA] = delta[i];
@@ -194,7 +194,7 @@ INLINE void query_grad(const Problem& p) {
     for (int step = 0; step < blocks.count; ++step) {
         const int key = (blocks.first + step) * ROWS;
         const auto of_keys = [&](const View& view) {
-            return Rows<T>(p, view, w.head / p.group(), w.key_start, w.key_length, key);
+            return Rows<T>(view, w.head / p.group(), w.key_start, w.key_length, key);
         };
         float dots[2][OWN] = {}, grads[OWN];
         score<2, T>(dots, {of_queries(p.q), of_queries(p.d_out)}, {of_keys(p.k), of_keys(p.v)}, step == 0);
@@ -203,6 +203,7 @@ INLINE void query_grad(const Problem& p) {
             const int query = row + own_row(i), distance = key + lane - query - w.offset();
             const float weight = exp2f(exponent(p, w, w.head, query, key + lane, dots[0][i]) - lse[i]);
             grads[i] = weight * (dots[1][i] * dropout_factor(p, w, w.head, query, key + lane) - delta[i]);
+            grads[i] *= cap_slope(p, dots[0][i]);
             if (!p.bias || blockIdx.z > 0 || weight == 0.f) continue;
             residues[i] += grads[i];
             if (distance <= -p.radius) ends[0] += grads[i], end_weights[i][0] += weight;
@@ -226,7 +227,7 @@ template <typename T>
 INLINE void key_grad(const Problem& p) {
     const Work w = locate<true>(p, blockIdx.x);
     const int row = w.row + blockIdx.y * ROWS;
-    const auto of_keys = [&](const View& view) { return Rows<T>(p, view, w.head, w.key_start, w.key_length, row); };
+    const auto of_keys = [&](const View& view) { return Rows<T>(view, w.head, w.key_start, w.key_length, row); };
     float dk[OWN][COLUMNS] = {}, dv[OWN][COLUMNS] = {};
 
     const Blocks blocks = w.queries_seeing<ROWS>(p, row, row + ROWS);
@@ -234,7 +235,7 @@ INLINE void key_grad(const Problem& p) {
         const int head = w.head * p.group() + step % p.group();
         const int first = (blocks.first + step / p.group()) * ROWS, query = first + threadIdx.x % 32;
         const auto of_queries = [&](const View& view) {
-            return Rows<T>(p, view, head, w.query_start, w.query_length, first);
+            return Rows<T>(view, head, w.query_start, w.query_length, first);
         };
         float dots[2][OWN] = {}, weights[OWN], grads[OWN];
         score<2, T>(dots, {of_keys(p.k), of_keys(p.v)}, {of_queries(p.q), of_queries(p.d_out)}, step == 0);
@@ -246,7 +247,7 @@ INLINE void key_grad(const Problem& p) {
             const float weight = exp2f(exponent(p, w, head, query, row + own_row(i), dots[0][i]) - lse);
             const float factor = dropout_factor(p, w, head, query, row + own_row(i));
             weights[i] = weight * factor;
-            grads[i] = weight * (dots[1][i] * factor - delta);
+            grads[i] = weight * (dots[1][i] * factor - delta) * cap_slope(p, dots[0][i]);
         }
         accumulate(dk, grads, shared().streamed[0]);
         accumulate(dv, weights, shared().streamed[1]);
@@ -259,6 +260,22 @@ INLINE void key_grad(const Problem& p) {
 }
 
 }  // namespace
+
+// A block takes a head's statistics, which any form's query_grad has written.
+extern "C" __global__ void __launch_bounds__(1024) sink_grad(const __grid_constant__ Problem p, float* grads) {
+    __shared__ float sums[32];
+    const size_t queries = size_t(p.queries.tile_count) * TILE;
+    float sum = 0.f;
+    for (size_t query = threadIdx.x; query < queries; query += blockDim.x) {
+        const float* statistics = p.statistics + (blockIdx.x * queries + query / 8 * 8) * STATISTICS + query % 8;
+        sum -= exp2f(p.sinks[blockIdx.x] * LOG2_E - statistics[LSE]) * statistics[DELTA];
+    }
+    sum = warp_sum(sum);
+    if (threadIdx.x % 32 == 0) sums[threadIdx.x / 32] = sum;
+    __syncthreads();
+    sum = warp_sum(sums[threadIdx.x % 32]);
+    if (threadIdx.x == 0) grads[blockIdx.x] = sum;
+}
 
 #define KERNEL(pass, name, T)                                                                                \
     extern "C" __global__ void __launch_bounds__(THREADS) pass##_##name(const __grid_constant__ Problem p) { \

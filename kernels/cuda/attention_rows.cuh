@@ -4,7 +4,7 @@
 
 template <Extras EXTRAS>
 INLINE uint32_t row_seed(const Problem& p, const Work& w, int query) {
-    if (EXTRAS != ALL || !p.token_keys || query >= w.query_length) return 0;
+    if (!(EXTRAS & DROPOUT) || !p.token_keys || query >= w.query_length) return 0;
     return mask_seed(p, w.query_start + query);
 }
 
@@ -40,7 +40,7 @@ struct ForwardRows {
             exponentiate(weights, added, s, shift);
         }
         UNROLL for (int h = 0; h < 2; ++h) totals[h] += added[h];
-        if (EXTRAS == ALL && p.token_keys) {
+        if (EXTRAS & DROPOUT && p.token_keys) {
             UNROLL for (int i = 0; i < N / 4; ++i) {
                 const auto kept = where.keeps(seeds, i);
                 if (!kept.low) weights[i] &= 0xffff0000u;
@@ -75,16 +75,15 @@ struct ForwardRows {
     }
 
     template <int COUNT>
-    INLINE void write(const float (&sums)[COUNT]) const {
+    INLINE void write(const float (&sums)[COUNT], int first = 0) const {
         float factors[2];
         UNROLL for (int h = 0; h < 2; ++h) {
-            const float total = quad_sum(totals[h]);
+            const float2 normal = normalise(p, w.head, maxima[h], quad_sum(totals[h]));
             const int query = row + quad() + 8 * h;
-            factors[h] = total == 0.f ? 0.f : __fdividef(p.keep_scale, total);
-            if (place() == 0 && query < w.query_length)
-                p.lse[w.lse_index(p, query)] = total == 0.f ? CUDART_INF_F : maxima[h] + __log2f(total);
+            factors[h] = p.keep_scale * normal.y;
+            if (place() == 0 && query < w.query_length && first == 0) p.lse[w.lse_index(p, query)] = normal.x;
         }
-        write_rows(p, p.out, w.head, w.query_start + row, w.query_length - row, sums, factors);
+        write_rows(p.out, w.head, w.query_start + row, w.query_length - row, first, sums, factors);
     }
 };
 
@@ -198,6 +197,22 @@ struct QueryGradRows {
         UNROLL for (int h = 0; h < 2; ++h) deltas[h] = quad_sum(deltas[h]);
     }
 
+    // Reads them from global memory instead.
+    INLINE void find_deltas() {
+        UNROLL for (int h = 0; h < 2; ++h) {
+            const int query = row + quad() + 8 * h, width = query < w.query_length ? p.out.width : 0;
+#pragma unroll 8
+            for (int column = 8 * place(); column < width; column += 32) {
+                const auto read = [&](const View& view) {
+                    return *reinterpret_cast<const uint4*>(view.at<Half>(w.query_start + query, w.head, column));
+                };
+                const uint4 a = read(p.out), b = read(p.d_out);
+                deltas[h] += dot(a.x, b.x) + dot(a.y, b.y) + dot(a.z, b.z) + dot(a.w, b.w);
+            }
+        }
+        UNROLL for (int h = 0; h < 2; ++h) deltas[h] = quad_sum(deltas[h]);
+    }
+
     // Turns scores into probabilities.
     INLINE void weigh(float (&s)[N / 2], const Where& where) const {
         const float shift = where.adjust(s), scale = p.scale * LOG2_E;
@@ -206,29 +221,30 @@ struct QueryGradRows {
 
     // Turns the gradient of the probabilities into that of the scores.
     INLINE void differentiate(float (&grad)[N / 2], const float (&weights)[N / 2], const Where& where) {
-        if (EXTRAS == ALL && p.token_keys) {
+        if (EXTRAS & DROPOUT && p.token_keys) {
             UNROLL for (int i = 0; i < N / 4; ++i) {
                 const auto kept = where.keeps(seeds, i);
                 grad[2 * i] = kept.low ? grad[2 * i] * p.keep_scale : 0.f;
                 grad[2 * i + 1] = kept.high ? grad[2 * i + 1] * p.keep_scale : 0.f;
             }
         }
-        UNROLL for (int i = 0; i < N / 2; ++i) grad[i] = weights[i] * (grad[i] - deltas[i / 2 % 2]);
-        if (EXTRAS != NONE && p.bias) bias_grad.add(where, grad, weights);
+        UNROLL for (int i = 0; i < N / 2; ++i)
+            grad[i] = where.sloped(weights[i], lse[i / 2 % 2]) * (grad[i] - deltas[i / 2 % 2]);
+        if (EXTRAS & BIAS && p.bias) bias_grad.add(where, grad, weights);
     }
 
     template <int COUNT>
-    INLINE void write(const float (&sums)[COUNT]) {
-        write_rows(p, p.dq, w.head, w.query_start + row, w.query_length - row, sums, {p.scale, p.scale});
+    INLINE void write(const float (&sums)[COUNT], int first = 0) {
+        write_rows(p.dq, w.head, w.query_start + row, w.query_length - row, first, sums, {p.scale, p.scale});
         // The first two threads of a quad write one row each.
         const bool second = place() % 2;
         float* statistics = w.statistics(p, w.head, row + quad() + 8 * second);
-        if (place() < 2) {
+        if (place() < 2 && first == 0) {
             statistics[LSE] = second ? lse[1] : lse[0];
             statistics[DELTA] = second ? deltas[1] : deltas[0];
             statistics[SEED] = __uint_as_float(second ? seeds[1] : seeds[0]);
         }
-        if (EXTRAS != NONE && p.bias) bias_grad.write(p, w.head);
+        if (EXTRAS & BIAS && p.bias) bias_grad.write(p, w.head);
     }
 };
 
@@ -277,7 +293,11 @@ struct KeyGradRows {
     // Turns the gradient of the probabilities into that of the scores, and zeroes the weights that are dropped.
     INLINE void differentiate(float (&grad)[N / 2], float (&weights)[N / 2], const Where& where,
                               const float* statistics) const {
-        if (EXTRAS == ALL && p.token_keys) {
+        const auto sloped = [&](int i) {
+            const float2 lse = pair(statistics, i / 4, LSE);
+            return where.sloped(weights[i], i % 2 ? lse.y : lse.x);
+        };
+        if (EXTRAS & DROPOUT && p.token_keys) {
             const uint32_t key = mask_column(where.head, row + quad());
             UNROLL for (int j = 0; j < N / 8; ++j) {
                 const float2 delta = pair(statistics, j, DELTA), seed = pair(statistics, j, SEED);
@@ -285,7 +305,7 @@ struct KeyGradRows {
                     const uint32_t bits =
                         dropout_pair_bits(__float_as_uint(i % 2 ? seed.y : seed.x), key / 2 + i / 2 % 2 * 4);
                     const bool kept = (key % 2 ? bits >> 16 : bits & 0xffffu) >= p.threshold;
-                    grad[i] = weights[i] * fmaf(grad[i], kept ? p.keep_scale : 0.f, -(i % 2 ? delta.y : delta.x));
+                    grad[i] = sloped(i) * fmaf(grad[i], kept ? p.keep_scale : 0.f, -(i % 2 ? delta.y : delta.x));
                     if (!kept) weights[i] = 0.f;
                 }
             }
@@ -293,14 +313,18 @@ struct KeyGradRows {
             UNROLL for (int j = 0; j < N / 8; ++j) {
                 const float2 delta = pair(statistics, j, DELTA);
                 UNROLL for (int i = 4 * j; i < 4 * j + 4; ++i)
-                    grad[i] = weights[i] * (grad[i] - (i % 2 ? delta.y : delta.x));
+                    grad[i] = sloped(i) * (grad[i] - (i % 2 ? delta.y : delta.x));
             }
         }
     }
 
     template <int COUNT>
-    INLINE void write(const float (&dk)[COUNT], const float (&dv)[COUNT]) const {
-        write_rows(p, p.dk, w.head, w.key_start + row, w.key_length - row, dk, {p.scale, p.scale});
-        write_rows(p, p.dv, w.head, w.key_start + row, w.key_length - row, dv, {p.keep_scale, p.keep_scale});
+    INLINE void write_keys(const float (&dk)[COUNT], int first = 0) const {
+        write_rows(p.dk, w.head, w.key_start + row, w.key_length - row, first, dk, {p.scale, p.scale});
+    }
+
+    template <int COUNT>
+    INLINE void write_values(const float (&dv)[COUNT], int first = 0) const {
+        write_rows(p.dv, w.head, w.key_start + row, w.key_length - row, first, dv, {p.keep_scale, p.keep_scale});
     }
 };

@@ -46,7 +46,7 @@ INLINE float total(const Pack<N>& a) {
     return sum;
 }
 
-// A block takes two rows, so that enough loads are in flight.
+// A block takes two rows, so that enough loads are in flight. Unless CENTRED, `bias` is null or a whole matrix to add.
 template <int N, bool CENTRED, typename T>
 INLINE void forward(const T* x, const T* weight, const T* bias, T* y, float* moments, float eps, float shift,
                     size_t tokens, size_t width) {
@@ -54,11 +54,11 @@ INLINE void forward(const T* x, const T* weight, const T* bias, T* y, float* mom
     __shared__ float scratch[ROWS][1 + CENTRED][32];
     const size_t first = size_t(blockIdx.x) * ROWS, column = own_column<N>();
     const bool inside = column < width;
-    Pack<N> weights{}, biases{}, values[ROWS]{};
+    Pack<N> weights{}, biases[ROWS]{}, values[ROWS]{};
     if (inside) {
         FOR_LANES(r, ROWS) values[r] = load<N>(x + min(first + r, tokens - 1) * width + column);
         weights = minus(load<N>(weight + column), -shift);
-        if (CENTRED) biases = load<N>(bias + column);
+        if (bias) FOR_LANES(r, ROWS) biases[r] = load<N>(bias + (CENTRED ? 0 : min(first + r, tokens - 1) * width) + column);
     }
     FOR_LANES(r, ROWS) {
         const size_t row = first + r;
@@ -78,7 +78,7 @@ INLINE void forward(const T* x, const T* weight, const T* bias, T* y, float* mom
         const float factor = rsqrtf(block_sum(squares, scratch[r][0]) / float(width) + eps);
         if (column == 0) moments[(1 + CENTRED) * row] = factor;
         FOR_LANES(i, N) values[r][i] = values[r][i] * factor * weights[i];
-        if (CENTRED) FOR_LANES(i, N) values[r][i] += biases[i];
+        FOR_LANES(i, N) values[r][i] += biases[r][i];
         if (inside) store(y + row * width + column, values[r]);
     }
 }

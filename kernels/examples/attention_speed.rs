@@ -62,17 +62,10 @@ impl Workload {
         let (tokens, width, kv_width) = (segments.tokens(), heads * head_dim, kv_heads * head_dim);
         let token_keys = Tensor::arange(0, tokens as u32, device)?;
         let attention = Attention {
-            heads,
-            first_head: 0,
-            kv_heads,
-            head_dim,
-            scale: (head_dim as f32).powf(-0.5),
-            queries: segments.clone(),
-            keys: segments,
             causal,
-            window: None,
             bias: self.radius.map(|radius| Tensor::randn(0f32, 1.0, (heads, 2 * radius + 1), device)).transpose()?,
             dropout: self.dropout.map(|rate| Dropout { rate, token_keys, place: 0 }),
+            ..Attention::new(heads, kv_heads, head_dim, segments.clone(), segments)
         };
         let normal = |width: usize| Tensor::randn(0f32, 1.0, (tokens, width), device)?.to_dtype(dtype);
         let split = |all: Tensor| -> Result<Qkv> {

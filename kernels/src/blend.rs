@@ -3,8 +3,8 @@
 use candle_core::{DType, Result, Tensor};
 use rayon::prelude::*;
 
+use crate::runs::NO_SAMPLE;
 use crate::sum_rows::sum_rows;
-use crate::wkv::NO_SAMPLE;
 use crate::{Runs, Target, check, cpu, empty, host};
 
 /// `x * share + before * (1 - share)`, where `share` is a row. Before a sample's first token is its row of `carried`.

@@ -200,3 +200,11 @@ pub(crate) fn exp(x: f32) -> f32 {
     let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
     if x < LOWEST { 0.0 } else { series * power }
 }
+
+/// `tanh(x)` to within a few units in the last place.
+#[inline(always)]
+pub(crate) fn tanh(x: f32) -> f32 {
+    // Near zero the quotient would lose its digits to the subtraction.
+    let series = x * polynomial(x * x, [62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0]);
+    if x.abs() < 0.3 { series } else { 1.0 - 2.0 / (1.0 + exp(2.0 * x)) }
+}

@@ -11,6 +11,8 @@ use crate::{Target, check, cpu, empty, host, matmul_into};
 pub struct HeadOptions {
     /// The factor of the logits.
     pub logit_scale: f32,
+    /// The bound that `tanh` then squeezes them under.
+    pub logit_cap: Option<f32>,
     /// The most tokens whose logits exist at once.
     pub chunk_tokens: usize,
     /// Whether to compute the gradient of `x`.
@@ -123,6 +125,9 @@ fn check_inputs(x: &Tensor, weight: &Tensor, labels: &[u32], options: &HeadOptio
     if let Some(label) = labels.iter().find(|&&label| label as usize >= vocabulary) {
         bail!("{OP}: label {label} is past the end of the vocabulary, which has {vocabulary} tokens")
     }
+    if let Some(cap) = options.logit_cap.filter(|cap| !(cap.is_normal() && *cap > 0.0)) {
+        bail!("{OP}: a cap must be above 0, not {cap}")
+    }
     if options.chunk_tokens == 0 {
         bail!("{OP}: chunk_tokens must be at least 1")
     }
@@ -145,9 +150,10 @@ fn cross_entropy(
     if let Some(gpu) = crate::cuda::Gpu::of(padded.device())? {
         // A thread takes 32 logits at a time. Few rows are in flight, so that the second pass finds them in the caches.
         let threads = vocabulary.div_ceil(32).next_multiple_of(32).min(THREADS);
-        return gpu.kernel("cross_entropy", "cross_entropy", [padded]).launch(
+        let (name, cap) = options.logit_cap.map_or(("cross_entropy", 0.0), |cap| ("capped_cross_entropy", cap));
+        return gpu.kernel("cross_entropy", name, [padded]).launch(
             crate::cuda::Grid::new(padded.dim(0)?, threads),
-            &[padded, labels, losses, &scale, &grad_scale, &differentiate, &vocabulary, &stride],
+            &[padded, labels, losses, &scale, &cap, &grad_scale, &differentiate, &vocabulary, &stride],
         );
     }
     let (labels, rows) = (&*host::span::<u32>(labels)?, cpu::task_rows(stride));
@@ -158,7 +164,17 @@ fn cross_entropy(
                 for ((logits, &label), loss) in logits.chunks_mut(stride).zip(labels).zip(losses) {
                     *loss = cpu::vectorised(
                         #[inline(always)]
-                        || row_loss(&mut logits[..vocabulary], label as usize, scale, grad_scale, differentiate),
+                        || {
+                            let (logits, label) = (&mut logits[..vocabulary], label as usize);
+                            let Some(cap) = options.logit_cap else {
+                                return row_loss(logits, label, scale, grad_scale, differentiate);
+                            };
+                            logits.iter_mut().for_each(|logit| *logit = cpu::tanh(*logit * (scale / cap)));
+                            let squeezed = logits.to_vec();
+                            let loss = row_loss(logits, label, cap, grad_scale, differentiate);
+                            logits.iter_mut().zip(squeezed).for_each(|(grad, tanh)| *grad *= 1.0 - tanh * tanh);
+                            loss
+                        },
                     );
                 }
             })
@@ -200,8 +216,11 @@ fn sum(losses: &Tensor) -> Result<Tensor> {
 const THREADS: usize = 1024;
 
 /// [`head_loss`]'s `loss_sum`, from all the logits at once.
-pub fn twin(x: &Tensor, weight: &Tensor, labels: &[u32], logit_scale: f32) -> Result<Tensor> {
-    let logits = (x.matmul(&weight.t()?)? * f64::from(logit_scale))?;
+pub fn twin(x: &Tensor, weight: &Tensor, labels: &[u32], options: &HeadOptions) -> Result<Tensor> {
+    let mut logits = (x.matmul(&weight.t()?)? * f64::from(options.logit_scale))?;
+    if let Some(cap) = options.logit_cap.map(f64::from) {
+        logits = ((logits / cap)?.tanh()? * cap)?;
+    }
     let shifted = logits.broadcast_sub(&logits.detach().max_keepdim(D::Minus1)?)?;
     let at_labels = shifted.gather(&Tensor::from_slice(labels, (labels.len(), 1), x.device())?, D::Minus1)?;
     (shifted.exp()?.sum_keepdim(D::Minus1)?.log()? - at_labels)?.sum_all()

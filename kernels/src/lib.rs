@@ -16,14 +16,18 @@ mod blend;
 mod check;
 #[cfg(any(feature = "cuda", test))]
 mod compatibility;
+mod convolution;
 pub mod cores;
 mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+mod delta;
 mod descent;
 mod dropout;
 mod embedding;
+mod experts;
 mod head_loss;
+mod head_norm;
 pub mod host;
 mod host_sum;
 mod matmul;
@@ -34,6 +38,7 @@ mod prefetch;
 pub mod profile;
 mod random;
 mod rope;
+mod runs;
 mod squares;
 mod sum_rows;
 mod wkv;
@@ -43,20 +48,25 @@ pub use adamw::{AdamWStep, adamw};
 pub use adamw_8bit::{BLOCK, Quantized, adamw_8bit};
 pub use attention::{Attention, Qkv, Segments};
 pub use blend::{blend, blend_backward};
+pub use convolution::Convolution;
+pub use delta::{DeltaRule, DeltaSaved};
 pub use descent::{Descent, descend};
 pub use dropout::{Dropout, dropout};
 pub use embedding::{Lookup, embedding, embedding_backward};
+pub use experts::{ClampedGate, Dispatch, Router, Routes};
 pub use head_loss::{HeadLoss, HeadOptions, head_loss, head_loss_with_bias};
+pub use head_norm::HeadNorm;
 pub use host_sum::add_on_host;
 pub use matmul::{matmul, matmul_into};
 pub use memory::{Target, add, converted, copy, empty, fill, store};
 pub use norm::{
-    layer_norm, layer_norm_backward, rms_norm, rms_norm_around_one, rms_norm_around_one_backward, rms_norm_backward,
+    layer_norm, layer_norm_backward, rms_norm, rms_norm_backward, shifted_rms_norm, shifted_rms_norm_backward,
 };
 pub use random::{Distribution, fill_random, mix};
 pub use rope::{Pairs, Rotation, rope, rope_backward};
+pub use runs::Runs;
 pub use squares::add_squares;
-pub use wkv::{Runs, Wkv};
+pub use wkv::Wkv;
 
 /// The ops in plain candle, which autograd can differentiate, to test the fused ones against.
 #[doc(hidden)]
@@ -64,8 +74,11 @@ pub mod twin {
     pub use crate::activation::twin as activate;
     pub use crate::attention::twin::attention;
     pub use crate::blend::twin as blend;
+    pub use crate::convolution::twin as convolution;
+    pub use crate::delta::twin::delta_rule;
     pub use crate::dropout::twin as dropout;
     pub use crate::embedding::twin as embedding;
+    pub use crate::experts::twin::{clamped_gate, route};
     pub use crate::head_loss::twin as head_loss;
     pub use crate::norm::{centred_twin as layer_norm, rms_twin as rms_norm};
     pub use crate::rope::twin as rope;

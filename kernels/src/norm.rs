@@ -11,18 +11,26 @@ pub fn rms_norm(x: &Tensor, weight: &Tensor, eps: f32) -> Result<(Tensor, Tensor
     forward::<1>("rms_norm", x, weight, None, eps, 0.0)
 }
 
-/// [`rms_norm`] with `1 + weight`. The sum is in f32, since bf16 would round a small weight away.
-pub fn rms_norm_around_one(x: &Tensor, weight: &Tensor, eps: f32) -> Result<(Tensor, Tensor)> {
-    forward::<1>("rms_norm", x, weight, None, eps, 1.0)
+/// [`rms_norm`] with `shift + weight`, plus any `residual`. The first sum is in f32, since bf16 would round a small
+/// weight away.
+pub fn shifted_rms_norm(
+    x: &Tensor,
+    weight: &Tensor,
+    eps: f32,
+    shift: f32,
+    residual: Option<&Tensor>,
+) -> Result<(Tensor, Tensor)> {
+    forward::<1>("rms_norm", x, weight, residual, eps, shift)
 }
 
 /// Its backward, from the first four arguments of [`rms_norm_backward`] and the others.
-pub fn rms_norm_around_one_backward(
+pub fn shifted_rms_norm_backward(
     operands: [&Tensor; 4],
+    shift: f32,
     residual_grad: Option<&Tensor>,
     weight_grad: Option<&Target>,
 ) -> Result<Tensor> {
-    backward("rms_norm_backward", operands, residual_grad, [weight_grad], 1.0)
+    backward("rms_norm_backward", operands, residual_grad, [weight_grad], shift)
 }
 
 /// `(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias` over each row, and for the backward pass each row's
@@ -60,8 +68,9 @@ fn mean_of(row: &[f32]) -> f32 {
     (cpu::sum_of(row, f64::from) / row.len() as f64) as f32
 }
 
-/// `N` counts a row's moments, and the vectors: it is 2 where there are a mean and a bias. `shift` is added to the weight.
-fn forward<const N: usize>(
+/// `N` counts a row's moments, and the vectors: it is 2 where there are a mean and a bias. Otherwise `bias` is a whole
+/// matrix to add. `shift` is added to the weight.
+pub(crate) fn forward<const N: usize>(
     op: &'static str,
     x: &Tensor,
     weight: &Tensor,
@@ -71,7 +80,7 @@ fn forward<const N: usize>(
 ) -> Result<(Tensor, Tensor)> {
     let _span = crate::profile::op(op);
     let (tokens, width) = check::with_row(op, x, weight)?;
-    bias.map_or(Ok(()), |bias| check::like(op, "bias", bias, &[width], x))?;
+    bias.map_or(Ok(()), |bias| check::like(op, "bias", bias, &x.dims()[N - 1..], x))?;
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(x.device())? {
         let (y, moments) = (empty(x.shape(), x.dtype(), x.device())?, empty(N * tokens, DType::F32, x.device())?);
@@ -81,6 +90,7 @@ fn forward<const N: usize>(
         kernel.launch(grid, &[x, weight, &bias, &y, &moments, &eps, &shift, &tokens, &width, &packed])?;
         return Ok((y, moments));
     }
+    let residual = bias.filter(|_| N == 1);
     let [x, weight, bias] = [x, weight, bias.unwrap_or(weight)].map(host::span::<f32>);
     let (x, weight, bias, rows) = (&*x?, &*weight?, &*bias?, cpu::task_rows(width));
     let (mut y, mut moments) = (vec![0.0; x.len()], vec![0.0; N * tokens]);
@@ -101,10 +111,13 @@ fn forward<const N: usize>(
             },
         )
     });
+    if residual.is_some() {
+        y.iter_mut().zip(bias).for_each(|(y, term)| *y += term);
+    }
     Ok((cpu::tensor(y, (tokens, width))?, cpu::tensor(moments, N * tokens)?))
 }
 
-fn backward<const N: usize>(
+pub(crate) fn backward<const N: usize>(
     op: &'static str,
     [dy, x, weight, moments]: [&Tensor; 4],
     residual: Option<&Tensor>,

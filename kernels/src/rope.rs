@@ -59,9 +59,16 @@ impl Rotation {
     pub fn with_pairs(self, pairs: Pairs) -> Self {
         Self { pairs, ..self }
     }
+
+    /// The same, except that what turns also grows by a factor for each token.
+    pub fn growing_by(self, factors: &[f32]) -> Result<Self> {
+        let factors = crate::memory::upload(factors, self.table.device())?.unsqueeze(1)?;
+        Ok(Self { table: self.table.broadcast_mul(&factors)?, ..self })
+    }
 }
 
-/// Turns a row view `[tokens, heads * head_dim]` in place.
+/// Turns a row view `[tokens, heads * head_dim]` in place. Its last head may end with what turns, so a view that begins
+/// inside the first head turns a later part of each.
 pub fn rope(x: &Tensor, rotation: &Rotation) -> Result<()> {
     let _span = crate::profile::op("rope");
     turn("rope", x, rotation, 1.0)
@@ -78,13 +85,13 @@ fn turn(op: &str, x: &Tensor, Rotation { table, pairs }: &Rotation, sign: f32) -
     check::typed(op, "the rotation", table, &[DType::F32], x)?;
     let rows = check::rows(op, "x", x)?;
     let ((tokens, turned), Pairs { head_dim, is_interleaved, scale }) = (table.dims2()?, *pairs);
-    if rows.count != tokens || turned > head_dim || !rows.width.is_multiple_of(head_dim) {
+    if rows.count != tokens || turned > head_dim || ![0, turned].contains(&(rows.width % head_dim)) {
         bail!("{op}: the rotation is for {tokens} tokens and heads of {head_dim}, but x has shape {:?}", x.dims())
     }
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(x.device())? {
         let kernel = gpu.kernel("rope", if is_interleaved { "rope_neighbours" } else { "rope_halves" }, [x]);
-        let (heads, pairs, sine_scale) = (rows.width / head_dim, turned / 2, sign * scale);
+        let (heads, pairs, sine_scale) = (rows.width.div_ceil(head_dim), turned / 2, sign * scale);
         let count = tokens * heads * pairs;
         return kernel.over(count, &[x, table, &scale, &sine_scale, &tokens, &heads, &head_dim, &rows.stride, &pairs]);
     }

@@ -49,9 +49,9 @@ settings! { data, "Data":
     label_column "NAME" => data_options.label_column;
     /// Columns, and keys of messages, that are not needed; any other that is not used stops the run
     ignore_columns "NAME" => data_options.ignored_columns as one_or_list, value_delimiter(',');
-    /// What a BERT learns
+    /// What an encoder such as BERT learns
     task "TASK" => additions.task or "what its configuration's `architectures` says";
-    /// Make a BERT a classifier with these classes
+    /// Make an encoder a classifier with these classes
     labels "NAME" => additions.labels as one_or_list or "for a new one, the data's", value_delimiter(','), value_parser(name);
     /// The share of words that BERT predicts
     mlm_probability "SHARE" => data_options.mask_share or DataOptions::MASK_SHARE;
@@ -75,6 +75,10 @@ settings! { step, "Step":
     stage "STAGE" => zero.stage;
     /// Shard within groups of so many consecutive ranks, and replicate across them
     shard_group_size "RANKS" => zero.shard_group_size or "all ranks";
+    /// Groups of so many consecutive ranks share out the experts; every rank still reads rows of its own
+    expert_parallel_size "RANKS" => zero.expert_parallel;
+    /// Add the configuration's loss for balancing the experts' load, taken over the global batch
+    router_aux_loss => model_options.router_aux_loss;
     /// Blocks that are gathered ahead of the running one at stage 3
     prefetch "BLOCKS" => zero.prefetch, value_parser(value_parser!(usize));
     /// Rows in one forward pass of one rank; bench takes the workload's

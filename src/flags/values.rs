@@ -82,6 +82,8 @@ const TASKS: Words<BertTask> = &[
     (BertTask::MaskedWords, &["masked-words", "mlm"]),
     (BertTask::PreTraining, &["pretraining", "pre-training"]),
     (BertTask::Classification, &["classification"]),
+    (BertTask::TokenClassification, &["token-classification", "ner"]),
+    (BertTask::Regression, &["regression"]),
 ];
 const METRICS: Words<BestMetric> = &[
     (BestMetric::Loss, &["loss", "eval_loss", "eval-loss"]),

@@ -46,7 +46,9 @@ impl Scaled {
 impl Branch for Scaled {
     type Saved = Tensor;
 
-    const IS_TOKENWISE: bool = true;
+    fn is_tokenwise(&self) -> bool {
+        true
+    }
 
     fn params(&self) -> Vec<&Param> {
         self.up.params().chain([&self.gain, &self.offset]).chain(self.down.params()).collect()

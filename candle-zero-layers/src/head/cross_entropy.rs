@@ -22,6 +22,7 @@ pub(super) fn apply(
     candle_zero::apply_fn(head.params(), &inputs, |inputs, needs| {
         let options = HeadOptions {
             logit_scale: head.logit_scale,
+            logit_cap: head.logit_cap,
             chunk_tokens: chunk,
             // The bias's gradient comes with either of the others.
             input_grad: needs.backward && (needs.input_grads[0] || head.bias.is_some()),

@@ -6,15 +6,15 @@ mod log_probabilities;
 mod prediction;
 mod transform;
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use candle_zero::Param;
-use candle_zero_kernels as kernels;
+use candle_zero_kernels::{self as kernels, Target};
 
 pub use self::labels::Labels;
 use self::prediction::Logits;
 pub use self::prediction::Prediction;
-pub use self::transform::Transform;
+pub use self::transform::{Pooling, Transform};
 use crate::{Embedding, Size, TokenSplit};
 
 /// The layer that gives a logit for each word or class. Start from [`new`](Self::new), and set what differs.
@@ -67,7 +67,7 @@ impl Head {
 
     /// Whether the fused kernel can compute its cross-entropy and that one's gradient in one pass over the logits.
     fn takes_one_pass(&self) -> bool {
-        !self.weight.is_tiled() && self.logit_cap.is_none()
+        !self.weight.is_tiled()
     }
 
     /// The bytes that the cross-entropy of `size`'s tokens takes.
@@ -90,6 +90,28 @@ impl Head {
         let mut tiles = Vec::new();
         self.weight.for_tiles(|_, tile| kernels::matmul(hidden, &tile.weight()?.t()?, None).map(|z| tiles.push(z)))?;
         self.finish_logits(Tensor::cat(&tiles, 1)?, 0)
+    }
+
+    /// f32 `[rows, outputs]` as a node of the graph, for a head of a few outputs that has no scale or cap.
+    fn outputs(&self, hidden: &Tensor) -> Result<Tensor> {
+        let head = self.clone();
+        candle_zero::apply_fn(self.params(), &[hidden], |inputs, _| {
+            let (x, weight) = (inputs[0].clone(), self.weight.weight()?);
+            let products = Target {
+                tensor: kernels::empty((x.dim(0)?, weight.dim(0)?), DType::F32, x.device())?,
+                accumulate: false,
+            };
+            kernels::matmul_into(&x, &weight.t()?, &products)?;
+            Ok((self.finish_logits(products.tensor, 0)?, move |dy: Tensor| {
+                head.bias
+                    .as_ref()
+                    .map_or(Ok(None), Param::gradient)?
+                    .map_or(Ok(()), |target| target.store(&dy.sum(0)?))?;
+                let dy = kernels::converted(&dy, None, x.dtype())?;
+                head.weight.gradient()?.map_or(Ok(()), |target| kernels::matmul_into(&dy.t()?, &x, &target))?;
+                Ok(vec![Some(kernels::matmul(&dy, &head.weight.weight()?, None)?)])
+            }))
+        })
     }
 
     /// The logits of the last row, outside training.

@@ -67,6 +67,22 @@ impl Prediction {
         }
     }
 
+    /// For a head with one output: the summed squares of how far it is from the value of its sample, over the rows that
+    /// have any label. An f32 scalar.
+    pub fn squared_error(&self, of_samples: &[f32]) -> Result<Tensor> {
+        let outputs = match &self.logits {
+            Logits::Chunked(head, _) => head.outputs(&self.hidden)?,
+            Logits::Whole(logits) => logits.to_dtype(DType::F32)?,
+        };
+        let of_row = |&((sample, _), label): &((usize, usize), Option<u32>)| match label.and(of_samples.get(sample)) {
+            Some(&value) => (value, 1f32),
+            None => (0.0, 0.0),
+        };
+        let (wanted, counts): (Vec<f32>, Vec<f32>) = self.labels.rows.iter().map(of_row).unzip();
+        let errors = (outputs.squeeze(1)? - Tensor::new(wanted, outputs.device())?)?;
+        (errors.sqr()? * Tensor::new(counts, outputs.device())?)?.sum_all()
+    }
+
     /// From a value for each row, `[samples]`: their sums over each of the batch's `samples`.
     pub fn sums_by_sample(&self, values: &Tensor, samples: usize) -> Result<Tensor> {
         if self.is_shared {

@@ -5,10 +5,10 @@ mod dense;
 
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 use candle_zero::Param;
-use candle_zero_kernels::{self as kernels, Target};
+use candle_zero_kernels::{self as kernels, Activation, Target};
 
 use self::adapters::Adapters;
 use self::dense::Dense;
@@ -143,6 +143,14 @@ impl Linear {
         Ok(self.forward_onto(x, None, keys)?.0)
     }
 
+    /// The same before it is rounded.
+    pub(crate) fn forward_in_f32(&self, x: &Tensor, keys: &DropoutKeys) -> Result<Tensor> {
+        let y = kernels::empty((x.dim(0)?, self.outputs()), DType::F32, x.device())?;
+        self.store_biases(x, &y, false)?;
+        self.weight.multiply(x, &Target { tensor: y.clone(), accumulate: !self.biases.is_empty() })?;
+        self.store_adapted(x, &y, true, keys).map(|_| y)
+    }
+
     /// The result plus any `residual`, which takes no pass of its own where that can be had.
     pub fn forward_onto(
         &self,
@@ -151,7 +159,7 @@ impl Linear {
         keys: &DropoutKeys,
     ) -> Result<(Tensor, LinearSaved)> {
         if let Some(y) = residual.map_or(Ok(None), |residual| self.weight.multiply_onto(x, residual))? {
-            self.store_biases(&y, true)?;
+            self.store_biases(x, &y, true)?;
             return self.store_adapted(x, &y, true, keys).map(|saved| (y, saved));
         }
         let y = empty_like(x, x.dim(0)?, self.outputs())?;
@@ -162,7 +170,7 @@ impl Linear {
         let saved = if self.biases.is_empty() && is_all_adapted {
             self.store_adapted(x, &y, false, keys).and_then(|saved| multiply(true).map(|()| saved))?
         } else {
-            self.store_biases(&y, false)?;
+            self.store_biases(x, &y, false)?;
             multiply(!self.biases.is_empty())?;
             self.store_adapted(x, &y, true, keys)?
         };
@@ -170,9 +178,9 @@ impl Linear {
     }
 
     /// A column of ones makes a bias and its gradient products, which accumulate in f32.
-    fn store_biases(&self, y: &Tensor, accumulate: bool) -> Result<()> {
+    fn store_biases(&self, x: &Tensor, y: &Tensor, accumulate: bool) -> Result<()> {
         with_columns(self.biases.clone(), 0, y)?.into_iter().try_for_each(|(bias, tensor)| {
-            let ones = filled_like(y, y.dim(0)?, 1, 1.0)?;
+            let ones = filled_like(x, y.dim(0)?, 1, 1.0)?;
             kernels::matmul_into(&ones, &bias.weight()?.unsqueeze(0)?, &Target { tensor, accumulate })
         })
     }
@@ -186,6 +194,29 @@ impl Linear {
     pub fn backward(&self, x: &Tensor, dy: &Tensor, keys: &DropoutKeys) -> Result<Tensor> {
         self.base_gradients(x, dy)?;
         self.through_weight(self.adapters_backward(Some(x), &[], dy, true, keys)?, dy)
+    }
+
+    /// The same, added to the gradient `dx` so far.
+    pub(crate) fn backward_onto(&self, x: &Tensor, dy: &Tensor, dx: Tensor, keys: &DropoutKeys) -> Result<Tensor> {
+        self.base_gradients(x, dy)?;
+        self.adapters_backward(Some(x), &[], dy, true, keys)?.map_or(Ok(()), |adapted| kernels::add(&adapted, &dx))?;
+        self.through_weight(Some(dx), dy)
+    }
+
+    /// For a layer that read the gated `activation` of `both`, in rows of any width: writes its tensors' gradients, and
+    /// returns views of those of the gate and of the value.
+    pub(crate) fn backward_through_gate(
+        &self,
+        both: &Tensor,
+        activation: Activation,
+        dy: &Tensor,
+        keys: &DropoutKeys,
+    ) -> Result<[Tensor; 2]> {
+        let (d_input, width) = (self.input_gradient(dy, keys)?, both.dim(1)? / 2);
+        let d_both = kernels::activate_backward(both, &d_input.reshape((both.dim(0)?, width))?, activation, true)?;
+        // `activate_backward` has replaced the gradient by the activation's result.
+        self.write_gradients(&d_input, &LinearSaved::default(), dy, keys)?;
+        Ok([d_both.narrow(1, 0, width)?, d_both.narrow(1, width, width)?])
     }
 
     /// One half of [`backward`](Self::backward), for a caller that has yet to make `x` again.

@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor};
 use candle_zero_kernels::{self as kernels, Attention, Qkv};
 
 use super::exchange::Exchange;
-use crate::{Cost, Linear, Run, Size, Tokens};
+use crate::{Cost, Linear, Run, Size, Tokens, copy_of};
 
 /// The heads of an attention.
 #[derive(Clone, Copy, Debug)]
@@ -13,8 +13,12 @@ pub struct Heads {
     pub query: usize,
     /// The number of key heads and of value heads, which divides that.
     pub key_value: usize,
-    /// The elements of each.
+    /// The elements of a query or a key.
     pub dim: usize,
+    /// Those of a value.
+    pub value_dim: usize,
+    /// The bound that `tanh` squeezes the scaled scores under.
+    pub cap: Option<f32>,
     /// The factor of the scores.
     pub scale: f32,
     /// On the probabilities.
@@ -22,9 +26,9 @@ pub struct Heads {
 }
 
 impl Heads {
-    /// With scores that are divided by the root of `dim`, and no dropout.
+    /// With values of the same size, scores that are divided by the root of `dim`, and no cap or dropout.
     pub fn new(query: usize, key_value: usize, dim: usize) -> Self {
-        Self { query, key_value, dim, scale: (dim as f32).sqrt().recip(), dropout: 0.0 }
+        Self { query, key_value, dim, value_dim: dim, cap: None, scale: (dim as f32).sqrt().recip(), dropout: 0.0 }
     }
 
     /// Of all queries together.
@@ -32,12 +36,12 @@ impl Heads {
         self.query * self.dim
     }
 
-    /// Of all keys together, and of all values.
+    /// Of all keys together.
     pub fn key_width(&self) -> usize {
         self.key_value * self.dim
     }
 
-    /// Views of `q`, and of `k` and `v` as the last columns of `kv`.
+    /// Views of `q`, and of `k` and `v`, which are of one size, as the last columns of `kv`.
     pub(super) fn views(&self, q: &Tensor, kv: &Tensor) -> Result<Qkv> {
         let (width, end) = (self.key_width(), kv.dim(1)?);
         let (k, v) = (kv.narrow(1, end - 2 * width, width)?, kv.narrow(1, end - width, width)?);
@@ -46,25 +50,17 @@ impl Heads {
 
     /// From each of the run's tokens to all `keys` of its sample.
     pub(super) fn attend(&self, run: &Run, keys: &Tokens) -> Result<Attention> {
-        Ok(Attention {
-            heads: self.query,
-            first_head: 0,
-            kv_heads: self.key_value,
-            head_dim: self.dim,
-            scale: self.scale,
-            queries: run.tokens.segments(false)?,
-            keys: keys.segments(true)?,
-            causal: false,
-            window: None,
-            bias: None,
-            dropout: run.keys.of_whole_batch(self.dropout)?,
-        })
+        let plain =
+            Attention::new(self.query, self.key_value, self.dim, run.tokens.segments(false)?, keys.segments(true)?);
+        let Self { value_dim, scale, cap, .. } = *self;
+        Ok(Attention { value_dim, scale, cap, dropout: run.keys.of_whole_batch(self.dropout)?, ..plain })
     }
 
     /// Without the projections' operations, if this rank holds so many `keys` and a query sees `seen`.
     pub(super) fn cost(&self, size: &Size, keys: u64, seen: u64) -> Cost {
-        let (output, zero) = (size.tokens * self.query_width() as u64, size.workload.zero);
-        let saved = 2 * output + 2 * keys * self.key_width() as u64;
+        let (output, zero) = (size.tokens * (self.query * self.value_dim) as u64, size.workload.zero);
+        let saved =
+            (size.tokens * self.query as u64 + keys * self.key_value as u64) * (self.dim + self.value_dim) as u64;
         // Ranks that share hold the gradients by tokens and by heads, and after a second run the output too. On the
         // CPU each head writes its gradients apart first.
         let (is_shared, on_cpu) = (u64::from(zero.sequence_parallel > 1), u64::from(!size.workload.on_gpu));
@@ -77,6 +73,16 @@ impl Heads {
             ..Cost::default()
         }
     }
+}
+
+/// In generation, each of `new` after the rows that earlier passes have left, which is then left for the next.
+pub(super) fn after_cached<const N: usize>(mut new: [Tensor; N], run: &Run) -> Result<[Tensor; N]> {
+    let Some(cached) = run.state() else { return Ok(new) };
+    for (index, rows) in new.iter_mut().enumerate() {
+        *rows = Tensor::cat(&Vec::from_iter(cached.get(index).cloned().into_iter().chain([copy_of(rows)?])), 0)?;
+    }
+    run.leave_state(new.to_vec());
+    Ok(new)
 }
 
 pub struct Attended {
@@ -107,16 +113,16 @@ impl Attended {
     }
 
     /// Of this rank's tokens and all heads.
-    fn take_output(&mut self) -> Result<Tensor> {
+    pub(super) fn output(&mut self, run: &Run) -> Result<Tensor> {
         let Some(exchange) = &self.exchange else { return Ok(self.mixed.clone()) };
-        self.output.take().map_or_else(|| exchange.collect_output(&self.mixed), Ok)
+        let output = self.output.take().map_or_else(|| exchange.collect_output(&self.mixed), Ok)?;
+        // After a first run, ranks that share are spared this copy, for one more all-to-all in the backward.
+        self.output = run.is_second.then(|| output.clone());
+        Ok(output)
     }
 
     pub(super) fn finish(&mut self, out: &Linear, residual: Option<&Tensor>, run: &Run) -> Result<Tensor> {
-        let output = self.take_output()?;
-        // After a first run, ranks that share are spared this copy, for one more all-to-all in the backward.
-        self.output = run.is_second.then(|| output.clone());
-        Ok(out.forward_onto(&output, residual, &run.keys)?.0)
+        Ok(out.forward_onto(&self.output(run)?, residual, &run.keys)?.0)
     }
 
     /// All that a second run needs to skip the attention.
@@ -124,10 +130,16 @@ impl Attended {
         vec![self.mixed, self.lse]
     }
 
-    /// From the gradient of `out`'s result. Overwrites `grads`, and returns the bias's gradient.
+    /// From the gradient of `out`'s result. Overwrites `grads`, and returns the gradient of the bias or the sinks.
     pub(super) fn backward(mut self, out: &Linear, dy: &Tensor, grads: &Qkv, run: &Run) -> Result<Option<Tensor>> {
-        let d_output = out.backward(&self.take_output()?, dy, &run.keys)?;
-        let Self { exchange, attention, qkv, mixed, lse, .. } = self;
+        let d_output = out.backward(&self.output(run)?, dy, &run.keys)?;
+        self.backward_from(d_output, grads)
+    }
+
+    /// The same from the gradient of its own output.
+    pub(super) fn backward_from(self, d_output: Tensor, grads: &Qkv) -> Result<Option<Tensor>> {
+        let Self { output, exchange, attention, qkv, mixed, lse } = self;
+        drop(output);
         let Some(exchange) = exchange else { return attention.backward(&qkv, &mixed, &lse, &d_output, grads) };
         let d_mixed = exchange.spread_output(d_output)?;
         let like = |of: &Tensor| kernels::empty(of.shape(), of.dtype(), of.device());

@@ -2,11 +2,10 @@
 
 use candle_core::{Result, Tensor};
 use candle_zero::Param;
-use candle_zero_kernels as kernels;
+use candle_zero_kernels::{self as kernels, Qkv};
 
-use super::attended::{Attended, Heads};
-use crate::norm::NormSaved;
-use crate::{Branch, Cost, Linear, Norm, Rope, Run, Size, empty_like};
+use super::attended::{Attended, Heads, after_cached};
+use crate::{Branch, Cost, Linear, Norm, Rope, Run, Size, empty_like, in_f32};
 
 /// Self-attention. Start from [`new`](Self::new), and set what differs.
 pub struct Attention {
@@ -16,7 +15,7 @@ pub struct Attention {
     pub out: Linear,
     /// Their number and size.
     pub heads: Heads,
-    /// Of the queries and of the keys. One that is as wide as a head is for each head in turn.
+    /// RMS norms of the queries and of the keys, or neither. One that is as wide as a head is for each head in turn.
     pub norms: [Norm; 2],
     /// It follows the norms.
     pub rope: Option<Rope>,
@@ -24,61 +23,63 @@ pub struct Attention {
     pub is_causal: bool,
     /// A query sees only the keys that are fewer than so many positions from its own.
     pub window: Option<usize>,
+    /// For each head, one more score in its softmax, which has no value.
+    pub sinks: Option<Param>,
 }
 
 impl Attention {
-    /// Causal, over whole samples, with no norms and no rope.
+    /// Causal, over whole samples, with no norms, rope or sinks.
     pub fn new(qkv: Linear, out: Linear, heads: Heads) -> Self {
-        Self { qkv, out, heads, norms: Default::default(), rope: None, is_causal: true, window: None }
+        Self { qkv, out, heads, norms: Default::default(), rope: None, is_causal: true, window: None, sinks: None }
+    }
+
+    fn has_norms(&self) -> bool {
+        self.norms.iter().any(|norm| norm.width().is_some())
     }
 
     fn queries_and_keys(&self, qkv: &Tensor) -> Result<Tensor> {
         qkv.narrow(1, 0, self.heads.query_width() + self.heads.key_width())
     }
 
-    /// Each norm that there is, with the first of its columns and their number.
-    fn normed_columns(&self) -> impl Iterator<Item = (&Norm, (usize, usize))> {
-        let columns = [(0, self.heads.query_width()), (self.heads.query_width(), self.heads.key_width())];
-        self.norms.iter().zip(columns).filter(|(norm, _)| norm.width().is_some())
+    fn apart(&self, both: &Tensor) -> Result<[Tensor; 2]> {
+        let queries = self.heads.query_width();
+        Ok([both.narrow(1, 0, queries)?, both.narrow(1, queries, self.heads.key_width())?])
+    }
+
+    /// The queries and keys as attention reads them, which are those of `qkv` itself unless there are norms.
+    fn normed(&self, qkv: &Tensor) -> Result<Tensor> {
+        let raw = self.queries_and_keys(qkv)?;
+        if !self.has_norms() {
+            return Ok(raw);
+        }
+        let normed = empty_like(qkv, raw.dim(0)?, raw.dim(1)?)?;
+        let mut parts = self.norms.iter().zip(self.apart(&raw)?).zip(self.apart(&normed)?);
+        parts.try_for_each(|((norm, x), y)| norm.forward_heads(&x, &y)).map(|()| normed)
     }
 }
 
-/// Replaces columns of `qkv`, which `change` sees in rows of the norm's width.
-fn change_columns<T>(
-    qkv: &Tensor,
-    (norm, (start, width)): (&Norm, (usize, usize)),
-    change: impl FnOnce(&Tensor) -> Result<(Tensor, T)>,
-) -> Result<T> {
-    let rows = qkv.narrow(1, start, width)?.force_contiguous()?.reshape(((), norm.width().unwrap_or(width)))?;
-    let (changed, rest) = change(&rows)?;
-    qkv.slice_set(&changed.reshape(((), width))?, 1, start).map(|()| rest)
-}
-
 impl Branch for Attention {
-    type Saved = (Vec<NormSaved>, Attended);
+    /// With the projection's result, if norms have read it.
+    type Saved = (Option<Tensor>, Attended);
 
     fn params(&self) -> Vec<&Param> {
-        self.qkv.params().chain(self.norms.iter().flat_map(Norm::params)).chain(self.out.params()).collect()
+        let norms = self.norms.iter().flat_map(Norm::params);
+        self.qkv.params().chain(norms).chain(&self.sinks).chain(self.out.params()).collect()
     }
 
     fn begin(&self, x: &Tensor, run: &mut Run) -> Result<Self::Saved> {
         let qkv = self.qkv.forward(x, &run.keys)?;
-        let norms = self.normed_columns().map(|of| change_columns(&qkv, of, |rows| of.0.forward(rows)));
-        let norms = norms.collect::<Result<_>>()?;
+        let both = self.normed(&qkv)?;
         if let Some(rope) = &self.rope {
-            rope.forward(&self.queries_and_keys(&qkv)?, self.heads.dim, run.tokens)?;
+            rope.turn_both(&both, &self.heads, run.tokens, kernels::rope)?;
         }
-        let mut kv = qkv.clone();
-        if let Some(mut cached) = run.state() {
-            cached.push(qkv.narrow(1, self.heads.query_width(), 2 * self.heads.key_width())?.force_contiguous()?);
-            kv = Tensor::cat(&cached, 0)?;
-            run.leave_state(vec![kv.clone()]);
-        }
+        let [q, k] = self.apart(&both)?;
+        let [k, v] = after_cached([k, self.heads.views(&qkv, &qkv)?.v], run)?;
         let (causal, window, bias) = (self.is_causal, self.window, run.side.bias.clone());
-        let attention = kernels::Attention { causal, window, bias, ..self.heads.attend(run, run.tokens)? };
-        let views = self.heads.views(&qkv, &kv)?;
-        drop((qkv, kv));
-        Ok((norms, Attended::new(attention, views, run.tokens, run)?))
+        let sinks = self.sinks.as_ref().map(|sinks| in_f32(sinks)?.unsqueeze(1)).transpose()?;
+        let attention = kernels::Attention { causal, window, bias, sinks, ..self.heads.attend(run, run.tokens)? };
+        drop(both);
+        Ok((Some(qkv).filter(|_| self.has_norms()), Attended::new(attention, Qkv { q, k, v }, run.tokens, run)?))
     }
 
     fn finish(&self, (_, attended): &mut Self::Saved, residual: Option<&Tensor>, run: &Run) -> Result<Tensor> {
@@ -89,20 +90,25 @@ impl Branch for Attention {
         attended.into_kept()
     }
 
-    fn backward(&self, (norms, attended): Self::Saved, x: &Tensor, dy: &Tensor, run: &mut Run) -> Result<Tensor> {
+    fn backward(&self, (raw, attended): Self::Saved, x: &Tensor, dy: &Tensor, run: &mut Run) -> Result<Tensor> {
         let d_qkv = empty_like(dy, dy.dim(0)?, self.qkv.outputs())?;
-        run.side.bias = attended.backward(&self.out, dy, &self.heads.views(&d_qkv, &d_qkv)?, run)?;
-        if let Some(rope) = &self.rope {
-            rope.backward(&self.queries_and_keys(&d_qkv)?, self.heads.dim, run.tokens)?;
+        match (&self.sinks, attended.backward(&self.out, dy, &self.heads.views(&d_qkv, &d_qkv)?, run)?) {
+            (Some(sinks), Some(grad)) => sinks.gradient()?.map_or(Ok(()), |target| target.store(&grad))?,
+            (_, d_bias) => run.side.bias = d_bias,
         }
-        for (of, saved) in self.normed_columns().zip(norms) {
-            change_columns(&d_qkv, of, |d_rows| Ok((of.0.backward(saved, d_rows, None)?, ())))?;
+        if let Some(rope) = &self.rope {
+            rope.turn_both(&self.queries_and_keys(&d_qkv)?, &self.heads, run.tokens, kernels::rope_backward)?;
+        }
+        if let Some(raw) = raw {
+            let mut parts = self.norms.iter().zip(self.apart(&raw)?).zip(self.apart(&d_qkv)?);
+            parts.try_for_each(|((norm, x), grad)| norm.backward_heads(&x, &grad))?;
         }
         self.qkv.backward(x, &d_qkv, &run.keys)
     }
 
     fn cost(&self, size: &Size) -> Cost {
-        let normed = size.tokens * self.normed_columns().map(|(_, (_, width))| width as u64).sum::<u64>();
+        let normed =
+            u64::from(self.has_norms()) * size.tokens * (self.heads.query_width() + self.heads.key_width()) as u64;
         // A causal mask leaves half of the keys.
         let cost = self.heads.cost(size, size.tokens, size.row_tokens * (2 - u64::from(self.is_causal)) / 2);
         let operations = self.qkv.operations(size.tokens) + self.out.operations(size.tokens);

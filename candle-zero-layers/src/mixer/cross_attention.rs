@@ -1,10 +1,10 @@
 //! Attention over an encoder's output.
 
-use candle_core::{Error, Result, Tensor};
+use candle_core::{Result, Tensor};
 use candle_zero::Param;
 
 use super::attended::{Attended, Heads};
-use crate::{Branch, Cost, Linear, Run, Size, Tokens, empty_like};
+use crate::{Branch, Cost, Linear, Run, Size, Tokens, empty_like, required};
 
 /// Attention to a pass's [`source`](crate::Pass::source).
 pub struct CrossAttention {
@@ -18,10 +18,6 @@ pub struct CrossAttention {
     pub heads: Heads,
 }
 
-fn required<T>(source: Option<T>) -> Result<T> {
-    source.ok_or_else(|| Error::Msg("cross-attention needs a pass with a source".to_owned()))
-}
-
 impl Branch for CrossAttention {
     /// With the source.
     type Saved = (Tensor, Attended);
@@ -31,7 +27,7 @@ impl Branch for CrossAttention {
     }
 
     fn begin(&self, x: &Tensor, run: &mut Run) -> Result<Self::Saved> {
-        let (source, tokens): (Tensor, &Tokens) = required(run.side.source.clone().zip(run.source_tokens))?;
+        let (source, tokens): (Tensor, &Tokens) = required(run.side.source.clone().zip(run.source_tokens), "a source")?;
         let cached = run.state().and_then(|mut cached| cached.pop());
         let kv = cached.map_or_else(|| self.kv.forward(&source, tokens.dropout_keys()), Ok)?;
         run.leave_state(vec![kv.clone()]);
@@ -52,7 +48,8 @@ impl Branch for CrossAttention {
         let d_q = empty_like(dy, dy.dim(0)?, self.q.outputs())?;
         let d_kv = empty_like(dy, source.dim(0)?, self.kv.outputs())?;
         attended.backward(&self.out, dy, &self.heads.views(&d_q, &d_kv)?, run)?;
-        run.side.source = Some(self.kv.backward(&source, &d_kv, required(run.source_tokens)?.dropout_keys())?);
+        run.side.source =
+            Some(self.kv.backward(&source, &d_kv, required(run.source_tokens, "a source")?.dropout_keys())?);
         self.q.backward(x, &d_q, &run.keys)
     }
 

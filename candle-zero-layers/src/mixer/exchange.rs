@@ -98,6 +98,8 @@ impl Division {
 pub(super) struct Exchange {
     queries: Division,
     keys: Division,
+    values: Division,
+    outputs: Division,
     heads: usize,
     own_heads: Range<usize>,
 }
@@ -105,15 +107,24 @@ pub(super) struct Exchange {
 impl Exchange {
     /// `None` if this rank has all tokens.
     pub fn new(attention: &Attention, query_tokens: &Tokens, key_tokens: &Tokens) -> Option<Self> {
-        let (&Attention { heads, kv_heads, head_dim, .. }, sharers) = (attention, &query_tokens.split.sharers);
+        let (&Attention { heads, kv_heads, head_dim, value_dim, .. }, sharers) =
+            (attention, &query_tokens.split.sharers);
         (sharers.size() > 1).then(|| {
-            let (queries, keys): (Vec<_>, _) =
+            let (queries, keys): (Vec<_>, Vec<_>) =
                 (0..sharers.size()).map(|rank| deal(heads, kv_heads, rank, sharers.size())).unzip();
-            let division = |tokens: &Tokens, heads| Division { tokens: tokens.clone(), heads, head_dim };
+            let division = |tokens: &Tokens, heads: &[_], head_dim| Division {
+                tokens: tokens.clone(),
+                heads: heads.to_vec(),
+                head_dim,
+            };
+            let (own_heads, queries) =
+                (queries[sharers.rank()].clone(), Vec::from_iter(queries.into_iter().map(Vec::from_iter)));
             Self {
-                own_heads: queries[sharers.rank()].clone(),
-                queries: division(query_tokens, queries.into_iter().map(Vec::from_iter).collect()),
-                keys: division(key_tokens, keys),
+                own_heads,
+                queries: division(query_tokens, &queries, head_dim),
+                keys: division(key_tokens, &keys, head_dim),
+                values: division(key_tokens, &keys, value_dim),
+                outputs: division(query_tokens, &queries, value_dim),
                 heads,
             }
         })
@@ -122,11 +133,13 @@ impl Exchange {
     /// The attention of this rank's heads.
     pub fn narrow(&self, all: Attention) -> Result<Attention> {
         let (first_head, heads) = (self.own_heads.start, self.own_heads.len());
-        let bias = all.bias.as_ref().map(|bias| bias.narrow(0, first_head, heads)).transpose()?;
-        Ok(Attention { heads, first_head, kv_heads: self.keys.own_width() / all.head_dim, bias, ..all })
+        let own =
+            |of_all: &Option<Tensor>| of_all.as_ref().map(|of_all| of_all.narrow(0, first_head, heads)).transpose();
+        let (bias, sinks) = (own(&all.bias)?, own(&all.sinks)?);
+        Ok(Attention { heads, first_head, kv_heads: self.keys.own_width() / all.head_dim, bias, sinks, ..all })
     }
 
-    /// The bias's gradient for all heads, with zeros for the other ranks': they are summed as any weight's are.
+    /// The gradient of the bias or the sinks for all heads, with zeros for the other ranks'.
     pub fn among_all_heads(&self, d_bias: &Tensor) -> Result<Tensor> {
         let all = Tensor::zeros((self.heads, d_bias.dim(1)?), DType::F32, d_bias.device())?;
         let tensor = all.narrow(0, self.own_heads.start, self.own_heads.len())?;
@@ -134,24 +147,24 @@ impl Exchange {
     }
 
     pub fn spread_inputs(&self, Qkv { q, k, v }: Qkv) -> Result<Qkv> {
-        let Self { queries, keys, .. } = self;
-        Ok(Qkv { q: queries.spread("queries", q)?, k: keys.spread("keys", k)?, v: keys.spread("values", v)? })
+        let Self { queries, keys, values, .. } = self;
+        Ok(Qkv { q: queries.spread("queries", q)?, k: keys.spread("keys", k)?, v: values.spread("values", v)? })
     }
 
     pub fn collect_output(&self, mixed: &Tensor) -> Result<Tensor> {
-        let shape = (self.queries.tokens.own().len().max(1), self.heads * self.queries.head_dim);
+        let shape = (self.queries.tokens.own().len().max(1), self.heads * self.outputs.head_dim);
         let output = kernels::empty(shape, mixed.dtype(), mixed.device())?;
-        self.queries.collect("attention's output", mixed, &output).map(|()| output)
+        self.outputs.collect("attention's output", mixed, &output).map(|()| output)
     }
 
     pub fn spread_output(&self, gradient: Tensor) -> Result<Tensor> {
-        self.queries.spread("the gradient of attention's output", gradient)
+        self.outputs.spread("the gradient of attention's output", gradient)
     }
 
     pub fn collect_inputs(&self, own: Qkv, grads: &Qkv) -> Result<()> {
         self.queries.collect("the gradient of the queries", &own.q, &grads.q)?;
         self.keys.collect("the gradient of the keys", &own.k, &grads.k)?;
-        self.keys.collect("the gradient of the values", &own.v, &grads.v)
+        self.values.collect("the gradient of the values", &own.v, &grads.v)
     }
 }
 

@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor};
 use candle_zero::Param;
 use candle_zero_kernels::{self as kernels, Activation, Lookup, Runs, Target, Wkv};
 
-use crate::{Branch, Cost, Linear, Run, Size, Tokens, empty_like, filled_like};
+use crate::{Branch, Cost, Linear, Run, Size, Tokens, filled_like, side_by_side};
 
 /// How a pass's tokens follow each other. A sample may have none.
 #[derive(Clone)]
@@ -72,16 +72,6 @@ impl<const N: usize> Blends<N> {
         d_last.map_or(Ok(()), |d_last| kernels::embedding_backward(d_last, &last, None, &dx))?;
         Ok((dx.tensor, d_before))
     }
-}
-
-/// A contiguous copy of row views of one shape. candle's copies are several times slower on a GPU.
-fn side_by_side(parts: &[&Tensor]) -> Result<Tensor> {
-    let (rows, width) = parts[0].dims2()?;
-    let joined = empty_like(parts[0], rows, parts.len() * width)?;
-    for (index, part) in parts.iter().enumerate() {
-        Target { tensor: joined.narrow(1, index * width, width)?, accumulate: false }.store_rows(part)?;
-    }
-    Ok(joined)
 }
 
 /// A `gate` is a receptance with the values that it scales beside it. This gives the gradients of its two halves and,

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 
 pub(crate) use self::dropout::dropped;
 pub use self::dropout::{DropoutKeys, Site};
+use crate::ExpertLoad;
 
 /// How a model divides a batch's tokens, to hold fewer at a time.
 #[derive(Clone)]
@@ -51,6 +52,8 @@ pub struct Tokens {
     lengths: Arc<[usize]>,
     total: usize,
     past: usize,
+    longest_elsewhere: usize,
+    load: Option<ExpertLoad>,
     pub(crate) split: TokenSplit,
     keys: DropoutKeys,
     derived: Arc<Mutex<Derived>>,
@@ -65,8 +68,8 @@ impl Tokens {
         let (total, device) = (lengths.iter().sum(), split.sharers.device());
         let all = samples.iter().flat_map(|sample| sample.as_ref()).copied();
         let ids = Lookup::new(&select(all, part(total, split.sharers.rank(), split.sharers.size())), device)?;
-        let (keys, derived) = Default::default();
-        Ok(Self { ids, lengths, total, past: 0, split: split.clone(), keys, derived })
+        let (past, longest_elsewhere, load, keys, derived) = Default::default();
+        Ok(Self { ids, lengths, total, past, longest_elsewhere, load, split: split.clone(), keys, derived })
     }
 
     /// With dropout on, if there is a key for each sample. `stack` keeps an encoder's masks apart from its decoder's.
@@ -89,6 +92,25 @@ impl Tokens {
     /// For the one sample of a generation: they follow `past` tokens, whose keys and values are cached.
     pub fn after(self, past: usize) -> Self {
         Self { past, ..self }
+    }
+
+    /// As a part of a step whose `longest` sample may be in another micro-batch, or on another rank.
+    pub fn among_samples_up_to(self, longest: usize) -> Self {
+        Self { longest_elsewhere: longest, ..self }
+    }
+
+    /// Their choices of experts count in `load`.
+    pub fn counted_in(self, load: Option<ExpertLoad>) -> Self {
+        Self { load, ..self }
+    }
+
+    pub(crate) fn longest(&self) -> usize {
+        self.lengths.iter().map(|len| self.past + len).fold(self.longest_elsewhere, usize::max)
+    }
+
+    /// A stand-in does not count.
+    pub(crate) fn expert_load(&self) -> Option<&ExpertLoad> {
+        self.load.as_ref().filter(|_| !self.own().is_empty())
     }
 
     /// Those that this rank holds.

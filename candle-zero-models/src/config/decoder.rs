@@ -3,7 +3,7 @@
 use candle_core::Result;
 use candle_zero_layers::Heads;
 
-use super::Keys;
+use super::{IS_A_PART, Keys};
 use crate::ModelOptions;
 
 #[derive(Clone, Copy)]
@@ -17,6 +17,8 @@ pub(crate) struct DecoderConfig {
     pub tied: bool,
     pub padding_id: Option<u32>,
     pub init_std: f64,
+    /// Whether it is the text model of a multimodal one.
+    pub is_a_part: bool,
 }
 
 impl DecoderConfig {
@@ -42,19 +44,27 @@ impl DecoderConfig {
             tied: keys.or("tie_word_embeddings", false)?,
             padding_id: keys.padding_id(vocab_size)?,
             init_std: keys.or("initializer_range", 0.02)?,
+            is_a_part: keys.or(IS_A_PART, false)?,
         })
     }
 
     /// For each layer, whether it has a window: as `layer_types` says, or else as is `usual` for its number.
     pub fn sliding_layers(&self, keys: Keys, usual: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
-        let Some(kinds) = keys.optional::<Vec<String>>("layer_types")? else {
-            return Ok((0..self.layers).map(usual).collect());
-        };
-        if kinds.len() != self.layers
-            || kinds.iter().any(|kind| kind != "sliding_attention" && kind != "full_attention")
-        {
-            return Err(keys.refuse("layer_types", "it needs full_attention or sliding_attention for each layer"));
-        }
-        Ok(kinds.iter().map(|kind| kind == "sliding_attention").collect())
+        layers_of_kind(keys, self.layers, "sliding_attention", usual)
     }
+}
+
+/// For each of so many `layers`, whether it is of the family's other `kind` than `full_attention`: as `layer_types` says,
+/// or else as is `usual` for its number.
+pub(crate) fn layers_of_kind(
+    keys: Keys,
+    layers: usize,
+    kind: &str,
+    usual: impl Fn(usize) -> bool,
+) -> Result<Vec<bool>> {
+    let Some(kinds) = keys.optional::<Vec<String>>("layer_types")? else { return Ok((0..layers).map(usual).collect()) };
+    if kinds.len() != layers || kinds.iter().any(|own| own != kind && own != "full_attention") {
+        return Err(keys.refuse("layer_types", &format!("it needs full_attention or {kind} for each layer")));
+    }
+    Ok(kinds.iter().map(|own| own == kind).collect())
 }

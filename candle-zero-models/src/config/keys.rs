@@ -41,6 +41,14 @@ impl<'a> Keys<'a> {
         }
     }
 
+    /// A factor or a bound, which a null switches off.
+    pub fn positive(&self, key: &str) -> Result<Option<f32>> {
+        match self.optional::<f32>(key)? {
+            Some(number) if !(number.is_normal() && number > 0.0) => Err(self.refuse(key, "it must be above 0")),
+            number => Ok(number),
+        }
+    }
+
     /// `sliding_window`, which a null switches off.
     pub fn window(&self) -> Result<Option<usize>> {
         self.raw("sliding_window").map(|_| self.size("sliding_window")).transpose()

@@ -28,4 +28,6 @@ pub struct ModelOptions {
     pub implementation: Option<Implementation>,
     /// Replaces every dropout rate of the configuration.
     pub dropout: Option<f32>,
+    /// Adds the configuration's loss for balancing the experts' load to that of each step.
+    pub router_aux_loss: bool,
 }

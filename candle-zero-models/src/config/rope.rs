@@ -12,13 +12,24 @@ pub(crate) struct RopeConfig<'a> {
     pub width: usize,
     pub scaling: RopeScaling,
     config: Keys<'a>,
+    section: Keys<'a>,
 }
 
 impl<'a> RopeConfig<'a> {
     /// That of the layers which see all keys, and of all layers in most families.
     pub fn new(config: Keys<'a>, head_dim: usize) -> Result<Self> {
+        Self::of_full_layers(config, "rope_theta", head_dim)
+    }
+
+    /// The same where the Hub has its base under `theta_key`.
+    pub fn of_full_layers(config: Keys<'a>, theta_key: &str, head_dim: usize) -> Result<Self> {
+        Self::of_section(config, Self::section(config), theta_key, head_dim)
+    }
+
+    /// The keys of that one.
+    pub fn section(config: Keys<'a>) -> Keys<'a> {
         let section = Keys(&config.0[Self::key(config)]);
-        Self::of_section(config, section.raw("full_attention").map_or(section, Keys), "rope_theta", head_dim)
+        section.raw("full_attention").map_or(section, Keys)
     }
 
     /// In a family that scales only those, that of the layers with a window. The Hub has its base under `theta_key`.
@@ -30,27 +41,31 @@ impl<'a> RopeConfig<'a> {
         ["rope_scaling", "rope_parameters"].into_iter().find(|key| config.raw(key).is_some()).unwrap_or("rope_theta")
     }
 
-    fn of_section(config: Keys<'a>, section: Keys, theta_key: &str, head_dim: usize) -> Result<Self> {
+    fn of_section(config: Keys<'a>, section: Keys<'a>, theta_key: &str, head_dim: usize) -> Result<Self> {
         let share = section.or("partial_rotary_factor", config.or("partial_rotary_factor", 1.0)?)?;
-        let width = (share * head_dim as f64) as usize;
+        let (part, kind) = ((share * head_dim as f64) as usize, kind_in(section)?);
+        let width = if kind == "proportional" && part <= head_dim { head_dim } else { part };
         if !(2..=head_dim).contains(&width) || !width.is_multiple_of(2) {
             return Err(config.refuse("partial_rotary_factor", "it must give an even part of a head"));
         }
         let theta = section.or("rope_theta", config.or(theta_key, 10_000.0)?)?;
-        let plain = Self { theta, width, scaling: RopeScaling::None, config };
+        let plain = Self { theta, width, scaling: RopeScaling::None, config, section };
         if theta <= 0.0 || section.or("factor", 1.0)? <= 0.0 {
             return Err(plain.refuse("its numbers must be above 0"));
         }
-        Ok(Self { scaling: plain.scaling_in(section)?, ..plain })
+        Ok(Self { scaling: plain.scaling_of(&kind, part)?, ..plain })
     }
 
-    fn scaling_in(&self, section: Keys) -> Result<RopeScaling> {
+    /// `part` is what `partial_rotary_factor` gives of a head.
+    fn scaling_of(&self, kind: &str, part: usize) -> Result<RopeScaling> {
         const CONTEXT: &str = "original_max_position_embeddings";
+        let section = self.section;
         let positions = || self.config.required::<f64>("max_position_embeddings");
         let context = || self.config.optional(CONTEXT)?.or(section.optional(CONTEXT)?).map_or_else(positions, Ok);
         // transformers takes a 0 for a key that is not set.
         let nonzero = |key| section.optional::<f64>(key).map(|value| value.filter(|&value| value != 0.0));
-        Ok(match section.or("rope_type", section.or("type", "default".to_owned())?)?.as_str() {
+        let factor = || section.optional("factor")?.map_or_else(|| Result::Ok(positions()? / context()?), Ok);
+        Ok(match kind {
             "default" => RopeScaling::None,
             "linear" => RopeScaling::Linear { factor: section.required("factor")? },
             "llama3" => RopeScaling::Llama3 {
@@ -60,7 +75,7 @@ impl<'a> RopeConfig<'a> {
                 high: section.required("high_freq_factor")?,
             },
             "yarn" => {
-                let factor = section.optional("factor")?.map_or_else(|| Result::Ok(positions()? / context()?), Ok)?;
+                let factor = factor()?;
                 let growth = |weight: f64| 1.0 + 0.1 * weight * f64::max(factor, 1.0).ln();
                 let weights = nonzero("mscale")?.zip(nonzero("mscale_all_dim")?);
                 let implied = weights.map_or(growth(1.0), |(own, of_all)| growth(own) / growth(of_all));
@@ -73,8 +88,26 @@ impl<'a> RopeConfig<'a> {
                     attention_factor: section.or("attention_factor", implied as f32)?,
                 }
             }
-            _ => return Err(self.refuse("the kinds of rope that can be trained are default, linear, llama3 and yarn")),
+            "proportional" => RopeScaling::Proportional { factor: section.or("factor", 1.0)?, pairs: part / 2 },
+            // Only Phi-3's family follows it in generation, where the whole text must be read again.
+            "longrope" if self.config.0["model_type"] == "phi3" => {
+                let implied = (1.0 + f64::max(factor()?, 1.0).ln() / context()?.ln()).sqrt();
+                RopeScaling::Long {
+                    context: context()? as usize,
+                    attention_factor: section.or("attention_factor", implied as f32)?,
+                }
+            }
+            _ => {
+                let known = "default, linear, llama3, yarn, proportional and, in Phi-3, longrope";
+                return Err(self.refuse(&format!("the kinds of rope that can be trained are {known}")));
+            }
         })
+    }
+
+    /// Under YaRN, what DeepSeek multiplies whole queries and keys by.
+    pub fn growth_of_all(&self) -> Result<f32> {
+        let RopeScaling::Yarn { factor, .. } = self.scaling else { return Ok(1.0) };
+        Ok(1.0 + 0.1 * self.section.or("mscale_all_dim", 0.0)? * factor.max(1.0).ln())
     }
 
     pub fn refuse(&self, reason: &str) -> Error {
@@ -83,7 +116,16 @@ impl<'a> RopeConfig<'a> {
 
     /// For a family that may turn a part of each head.
     pub fn partial(&self) -> Result<Rope> {
-        let rope = Rope::new(self.theta as f32, self.width, self.scaling);
+        let mut rope = Rope::new(self.theta as f32, self.width, self.scaling);
+        if let RopeScaling::Long { .. } = self.scaling {
+            let factors = |key| match self.section.required::<Vec<f32>>(key)? {
+                factors if factors.len() == self.width / 2 => Ok(factors),
+                _ => Err(self
+                    .section
+                    .refuse(key, &format!("it needs one for each of a head's {} pairs", self.width / 2))),
+            };
+            rope = rope.with_factors(&factors("short_factor")?, &factors("long_factor")?);
+        }
         if rope.is_finite() { Ok(rope) } else { Err(self.refuse("it gives frequencies that are not finite")) }
     }
 
@@ -94,4 +136,11 @@ impl<'a> RopeConfig<'a> {
         }
         self.partial()
     }
+}
+
+fn kind_in(section: Keys) -> Result<String> {
+    let named = section.or("rope_type", section.or("type", "default".to_owned())?)?;
+    // Its older names.
+    let is_long = matches!(named.as_str(), "su" | "yarn") && section.raw("long_factor").is_some();
+    Ok(if is_long { "longrope".to_owned() } else { named })
 }

@@ -104,6 +104,8 @@ impl Architecture for Gpt2 {
             norm: Norm::centred(&body.pp("ln_f"), width, self.eps)?,
             head: Head::load(&vb.pp("lm_head"), &embedding, init_std, tied)?,
             embedding,
+            own_inputs: None,
+            rope_context: None,
             split: TokenSplit::of_engine()?,
         }))
     }

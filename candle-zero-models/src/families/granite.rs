@@ -11,10 +11,7 @@ pub(super) const FAMILY: Family =
     Family { model_type: "granite", defaults: r#"{"max_position_embeddings": 2048}"#, tuned: Some(read), ..OTHER };
 
 fn read(keys: Keys, options: &ModelOptions) -> Read {
-    let factor = |key| match keys.or(key, 1.0_f32)? {
-        factor if factor.is_normal() && factor > 0.0 => Ok(factor),
-        _ => Err(keys.refuse(key, "it must be above 0")),
-    };
+    let factor = |key| keys.positive(key).map(|factor| factor.unwrap_or(1.0));
     let mut parts = Parts::new(keys, options)?.with_biases(keys)?;
     parts.embedding_scale = factor("embedding_multiplier")?;
     // In place of the inverse root of a head's size.

@@ -1,13 +1,22 @@
 //! A family turns a configuration into layers, and names their tensors. It knows nothing of sharding, LoRA or precision.
 
 mod bert;
+mod deepseek;
+mod encoder_heads;
+mod gemma;
+mod gemma4;
 mod glm4;
 mod gpt2;
+mod gpt_oss;
 mod granite;
 mod llama;
 mod mistral;
+mod mixture;
+mod modernbert;
 mod olmo3;
+mod phi3;
 mod qwen;
+mod qwen3_5;
 mod rwkv;
 mod smollm3;
 pub(crate) mod t5;
@@ -20,45 +29,38 @@ use candle_zero_layers::Embedding;
 use serde_json::{Map, Value};
 
 use crate::ModelOptions;
-use crate::config::Keys;
+use crate::config::{Keys, is_multimodal, text_of};
 use crate::networks::Architecture;
 
-/// All that have tuned layers, and then those that have only a stock model.
-const ALL: [Family; 16] = [
-    bert::FAMILY,
+const ALL: [Family; 28] = [
+    bert::BERT,
+    deepseek::FAMILY,
+    bert::DISTILBERT,
+    gemma::GEMMA2,
+    gemma::GEMMA3,
+    gemma4::FAMILY,
     glm4::FAMILY,
     gpt2::FAMILY,
+    gpt_oss::FAMILY,
     granite::FAMILY,
     llama::FAMILY,
-    mistral::FAMILY,
+    mistral::MINISTRAL3,
+    mistral::MISTRAL,
+    mistral::MIXTRAL,
+    modernbert::FAMILY,
+    t5::MT5,
     olmo3::FAMILY,
+    phi3::FAMILY,
     qwen::QWEN2,
     qwen::QWEN3,
+    qwen3_5::WITH_EXPERTS,
+    qwen3_5::DENSE,
+    qwen::QWEN3_MOE,
+    bert::ROBERTA,
     rwkv::FAMILY,
     smollm3::FAMILY,
-    t5::FAMILY,
-    Family { model_type: "qwen3_moe", defaults: r#"{"max_position_embeddings": 32768}"#, ..OTHER },
-    Family {
-        model_type: "phi3",
-        defaults: r#"{"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}"#,
-        // PEFT has no default for it.
-        lora_targets: &["qkv_proj"],
-        ..OTHER
-    },
-    Family {
-        model_type: "gemma2",
-        defaults: r#"{"head_dim": 256, "max_position_embeddings": 8192, "tie_word_embeddings": true, "pad_token_id": 0,
-            "sliding_window": 4096, "attn_logit_softcapping": 50, "final_logit_softcapping": 30}"#,
-        can_be_untied: false,
-        ..OTHER
-    },
-    Family {
-        model_type: "gemma3_text",
-        defaults: r#"{"head_dim": 256, "max_position_embeddings": 131072, "tie_word_embeddings": true,
-            "pad_token_id": 0, "rope_theta": 1000000}"#,
-        can_be_untied: false,
-        ..OTHER
-    },
+    t5::T5,
+    bert::XLM_ROBERTA,
 ];
 
 /// LLaMA's names, which most families have.
@@ -90,9 +92,11 @@ pub(crate) struct Family {
 }
 
 impl Family {
-    /// One that is not known has the usual names, and no layers.
+    /// That of the text model, if it is multimodal. One that is not known has the usual names, and no layers.
     pub fn of(config: &Value) -> Self {
-        ALL.into_iter().find(|family| config["model_type"] == family.model_type).unwrap_or(OTHER)
+        let text = text_of(config);
+        let family = ALL.into_iter().find(|family| text["model_type"] == family.model_type).unwrap_or(OTHER);
+        if is_multimodal(config) { Self { embedding: "model.language_model.embed_tokens", ..family } } else { family }
     }
 
     /// For messages.
@@ -100,10 +104,10 @@ impl Family {
         ALL.iter().filter_map(|family| family.tuned.map(|_| family.model_type)).collect::<Vec<_>>().join(", ")
     }
 
-    /// `config`, with a default for each key that it lacks.
+    /// The keys of `config`'s text model, with a default for each key that it lacks.
     pub fn with_defaults(&self, config: &Value) -> Value {
         let mut keys: Map<String, Value> = serde_json::from_str(self.defaults).expect("a test reads them all");
-        keys.extend(config.as_object().into_iter().flat_map(Clone::clone));
+        keys.extend(text_of(config).as_object().into_iter().flat_map(Clone::clone));
         keys.into()
     }
 }
@@ -126,7 +130,7 @@ mod tests {
     #[test]
     fn a_default_stands_for_a_key_that_is_absent_but_not_for_a_null() {
         assert!(ALL.iter().all(|family| family.with_defaults(&Value::Null).is_object()));
-        let window = |config| mistral::FAMILY.with_defaults(&config)["sliding_window"].as_u64();
+        let window = |config| mistral::MISTRAL.with_defaults(&config)["sliding_window"].as_u64();
         assert_eq!(
             [serde_json::json!({}), serde_json::json!({"sliding_window": null})].map(window),
             [Some(4096), None]

@@ -1,4 +1,4 @@
-//! T5: the original, and the gated one of v1.1 and Flan.
+//! T5: the original, and the gated one of v1.1, Flan and mT5.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ use crate::ModelOptions;
 use crate::config::Keys;
 use crate::networks::{Architecture, EncoderDecoder, Half, Network};
 
-pub(super) const FAMILY: Family = Family {
+pub(super) const T5: Family = Family {
     model_type: "t5",
     defaults: r#"{"tie_word_embeddings": true}"#,
     tuned: Some(|keys, options| Ok(Arc::new(T5Config::new(keys, options)?))),
@@ -23,6 +23,12 @@ pub(super) const FAMILY: Family = Family {
     can_be_untied: false,
     lora_targets: &["q", "v"],
     ..OTHER
+};
+
+pub(super) const MT5: Family = Family {
+    model_type: "mt5",
+    defaults: r#"{"tie_word_embeddings": true, "feed_forward_proj": "gated-gelu", "scale_decoder_outputs": false}"#,
+    ..T5
 };
 
 #[derive(Clone)]
@@ -76,7 +82,7 @@ impl T5Config {
             vocab_size,
             width: keys.size("d_model")?,
             mlp_width: keys.size("d_ff")?,
-            heads: Heads { query, key_value: query, dim, scale: 1.0, dropout },
+            heads: Heads { scale: 1.0, dropout, ..Heads::new(query, query, dim) },
             encoder_layers,
             decoder_layers: keys.size_or("num_decoder_layers", encoder_layers)?,
             buckets,

@@ -1,9 +1,9 @@
-//! An encoder, with a head for masked words, one for a sample's class, or both.
+//! An encoder, with a head for each token, one for each sample, or both.
 
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, bail};
 use candle_zero_layers::{
-    Activations, DropoutKeys, Embedding, Head, Labels, Norm, Pass, Prediction, Site, Stack, TokenSplit, Tokens,
-    Transform, Workload,
+    Activations, DropoutKeys, Embedding, Head, Labels, Norm, Pass, Pooling, Prediction, Site, Stack, TokenSplit,
+    Tokens, Transform, Workload,
 };
 
 use super::Network;
@@ -11,32 +11,59 @@ use crate::{Batch, Sample};
 
 pub(crate) struct Encoder {
     pub words: Embedding,
-    pub token_types: Embedding,
-    pub positions: Embedding,
+    pub token_types: Option<Embedding>,
+    pub positions: Option<Positions>,
     /// Of the sum of the three, with the dropout that follows it.
     pub first_norm: (Norm, f32),
     pub layers: Stack,
     pub last_norm: Norm,
-    pub of_words: Option<Predictor>,
-    pub of_classes: Option<Predictor>,
+    pub of_tokens: Option<Predictor>,
+    pub of_samples: Option<Predictor>,
+    /// Whether the former is for masked words, which few tokens are.
+    pub masks_words: bool,
     pub split: TokenSplit,
+}
+
+/// Learned positions.
+pub(crate) struct Positions {
+    pub table: Embedding,
+    /// In RoBERTa: the padding token, which is also its own position. The other tokens count on from it.
+    pub padding: Option<u32>,
 }
 
 /// Only the tokens that have a label go through it.
 pub(crate) struct Predictor {
     pub transform: Transform,
     pub head: Head,
+    /// Whether it reads the mean of a sample's tokens, and not its first.
+    pub pools_by_mean: bool,
+}
+
+impl Positions {
+    fn of<'a>(&self, sample: &'a Sample) -> impl Iterator<Item = u32> + use<'a> {
+        let padding = self.padding;
+        sample.input_ids.iter().scan(padding.map_or(0, |padding| padding + 1), move |next, &token| {
+            Some(if Some(token) == padding { token } else { std::mem::replace(next, *next + 1) })
+        })
+    }
 }
 
 impl Encoder {
     fn hidden(&self, samples: &[Sample], tokens: &Tokens) -> Result<Tensor> {
-        let positions = |sample: &Sample| 0..sample.input_ids.len() as u32;
-        let types = samples.iter().flat_map(|sample| {
-            positions(sample).map(|position| sample.token_types.get(position as usize).copied().unwrap_or(0))
-        });
-        let x = self.words.apply(tokens.ids(), None, None)?;
-        let x = self.token_types.apply(&tokens.lookup(types)?, Some(&x), None)?;
-        let x = self.positions.apply(&tokens.lookup(samples.iter().flat_map(positions))?, Some(&x), None)?;
+        let mut x = self.words.apply(tokens.ids(), None, None)?;
+        if let Some(table) = &self.token_types {
+            let types = samples.iter().flat_map(|sample| {
+                (0..sample.input_ids.len()).map(|position| sample.token_types.get(position).copied().unwrap_or(0))
+            });
+            x = table.apply(&tokens.lookup(types)?, Some(&x), None)?;
+        }
+        if let Some(positions) = &self.positions {
+            x = positions.table.apply(
+                &tokens.lookup(samples.iter().flat_map(|sample| positions.of(sample)))?,
+                Some(&x),
+                None,
+            )?;
+        }
         let (norm, dropout) = &self.first_norm;
         let x = norm.apply(&x, tokens.dropout_keys().at(Site::First, *dropout)?)?;
         self.last_norm.apply(&self.layers.apply(x, &Pass::new(tokens))?, None)
@@ -48,25 +75,31 @@ impl Network for Encoder {
         let (samples, keys) = (&batch.samples, batch.dropout_keys.as_deref());
         let tokens = Tokens::new(&batch.inputs(), &self.split)?.with_dropout(keys, 0);
         let hidden = self.hidden(samples, &tokens)?;
-        let predict = |Predictor { transform, head }: &Predictor, label: fn(&Sample, usize) -> Option<u32>| {
+        let predict = |Predictor { transform, head, pools_by_mean }: &Predictor,
+                       label: fn(&Sample, usize) -> Option<u32>| {
             let labels = samples.iter().map(|sample| (0..sample.input_ids.len()).map(move |at| label(sample, at)));
             let (rows, labels) = Labels::of_samples(labels, tokens.own()).picked();
+            if *pools_by_mean && tokens.own().len() < tokens.lengths().iter().sum() {
+                bail!("a sample's mean needs all of its tokens on one rank: leave sequence parallelism out");
+            }
+            let pooling = if *pools_by_mean { Pooling::Means(tokens.lengths()) } else { Pooling::Rows(&rows) };
             let keys = DropoutKeys::of_places(keys, labels.places(), tokens.device());
-            head.predict(transform.apply(&hidden, &rows, keys)?, labels, &self.split)
+            head.predict(transform.apply(&hidden, pooling, keys, head)?, labels, &self.split)
         };
-        let words = self.of_words.iter().map(|of| predict(of, |sample, at| sample.labels[at]));
-        words
-            .chain(self.of_classes.iter().map(|of| predict(of, |sample, at| sample.class.filter(|_| at == 0))))
-            .collect()
+        // A sample that has a value has the head's only output for its label.
+        let of_sample = |sample: &Sample, at| sample.class.or(sample.value.map(|_| 0)).filter(|_| at == 0);
+        let of_tokens = self.of_tokens.iter().map(|of| predict(of, |sample, at| sample.labels[at]));
+        of_tokens.chain(self.of_samples.iter().map(|of| predict(of, of_sample))).collect()
     }
 
     fn activations(&self, workload: Workload) -> Option<Activations> {
-        let Predictor { transform, head } = self.of_words.as_ref().or(self.of_classes.as_ref())?;
+        let Predictor { transform, head, .. } = self.of_tokens.as_ref().or(self.of_samples.as_ref())?;
         let (mut size, mut all) = (workload.size(workload.input_tokens, head.width()), Activations::default());
         self.layers.add_cost(&size, &mut all);
         all.kept += workload.bytes(self.first_norm.0.saved(size.hidden()));
         // The custom is to mask 15% of the words.
-        size.tokens = if self.of_words.is_some() { size.tokens.div_ceil(5) } else { workload.rows };
+        let labelled = if self.masks_words { size.tokens.div_ceil(5) } else { size.tokens };
+        size.tokens = if self.of_tokens.is_some() { labelled } else { workload.rows };
         all.kept += transform.cost(&size);
         all.head = head.cost(&size);
         Some(all)

@@ -11,10 +11,22 @@ use candle_zero::{Group, ZeroConfig};
 use candle_zero_layers::{Activations, Prediction, Workload};
 
 pub(crate) use self::decoder::DecoderOnly;
-pub(crate) use self::encoder::{Encoder, Predictor};
+pub(crate) use self::encoder::{Encoder, Positions, Predictor};
 pub(crate) use self::encoder_decoder::{EncoderDecoder, Half};
 pub(crate) use self::recurrent::Recurrent;
 use crate::Batch;
+
+/// How a model's tokens choose among experts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Routing {
+    /// Of the model, with those that have no experts.
+    pub layers: usize,
+    /// Of one layer.
+    pub experts: usize,
+    /// Of the loss that balances their load, if that is added.
+    pub balancing_weight: Option<f64>,
+}
 
 /// A family's checked configuration.
 pub(crate) trait Architecture: Send + Sync {
@@ -32,6 +44,20 @@ pub(crate) trait Architecture: Send + Sync {
 
     fn token_types(&self) -> usize {
         1
+    }
+
+    fn routing(&self) -> Option<Routing> {
+        None
+    }
+
+    /// Whether ranks can each run a part of a sample's tokens.
+    fn shares_tokens(&self) -> bool {
+        true
+    }
+
+    /// Whether a sample's result depends on the length of the step's longest.
+    fn reads_longest(&self) -> bool {
+        false
     }
 }
 

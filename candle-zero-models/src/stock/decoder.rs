@@ -94,6 +94,8 @@ pub(super) fn family<M: Stock>(
                 Some(Arc::new(DecoderOnly {
                     embedding,
                     positions: None,
+                    own_inputs: None,
+                    rope_context: None,
                     layers,
                     norm,
                     head,

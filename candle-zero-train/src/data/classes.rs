@@ -18,17 +18,22 @@ const MAX_CLASSES: usize = 10_000;
 /// The distinct labels in the data of a classifier: whole numbers in their order, and then names in the alphabet's.
 /// Names that differ only in letter case are one.
 pub fn class_names(paths: &[impl AsRef<Path>], options: &DataOptions) -> Result<Vec<String>> {
+    class_names_for(Task::Classification { classes: 2 }, paths, options)
+}
+
+/// The same for a classifier of samples or of tokens.
+pub(crate) fn class_names_for(task: Task, paths: &[impl AsRef<Path>], options: &DataOptions) -> Result<Vec<String>> {
     let files = Files::list(paths, Purpose::Training)?;
     if let Some(stream) = files.stream() {
         bail!("{} can be read only once: name the classes with --labels", stream.display())
     }
     let mut names = BTreeMap::new();
     for source in files.sources() {
-        let (reader, columns) = Columns::open(source, Purpose::Training, options, Task::Classification { classes: 2 })?;
+        let (reader, columns) = Columns::open(source, Purpose::Training, options, task)?;
         reader.for_each(
-            |record| columns.label(&Fields::new(record, &options.ignored_columns)),
-            |name| {
-                if let Some(name) = name {
+            |record| columns.classes(&Fields::new(record, &options.ignored_columns)),
+            |own| {
+                for name in own {
                     names.entry((name.parse().unwrap_or(i64::MAX), name.to_lowercase())).or_insert(name);
                 }
                 if names.len() > MAX_CLASSES {
@@ -51,14 +56,33 @@ pub(super) fn label(column: &str, value: &Value) -> RowResult<String> {
     match (text.trim(), text.trim().parse::<f64>().ok().filter(|number| number.is_finite())) {
         ("", _) => Err(format!("`{column}` is empty: fill it in or remove the row")),
         (_, Some(number)) if number.fract() == 0.0 => Ok((number as i64).to_string()),
-        (name, Some(_)) if value::number(value).is_some() => {
-            Err(format!("`{column}` is {name}, but a class is a name or a whole number: regression cannot be trained"))
-        }
+        (name, Some(_)) if value::number(value).is_some() => Err(format!(
+            "`{column}` is {name}, but a class is a name or a whole number: for a regression, give --task regression"
+        )),
         (name, _) if name.contains(char::is_control) => {
             Err(format!("`{column}` has a line break or a control character, which a class's name cannot have"))
         }
         (name, _) => Ok(name.to_owned()),
     }
+}
+
+/// A regression's label, as text that an f32 can be read from.
+pub(super) fn value(column: &str, value: &Value) -> RowResult<String> {
+    let text = value::number(value).map_or_else(|| value::text(column, value), |number| Ok(number.to_string()))?;
+    match (text.trim(), text.trim().parse::<f32>()) {
+        ("", _) => Err(format!("`{column}` is empty: fill it in or remove the row")),
+        (number, Ok(own)) if own.is_finite() => Ok(number.to_owned()),
+        (other, _) => Err(format!(
+            "`{column}` is {}, but a regression needs a finite number, with a point before its decimals",
+            listed([other].iter())
+        )),
+    }
+}
+
+/// The class of each word of a row. PyTorch's -100 stands for none.
+pub(super) fn tags(column: &str, list: &Value) -> RowResult<Vec<Option<String>>> {
+    let tag = |own: &Value| label(column, own).map(|name| Some(name).filter(|name| name != "-100"));
+    value::items(column, list, "classes")?.iter().map(tag).collect()
 }
 
 /// The names of a model's classes, by number.
@@ -71,7 +95,7 @@ impl Classes {
             (Task::PreTraining, _) => ["follows", "random"][class].to_owned(),
             (_, name) => name.map_or_else(|| format!("LABEL_{class}"), str::to_owned),
         };
-        Self((0..task.classes().unwrap_or(0)).map(name).collect())
+        Self((0..task.outputs().filter(|_| task.has_classes()).unwrap_or(0)).map(name).collect())
     }
 
     /// The class with this name or, unless some classes are named by numbers, with this number.

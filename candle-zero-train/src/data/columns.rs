@@ -30,6 +30,10 @@ const VARIABLES: &str = "chat_template_kwargs";
 /// OpenAI's name for a list of messages, and ShareGPT's.
 pub(super) const CHATS: [&str; 3] = ["messages", "conversations", "conversation"];
 const LABELS: [&[&str]; 2] = [&["label", "labels"], &["class", "category", "sentiment", "target"]];
+const VALUES: [&[&str]; 2] = [&["label", "labels"], &["score", "rating", "value", "target"]];
+/// A sentence as a list of words, and a class for each.
+const WORDS: [&[&str]; 2] = [&["tokens"], &["words"]];
+const TAGS: [&[&str]; 2] = [&["ner_tags", "labels", "tags"], &["label", "pos_tags", "upos"]];
 /// What an encoder reads.
 const TEXTS: [&[&str]; 2] = [&["text"], &["sentence", "review", "document", "content", "comment", "tweet"]];
 const TEXT_PAIRS: [[&str; 2]; 7] = [
@@ -46,7 +50,11 @@ const TEXT_PAIRS: [[&str; 2]; 7] = [
 #[derive(PartialEq)]
 pub(super) enum Columns {
     Tokens {
-        label: Option<String>,
+        label: Option<Label>,
+    },
+    Tagged {
+        words: String,
+        tags: String,
     },
     Messages(&'static str),
     Pair {
@@ -59,8 +67,15 @@ pub(super) enum Columns {
     Paragraphs,
     Labelled {
         texts: Vec<String>,
-        label: String,
+        label: Label,
     },
+}
+
+/// The column of a sample's class, or of its value.
+#[derive(PartialEq)]
+pub(super) struct Label {
+    column: String,
+    is_value: bool,
 }
 
 impl Columns {
@@ -82,17 +97,29 @@ impl Columns {
 
     fn choose(first: &Fields<'_>, options: &DataOptions, task: Task) -> RowResult<Self> {
         let label = match task {
-            Task::Classification { .. } => {
-                let label = pick(first, options.label_column.as_deref(), LABELS, None, "--label-column")?;
+            Task::TokenClassification { .. }
+                if first.find("input_ids").is_none() || !options.text_columns.is_empty() =>
+            {
+                return Self::of_words(first, options);
+            }
+            Task::TokenClassification { .. } if options.label_column.is_some() => {
+                return Err(
+                    "beside `input_ids`, the tokens' classes are in `labels`: leave --label-column out".to_owned()
+                );
+            }
+            Task::Classification { .. } | Task::Regression => {
+                let usual = if task == Task::Regression { VALUES } else { LABELS };
+                let label = pick(first, options.label_column.as_deref(), usual, None, "--label-column")?;
                 Some(label.ok_or_else(|| format!("{}: name that of the labels with --label-column", first.listing()))?)
             }
             _ => None,
         };
+        let labelled_by = |column: &str| Label { column: column.to_owned(), is_value: task == Task::Regression };
         let named = |name: &String| Ok(must_find(first, name, "--text-column")?.to_owned());
         let mut texts = options.text_columns.iter().map(named).collect::<RowResult<Vec<_>>>()?;
         if texts.is_empty() && !options.names_a_pair() && first.take("input_ids").is_some() {
             let order = (task == Task::PreTraining).then_some("next_sentence_label");
-            return Ok(Self::Tokens { label: label.or(order).map(str::to_owned) });
+            return Ok(Self::Tokens { label: label.or(order).map(labelled_by) });
         }
         if texts.is_empty() && matches!(task, Task::Causal | Task::SequenceToSequence) {
             return Self::of_a_language_model(first, options);
@@ -109,8 +136,19 @@ impl Columns {
             (Some(label), _) if texts.iter().any(|text| text == label) => {
                 Err(format!("--text-column and --label-column both name `{label}`"))
             }
-            (Some(label), _) => Ok(Self::Labelled { texts, label: label.to_owned() }),
+            (Some(label), _) => Ok(Self::Labelled { texts, label: labelled_by(label) }),
             (None, Some(text)) => Ok(Self::Text(text.clone())),
+        }
+    }
+
+    fn of_words(first: &Fields<'_>, options: &DataOptions) -> RowResult<Self> {
+        let words = pick(first, options.text_columns.first().map(String::as_str), WORDS, None, "--text-column")?;
+        match words.zip(pick(first, options.label_column.as_deref(), TAGS, words, "--label-column")?) {
+            Some((words, tags)) => Ok(Self::Tagged { words: words.to_owned(), tags: tags.to_owned() }),
+            None => Err(format!(
+                "{}: name a list of words with --text-column, and the list of their classes with --label-column",
+                first.listing()
+            )),
         }
     }
 
@@ -148,14 +186,22 @@ impl Columns {
         }
     }
 
-    /// The row's class, if the columns have one.
-    pub fn label(&self, fields: &Fields<'_>) -> RowResult<Option<String>> {
-        match self {
-            Self::Tokens { label: Some(column) } | Self::Labelled { label: column, .. } => {
-                classes::label(column, fields.require(column)?.unwrap_or(&"".into())).map(Some)
-            }
-            _ => Ok(None),
-        }
+    /// The row's class or value, if the columns have one.
+    fn label(&self, fields: &Fields<'_>) -> RowResult<Option<String>> {
+        let (Self::Tokens { label: Some(label) } | Self::Labelled { label, .. }) = self else { return Ok(None) };
+        let read = if label.is_value { classes::value } else { classes::label };
+        read(&label.column, fields.require(&label.column)?.unwrap_or(&"".into())).map(Some)
+    }
+
+    /// All classes that the row names.
+    pub fn classes(&self, fields: &Fields<'_>) -> RowResult<Vec<String>> {
+        let column = match self {
+            Self::Tagged { tags, .. } => tags,
+            Self::Tokens { label: None } => "labels",
+            _ => return self.label(fields).map(Vec::from_iter),
+        };
+        let tags = fields.require(column)?.map(|tags| classes::tags(column, tags)).transpose()?;
+        Ok(tags.into_iter().flatten().flatten().collect())
     }
 
     pub fn read(&self, record: &Record, options: &DataOptions) -> RowResult<Row> {
@@ -163,10 +209,16 @@ impl Columns {
         let text = |name: &str| fields.require(name)?.map(|value| value::text(name, value)).transpose();
         let (row, learned) = match self {
             Self::Tokens { label } => {
-                let is_the_class = |name: &str| label.as_ref().is_some_and(|label| same(label, name));
+                let is_the_class = |name: &str| label.as_ref().is_some_and(|label| same(&label.column, name));
                 let column = |name: &str| fields.take(name).filter(|_| !is_the_class(name));
                 let input_ids = fields.require("input_ids")?.ok_or("`input_ids` is null: remove the row")?;
                 (Some(Row::Tokens(Tokens::parse(input_ids, self.label(&fields)?, column)?)), Learned::Tokens)
+            }
+            Self::Tagged { words, tags } => {
+                let lists = fields.require(words)?.zip(fields.require(tags)?);
+                // Datasets often have several kinds of tag for the same words.
+                while fields.take_any(&["pos_tags", "chunk_tags", "langs", "spans"]).is_some() {}
+                (lists.map(|(own, of_own)| tagged((words, own), (tags, of_own))).transpose()?, Learned::Class)
             }
             Self::Text(column) => (text(column)?.map(Row::Text), Learned::Text),
             Self::Paragraphs => (text("text")?.map(Row::Paragraph), Learned::Text),
@@ -197,6 +249,22 @@ impl Columns {
         fields.check_the_rest(learned, &texts, &named.map(String::as_str).collect::<Vec<_>>())?;
         Ok(row.unwrap_or(Row::Incomplete))
     }
+}
+
+fn tagged((words_column, words): (&str, &Value), (tags_column, tags): (&str, &Value)) -> RowResult<Row> {
+    let words: Vec<String> = items(words_column, words, "words")?
+        .iter()
+        .map(|word| value::text(words_column, word))
+        .collect::<RowResult<_>>()?;
+    let tags = classes::tags(tags_column, tags)?;
+    if words.len() != tags.len() {
+        return Err(format!(
+            "`{tags_column}` has {} entries and `{words_column}` {}: they must match",
+            tags.len(),
+            words.len()
+        ));
+    }
+    Ok(if words.is_empty() { Row::Incomplete } else { Row::Tagged(words.into_iter().zip(tags).collect()) })
 }
 
 /// `None` if the row lacks one of the two.
@@ -282,8 +350,10 @@ impl fmt::Display for Columns {
             }
             Self::Text(column) => write!(f, "`{column}`"),
             Self::Paragraphs => write!(f, "its paragraphs"),
-            Self::Labelled { texts, label } => {
-                write!(f, "{} as the text and `{label}` as the class", listed(texts.iter()))
+            Self::Tagged { words, tags } => write!(f, "`{words}` as the words and `{tags}` as their classes"),
+            Self::Labelled { texts, label: Label { column, is_value } } => {
+                let kind = if *is_value { "value" } else { "class" };
+                write!(f, "{} as the text and `{column}` as the {kind}", listed(texts.iter()))
             }
         }
     }

@@ -65,7 +65,7 @@ impl Dataset {
         Loader::new(model, options)?.load(paths, Purpose::Training)
     }
 
-    /// Keeps samples that are already tokenised. Each needs a token, and at least one a label or a class.
+    /// Keeps samples that are already tokenised. Each needs a token, and at least one a label, a class or a value.
     pub fn from_samples(samples: Vec<Sample>) -> Result<Self> {
         let (mut writer, mut counts) = (Writer::in_memory(), RowCounts::default());
         for (index, sample) in samples.iter().enumerate() {
@@ -76,7 +76,8 @@ impl Dataset {
                 bail!("sample {index} has the label {NONE}, which is not a token id: use `None` to skip a token")
             }
             counts.read += 1;
-            counts.nothing_to_learn += u64::from(sample.labels.iter().chain([&sample.class]).all(Option::is_none));
+            counts.nothing_to_learn +=
+                u64::from(sample.labels.iter().chain([&sample.class]).all(Option::is_none) && sample.value.is_none());
             writer.push(sample)?;
         }
         if counts.nothing_to_learn == counts.read {

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use candle_core::{Error, Result, bail};
 use candle_zero_models::{ModelFolder, ModelOptions, Sample, Task};
 
-use super::bert::Bert;
+use super::bert::{Bert, Framing};
 use super::classes::Classes;
 use super::columns::Columns;
 use super::masking::Masking;
@@ -23,6 +23,7 @@ pub(super) struct Fit {
     vocab_size: u64,
     token_types: u64,
     classes: Classes,
+    framing: Framing,
     pub max_length: usize,
 }
 
@@ -54,13 +55,14 @@ impl Encoder {
         let task = Task::of(config).map_err(|error| error.with_path(&file))?;
         options.check(task)?;
         let number = |key: &str| config[key].as_u64().or(config["text_config"][key].as_u64()).filter(|&n| n > 0);
-        let Some(vocab_size) = number("vocab_size") else {
+        let spec = model.spec(&ModelOptions::default()).ok();
+        let Some(vocab_size) = number("vocab_size").or(spec.as_ref().map(|spec| spec.vocab_size() as u64)) else {
             bail!("{}: `vocab_size` must be a positive number", file.display())
         };
         let own_limit = LENGTH_KEYS.into_iter().find_map(number).map_or(usize::MAX, |limit| limit as usize);
         let mut max_length = options.max_length.unwrap_or(own_limit);
         // A table of positions cannot be read past its end, though packed samples each start it afresh.
-        match model.spec(&ModelOptions::default()).ok().and_then(|spec| spec.max_length()) {
+        match spec.and_then(|spec| spec.max_length()) {
             Some(positions) if max_length > positions => {
                 max_length = positions;
                 if options.max_length.is_some() {
@@ -73,10 +75,11 @@ impl Encoder {
             _ => {}
         }
         let (token_types, classes) = (number("type_vocab_size").unwrap_or(2), Classes::of(config, task));
+        let framing = Framing::of(config["model_type"].as_str().unwrap_or_default());
         let mut encoder = Self {
             model: options.with_template(model)?,
             options: DataOptions { time: options.time.or_else(|| Some(SystemTime::now())), ..options.clone() },
-            fit: Fit { task, vocab_size, token_types, classes, max_length },
+            fit: Fit { task, vocab_size, token_types, classes, framing, max_length },
             tokenizer: None,
         };
         // It is saved with the model even if no row needs it, so it must be valid.
@@ -132,9 +135,9 @@ impl Encoder {
             }
             return Ok(None);
         }
-        let vocab_size = self.fit.vocab_size;
+        let (vocab_size, [.., usual]) = (self.fit.vocab_size, self.fit.framing.tokens());
         let tokenizer = self.open_tokenizer()?;
-        let mask_token = tokenizer.named("mask_token", "[MASK]").map_err(Error::msg)?;
+        let mask_token = tokenizer.named("mask_token", usual).map_err(Error::msg)?;
         if u64::from(mask_token) >= vocab_size {
             bail!("the tokenizer's mask token, {mask_token}, is past the model's vocabulary of {vocab_size}")
         }
@@ -148,7 +151,7 @@ impl Encoder {
 
     pub fn encode(&self, row: Row) -> RowResult<Encoded> {
         let tokenizer = || self.tokenizer.as_ref().ok_or("the row needs a tokenizer");
-        let bert = || Bert::new(tokenizer()?, self.fit.max_length);
+        let bert = || Bert::new(tokenizer()?, self.fit.framing, self.fit.max_length);
         let mut counts = RowCounts { read: 1, ..RowCounts::default() };
         let one = |(sample, was_cut)| (vec![sample], was_cut);
         let mut known = |Tokenised { sample, has_unknown }| {
@@ -166,7 +169,13 @@ impl Encoder {
             (Row::Tokens(tokens), _) => one(self.cut(self.unpadded(tokens)?, 0)),
             (Row::Labelled { texts, label }, _) => {
                 let (sample, was_cut) = bert()?.sample(&texts)?;
-                one((sample.with_class(Some(self.fit.classes.number(&label)?)), was_cut))
+                one((self.labelled(sample, Some(label))?, was_cut))
+            }
+            (Row::Tagged(words), _) => {
+                let classes =
+                    words.iter().map(|(_, tag)| tag.as_ref().map(|tag| self.fit.classes.number(tag)).transpose());
+                let numbered = words.iter().zip(classes).map(|((word, _), class)| Ok((word.as_str(), class?)));
+                (bert()?.tagged(&numbered.collect::<RowResult<Vec<_>>>()?)?, false)
             }
             (Row::Text(text) | Row::Paragraph(text), Task::PreTraining) => (bert()?.pairs(&text)?, false),
             (Row::Text(text), Task::MaskedWords) if cuts_text => one(bert()?.sample(&[text])?),
@@ -200,7 +209,7 @@ impl Encoder {
     }
 
     fn learns_masked_words(&self) -> bool {
-        matches!(self.task(), Task::MaskedWords | Task::PreTraining)
+        self.task().masks_words()
     }
 
     fn can_mask(&self) -> bool {
@@ -230,7 +239,10 @@ impl Encoder {
             (Task::SequenceToSequence, labels) => labels
                 .filter(|labels| !labels.is_empty())
                 .ok_or("an encoder-decoder model needs its target in `labels`")?,
-            (Task::Classification { .. }, _) => Vec::new(),
+            (Task::Classification { .. } | Task::Regression, _) => Vec::new(),
+            (Task::TokenClassification { .. }, None) => {
+                return Err("the row has no `labels`: give each token its class, or -100".to_owned());
+            }
             (Task::MaskedWords | Task::PreTraining, None) if self.tokenizer.is_some() => Vec::new(),
             (Task::MaskedWords | Task::PreTraining, None) => {
                 return Err(
@@ -250,10 +262,16 @@ impl Encoder {
             }
         };
         // As in transformers' language-model collators, only an encoder reads token types.
-        let has_types = !matches!(self.task(), Task::Causal | Task::SequenceToSequence);
-        Ok(Sample::new(keep(input_ids, &attended), labels)
-            .with_token_types(keep(token_types.filter(|_| has_types).unwrap_or_default(), &attended))
-            .with_class(label.map(|label| self.fit.classes.number(&label)).transpose()?))
+        let has_types = !matches!(self.task(), Task::Causal | Task::SequenceToSequence) && self.fit.framing.reads_types;
+        let token_types = keep(token_types.filter(|_| has_types).unwrap_or_default(), &attended);
+        self.labelled(Sample::new(keep(input_ids, &attended), labels).with_token_types(token_types), label)
+    }
+
+    fn labelled(&self, sample: Sample, label: Option<String>) -> RowResult<Sample> {
+        Ok(match self.task() {
+            Task::Regression => sample.with_value(label.and_then(|label| label.parse().ok())),
+            _ => sample.with_class(label.map(|label| self.fit.classes.number(&label)).transpose()?),
+        })
     }
 
     fn check(&self, sample: &Sample) -> RowResult<()> {
@@ -265,7 +283,12 @@ impl Encoder {
             return Err(format!("token type {kind} is past the {token_types} that the model has (`type_vocab_size`)"));
         }
         let ids = sample.input_ids.iter().map(|&id| ("token id", id));
-        let labels = sample.labels.iter().flatten().map(|&id| ("label", id));
+        let mut labels = sample.labels.iter().flatten().map(|&id| ("label", id));
+        if let Task::TokenClassification { classes } = self.task()
+            && let Some((_, class)) = labels.find(|&(_, class)| class as usize >= classes)
+        {
+            return Err(format!("label {class} is past the model's {classes} classes, which count from 0"));
+        }
         match ids.chain(labels).find(|&(_, id)| u64::from(id) >= vocab_size) {
             Some((kind, id)) => Err(format!(
                 "{kind} {id} is past the model's vocabulary of {vocab_size}: use the tokenizer that belongs to the model"

@@ -6,7 +6,7 @@
 use candle_zero_models::Sample;
 
 /// BLAKE3 of each sample's input ids, labels, token types and class. Each of the four is its length and then its values,
-/// as little-endian u32s. A label that is left out is `u32::MAX`.
+/// as little-endian u32s. A label that is left out is `u32::MAX`. A value's bits stand in for a class.
 #[derive(Default)]
 pub(super) struct Fingerprint(blake3::Hasher);
 
@@ -14,7 +14,12 @@ impl Fingerprint {
     pub fn add(&mut self, sample: &Sample) {
         let labels: Vec<u32> = sample.labels.iter().map(|label| label.unwrap_or(u32::MAX)).collect();
         let mut words = Vec::new();
-        for list in [&sample.input_ids[..], &labels, &sample.token_types, sample.class.as_slice()] {
+        for list in [
+            &sample.input_ids[..],
+            &labels,
+            &sample.token_types,
+            sample.class.or(sample.value.map(f32::to_bits)).as_slice(),
+        ] {
             words.push((list.len() as u32).to_le_bytes());
             words.extend(list.iter().map(|word| word.to_le_bytes()));
         }

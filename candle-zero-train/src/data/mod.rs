@@ -37,6 +37,7 @@ mod tokenizer;
 mod value;
 
 pub use classes::class_names;
+pub(crate) use classes::class_names_for;
 pub use dataset::Dataset;
 pub(crate) use loader::training_and_evaluation;
 pub use options::{ChatTemplate, DataOptions};

@@ -81,7 +81,7 @@ impl DataOptions {
 
     /// A column that the task cannot use is an error, since the run would not learn what was meant.
     pub(super) fn check(&self, task: Task) -> Result<()> {
-        let classifies = matches!(task, Task::Classification { .. });
+        let classifies = matches!(task, Task::Classification { .. } | Task::Regression);
         if self.max_length == Some(0) {
             bail!("--max-length must be at least 1")
         }
@@ -97,13 +97,13 @@ impl DataOptions {
         if self.text_columns.len() > 1 + usize::from(classifies) {
             bail!("--text-column takes one column, or two for a classifier of pairs")
         }
-        if self.label_column.is_some() && !classifies {
+        if self.label_column.is_some() && !classifies && !matches!(task, Task::TokenClassification { .. }) {
             bail!("--label-column is for a classifier, which this model is not: add --task classification")
         }
         if matches!(self.chat_template, Some(ChatTemplate::File(_))) && task != Task::Causal {
             bail!("--chat-template is for a decoder-only model, which this one is not")
         }
-        if self.mask_share.is_some() && !matches!(task, Task::MaskedWords | Task::PreTraining) {
+        if self.mask_share.is_some() && !task.masks_words() {
             tracing::warn!("--mlm-probability has no effect: this model does not learn masked words");
         }
         Ok(())

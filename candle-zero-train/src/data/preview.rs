@@ -21,7 +21,16 @@ impl Dataset {
         let spelling = Spelling(Tokenizer::exists(model).then(|| Tokenizer::open(model)).transpose()?);
         let (ids, labels) = (&sample.input_ids, &sample.labels);
         let mut text = match task {
-            Task::Classification { .. } => spelling.marked(ids, &[])?,
+            Task::Classification { .. } | Task::Regression => spelling.marked(ids, &[])?,
+            Task::TokenClassification { .. } => {
+                let Classes(names) = Classes::of(model.config(), task);
+                let name = |label: &Option<u32>| label.and_then(|class| names.get(class as usize));
+                let token = |(id, label): (&u32, _)| {
+                    let word = spelling.marked(&[*id], &[])?;
+                    Ok(name(label).map_or(word.clone(), |name| format!("⟦{word} → {name}⟧")))
+                };
+                ids.iter().zip(labels).map(token).collect::<Result<Vec<_>>>()?.join(" ")
+            }
             Task::SequenceToSequence => {
                 let target: Vec<_> = labels.iter().flatten().copied().collect();
                 format!("{}\n→ ⟦{}⟧", spelling.marked(ids, &[])?, spelling.marked(&target, &[])?)
@@ -31,9 +40,8 @@ impl Dataset {
             // Masked words are predicted where they stand.
             _ => spelling.marked(ids, labels)?,
         };
-        if let Some(name) =
-            sample.class.and_then(|class| Classes::of(model.config(), task).0.get(class as usize).cloned())
-        {
+        let class = sample.class.and_then(|class| Classes::of(model.config(), task).0.get(class as usize).cloned());
+        if let Some(name) = class.or(sample.value.map(|value| value.to_string())) {
             text += &format!("\n→ ⟦{name}⟧");
         }
         Ok(inert(&text))

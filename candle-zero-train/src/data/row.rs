@@ -21,6 +21,8 @@ pub(super) enum Row {
         texts: Vec<String>,
         label: String,
     },
+    /// Words, each with any class.
+    Tagged(Vec<(String, Option<String>)>),
     /// Its prompt, response or text is null, as an empty cell is.
     Incomplete,
 }
@@ -31,7 +33,7 @@ pub(super) struct Tokens {
     pub labels: Option<Vec<Option<u32>>>,
     /// As long as `input_ids`.
     pub token_types: Option<Vec<u32>>,
-    /// The class, by name or number.
+    /// The class, by name or number, or the value.
     pub label: Option<String>,
     /// False for padding. As long as `input_ids`.
     pub attended: Vec<bool>,

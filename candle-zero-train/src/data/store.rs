@@ -3,7 +3,8 @@
 //! ```text
 //! | sample 0 | sample 1 | ... | index | summary | trailer | digest | mark |
 //!
-//! sample   u32s: the class, the number of token types, then the input ids, the labels and the token types
+//! sample   u32s: the class, the value's bits, the number of token types, then the input ids, the labels and
+//!          the token types
 //! index    for each sample: its offset as a u64, and the numbers of its input ids and labels as u32s
 //! summary  JSON: what became of the rows
 //! trailer  u64s: the number of samples, their fingerprint, and the bytes of the summary
@@ -23,8 +24,8 @@ use super::mapped::Mapped;
 use super::summary::Summary;
 
 /// Its last byte is the version. Raise it whenever the layout changes, or the tokens that a row gives.
-pub(super) const MARK: [u8; 8] = *b"czTOKEN5";
-/// How a label or a class of `None` is stored.
+pub(super) const MARK: [u8; 8] = *b"czTOKEN6";
+/// How a label, a class or a value of `None` is stored. As an f32 it is not a number.
 pub(super) const NONE: u32 = u32::MAX;
 const ENTRY_BYTES: usize = 16;
 const TRAILER_BYTES: usize = 24;
@@ -82,13 +83,14 @@ impl Store {
     pub fn sample(&self, index: usize) -> Sample {
         let start = u64::from_le_bytes(self.array(self.entry(index))) as usize;
         let (inputs, labels) = self.lengths(index);
-        let (class, types) = (self.word(start), self.word(start + 4) as usize);
-        let end = start + 4 * (2 + inputs + labels + types);
-        let mut words = self.bytes()[start + 8..end].as_chunks().0.iter().map(|&word| u32::from_le_bytes(word));
+        let (class, value, types) = (self.word(start), self.word(start + 4), self.word(start + 8) as usize);
+        let end = start + 4 * (3 + inputs + labels + types);
+        let mut words = self.bytes()[start + 12..end].as_chunks().0.iter().map(|&word| u32::from_le_bytes(word));
         let some = |word: u32| (word != NONE).then_some(word);
         let input_ids = words.by_ref().take(inputs).collect();
         let labels = words.by_ref().take(labels).map(some).collect();
         let sample = Sample::new(input_ids, labels).with_token_types(words.collect()).with_class(some(class));
+        let sample = sample.with_value(some(value).map(f32::from_bits));
         if let Bytes::Mapped(mapped) = &self.0 {
             mapped.release(start..end);
         }
@@ -194,8 +196,8 @@ impl Writer<Cursor<Vec<u8>>> {
 impl<W: Write> Sink for Writer<W> {
     fn push(&mut self, sample: &Sample) -> io::Result<()> {
         self.fingerprint.add(sample);
-        let Sample { input_ids, labels, token_types, class, .. } = sample;
-        let mut words = vec![class.unwrap_or(NONE), token_types.len() as u32];
+        let Sample { input_ids, labels, token_types, class, value, .. } = sample;
+        let mut words = vec![class.unwrap_or(NONE), value.map_or(NONE, f32::to_bits), token_types.len() as u32];
         words.extend(input_ids);
         words.extend(labels.iter().map(|label| label.unwrap_or(NONE)));
         words.extend(token_types);

@@ -9,6 +9,7 @@ use candle_core::{Error, Result, bail};
 use serde_json::Value;
 
 use super::{Folder, Proof, failed};
+use crate::Load;
 use crate::subject::ACCURACY;
 
 pub(crate) const METRICS: &str = "metrics.jsonl";
@@ -38,10 +39,13 @@ pub struct Metrics {
     /// What the loss was multiplied by, if it is scaled.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loss_scale: Option<f64>,
+    /// If the model has experts. The file has its fields among the others.
+    #[serde(flatten)]
+    pub load: Option<Load>,
     /// After a step that is followed by an evaluation.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_loss: Option<f64>,
-    /// Likewise, if the task has classes: the share of the samples whose class is the likeliest.
+    /// Likewise, if the task has classes: the share of the targets whose class is the likeliest.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_accuracy: Option<f64>,
     /// Likewise, every score but the loss, by name. The file has each as `eval_NAME`.

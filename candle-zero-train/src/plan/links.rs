@@ -69,5 +69,8 @@ pub(super) fn nccl_bytes(zero: &ZeroConfig, ranks: usize) -> u64 {
     let (shards, sharers) = (shard_ranks(zero, ranks), zero.sequence_parallel.clamp(1, ranks));
     let sub_groups = [shards, sharers].into_iter().filter(|size| (2..ranks).contains(size)).count();
     let communicators = usize::from(ranks > 1) + sub_groups + usize::from(shards < ranks);
-    communicators as u64 * COMMUNICATOR_BYTES + (sharers - 1).min(MOST_NEAR_PEERS) as u64 * PEER_BYTES
+    // The ranks that share out the experts, and those that have the same ones.
+    let communicators = communicators + 2 * usize::from((2..ranks).contains(&zero.expert_parallel));
+    communicators as u64 * COMMUNICATOR_BYTES
+        + (sharers.max(zero.expert_parallel) - 1).min(MOST_NEAR_PEERS) as u64 * PEER_BYTES
 }

@@ -133,6 +133,7 @@ impl Recipe {
             setting("max_grad_norm", "--max-grad-norm", json!(zero.max_grad_norm)),
             setting("dtype", "--dtype", json!(zero.dtype.as_str())),
             setting("dropout", "--dropout", json!(dropout)),
+            setting("router_aux_loss", "--router-aux-loss", json!(config.model_options.router_aux_loss)),
             setting("lora_dropout", "--lora-dropout", json!(lora.map(|lora| lora.dropout))),
             setting("freeze", "--freeze", json!(zero.freeze)),
             setting("no_decay", "the tensors without decay", json!(zero.no_decay)),

@@ -13,7 +13,8 @@ use crate::data::training_and_evaluation;
 use crate::order::{self, Row};
 use crate::output::{self, Folder, ModelFiles};
 use crate::setup::{Opened, Outset, Setup};
-use crate::{BestMetric, Dataset, Evaluation, Planner, RowTokens, TrainConfig, evaluate, train_step};
+use crate::step::step_with_load;
+use crate::{BestMetric, Dataset, Evaluation, Load, Planner, RowTokens, TrainConfig, evaluate};
 
 /// What [`Trainer::new`](crate::Trainer::new) trains: the model and the data that a [`TrainConfig`] names.
 pub struct HubModel {
@@ -43,7 +44,7 @@ impl HubModel {
         // Only now is it known where an adapter's base or a Hub model is.
         output.add_inputs(folder.folders());
         output::check(output, config.resume)?;
-        if config.best_metric() == BestMetric::Accuracy && spec.task().classes().is_none() {
+        if config.best_metric() == BestMetric::Accuracy && !spec.task().has_classes() {
             bail!("--metric-for-best-model accuracy needs a model with classes: this one has only a loss");
         }
         if lora.is_some() {
@@ -85,7 +86,7 @@ impl Subject for HubModel {
     }
 
     fn learner(&self, vb: VarBuilder<'static>) -> Result<Box<dyn Learner + '_>> {
-        Ok(Box::new(Loaded { subject: self, model: self.spec.build(vb)? }))
+        Ok(Box::new(Loaded { subject: self, model: self.spec.build(vb)?, load: None }))
     }
 
     fn source(&self) -> Result<Weights> {
@@ -101,6 +102,7 @@ impl Subject for HubModel {
 struct Loaded<'a> {
     subject: &'a HubModel,
     model: Model,
+    load: Option<Load>,
 }
 
 impl Learner for Loaded<'_> {
@@ -109,7 +111,15 @@ impl Learner for Loaded<'_> {
             let key = mix(key, index as u64);
             (self.subject.data.training_sample(index, key), key)
         };
-        train_step(engine, &self.model, rows, config.batch_size, |row: &Row| row.clone().into_iter().map(keyed))
+        let (objective, samples_of) =
+            (self.model.spec().task().objective(), |row: &Row| row.clone().into_iter().map(keyed));
+        let step;
+        (step, self.load) = step_with_load(objective, engine, &self.model, rows, config.batch_size, samples_of)?;
+        Ok(step)
+    }
+
+    fn load(&self) -> Option<Load> {
+        self.load
     }
 
     fn evaluate(&mut self, engine: &Engine, config: &TrainConfig) -> Result<Option<Scores>> {

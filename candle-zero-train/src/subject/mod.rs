@@ -14,7 +14,7 @@ pub(crate) use own::{OWN, open as open_own};
 pub use trainable::{Pass, RowsLoss, Trainable};
 
 use crate::order::Row;
-use crate::{Evaluation, TrainConfig};
+use crate::{Evaluation, Load, TrainConfig};
 
 /// The score that can choose the best model.
 pub(crate) const ACCURACY: &str = "accuracy";
@@ -40,6 +40,11 @@ pub(crate) trait Subject: Send + Sync {
 pub(crate) trait Learner {
     /// One optimizer step. `key` stands for the seed and the step.
     fn step(&mut self, engine: &mut Engine, config: &TrainConfig, rows: &[Row], key: u64) -> Result<Step>;
+
+    /// That of the last step, if the model has experts.
+    fn load(&self) -> Option<Load> {
+        None
+    }
 
     /// `None` if there is no evaluation data.
     fn evaluate(&mut self, engine: &Engine, config: &TrainConfig) -> Result<Option<Scores>>;

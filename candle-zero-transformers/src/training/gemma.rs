@@ -32,10 +32,10 @@ macro_rules! causal_lm {
             fn fused(&self, rates: Rates) -> Option<FusedDecoder> {
                 let mut parts = Parts::new(rates);
                 let layer = |layer: &candle_zero::Unit<$family::DecoderLayer>| {
-                    let own = Some(&layer.self_attn).filter(|own| own.attn_logit_softcapping.is_none())?;
+                    let own = &layer.self_attn;
                     let (attention, mlp) = branches!(layer, parts, own.window);
                     let norms = vec![$(own.$head_norm.fused.clone()?),*].try_into().unwrap_or_default();
-                    let heads = Heads { scale: own.scale as f32, ..attention.heads };
+                    let heads = Heads { scale: own.scale as f32, cap: own.attn_logit_softcapping.map(|cap| cap as f32), ..attention.heads };
                     Some(Layer::new(
                         Sublayer::new(layer.input_layernorm.fused.clone()?, Attention { norms, heads, ..attention })
                             .with_norm_after(layer.post_attention_layernorm.fused.clone()?),

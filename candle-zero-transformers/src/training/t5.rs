@@ -154,7 +154,7 @@ impl T5Stack {
 impl T5Block {
     fn fused(&self, parts: &mut Parts) -> Option<Layer> {
         let (own, dropout) = (&self.self_attn.self_attention, parts.rates.residual);
-        let heads = Heads { query: own.n_heads, key_value: own.n_heads, dim: own.d_kv, scale: 1.0, dropout };
+        let heads = Heads { scale: 1.0, dropout, ..Heads::new(own.n_heads, own.n_heads, own.d_kv) };
         let attention = Attention::new(parts.linear(&[&own.q, &own.k, &own.v])?, parts.linear(&[&own.o])?, heads);
         let attention = Attention { is_causal: own.is_decoder, ..attention };
         let mlp = match (&self.ff.dense_act, &self.ff.gated_dense_act) {

@@ -41,6 +41,9 @@ pub(super) struct TensorEntry {
     /// Of its bytes in that source. Version 1 has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub crc32c: Option<u32>,
+    /// Whether an export keeps it in f32, whatever type the others get.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stays_f32: bool,
 }
 
 impl FileSum {

@@ -165,7 +165,8 @@ impl Checkpoint {
             .filter(|(_, entry)| is_wanted(entry))
             .map(tensor)
             .collect::<Result<Vec<_>>>()?;
-        Ok(source.overlaid(tensors.into_iter(), &self.folder))
+        let in_f32 = self.manifest.tensors.iter().filter(|(_, entry)| entry.stays_f32).map(|(name, _)| name.clone());
+        Ok(source.overlaid(tensors.into_iter(), &self.folder).keeping_in_f32(in_f32))
     }
 
     fn lacks(&self, slot: &str, tensor: &str) -> Error {

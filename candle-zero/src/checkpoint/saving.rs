@@ -85,7 +85,8 @@ impl Engine {
                 })
             });
             let (shape, updates) = (param.shape.dims().to_vec(), param.trainable.then_some(updates));
-            (param.name.clone(), TensorEntry { shape, updates, source, crc32c: checksums.get(&param.name).copied() })
+            let (crc32c, stays_f32) = (checksums.get(&param.name).copied(), param.is_saved_in_f32());
+            (param.name.clone(), TensorEntry { shape, updates, source, crc32c, stays_f32 })
         };
         let manifest = Manifest {
             optimizer: self.runtime.config.optimizer.algorithm.name().to_owned(),
@@ -119,9 +120,7 @@ impl Engine {
     /// What this rank writes. Of the ranks that hold the same shard, the first does.
     fn own_arrays(&self, params: &[Declared]) -> Result<Vec<StateArray<Buffer>>> {
         let mut arrays = Vec::new();
-        for flat in
-            self.runtime.shards()?.flats.iter().filter(|flat| flat.layout.partition.index == self.group().rank())
-        {
+        for flat in self.runtime.shards()?.flats.iter().filter(|flat| flat.is_first_copy()) {
             arrays.extend(flat.state_arrays()?);
         }
         for array in &mut arrays {

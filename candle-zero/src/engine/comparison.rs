@@ -33,7 +33,8 @@ pub(crate) fn of_settings(config: &ZeroConfig, group: &Group) -> Result<()> {
     }
     // The folder and the limit belong to a host.
     note!(ZeroConfig {
-        stage, shard_group_size, dtype, prefetch, sequence_parallel, tile_tokens, tile_rows, recompute_layers,
+        stage, shard_group_size, dtype, prefetch, sequence_parallel, expert_parallel, tile_tokens, tile_rows,
+        recompute_layers,
         keep_attention, offload_activations, recompute, offload_optimizer, offload_weights, offload_share, max_grad_norm,
         loss_scaling, schedule, seed, freeze, no_decay, allow_unused, lora; trains, optimizer, disk_folder, memory_limit
     } = &config);
@@ -73,10 +74,11 @@ pub(crate) fn of_model(params: &[Declared], weights: &Weights, group: &Group) ->
 pub(crate) fn of_replicas(params: &[Declared], shards: &Shards, group: &Group) -> Result<()> {
     const COMPARED: usize = 64;
     let flats = shards.flats.iter().filter_map(|flat| Some((flat, flat.replicas()?)));
-    // A rank's groups of replicas differ in size.
-    let mut groups = BTreeMap::<usize, (&Group, Vec<Fact>)>::new();
+    // A rank's groups of replicas differ in size, or in being those of experts.
+    let mut groups = BTreeMap::<(usize, bool), (&Group, Vec<Fact>)>::new();
     for (flat, replicas) in flats {
-        let (_, facts) = groups.entry(replicas.size()).or_insert((replicas, Vec::new()));
+        let (_, facts) =
+            groups.entry((replicas.size(), flat.expert_layouts.is_some())).or_insert((replicas, Vec::new()));
         for piece in flat.layout.pieces(flat.layout.shard()) {
             let values = flat.read(Content::Weights, piece.in_range..piece.in_range + piece.len.min(COMPARED))?;
             let values = values.force_contiguous()?.to_device(&Device::Cpu)?.to_dtype(DType::F32)?.to_vec1::<f32>()?;

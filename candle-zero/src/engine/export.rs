@@ -12,8 +12,8 @@ use crate::parameters::Registry;
 use crate::weights::{Form, PART_BYTES, Unread, Weights};
 
 /// Copies only the view: `to_device` would copy the whole storage behind it.
-fn download(values: &Tensor, dtype: DType) -> Result<Tensor> {
-    values.force_contiguous()?.to_device(&Device::Cpu)?.to_dtype(dtype)
+fn download(values: &Tensor) -> Result<Tensor> {
+    values.force_contiguous()?.to_device(&Device::Cpu)
 }
 
 pub(crate) fn to_memory(runtime: &Runtime, content: Content) -> Result<HashMap<String, Tensor>> {
@@ -25,7 +25,7 @@ pub(crate) fn to_memory(runtime: &Runtime, content: Content) -> Result<HashMap<S
     runtime.shards()?.stream(
         content,
         |_| true,
-        |piece, values| tensors[&piece.param].slice_set(&download(&values, DType::F32)?, 0, piece.in_tensor),
+        |piece, values| tensors[&piece.param].slice_set(&download(&values)?, 0, piece.in_tensor),
     )?;
     tensors.into_iter().map(|(id, tensor)| Ok((params[id].name.clone(), tensor.reshape(&params[id].shape)?))).collect()
 }
@@ -51,20 +51,21 @@ fn write(
     instead: &Weights,
     part_bytes: usize,
 ) -> Result<()> {
-    let Registry { params, lora, .. } = &*runtime.registry.lock();
+    let Registry { params, lora, by_name, .. } = &*runtime.registry.lock();
+    let dtype_of = |name: &str| if params[by_name[name]].is_saved_in_f32() { DType::F32 } else { dtype };
     let (form, is_saved) =
         (Form::new(lora.is_some(), part_bytes), |id: usize| lora.is_none() || params[id].is_in_adapter);
     let saved =
         (0..params.len()).filter(|&id| is_saved(id)).map(|id| (id, params[id].name.as_str(), &params[id].shape));
     let saved: Vec<_> = saved.collect();
     let mut writer = Ok(runtime.group.on_first_rank(|| {
-        let mut writer = form.writer(folder, &saved, dtype, unread)?;
-        instead.write(&saved, dtype, &mut writer).map(|()| writer)
+        let mut writer = form.writer(folder, &saved, dtype_of, unread)?;
+        instead.write(&saved, &mut writer).map(|()| writer)
     })?);
     let is_streamed = |id: usize| is_saved(id) && instead.shape(&params[id].name).is_none();
     runtime.shards()?.stream(Content::Weights, is_streamed, |piece, values| {
         if let Ok(Some(open)) = &mut writer
-            && let Err(error) = download(&values, dtype).and_then(|own| open.write(piece.param, piece.in_tensor, &own))
+            && let Err(error) = download(&values).and_then(|own| open.write(piece.param, piece.in_tensor, &own))
         {
             writer = Err(error);
         }

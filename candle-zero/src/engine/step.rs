@@ -130,7 +130,8 @@ impl Engine {
     }
 
     /// What the backwards of the present step multiply the loss by.
-    pub(crate) fn loss_factor(&self) -> f64 {
+    #[doc(hidden)]
+    pub fn loss_factor(&self) -> f64 {
         self.progress.scaler.factor(self.runtime.config.loss_scaling)
     }
 }
@@ -138,7 +139,7 @@ impl Engine {
 /// This rank's part of the squared norm of the summed gradients. Each element counts on one rank.
 fn own_squares(flats: &[Flat], group: &Group) -> Result<f64> {
     let total = Tensor::zeros(1, DType::F64, group.device())?;
-    let owned = flats.iter().filter(|flat| flat.layout.partition.index == group.rank());
+    let owned = flats.iter().filter(|flat| flat.is_first_copy());
     let offloaded: f64 = owned.map(|flat| flat.gradient_squares(&total)).sum::<Result<_>>()?;
     Ok(offloaded + total.to_vec1::<f64>()?[0])
 }

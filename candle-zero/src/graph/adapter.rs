@@ -45,7 +45,7 @@ impl Adapter {
             // A head's loss is fused with its product, and PEFT would adapt only one use of a tied weight.
             let is_free = !declared.is_in_adapter && !declared.role.gives_logits && declared.home != Home::Root;
             if let Some(layer) = declared.name.strip_suffix(".weight").filter(|_| is_free).map(str::to_owned) {
-                if lora.targets(&layer, &registry.weights) {
+                if lora.targets(&layer, declared.role.is_adapted_by_name, &registry.weights) {
                     chosen.push((layer.clone(), weight.ids.start, inputs, end..end + outputs));
                 }
                 registry.linear_layers.insert(layer, transposed);

@@ -150,9 +150,14 @@ impl Lora {
     pub fn merge<M>(&self, weights: &Weights, build: impl FnOnce(VarBuilder<'static>) -> Result<M>) -> Result<Weights> {
         let config = ZeroConfig { lora: Some(self.clone()), ..ZeroConfig::inference() };
         let (runtime, _) = declare_alone(config, weights, build)?;
-        let Registry { params, linear_layers, .. } = &*runtime.registry.lock();
+        let Registry { params, linear_layers, adapted_stacks, .. } = &*runtime.registry.lock();
         let names: Vec<&str> = params.iter().map(|param| &*param.name).collect();
-        weights.merged(&names, self.scale(), |layer| linear_layers[layer])
+        let layer_of = |name: &str| match adapted_stacks.iter().find(|stack| stack.names[0] == name) {
+            Some(stack) => Some((stack.layer.clone(), stack.transposed)),
+            None => name.strip_suffix(".weight").and_then(|layer| Some((layer.to_owned(), *linear_layers.get(layer)?))),
+        };
+        let in_f32 = params.iter().filter(|param| param.is_saved_in_f32()).map(|param| param.name.clone());
+        Ok(weights.merged(&names, self.scale(), layer_of)?.keeping_in_f32(in_f32))
     }
 }
 
@@ -173,4 +178,12 @@ pub fn sequence_group() -> Result<Group> {
     let runtime = loading_runtime()?;
     runtime.registry.lock().shares_tokens = true;
     Ok(runtime.mesh.sequence.clone())
+}
+
+/// While loading: the ranks that share out the experts, with the promise to send each token to its experts' ranks, and
+/// [their number](ZeroConfig::expert_parallel). In a [`Blueprint`] the group has only one.
+pub fn expert_group() -> Result<(Group, usize)> {
+    let runtime = loading_runtime()?;
+    runtime.registry.lock().shares_experts = true;
+    Ok((runtime.mesh.experts.clone(), runtime.config.expert_parallel))
 }

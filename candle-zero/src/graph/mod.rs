@@ -12,6 +12,7 @@ mod op;
 mod param;
 mod recompute;
 mod runtime;
+mod stacked_adapter;
 mod unit;
 
 pub use adapter::Adapter;
@@ -22,4 +23,5 @@ pub use node::{Block, Needs, apply, apply_fn};
 pub use op::with_backward;
 pub use param::Param;
 pub(crate) use runtime::Runtime;
+pub use stacked_adapter::StackedAdapter;
 pub use unit::Unit;

@@ -8,7 +8,7 @@ use candle_nn::{Init, VarBuilder};
 use candle_zero_kernels::Target;
 
 use super::{Runtime, loading};
-use crate::parameters::{Declared, Home};
+use crate::parameters::{Declared, Experts, Home};
 
 /// A sharded tensor, for code that writes its own backward as a [`Block`](crate::Block).
 ///
@@ -134,6 +134,7 @@ impl Param {
 
     /// While loading: keeps a tensor from [`load`](Self::load) in f32, bf16 or f16, whatever the model computes in.
     /// [`weight`](Self::weight) then has that type, and its gradient is in f32 unless that is the compute type.
+    /// One in f32 is saved so too.
     pub fn stored_as(self, dtype: DType) -> Result<Self> {
         let is_held = self.runtime.registry.lock().params[self.ids.start].var.is_some();
         if is_held || !matches!(dtype, DType::F32 | DType::BF16 | DType::F16) {
@@ -165,6 +166,32 @@ impl Param {
     pub fn into_routed(self) -> Self {
         self.declare(|declared| declared.role.is_routed = true);
         self
+    }
+
+    /// While loading: marks a router's tensor, or an expert's. Only a target that names it gives it an adapter.
+    #[doc(hidden)]
+    pub fn adapted_only_by_name(self) -> Self {
+        self.declare(|declared| declared.role.is_adapted_by_name = true);
+        self.into_routed()
+    }
+
+    /// While loading: marks a tensor that has the experts `held`, of a layer's `all`, along its first axis. Where
+    /// [ranks share those out](crate::ZeroConfig::expert_parallel), it then stands for this rank's, and must not be read
+    /// if there are none.
+    #[doc(hidden)]
+    pub fn of_experts(mut self, held: Range<usize>, all: usize) -> Result<Self> {
+        let (group, ranks) = (&self.runtime.mesh.experts, self.runtime.config.expert_parallel);
+        if ranks > all {
+            bail!("{ranks} ranks cannot share out {all} experts: lower --expert-parallel-size");
+        }
+        let experts = Experts { held, all };
+        if experts.held.len() > 1 {
+            self.shape = [&[experts.of_rank(group.rank(), group.size()).len()], &self.dims()[1..]].concat().into();
+        }
+        if ranks > 1 {
+            self.declare(|declared| (declared.format.is_shared_out, declared.experts) = (true, Some(experts)));
+        }
+        Ok(self.adapted_only_by_name())
     }
 
     /// While loading: makes the tensor a constant that is saved with the model, such as a running mean.

@@ -45,7 +45,8 @@ impl Runtime {
         let masks = Masks::new(&config, group.rank());
         let (registry, outlets, audit, shards) = Default::default();
         let recompute = Recompute::new(&config, group.device());
-        let mesh = Mesh::new(&group, config.shard_ranks(group.size()), config.sequence_parallel)?;
+        let mesh =
+            Mesh::new(&group, config.shard_ranks(group.size()), config.sequence_parallel, config.expert_parallel)?;
         let tracking = AtomicBool::new(true);
         Ok(Arc::new(Self {
             #[cfg(feature = "cuda")]

@@ -37,10 +37,12 @@ pub struct Lora {
     pub task_type: Option<String>,
     /// Whether the adapted weights are stored as `[inputs, outputs]`. The model says so as it is built.
     pub(crate) fan_in_fan_out: bool,
+    /// The stacks of experts' matrices that have an adapter. The model says that too.
+    pub(crate) target_parameters: Vec<String>,
 }
 
 impl Lora {
-    /// The target that stands for every linear layer but the head and tied ones.
+    /// The target that stands for every linear layer but the head, tied ones, routers and experts.
     pub const ALL_LINEAR: &str = "all-linear";
 
     /// PEFT's defaults otherwise: an alpha of 8, and no dropout.
@@ -55,6 +57,7 @@ impl Lora {
             base_model: None,
             task_type: None,
             fan_in_fan_out: false,
+            target_parameters: Vec::new(),
         }
     }
 
@@ -88,6 +91,11 @@ impl Lora {
 /// Whether the tensor `name` is an adapter's `A` or `B`.
 pub(crate) fn is_matrix(name: &str) -> bool {
     MATRICES.iter().any(|end| name.ends_with(end))
+}
+
+/// Whether `target` is the last parts of the name `layer`.
+pub(crate) fn selects(target: &str, layer: &str) -> bool {
+    layer.strip_suffix(target).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
 
 /// Whether the whole parts `module` stand somewhere in `name`.

@@ -59,7 +59,8 @@ impl Lora {
             Some(list) => parse("target_modules", list)?,
         };
         // Where these or a regular expression choose the layers, the stored tensors say what they chose.
-        let narrowing = ["exclude_modules", "layers_to_transform"].map(|key| keys.0.shift_remove(key));
+        let narrowing =
+            ["exclude_modules", "layers_to_transform", "target_parameters"].map(|key| keys.0.shift_remove(key));
         let targets = if narrowing.iter().flatten().any(is_set) { Vec::new() } else { listed };
         let defaults = Self::new(keys.take("r")?.unwrap_or(8), &targets);
         let lora = Self {
@@ -94,7 +95,7 @@ impl Lora {
             [all] if all == Self::ALL_LINEAR => json!(all),
             listed => json!(listed),
         };
-        let config = json!({
+        let mut config = json!({
             "peft_type": "LORA",
             "task_type": self.task_type,
             "base_model_name_or_path": self.base_model,
@@ -109,6 +110,9 @@ impl Lora {
             "bias": "none",
             "inference_mode": true,
         });
+        if !self.target_parameters.is_empty() {
+            config["target_parameters"] = json!(self.target_parameters);
+        }
         replace_file(&folder.join(Self::CONFIG), format!("{config:#}\n").as_bytes())
     }
 }

@@ -34,13 +34,20 @@ struct Job {
 pub(crate) struct Work {
     state: Arc<ShardState>,
     jobs: Vec<Job>,
-    /// The entries to update that a shard boundary cuts, in the same order on all ranks.
-    cut: Vec<usize>,
+    /// The entries to update that other ranks have a part of, in the same order on all ranks. Each comes with whether a
+    /// shard's boundary may cut it, and with the ranks that have its other experts.
+    cut: Vec<(usize, bool, Option<Group>)>,
 }
 
 impl Work {
-    /// For the tensors that `update_of` gives settings for, which it does alike on all ranks.
-    pub fn new(state: &Arc<ShardState>, layout: &Layout, update_of: impl Fn(usize) -> Option<Update>) -> Self {
+    /// For the tensors that `update_of` gives settings for, which it does alike on all ranks. `keepers` share out
+    /// the experts, if it holds any.
+    pub fn new(
+        state: &Arc<ShardState>,
+        layout: &Layout,
+        keepers: Option<&Group>,
+        update_of: impl Fn(usize) -> Option<Update>,
+    ) -> Self {
         let mut jobs = Vec::<Job>::new();
         for (holding, Holding { piece, .. }) in state.holdings.iter().enumerate() {
             let Some(update) = update_of(piece.param) else { continue };
@@ -52,11 +59,16 @@ impl Work {
                 _ => jobs.push(Job { holding, range, update, totals: Vec::new() }),
             }
         }
-        let cut = layout.entries.iter().enumerate().filter(|(_, entry)| {
+        let cut = layout.entries.iter().enumerate().filter_map(|(index, entry)| {
             let Range { start, end } = entry.range;
-            end > (start + 1).next_multiple_of(layout.shard_len) && update_of(entry.param).is_some()
+            let keepers =
+                keepers.filter(|_| (1..state.plan.members[index].info.shape.elem_count()).contains(&(end - start)));
+            let is_cut = end > (start + 1).next_multiple_of(layout.shard_len)
+                || (keepers.is_some() && layout.partition.count > 1);
+            ((is_cut || keepers.is_some()) && update_of(entry.param).is_some())
+                .then(|| (index, is_cut, keepers.cloned()))
         });
-        Self { state: state.clone(), jobs, cut: cut.map(|(index, _)| index).collect() }
+        Self { state: state.clone(), jobs, cut: cut.collect() }
     }
 
     /// The most sums that a tensor needs. It is the same on all ranks.
@@ -93,12 +105,20 @@ impl Work {
                 *sum = sum.to_device(group.device())?;
             }
             // All exchanges come first, so that the ranks then conclude their tensors side by side.
-            for &entry in &self.cut {
+            for &(entry, is_cut, ref keepers) in &self.cut {
                 let member = &state.plan.members[entry];
                 let own = self.jobs.iter().position(|job| self.subject(job).0.entry == entry);
                 if let Some(sum) = own.map_or_else(|| zeros(member, group.device()), |job| Ok(sums[job].clone()))? {
                     let subject = format!("the optimizer's sums over {}", member.info.name);
-                    group.start(Operation::AllReduce, &subject, &sum, &sum)?.wait()?;
+                    if is_cut {
+                        group.start(Operation::AllReduce, &subject, &sum, &sum)?.wait()?;
+                    }
+                    if let Some(keepers) = keepers {
+                        // In a copy, since other ranks may still be reading the sum.
+                        let total = kernels::converted(&sum, None, DType::F32)?;
+                        keepers.start(Operation::AllReduce, &subject, &total, &total)?.wait()?;
+                        own.into_iter().for_each(|job| sums[job] = Some(total.clone()));
+                    }
                 }
             }
             for (job, sum) in self.jobs.iter_mut().zip(sums).filter_map(|(job, sum)| Some((job, sum?))) {

@@ -2,22 +2,23 @@
 
 use candle_core::{Result, bail};
 
-use super::{Registry, blueprint};
-use crate::lora::{Lora, MATRICES, is_matrix, is_within};
+use super::{Registry, Role, blueprint};
+use crate::lora::{Lora, MATRICES, is_matrix, is_within, selects};
 use crate::names;
 use crate::weights::Weights;
 
 impl Lora {
-    pub(crate) fn targets(&self, layer: &str, weights: &Weights) -> bool {
+    pub(crate) fn targets(&self, layer: &str, only_by_name: bool, weights: &Weights) -> bool {
         match &self.target_modules[..] {
             [] => weights.is_in_adapter(&format!("{layer}{}", MATRICES[0])),
+            [all] if all == Self::ALL_LINEAR => !only_by_name,
             targets => targets.iter().any(|target| selects(target, layer)),
         }
     }
 
     /// Once the model is built: checks these settings against it, and returns them as PEFT needs them written.
     pub(crate) fn settle(&self, registry: &Registry) -> Result<Self> {
-        let Registry { params, linear_layers, weights, .. } = registry;
+        let Registry { params, linear_layers, adapted_stacks, weights, .. } = registry;
         let adapted: Vec<&str> = params.iter().filter_map(|param| param.name.strip_suffix(MATRICES[0])).collect();
         let unread = blueprint::unread(weights.adapter_names(), params, weights)?;
         if !unread.is_empty() {
@@ -35,7 +36,10 @@ impl Lora {
             bail!("the module to save \"{module}\" is not in the model: give whole parts of a tensor's name");
         }
         // PEFT's own files often list targets that a model lacks.
-        let mut idle = self.target_modules.iter().filter(|target| !adapted.iter().any(|layer| selects(target, layer)));
+        let all_names =
+            || adapted.iter().copied().chain(adapted_stacks.iter().flat_map(|stack| &stack.names).map(String::as_str));
+        let names_any = |target: &str| all_names().any(|layer| target == Self::ALL_LINEAR || selects(target, layer));
+        let mut idle = self.target_modules.iter().filter(|target| !names_any(target));
         if let Some(target) = idle.next().filter(|_| adapted.is_empty() || !weights.has_adapter()) {
             let mut kinds: Vec<&str> = linear_layers.keys().filter_map(|name| name.rsplit('.').next()).collect();
             kinds.sort_unstable();
@@ -56,14 +60,22 @@ impl Lora {
 
         let mut settled = self.clone();
         settled.fan_in_fan_out = adapted.iter().any(|layer| linear_layers.get(*layer) == Some(&true));
-        if self.target_modules.is_empty() {
-            settled.target_modules = adapted.into_iter().map(str::to_owned).collect();
+        // PEFT would read the targets as also meaning experts, or the layers of a part that is not trained here.
+        let is_all_linear = self.target_modules == [Self::ALL_LINEAR];
+        let is_meant = |name: &String| {
+            let layer =
+                name.strip_suffix(".weight").filter(|_| weights.shape(name).is_some_and(|shape| shape.rank() == 2));
+            let layer = layer.filter(|layer| names::indexed_prefix(layer).is_some() && !Role::by_custom(name).is_table);
+            layer.is_some_and(|layer| is_all_linear || self.target_modules.iter().any(|target| selects(target, layer)))
+        };
+        let mean_more = (is_all_linear && params.iter().any(|param| param.role.is_adapted_by_name))
+            || blueprint::unread(weights.names(), params, weights)?.iter().any(is_meant);
+        if self.target_modules.is_empty() || !adapted_stacks.is_empty() || mean_more {
+            let layers = adapted.into_iter().filter(|layer| linear_layers.contains_key(*layer));
+            settled.target_modules = layers.map(str::to_owned).collect();
         }
+        settled.target_parameters = adapted_stacks.iter().map(|stack| stack.names[0].clone()).collect();
         settled.modules_to_save.extend(registry.new_modules.iter().filter(|module| !self.saves(module)).cloned());
         Ok(settled)
     }
-}
-
-fn selects(target: &str, layer: &str) -> bool {
-    target == Lora::ALL_LINEAR || format!(".{layer}").ends_with(&format!(".{target}"))
 }

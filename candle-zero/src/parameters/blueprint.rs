@@ -1,10 +1,11 @@
 //! How a model's tensors form units, and what they will cost, worked out before any memory is taken.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use candle_core::{DType, Result, bail};
 
-use super::{Declared, Format, Home, Registry};
+use super::{Declared, Experts, Format, Home, Registry};
 use crate::config::{Placement, Stage, ZeroConfig};
 use crate::layout::{Layout, Partition};
 use crate::lora::Lora;
@@ -22,7 +23,9 @@ pub(crate) struct FlatPlan {
     pub trainable: bool,
     format: Format,
     sizes: Vec<(usize, usize)>,
-    /// See [`Layout::first`].
+    /// For each of those, if ranks share them out.
+    experts: Vec<Experts>,
+    /// Where a tile starts in its matrix.
     first: usize,
     /// Empty if they are frozen.
     pub state: Arc<StatePlan>,
@@ -41,13 +44,34 @@ impl FlatPlan {
         if self.format.is_replicated { Stage::Replicated } else { config.stage }
     }
 
-    /// For `rank` of a shard group.
-    pub fn layout(&self, config: &ZeroConfig, rank: usize, ranks: usize) -> Layout {
+    pub fn is_shared_out(&self) -> bool {
+        self.format.is_shared_out
+    }
+
+    /// For `rank` of its shard group: one, or one for each rank that shares out the experts. All have shards of one length.
+    pub fn layouts(&self, config: &ZeroConfig, rank: usize, ranks: usize) -> Vec<Layout> {
         let (index, count) = if self.stage(config) == Stage::Replicated { (0, 1) } else { (rank, ranks) };
-        Layout {
-            first: self.first,
-            ..Layout::new(self.sizes.iter().copied(), Partition { index, count }, self.state.alignment())
-        }
+        let keepers = if self.is_shared_out() { config.expert_parallel } else { 1 };
+        let layout = |keeper: usize| {
+            let part = |(at, &(id, len)): (usize, &(usize, usize))| match self.experts.get(at) {
+                Some(experts) => {
+                    let (own, each) = (experts.of_rank(keeper, keepers), len / experts.held.len());
+                    (id, own.start * each..own.end * each)
+                }
+                None => (id, self.first..self.first + len),
+            };
+            Layout::new(self.sizes.iter().enumerate().map(part), Partition { index, count }, self.state.alignment())
+        };
+        let mut all: Vec<Layout> = (0..keepers).map(layout).collect();
+        let longest = all.iter().map(|layout| layout.shard_len).max().unwrap_or(0);
+        all.iter_mut().for_each(|layout| layout.shard_len = longest);
+        all
+    }
+
+    /// That of the first rank of a shard group of so many consecutive `ranks`.
+    pub fn first_layout(&self, config: &ZeroConfig, ranks: usize) -> Layout {
+        let others = if self.is_shared_out() { config.expert_parallel } else { 1 };
+        self.layouts(config, 0, ranks.div_ceil(others).max(1)).swap_remove(0)
     }
 }
 
@@ -96,6 +120,7 @@ impl Blueprint {
                 trainable: param.trainable,
                 format: param.format,
                 sizes: vec![(id, len)],
+                experts: Vec::from_iter(param.experts.clone()),
                 first,
                 state: Arc::default(),
             };
@@ -116,7 +141,10 @@ impl Blueprint {
             });
             let kind = (unit, param.trainable, param.format);
             match flats.iter_mut().find(|flat| (flat.unit, flat.trainable, flat.format) == kind) {
-                Some(flat) => flat.sizes.push((id, len)),
+                Some(flat) => {
+                    flat.sizes.push((id, len));
+                    flat.experts.extend(param.experts.clone());
+                }
                 None => flats.push(plan(unit, len, 0)),
             }
         }
@@ -129,6 +157,7 @@ impl Blueprint {
         for flat in flats.iter_mut().filter(|flat| flat.trainable) {
             let tensors = flat.sizes.iter().map(|&(id, _)| info(&params[id]));
             flat.state = Arc::new(StatePlan::new(&*config.optimizer.algorithm, tensors)?);
+            check_experts(flat, params, config)?;
             if flat.first > 0 {
                 check_tile(flat, &info(&params[flat.sizes[0].0]), config)?;
             }
@@ -185,6 +214,20 @@ fn check_tile(flat: &FlatPlan, matrix: &TensorInfo, config: &ZeroConfig) -> Resu
     Ok(())
 }
 
+fn check_experts(flat: &FlatPlan, params: &[Declared], config: &ZeroConfig) -> Result<()> {
+    let (optimizer, block) = (config.optimizer.algorithm.name(), flat.state.alignment());
+    for (&(id, len), Experts { held, .. }) in flat.sizes.iter().zip(&flat.experts) {
+        if held.len() > 1 && !(len / held.len()).is_multiple_of(block) {
+            bail!(
+                "sharing out the experts of {} would cut the blocks of {optimizer}'s state: one expert's part is not a \
+                 multiple of {block} elements",
+                params[id].name
+            );
+        }
+    }
+    Ok(())
+}
+
 fn check_patterns(params: &[Declared], config: &ZeroConfig) -> Result<()> {
     let Some(example) = params.last() else { bail!("the model loaded no tensors from its VarBuilder") };
     let settings = [("freeze", &config.freeze), ("no_decay", &config.no_decay), ("allow_unused", &config.allow_unused)];
@@ -210,10 +253,10 @@ pub(crate) fn unread<'a>(
     params: &[Declared],
     weights: &Weights,
 ) -> Result<Vec<String>> {
-    let mut unread = Vec::new();
-    for name in stored.filter(|name| params.iter().all(|param| param.name != *name)) {
-        let mut tied =
-            params.iter().filter(|param| param.unit_name().is_none()).map(|p| weights.look_tied(name, &p.name));
+    let (mut unread, read): (_, HashSet<&str>) = (Vec::new(), params.iter().map(|param| &*param.name).collect());
+    let tables: Vec<&Declared> = params.iter().filter(|param| param.unit_name().is_none()).collect();
+    for name in stored.filter(|name| !read.contains(name)) {
+        let mut tied = tables.iter().map(|table| weights.look_tied(name, &table.name));
         if tied.find(|tied| !matches!(tied, Ok(false))).transpose()?.is_none() {
             unread.push(name.to_owned());
         }

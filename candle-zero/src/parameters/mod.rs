@@ -5,6 +5,7 @@ pub(crate) mod blueprint;
 mod role;
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 
 pub use blueprint::Blueprint;
@@ -25,6 +26,32 @@ pub(crate) struct Format {
     pub dtype: Option<DType>,
     /// Whether every rank holds all of it, at any stage.
     pub is_replicated: bool,
+    /// Whether it belongs to experts that ranks share out.
+    pub is_shared_out: bool,
+}
+
+/// Which of a layer's experts a tensor has, one after another.
+#[derive(Clone, Debug)]
+pub(crate) struct Experts {
+    pub held: Range<usize>,
+    pub all: usize,
+}
+
+impl Experts {
+    /// Those of its own, counted from its first, that `rank` of `ranks` keeps.
+    pub fn of_rank(&self, rank: usize, ranks: usize) -> Range<usize> {
+        let bound = |rank: usize| (self.all * rank / ranks).clamp(self.held.start, self.held.end) - self.held.start;
+        bound(rank)..bound(rank + 1)
+    }
+}
+
+/// A tensor of experts' matrices that has an adapter.
+pub(crate) struct AdaptedStack {
+    /// Its own, and then the others that a target may call it by.
+    pub names: Vec<String>,
+    /// What the adapter's matrices are named after.
+    pub layer: String,
+    pub transposed: bool,
 }
 
 /// Which unit a tensor joins.
@@ -48,6 +75,8 @@ pub(crate) struct Declared {
     pub trainable: bool,
     pub format: Format,
     pub role: Role,
+    /// If its format says that they are shared out.
+    pub experts: Option<Experts>,
     /// Whether [`ZeroConfig::allow_unused`] names it.
     may_be_unused: bool,
     /// Whether it is part of a module that the starting weights lack.
@@ -66,6 +95,11 @@ pub(crate) struct Declared {
 impl Declared {
     pub fn decays(&self, config: &ZeroConfig) -> bool {
         self.role.decays && !names::matches_any(&config.no_decay, &self.name)
+    }
+
+    /// What a model keeps in f32, whatever it computes in, would change its results if it were saved rounded.
+    pub fn is_saved_in_f32(&self) -> bool {
+        self.format.dtype == Some(DType::F32)
     }
 
     pub fn needs_gradient(&self) -> bool {
@@ -95,11 +129,13 @@ pub(crate) struct Registry {
     pub new_modules: Vec<String>,
     /// The layers that can take an adapter, each with whether its weight is `[inputs, outputs]`.
     pub linear_layers: BTreeMap<String, bool>,
+    pub adapted_stacks: Vec<AdaptedStack>,
     /// Once the model is built, its [settled](Lora::settle) settings.
     pub lora: Option<Lora>,
     /// Whether the model has asked for the settings that only its own blocks can honour.
     pub runs_in_tiles: bool,
     pub shares_tokens: bool,
+    pub shares_experts: bool,
 }
 
 impl Registry {
@@ -107,6 +143,9 @@ impl Registry {
         const INSTEAD: &str = "Recompute (--gradient-checkpointing) and --offload-activations work for any model";
         if config.sequence_parallel > 1 && !self.shares_tokens {
             bail!("this model cannot partition its activations: that needs the tuned blocks' attention. {INSTEAD}");
+        }
+        if config.expert_parallel > 1 && !self.shares_experts {
+            bail!("this model has no experts to share out: --expert-parallel-size needs a tuned mixture of experts");
         }
         if config.tile_tokens.is_some() && !self.runs_in_tiles {
             bail!("this model cannot run in tiles: that needs the tuned blocks' backward. {INSTEAD}");
@@ -141,6 +180,7 @@ impl Registry {
             is_in_adapter,
             format: Format::default(),
             role: Role::by_custom(&name),
+            experts: None,
             may_be_unused: names::matches_any(&config.allow_unused, &name),
             requests: 0,
             home: Home::Unclaimed,

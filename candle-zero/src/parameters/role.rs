@@ -12,6 +12,8 @@ pub(crate) struct Role {
     pub is_table: bool,
     /// Whether it is a language model's head.
     pub gives_logits: bool,
+    /// Whether it is an expert's or a router's, which LoRA's `all-linear` leaves out.
+    pub is_adapted_by_name: bool,
 }
 
 /// Parts of the names of tables, beside those that contain `embed`.
@@ -43,6 +45,7 @@ impl Role {
             is_routed: parts().zip(parts().skip(1)).any(|(list, at)| list == "experts" && at.parse::<usize>().is_ok()),
             is_table: name.contains("embed") || TABLES.iter().any(|part| names::matches(part, name)),
             gives_logits: name.ends_with("lm_head.weight"),
+            is_adapted_by_name: false,
         }
     }
 }

@@ -51,6 +51,8 @@ pub(crate) struct Flat {
     /// Where the shard of the weights is written, if it or its optimizer is off the device.
     offloaded: Option<(Arc<Offload>, Arc<Array>)>,
     pub grid: Grid,
+    /// If it holds some of a layer's experts: the ranks that have all between them, with the layout of each.
+    pub expert_layouts: Option<(Group, Vec<Layout>)>,
     pub stage: Stage,
     dtype: DType,
     has_compute_dtype: bool,
@@ -61,9 +63,11 @@ impl Flat {
     pub fn load(plan: &FlatPlan, places: Placements, unit_name: &str, loader: &Loader) -> Result<Self> {
         let Loader { params, source, config, mesh, .. } = *loader;
         let (stage, dtype) = (plan.stage(config), plan.dtype(config));
-        let grid = if stage == Stage::Replicated { &mesh.replicated } else { &mesh.sharded };
+        let grids = if plan.is_shared_out() { &mesh.of_experts } else { &mesh.common };
+        let grid = if stage == Stage::Replicated { &grids.replicated } else { &grids.sharded };
         let group = &grid.shards;
-        let layout = plan.layout(config, group.rank(), group.size());
+        let layouts = plan.layouts(config, group.rank(), group.size());
+        let layout = layouts[if plan.is_shared_out() { mesh.experts.rank() } else { 0 }].clone();
         let kept = match places.weights {
             Placement::Device if stage == Stage::Weights && group.size() > 1 => Resident::Shard,
             Placement::Device => Resident::Whole,
@@ -119,6 +123,7 @@ impl Flat {
             state,
             offloaded,
             grid: grid.clone(),
+            expert_layouts: plan.is_shared_out().then(|| (mesh.experts.clone(), layouts)),
             stage,
             dtype,
             has_compute_dtype: dtype == config.dtype,
@@ -130,6 +135,11 @@ impl Flat {
         let replicas =
             if self.stage == Stage::Replicated { Some(&self.grid.shards) } else { self.grid.replicas.as_ref() };
         replicas.filter(|replicas| replicas.size() > 1)
+    }
+
+    /// Whether this rank's part of it is the one that counts in the gradient's norm, and that a checkpoint gets.
+    pub fn is_first_copy(&self) -> bool {
+        self.replicas().is_none_or(|replicas| replicas.rank() == 0)
     }
 
     /// Where the run's gradients are in `usual`. Those of a buffer with a type of its own are never rounded.
@@ -259,7 +269,7 @@ impl Flat {
     /// Applies the gradient to the released weights, and sends the result to where the next gather takes it from.
     pub fn update(&mut self, update_of: impl Fn(usize) -> Option<Update>) -> Result<()> {
         let Some(state) = &self.state else { return Ok(()) };
-        let mut work = Work::new(state, &self.layout, update_of);
+        let mut work = Work::new(state, &self.layout, self.expert_layouts.as_ref().map(|(group, _)| group), update_of);
         match (&mut self.training, &self.offloaded) {
             (Training::OnDevice { master, common, gradient: Some(gradient) }, offloaded) => {
                 let window = Window {

@@ -59,8 +59,9 @@ impl Blueprint {
         let (mut root_gradients, mut update_bytes, mut host_update_bytes) = (0, 0, 0);
         let mut leaving = 0;
         for (flat, places) in self.flats.iter().zip(self.places(config)) {
-            let (layout, dtype) = (flat.layout(config, 0, ranks.max(1)), flat.dtype(config));
-            let (shards, compute) = (|from: Stage| flat.stage(config) >= from && ranks > 1, dtype.size_in_bytes());
+            let (layout, dtype) = (flat.first_layout(config, ranks), flat.dtype(config));
+            let (shards, compute) =
+                (|from: Stage| flat.stage(config) >= from && layout.partition.count > 1, dtype.size_in_bytes());
             let (gradient, written) = if dtype == config.dtype { (gradient, written) } else { (single, single) };
             // An offloaded gradient leaves in a buffer of its own if it has been scattered, or rounded to be added.
             let leaving_size = match config.addend_dtype() {
@@ -113,7 +114,7 @@ impl Blueprint {
         bytes.gradients.add(Placement::Host, host_update_bytes, 1);
         if [config.offload_optimizer, config.offload_weights].contains(&Placement::Disk) {
             // Each of the storer's lanes has AdamW's five arrays and an aligned buffer, and each of the fetcher's has one and one.
-            let largest = self.flats.iter().map(|flat| flat.layout(config, 0, ranks.max(1)).shard_len).max();
+            let largest = self.flats.iter().map(|flat| flat.first_layout(config, ranks).shard_len).max();
             bytes.optimizer.add(Placement::Host, largest.unwrap_or(0).min(LANES * chunk_len(config)), 8 * single);
         }
         bytes

@@ -4,7 +4,7 @@ use candle_core::{DType, Result, Tensor};
 use candle_zero_kernels as kernels;
 
 use super::{Flat, Shards};
-use crate::collectives::Operation;
+use crate::collectives::{Group, Operation};
 use crate::layout::Piece;
 use crate::offload::Content;
 
@@ -24,24 +24,38 @@ impl Shards {
         for flat in self.flats.iter().filter(has_wanted) {
             let group = &flat.grid.shards;
             let (shard_len, owners) = (flat.layout.shard_len, flat.layout.partition.count);
-            let chunk = CHUNK.div_ceil(owners);
+            let (keepers, layouts) = match &flat.expert_layouts {
+                Some((keepers, layouts)) => (Some(keepers), &layouts[..]),
+                None => (None, std::slice::from_ref(&flat.layout)),
+            };
+            let chunk = CHUNK.div_ceil(owners * layouts.len());
             for start in (0..shard_len).step_by(chunk) {
                 let len = chunk.min(shard_len - start);
-                let gathered = kernels::empty(len * owners, DType::F32, group.device())?;
-                let own = gathered.narrow(0, flat.layout.partition.index * len, len)?;
-                let values = flat.read(content, start..start + len)?.to_device(group.device())?;
-                kernels::copy(&values, &own)?;
-                if owners > 1 {
-                    group.start(Operation::AllGather, "tensors to export", &own, &gathered)?.wait()?;
+                let own = flat.read(content, start..start + len)?.to_device(group.device())?;
+                let mut gathered = gather(&own, Some(group).filter(|_| owners > 1))?;
+                if keepers.is_some() {
+                    gathered = gather(&gathered, keepers)?;
                 }
-                for owner in 0..owners {
-                    let first = owner * shard_len + start;
-                    for piece in flat.layout.pieces(first..first + len).filter(|piece| is_wanted(piece.param)) {
-                        sink(piece, gathered.narrow(0, owner * len + piece.in_range, piece.len)?)?;
+                for part in 0..layouts.len() * owners {
+                    let first = part % owners * shard_len + start;
+                    for piece in
+                        layouts[part / owners].pieces(first..first + len).filter(|piece| is_wanted(piece.param))
+                    {
+                        sink(piece, gathered.narrow(0, part * len + piece.in_range, piece.len)?)?;
                     }
                 }
             }
         }
         Ok(())
     }
+}
+
+/// The `values` of all ranks of `group`, or of this one alone, as a new f32 tensor.
+fn gather(values: &Tensor, group: Option<&Group>) -> Result<Tensor> {
+    let ((rank, ranks), len) = (group.map_or((0, 1), |group| (group.rank(), group.size())), values.elem_count());
+    let gathered = kernels::empty(len * ranks, DType::F32, values.device())?;
+    let own = gathered.narrow(0, rank * len, len)?;
+    kernels::copy(values, &own)?;
+    group.map_or(Ok(()), |group| group.start(Operation::AllGather, "tensors to export", &own, &gathered)?.wait())?;
+    Ok(gathered)
 }

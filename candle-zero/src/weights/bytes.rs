@@ -64,6 +64,10 @@ impl Stored {
         if let Some(known) = self.checksum.get() {
             return Ok(*known);
         }
+        if let Source::Quantized(parts) = &self.source {
+            let both = crc32c::crc32c_append(parts.codes.checksum()?, &parts.scales.checksum()?.to_le_bytes());
+            return Ok(*self.checksum.get_or_init(|| both));
+        }
         let sum = Bytes::of(self, &mut OpenFiles::new()).and_then(|bytes| Ok(bytes.sum()?));
         let sum = sum.map_err(|error| error.with_path(&*self.file))?;
         Ok(*self.checksum.get_or_init(|| sum.crc32c))

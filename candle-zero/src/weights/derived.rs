@@ -46,6 +46,14 @@ impl Weights {
         self.at_start().adapter.as_ref().is_some_and(|adapter| adapter.contains_key(name))
     }
 
+    pub(crate) fn adapter_dims(&self, name: &str) -> Option<&[usize]> {
+        Some(self.at_start().adapter.as_ref()?.get(name)?.shape.dims())
+    }
+
+    pub(crate) fn keeping_in_f32(self, names: impl Iterator<Item = String>) -> Self {
+        Self { in_f32: Arc::new(names.collect()), ..self }
+    }
+
     pub(crate) fn adapter_names(&self) -> impl Iterator<Item = &str> {
         self.adapter.iter().flat_map(|adapter| adapter.keys()).map(String::as_str)
     }
@@ -76,16 +84,21 @@ impl Weights {
     }
 
     /// The tensors with these names, but for adapters' matrices, whose product is added to their layer's weight.
-    pub(crate) fn merged(&self, names: &[&str], scale: f64, is_transposed: impl Fn(&str) -> bool) -> Result<Self> {
+    /// `layer_of` gives the layer that a tensor's adapter would be named after, and whether the tensor is transposed.
+    pub(crate) fn merged(
+        &self,
+        names: &[&str],
+        scale: f64,
+        layer_of: impl Fn(&str) -> Option<(String, bool)>,
+    ) -> Result<Self> {
         let merge = |name: &str| {
-            let (base, layer) = (self.stored(name)?.clone(), name.strip_suffix(".weight").unwrap_or(name));
-            let stored = match MATRICES.map(|end| self.stored(&format!("{layer}{end}")).cloned()) {
-                [Some(a), Some(b)] if layer != name => {
-                    let merge = Merge { base: base.clone(), a, b, scale, transposed: is_transposed(layer) };
-                    Stored::new(base.shape, base.dtype, &base.file, Source::Merged(Arc::new(merge)))
-                }
-                _ => base,
-            };
+            let base = self.stored(name)?.clone();
+            let merged = layer_of(name).and_then(|(layer, transposed)| {
+                let [a, b] = MATRICES.map(|end| self.stored(&format!("{layer}{end}")).cloned());
+                let merge = Merge { base: base.clone(), a: a?, b: b?, scale, transposed };
+                Some(Stored::new(base.shape.clone(), base.dtype, &base.file, Source::Merged(Arc::new(merge))))
+            });
+            let stored = merged.unwrap_or(base);
             Some((name.to_owned(), stored))
         };
         let stored: BTreeMap<_, _> =
@@ -94,10 +107,9 @@ impl Weights {
     }
 }
 
-/// A weight plus its adapter's product.
-#[derive(Clone)]
+/// A weight, or a stack of experts' weights, plus its adapter's product.
 pub(super) struct Merge {
-    pub base: Stored,
+    base: Stored,
     a: Stored,
     b: Stored,
     scale: f64,
@@ -105,17 +117,34 @@ pub(super) struct Merge {
 }
 
 impl Merge {
-    pub fn values(&self, range: Range<usize>) -> Result<Tensor> {
-        let whole = |matrix: &Stored| {
-            matrix.opened()?.values(0..matrix.shape.elem_count())?.to_dtype(DType::F32)?.reshape(&matrix.shape)
+    /// With the adapter's matrices in memory.
+    pub fn opened(&self) -> Result<Self> {
+        let loaded = |matrix: &Stored| {
+            let values = matrix.opened()?.values(0..matrix.shape.elem_count())?.to_dtype(DType::F32)?;
+            Result::Ok(Stored { source: Source::Memory(values), ..matrix.clone() })
         };
-        let (a, b) = (whole(&self.a)?, whole(&self.b)?);
-        let (left, right) = if self.transposed { (a.t()?, b.t()?) } else { (b, a) };
-        let width = right.dim(1)?;
-        let rows = range.start / width..range.end.div_ceil(width);
-        let product = left.narrow(0, rows.start, rows.len())?.contiguous()?.matmul(&right.contiguous()?)?;
-        let change = (product.flatten_all()?.narrow(0, range.start % width, range.len())? * self.scale)?;
-        self.base.values(range)?.to_dtype(DType::F32)? + change
+        Ok(Self { base: self.base.opened()?, a: loaded(&self.a)?, b: loaded(&self.b)?, ..*self })
+    }
+
+    pub fn values(&self, range: Range<usize>) -> Result<Tensor> {
+        let (Source::Memory(a), Source::Memory(b)) = (&self.a.source, &self.b.source) else {
+            return self.opened()?.values(range);
+        };
+        let (inputs, outputs) = (self.a.shape.dim(1)?, self.b.shape.dim(0)?);
+        let (each, experts) = (inputs * outputs, self.base.shape.elem_count() / (inputs * outputs));
+        let (a, b) = (a.reshape((experts, (), inputs))?, b.reshape((outputs, (), experts))?);
+        let change = |expert: usize| {
+            let own =
+                range.start.max(expert * each) - expert * each..range.end.min((expert + 1) * each) - expert * each;
+            let (a, b) = (a.get(expert)?, b.narrow(2, expert, 1)?.squeeze(2)?);
+            let (left, right) = if self.transposed { (a.t()?, b.t()?) } else { (b, a) };
+            let width = right.dim(1)?;
+            let rows = own.start / width..own.end.div_ceil(width);
+            let product = left.narrow(0, rows.start, rows.len())?.contiguous()?.matmul(&right.contiguous()?)?;
+            product.flatten_all()?.narrow(0, own.start % width, own.len())? * self.scale
+        };
+        let changes = (range.start / each..range.end.div_ceil(each)).map(change).collect::<Result<Vec<_>>>()?;
+        self.base.values(range)?.to_dtype(DType::F32)? + Tensor::cat(&changes, 0)?
     }
 }
 

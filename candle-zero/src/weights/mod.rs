@@ -5,6 +5,7 @@ mod derived;
 mod origin;
 mod pickle;
 mod pieces;
+mod quantized;
 mod safetensors;
 mod saving;
 mod unread;
@@ -42,6 +43,7 @@ enum Source {
     Memory(Tensor),
     Pieces(Arc<Pieces>),
     Merged(Arc<derived::Merge>),
+    Quantized(Arc<quantized::Quantized>),
 }
 
 #[derive(Clone)]
@@ -69,11 +71,7 @@ impl Stored {
                 None => bail!("{}: tensor {name} has disappeared", self.file.display()),
             },
             Source::Memory(whole) => Source::Memory(whole.flatten_all()?),
-            Source::Merged(merge) => {
-                let mut merge = (**merge).clone();
-                merge.base = merge.base.opened()?;
-                Source::Merged(Arc::new(merge))
-            }
+            Source::Merged(merge) => Source::Merged(Arc::new(merge.opened()?)),
             in_file => in_file.clone(),
         };
         Ok(Self { source, ..self.clone() })
@@ -91,6 +89,7 @@ impl Stored {
             }
             Source::Pieces(pieces) => pieces.read(range),
             Source::Merged(merge) => merge.values(range),
+            Source::Quantized(parts) => parts.values(range),
         }
     }
 }
@@ -109,6 +108,8 @@ pub struct Weights {
     before_checkpoint: Option<Arc<Weights>>,
     /// Of the weights that these were made from, the tensors that the model does not read. They are saved with these.
     unread: Arc<BTreeMap<String, Stored>>,
+    /// The tensors that are saved in f32, whatever type the others get.
+    in_f32: Arc<BTreeSet<String>>,
 }
 
 impl Default for Weights {
@@ -120,11 +121,12 @@ impl Default for Weights {
 
 impl Weights {
     fn new(stored: Option<BTreeMap<String, Stored>>, origin: String) -> Self {
-        let (stored, unread) = (stored.map(Arc::new), Arc::default());
-        Self { stored, origin, adapter: None, vocabulary: None, before_checkpoint: None, unread }
+        let (stored, (unread, in_f32)) = (stored.map(Arc::new), Default::default());
+        Self { stored, origin, adapter: None, vocabulary: None, before_checkpoint: None, unread, in_f32 }
     }
 
-    /// The tensors of `.safetensors` files, or of PyTorch's `.bin` files, whose pickled code is never run.
+    /// The tensors of `.safetensors` files, or of PyTorch's `.bin` files, whose pickled code is never run. Weights
+    /// in MXFP4, or in FP8 with scales, are read as the bf16 that they stand for.
     pub fn open(files: &[impl AsRef<Path>]) -> Result<Self> {
         let mut stored = BTreeMap::<String, Stored>::new();
         for file in files {
@@ -139,6 +141,7 @@ impl Weights {
                 }
             }
         }
+        quantized::join(&mut stored);
         let origin = match files {
             [] => bail!("no weight files were given"),
             [file] => file.as_ref().display().to_string(),

@@ -26,17 +26,18 @@ impl Form {
         }
     }
 
-    /// Each tensor comes with its id.
+    /// Each tensor comes with its id, and `dtype_of` takes its name.
     pub fn writer(
         &self,
         folder: &Path,
         tensors: &[(usize, &str, &Shape)],
-        dtype: DType,
+        dtype_of: impl Fn(&str) -> DType,
         unread: &Unread,
     ) -> Result<Writer> {
         let names: Vec<String> = tensors.iter().map(|(_, name, _)| format!("{}{name}", self.prefix)).collect();
-        let tensors = tensors.iter().zip(&names).map(|(&(id, _, shape), name)| (id, name.as_str(), shape));
-        Writer::create(folder, self.stem, tensors, dtype, unread, self.part_bytes)
+        let tensors =
+            tensors.iter().zip(&names).map(|(&(id, own, shape), name)| (id, name.as_str(), shape, dtype_of(own)));
+        Writer::create(folder, self.stem, tensors, unread, self.part_bytes)
     }
 }
 
@@ -50,18 +51,19 @@ impl Weights {
         let named = names.into_iter().filter_map(|name| Some((name, self.shape(name)?)));
         let tensors: Vec<_> = named.enumerate().map(|(id, (name, shape))| (id, name, shape)).collect();
         let unread = if is_adapter { Unread::default() } else { self.carried() };
-        let mut writer = form.writer(folder, &tensors, dtype, &unread)?;
-        self.write(&tensors, dtype, &mut writer)?;
+        let mut writer =
+            form.writer(folder, &tensors, |name| if self.in_f32.contains(name) { DType::F32 } else { dtype }, &unread)?;
+        self.write(&tensors, &mut writer)?;
         writer.finish(folder, form.stem)
     }
 
     /// Those of `tensors` that it has.
-    pub(crate) fn write(&self, tensors: &[(usize, &str, &Shape)], dtype: DType, writer: &mut Writer) -> Result<()> {
+    pub(crate) fn write(&self, tensors: &[(usize, &str, &Shape)], writer: &mut Writer) -> Result<()> {
         // Reading, converting and writing each make a copy.
         const CHUNK: usize = 1 << 20;
         for &(id, name, shape) in tensors.iter().filter(|(_, name, _)| self.shape(name).is_some()) {
             self.check(name, shape)?;
-            self.for_chunks(name, CHUNK, |first, values| writer.write(id, first, &values.to_dtype(dtype)?))?;
+            self.for_chunks(name, CHUNK, |first, values| writer.write(id, first, &values))?;
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use candle_core::{DType, Result, bail};
+use candle_core::{Result, bail};
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 
@@ -76,7 +76,7 @@ impl Unread {
         if self.0.is_empty() {
             return Ok(());
         }
-        Writer::create(folder, Self::STEM, std::iter::empty(), DType::F32, self, usize::MAX)?.finish(folder, Self::STEM)
+        Writer::create(folder, Self::STEM, std::iter::empty(), self, usize::MAX)?.finish(folder, Self::STEM)
     }
 }
 

@@ -19,7 +19,7 @@ pub(crate) struct Writer {
     /// Each tensor's part and first byte.
     places: HashMap<String, (usize, u64)>,
     /// Of the tensors that [`write`](Self::write) takes, by id.
-    names: HashMap<usize, String>,
+    names: HashMap<usize, (String, DType)>,
     weight_map: serde_json::Map<String, serde_json::Value>,
     total_bytes: usize,
 }
@@ -30,18 +30,17 @@ impl Writer {
     pub fn create<'a>(
         folder: &Path,
         stem: &str,
-        tensors: impl Iterator<Item = (usize, &'a str, &'a Shape)>,
-        dtype: DType,
+        tensors: impl Iterator<Item = (usize, &'a str, &'a Shape, DType)>,
         unread: &Unread,
         part_bytes: usize,
     ) -> Result<Self> {
-        if !matches!(dtype, DType::F32 | DType::BF16 | DType::F16) {
-            bail!("weights are saved as f32, bf16 or f16, not as {}", dtype.as_str());
-        }
         let (mut names, mut infos, unread) = (HashMap::new(), Vec::new(), unread.intact());
-        for (id, name, shape) in tensors {
+        for (id, name, shape, dtype) in tensors {
+            if !matches!(dtype, DType::F32 | DType::BF16 | DType::F16) {
+                bail!("weights are saved as f32, bf16 or f16, not as {}", dtype.as_str());
+            }
             let data_offsets = (0, shape.elem_count() * dtype.size_in_bytes());
-            names.insert(id, name.to_owned());
+            names.insert(id, (name.to_owned(), dtype));
             infos.push((
                 name.to_owned(),
                 TensorInfo { dtype: dtype.into(), shape: shape.dims().to_vec(), data_offsets },
@@ -89,9 +88,10 @@ impl Writer {
         Ok(writer)
     }
 
-    /// `values`, on the CPU and in the file's type, are the elements of tensor `id` from `first` on.
+    /// `values`, on the CPU, are the elements of tensor `id` from `first` on.
     pub fn write(&mut self, id: usize, first: usize, values: &Tensor) -> Result<()> {
-        let name = &self.names[&id];
+        let (name, dtype) = &self.names[&id];
+        let values = &values.to_dtype(*dtype)?;
         check_finite(name, values)?;
         let (part, start) = self.places[name];
         let NewFile { file, path, .. } = &mut self.parts[part];

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 
 use super::matrix::Matrix;
 use super::{Attention, OP, Qkv, Saved, mask_column};
-use crate::cpu::{dot, exp, max_of, sum_of, vectorised};
+use crate::cpu::{dot, exp, max_of, sum_of, tanh, vectorised};
 use crate::dropout::{keeps, row_seed};
 use crate::{check, empty, host};
 
@@ -20,7 +20,7 @@ const THREADED_WORK: usize = 1 << 19;
 
 pub(super) fn forward(attention: &Attention, qkv: &Qkv) -> Result<(Tensor, Tensor)> {
     let results = run(attention, qkv, |head| head.forward())?;
-    let output = empty(qkv.q.shape(), DType::F32, &Device::Cpu)?;
+    let output = empty(&attention.output_dims(), DType::F32, &Device::Cpu)?;
     let (heads, tokens) = (attention.heads, attention.queries.tokens());
     gather(attention, &output, 1, |task| &results[task].0)?;
     let by_head = (0..heads).flat_map(|head| results.iter().skip(head).step_by(heads));
@@ -35,14 +35,14 @@ pub(super) fn backward(attention: &Attention, saved: &Saved, grads: &Qkv) -> Res
         let lse = host::span::<f32>(saved.lse)?;
         run(attention, saved.qkv, |head| {
             let lse = &lse[head.index * attention.queries.tokens()..][head.queries.clone()];
-            let own = |all| Matrix::part(all, head.queries.clone(), columns(attention, head.index));
+            let own = |all| Matrix::part(all, head.queries.clone(), columns(attention.value_dim, head.index));
             head.backward(own(output), own(d_output), lse)
         })?
     };
     gather(attention, &grads.q, 1, |task| &results[task].q)?;
     gather(attention, &grads.k, attention.group(), |task| &results[task].k)?;
     gather(attention, &grads.v, attention.group(), |task| &results[task].v)?;
-    let Some(bias) = &attention.bias else { return Ok(None) };
+    let Some(bias) = attention.bias.as_ref().or(attention.sinks.as_ref()) else { return Ok(None) };
     let mut sums = vec![0.0; bias.elem_count()];
     for (task, result) in results.iter().enumerate() {
         let own = &mut sums[task % attention.heads * result.bias.len()..];
@@ -56,8 +56,8 @@ fn matrix<'a>(data: &'a [f32], tensor: &Tensor) -> Result<Matrix<'a>> {
     Ok(Matrix::new(data, rows.count, rows.width, rows.stride))
 }
 
-fn columns(attention: &Attention, head: usize) -> Range<usize> {
-    head * attention.head_dim..(head + 1) * attention.head_dim
+fn columns(dim: usize, head: usize) -> Range<usize> {
+    head * dim..(head + 1) * dim
 }
 
 /// The result of `work` for each sample and head, in that order.
@@ -65,6 +65,7 @@ fn run<R: Send>(attention: &Attention, qkv: &Qkv, work: impl Fn(&Head) -> R + Sy
     let (q, k, v) = (host::span(&qkv.q)?, host::span(&qkv.k)?, host::span(&qkv.v)?);
     let (q, k, v) = (matrix(&q, &qkv.q)?, matrix(&k, &qkv.k)?, matrix(&v, &qkv.v)?);
     let bias = attention.bias.as_ref().map(Tensor::to_vec2::<f32>).transpose()?;
+    let sinks = attention.sinks.as_ref().map(Tensor::to_vec2::<f32>).transpose()?;
     let mut seeds = Vec::new();
     if let Some(dropout) = &attention.dropout {
         host::read(&dropout.token_keys, |keys| seeds.extend(keys.iter().map(|&key| row_seed(key, dropout.place))))?;
@@ -72,14 +73,15 @@ fn run<R: Send>(attention: &Attention, qkv: &Qkv, work: impl Fn(&Head) -> R + Sy
     let task = |task: usize| {
         let (sample, index) = (task / attention.heads, task % attention.heads);
         let (queries, keys) = (attention.queries.range(sample), attention.keys.range(sample));
-        let kv_columns = columns(attention, index / attention.group());
+        let kv_head = index / attention.group();
         work(&Head {
             attention,
             index,
             key_len: keys.len(),
-            q: q.part(queries.clone(), columns(attention, index)),
-            k: k.part(keys.clone(), kv_columns.clone()),
-            v: v.part(keys, kv_columns),
+            q: q.part(queries.clone(), columns(attention.head_dim, index)),
+            k: k.part(keys.clone(), columns(attention.head_dim, kv_head)),
+            v: v.part(keys, columns(attention.value_dim, kv_head)),
+            sink: sinks.as_ref().map(|sinks| sinks[index][0]),
             bias: bias.as_ref().map_or(&[], |bias| &bias[index]),
             seeds: seeds.get(queries.clone()).unwrap_or_default(),
             queries,
@@ -93,9 +95,9 @@ fn run<R: Send>(attention: &Attention, qkv: &Qkv, work: impl Fn(&Head) -> R + Sy
     Ok(tasks.into_par_iter().with_max_len(1).map(task).collect())
 }
 
-/// Writes the tasks' `[length, head_dim]` results to `out`, each head of which is the sum of `group` tasks.
+/// Writes the tasks' results, each of one head, to `out`, each head of which is the sum of `group` tasks.
 fn gather<'a>(attention: &Attention, out: &Tensor, group: usize, result: impl Fn(usize) -> &'a [f32]) -> Result<()> {
-    let (stride, dim) = (check::rows(OP, "a result", out)?.stride, attention.head_dim);
+    let (stride, dim) = (check::rows(OP, "a result", out)?.stride, out.dim(1)? * group / attention.heads);
     host::write_span(out, |out: &mut [f32]| {
         let mut rows = out.chunks_mut(stride);
         for first_task in (0..attention.queries.samples()).map(|sample| sample * attention.heads) {
@@ -121,6 +123,7 @@ struct Head<'a> {
     q: Matrix<'a>,
     k: Matrix<'a>,
     v: Matrix<'a>,
+    sink: Option<f32>,
     /// Empty without a bias.
     bias: &'a [f32],
     /// Each query's row of the dropout mask; empty without dropout.
@@ -131,13 +134,14 @@ struct HeadGrads {
     q: Vec<f32>,
     k: Vec<f32>,
     v: Vec<f32>,
+    /// Or the sink's.
     bias: Vec<f64>,
 }
 
 impl Head<'_> {
     /// The output and the log-sum-exp.
     fn forward(&self) -> (Vec<f32>, Vec<f32>) {
-        let (len, dim) = (self.queries.len(), self.attention.head_dim);
+        let (len, dim) = (self.queries.len(), self.attention.value_dim);
         let (mut output, mut lse) = (vec![0.0; len * dim], vec![0.0; len]);
         let mut scores = vec![0.0; QUERY_BLOCK.min(len) * self.key_len];
         for (rows, keys) in self.blocks() {
@@ -148,9 +152,9 @@ impl Head<'_> {
                     #[inline(always)]
                     || {
                         let (seen, row) = self.bias_and_mask(query, &keys, row);
-                        let max = max_of(row, |score| score);
+                        let max = max_of(row, |score| score).max(self.sink.unwrap_or(f32::NEG_INFINITY));
                         row.iter_mut().for_each(|score| *score = exp(*score - max));
-                        let sum = sum_of(row, f64::from) as f32;
+                        let sum = sum_of(row, f64::from) as f32 + self.sink.map_or(0.0, |sink| exp(sink - max));
                         let share = 1.0 / sum;
                         row.iter_mut().for_each(|weight| *weight *= share);
                         self.drop_out(query, seen.start, row);
@@ -166,9 +170,9 @@ impl Head<'_> {
 
     fn backward(&self, output: Matrix, d_output: Matrix, lse: &[f32]) -> HeadGrads {
         let (len, dim, scale) = (self.queries.len(), self.attention.head_dim, self.attention.scale);
-        let zeros = |rows: usize| vec![0.0; rows * dim];
-        let bias = vec![0.0; self.bias.len()];
-        let mut grads = HeadGrads { q: zeros(len), k: zeros(self.key_len), v: zeros(self.key_len), bias };
+        let (value_dim, inverse_cap) = (self.attention.value_dim, self.attention.cap.map_or(0.0, f32::recip));
+        let [q, k, v] = [len * dim, self.key_len * dim, self.key_len * value_dim].map(|len| vec![0.0; len]);
+        let mut grads = HeadGrads { q, k, v, bias: vec![0.0; self.bias.len() + usize::from(self.sink.is_some())] };
         let mut scores = vec![0.0; QUERY_BLOCK.min(len) * self.key_len];
         let mut d_scores = scores.clone();
         for (rows, keys) in self.blocks() {
@@ -185,18 +189,22 @@ impl Head<'_> {
                         self.drop_out(query, seen.start, d_row);
                         let (lse, delta) = (lse[query], dot(output.row(query), d_output.row(query)));
                         for (score, grad) in row.iter_mut().zip(&mut *d_row) {
+                            let tanh = *score * inverse_cap;
                             *score = exp(*score - lse);
-                            *grad = *score * (*grad - delta);
+                            *grad = *score * (*grad - delta) * (1.0 - tanh * tanh);
                         }
                         self.drop_out(query, seen.start, row);
-                        self.add_bias_grad(query, &seen, d_row, &mut grads.bias);
+                        match self.sink {
+                            Some(sink) => grads.bias[0] -= f64::from(exp(sink - lse) * delta),
+                            None => self.add_bias_grad(query, &seen, d_row, &mut grads.bias),
+                        }
                     },
                 );
             }
             let [weights, d_scores] = [&scores, &d_scores].map(|x| Matrix::new(x, rows.len(), keys.len(), keys.len()));
             d_scores.times(k, scale, &mut grads.q[rows.start * dim..], false);
             d_scores.t().times(q, scale, &mut grads.k[keys.start * dim..], true);
-            weights.t().times(d_output.rows(rows), 1.0, &mut grads.v[keys.start * dim..], true);
+            weights.t().times(d_output.rows(rows), 1.0, &mut grads.v[keys.start * value_dim..], true);
         }
         grads
     }
@@ -219,7 +227,7 @@ impl Head<'_> {
         })
     }
 
-    /// Zeroes the scores of the `keys` that `query` does not see. Returns the others' keys and biased scores.
+    /// Zeroes the scores of the `keys` that `query` does not see. Returns the others' keys and final scores.
     #[inline(always)]
     fn bias_and_mask<'r>(
         &self,
@@ -229,6 +237,9 @@ impl Head<'_> {
     ) -> (Range<usize>, &'r mut [f32]) {
         let seen = self.visible(query);
         let row = keep_only(row, keys, &seen);
+        if let Some(cap) = self.attention.cap {
+            row.iter_mut().for_each(|score| *score = cap * tanh(*score / cap));
+        }
         if let (Some(first), Some(last)) = (self.bias.first(), self.bias.last()) {
             let (near, entry) = self.near(query, &seen);
             row[..near.start].iter_mut().for_each(|score| *score += first);

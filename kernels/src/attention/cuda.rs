@@ -4,11 +4,10 @@ use std::sync::Once;
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::tensor_map::TensorMap;
 use super::tiles::TILE;
 use super::{Attention, OP, Qkv, Saved, Segments};
-use crate::cuda::{Argument, Gpu, Grid, address};
-use crate::{check, empty};
+use crate::cuda::{Argument, Gpu, Grid, HeadView, TensorMap, address, address_or_null};
+use crate::empty;
 
 /// Farther than any key is from any query.
 const UNLIMITED: i32 = 1 << 30;
@@ -17,7 +16,7 @@ const STATISTICS: usize = 3;
 
 pub(super) fn forward(gpu: &Gpu, attention: &Attention, qkv: &Qkv) -> Result<(Tensor, Tensor)> {
     let device = qkv.q.device();
-    let output = empty(qkv.q.shape(), qkv.q.dtype(), device)?;
+    let output = empty(&attention.output_dims(), qkv.q.dtype(), device)?;
     let lse = empty((attention.heads, attention.queries.tokens()), DType::F32, device)?;
     let problem = Problem::new(attention, qkv, &output, &lse)?;
     launch(gpu, &problem, &qkv.q, &[Pass::Forward])?;
@@ -30,15 +29,20 @@ pub(super) fn backward(gpu: &Gpu, attention: &Attention, saved: &Saved, grads: &
     let statistics = empty(Pass::QueryGrad.items(&problem) * TILE * STATISTICS, DType::F32, device)?;
     let bias_grad = attention.bias.as_ref().map(|bias| Tensor::zeros(bias.shape(), DType::F64, device)).transpose()?;
     let problem = Problem {
-        d_out: View::of(saved.d_output)?,
-        dq: View::of(&grads.q)?,
-        dk: View::of(&grads.k)?,
-        dv: View::of(&grads.v)?,
+        d_out: HeadView::of(saved.d_output, attention.value_dim)?,
+        dq: HeadView::of(&grads.q, attention.head_dim)?,
+        dk: HeadView::of(&grads.k, attention.head_dim)?,
+        dv: HeadView::of(&grads.v, attention.value_dim)?,
         statistics: address(&statistics)?,
         bias_grad: bias_grad.as_ref().map_or(Ok(0), address)?,
         ..problem
     };
     launch(gpu, &problem, saved.output, &[Pass::QueryGrad, Pass::KeyGrad])?;
+    if let Some(sinks) = &attention.sinks {
+        let (kernel, grad) =
+            (gpu.kernel("attention_general", "sink_grad", []), empty(sinks.shape(), DType::F32, device)?);
+        return kernel.launch(Grid::new(attention.heads, 1024), &[&problem, &grad]).map(|()| Some(grad));
+    }
     bias_grad.map(|sums| sums.to_dtype(DType::F32)).transpose()
 }
 
@@ -47,6 +51,8 @@ enum Pass {
     Forward,
     QueryGrad,
     KeyGrad,
+    /// Of the forms for wide heads. In the others it is part of `KeyGrad`.
+    ValueGrad,
 }
 
 impl Pass {
@@ -55,13 +61,14 @@ impl Pass {
             Self::Forward => "forward",
             Self::QueryGrad => "query_grad",
             Self::KeyGrad => "key_grad",
+            Self::ValueGrad => "value_grad",
         }
     }
 
     /// Tiles times heads.
     fn items(self, problem: &Problem) -> usize {
         match self {
-            Self::KeyGrad => problem.keys.tile_count as usize * problem.kv_heads as usize,
+            Self::KeyGrad | Self::ValueGrad => problem.keys.tile_count as usize * problem.kv_heads as usize,
             _ => problem.queries.tile_count as usize * problem.heads as usize,
         }
     }
@@ -78,51 +85,58 @@ impl Pass {
 
 /// Runs `passes` in the fastest form that takes the operands, which have the type and device of `like`.
 fn launch(gpu: &Gpu, problem: &Problem, like: &Tensor, passes: &[Pass]) -> Result<()> {
-    let head_dim = problem.head_dim as usize;
+    let widest = problem.q.width().max(problem.v.width());
     if like.dtype() == DType::F32 || !problem.suits_tensor_cores() {
         // `cuda/attention_general.cu` gives a block 32 rows and 128 columns, and stages four such arrays.
-        let (parts, slices, shared_bytes) = (TILE / 32, head_dim.div_ceil(128), 4 * 32 * (128 + 4) * 4);
+        let (parts, slices, shared_bytes) = (TILE / 32, widest.div_ceil(128), 4 * 32 * (128 + 4) * 4);
         return passes.iter().try_for_each(|pass| {
             let grid = Grid { blocks: [pass.items(problem), parts, slices], threads: 256, shared_bytes };
             gpu.kernel("attention_general", pass.name(), [like]).launch(grid, &[problem])
         });
     }
 
-    let [mma, hopper] = match like.dtype() {
-        DType::F16 => ["attention_f16_mma", "attention_f16_sm90"],
-        _ => ["attention_mma", "attention_sm90"],
+    let [mma, hopper, wide_mma, wide_hopper] = match like.dtype() {
+        DType::F16 => ["attention_f16_mma", "attention_f16_sm90", "attention_wide_f16_mma", "attention_wide_f16_sm90"],
+        _ => ["attention_mma", "attention_sm90", "attention_wide_mma", "attention_wide_sm90"],
     };
-    let width = head_dim.next_multiple_of(64);
-    let extras = if problem.bias != 0 || problem.token_keys != 0 { "_extras" } else { "" };
-    let name = |pass: &Pass, extras: &str| format!("{}_{width}{extras}", pass.name());
+    let (has_bias, has_dropout, has_cap) = (problem.bias != 0, problem.token_keys != 0, problem.cap != 0.0);
+    let wide_passes = [passes, if passes.contains(&Pass::KeyGrad) { &[Pass::ValueGrad] } else { &[] }].concat();
     // The copy engine takes no empty operand.
-    if gpu.capability() != (9, 0) || problem.queries.tokens == 0 || problem.keys.tokens == 0 {
-        return passes.iter().try_for_each(|pass| {
-            let grid = Grid { shared_bytes: pass.mma_shared_bytes(width), ..Grid::new(pass.items(problem), 256) };
-            gpu.kernel(mma, &name(pass, extras), []).launch(grid, &[problem])
+    let on_hopper = gpu.capability() == (9, 0) && problem.queries.tokens > 0 && problem.keys.tokens > 0;
+    if (widest > 128 || has_cap) && (!on_hopper || has_dropout || widest > 256) {
+        return wide_passes.iter().try_for_each(|pass| {
+            let of = if matches!(pass, Pass::Forward | Pass::ValueGrad) { problem.v } else { problem.q };
+            let grid = Grid {
+                blocks: [pass.items(problem), of.width().div_ceil(256), 1],
+                threads: 256,
+                shared_bytes: 96 << 10,
+            };
+            gpu.kernel(wide_mma, pass.name(), []).launch(grid, &[problem])
         });
     }
 
-    let extras = if problem.bias != 0 && problem.token_keys == 0 { "_bias" } else { extras };
-    let maps = Maps::new(problem)?;
+    let width = widest.next_power_of_two().max(if has_cap { 128 } else { 64 });
+    let extras = match (has_cap, has_dropout, has_bias) {
+        (true, ..) => "_cap",
+        (_, false, false) => "",
+        (_, false, true) if on_hopper => "_bias",
+        _ => "_extras",
+    };
+    let name = |pass: &Pass| format!("{}_{width}{extras}", pass.name());
+    if !on_hopper {
+        return passes.iter().try_for_each(|pass| {
+            let grid = Grid { shared_bytes: pass.mma_shared_bytes(width), ..Grid::new(pass.items(problem), 256) };
+            gpu.kernel(mma, &name(pass), []).launch(grid, &[problem])
+        });
+    }
+
+    let (file, passes, at_once) = if width > 128 { (wide_hopper, &wide_passes[..], 32) } else { (hopper, passes, 64) };
+    let maps = Maps::new(problem, at_once)?;
     let counters = Tensor::zeros(passes.len(), DType::U32, like.device())?;
     passes.iter().enumerate().try_for_each(|(index, pass)| {
         let grid = Grid { shared_bytes: 227 * 1024, ..Grid::new(pass.items(problem).min(gpu.multiprocessors()), 384) };
-        gpu.kernel(hopper, &name(pass, extras), []).launch(grid, &[problem, &maps, &counters.narrow(0, index, 1)?])
+        gpu.kernel(file, &name(pass), []).launch(grid, &[problem, &maps, &counters.narrow(0, index, 1)?])
     })
-}
-
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-struct View {
-    data: u64,
-    stride: usize,
-}
-
-impl View {
-    fn of(tensor: &Tensor) -> Result<Self> {
-        Ok(Self { data: address(tensor)?, stride: check::rows(OP, "an operand", tensor)?.stride })
-    }
 }
 
 #[derive(Default)]
@@ -153,14 +167,14 @@ impl Side {
 #[derive(Default)]
 #[repr(C)]
 struct Problem {
-    q: View,
-    k: View,
-    v: View,
-    out: View,
-    d_out: View,
-    dq: View,
-    dk: View,
-    dv: View,
+    q: HeadView,
+    k: HeadView,
+    v: HeadView,
+    out: HeadView,
+    d_out: HeadView,
+    dq: HeadView,
+    dk: HeadView,
+    dv: HeadView,
     queries: Side,
     keys: Side,
     lse: u64,
@@ -168,9 +182,9 @@ struct Problem {
     bias: u64,
     bias_grad: u64,
     token_keys: u64,
+    sinks: u64,
     heads: i32,
     kv_heads: i32,
-    head_dim: i32,
     radius: i32,
     min_distance: i32,
     max_distance: i32,
@@ -178,6 +192,8 @@ struct Problem {
     threshold: u32,
     scale: f32,
     keep_scale: f32,
+    cap: f32,
+    inverse_cap: f32,
     first_head: i32,
 }
 
@@ -189,10 +205,10 @@ impl Problem {
         let dropout = attention.dropout.as_ref().filter(|dropout| dropout.rate > 0.0);
         let reach = attention.window.map_or(UNLIMITED, |window| window.min(UNLIMITED as usize) as i32) - 1;
         Ok(Self {
-            q: View::of(&qkv.q)?,
-            k: View::of(&qkv.k)?,
-            v: View::of(&qkv.v)?,
-            out: View::of(output)?,
+            q: HeadView::of(&qkv.q, attention.head_dim)?,
+            k: HeadView::of(&qkv.k, attention.head_dim)?,
+            v: HeadView::of(&qkv.v, attention.value_dim)?,
+            out: HeadView::of(output, attention.value_dim)?,
             queries: Side::of(&attention.queries, output)?,
             keys: Side::of(&attention.keys, output)?,
             lse: address(lse)?,
@@ -200,7 +216,9 @@ impl Problem {
             token_keys: dropout.map_or(Ok(0), |dropout| address(&dropout.token_keys))?,
             heads: attention.heads as i32,
             kv_heads: attention.kv_heads as i32,
-            head_dim: attention.head_dim as i32,
+            sinks: address_or_null(attention.sinks.as_ref())?,
+            cap: attention.cap.unwrap_or(0.0),
+            inverse_cap: attention.cap.map_or(0.0, f32::recip),
             radius: attention.radius() as i32,
             min_distance: -reach,
             max_distance: if attention.causal { 0 } else { reach },
@@ -216,14 +234,15 @@ impl Problem {
     /// Whether 16-bit operands suit the tensor-core forms. If not, it says why, once for each reason.
     fn suits_tensor_cores(&self) -> bool {
         const SLOW: &str = "attention runs without tensor cores, many times slower";
-        let head_dim = self.head_dim;
-        if head_dim % 8 != 0 || head_dim > 128 {
+        let (keys, values) = (self.q.width(), self.v.width());
+        if (keys | values) % 8 != 0 || (self.bias != 0 && keys.max(values) > 128) {
             static SAID: Once = Once::new();
-            SAID.call_once(|| tracing::warn!("{SLOW}: the head size, {head_dim}, is not a multiple of 8 up to 128"));
+            let limit = if self.bias != 0 { " up to 128" } else { "" };
+            let size = if keys == values { keys.to_string() } else { format!("{keys} or {values}") };
+            SAID.call_once(|| tracing::warn!("{SLOW}: the head size, {size}, is not a multiple of 8{limit}"));
             return false;
         }
-        let views = [self.q, self.k, self.v, self.out, self.d_out, self.dq, self.dk, self.dv];
-        if views.iter().any(|view| view.data % 16 != 0 || view.stride % 8 != 0) {
+        if ![self.q, self.k, self.v, self.out, self.d_out, self.dq, self.dk, self.dv].iter().all(HeadView::is_aligned) {
             static SAID: Once = Once::new();
             SAID.call_once(|| tracing::warn!("{SLOW}: the rows of its operands do not start at multiples of 16 bytes"));
             return false;
@@ -232,18 +251,15 @@ impl Problem {
     }
 }
 
-/// `Maps` of `cuda/attention_sm90.cu`: q, k, v, the output and its gradient.
+/// `Maps` of `cuda/attention_pipeline.cuh`: q, k, v, the output and its gradient.
 #[repr(C)]
 struct Maps([TensorMap; 5]);
 
 impl Argument for Maps {}
 
 impl Maps {
-    fn new(problem: &Problem) -> Result<Self> {
-        let map = |view: View, side: &Side, heads: i32| match view.data {
-            0 => Ok(TensorMap::UNUSED),
-            _ => TensorMap::new(view.data, [side.tokens, heads, problem.head_dim].map(|dim| dim as usize), view.stride),
-        };
+    fn new(problem: &Problem, at_once: u32) -> Result<Self> {
+        let map = |view: HeadView, side: &Side, heads: i32| view.map(side.tokens as usize, heads as usize, at_once);
         let of_queries = |view| map(view, &problem.queries, problem.heads);
         let of_keys = |view| map(view, &problem.keys, problem.kv_heads);
         let Problem { q, k, v, out, d_out, .. } = *problem;

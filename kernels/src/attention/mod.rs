@@ -9,8 +9,6 @@ mod cuda;
 mod matrix;
 mod segments;
 #[cfg(feature = "cuda")]
-mod tensor_map;
-#[cfg(feature = "cuda")]
 mod tiles;
 pub(crate) mod twin;
 
@@ -34,8 +32,10 @@ pub struct Attention {
     pub first_head: usize,
     /// The number of key and value heads. Each serves `heads / kv_heads` adjacent query heads.
     pub kv_heads: usize,
-    /// The width of one head.
+    /// The width of one head of the queries and of the keys.
     pub head_dim: usize,
+    /// That of the values and of the output.
+    pub value_dim: usize,
     /// The positive factor of the dot products.
     pub scale: f32,
     /// How the queries divide into samples.
@@ -50,6 +50,10 @@ pub struct Attention {
     pub bias: Option<Tensor>,
     /// Dropout of the probabilities. The token keys are the queries'.
     pub dropout: Option<Dropout>,
+    /// A scaled score `s` becomes `cap · tanh(s / cap)`. Not with a bias.
+    pub cap: Option<f32>,
+    /// f32 `[heads, 1]`: one more score in each query's softmax, which has no value. Not with a bias.
+    pub sinks: Option<Tensor>,
 }
 
 /// Queries, keys and values, or their gradients: row views that may be columns of one buffer.
@@ -59,12 +63,34 @@ pub struct Qkv {
     pub q: Tensor,
     /// `[key tokens, kv_heads * head_dim]`.
     pub k: Tensor,
-    /// `[key tokens, kv_heads * head_dim]`.
+    /// `[key tokens, kv_heads * value_dim]`.
     pub v: Tensor,
 }
 
 impl Attention {
-    /// Returns the output, `[query tokens, heads * head_dim]`, and the log-sum-exp that [`Self::backward`] needs.
+    /// Each query sees all keys of its sample, and its scores are divided by the root of `head_dim`.
+    pub fn new(heads: usize, kv_heads: usize, head_dim: usize, queries: Segments, keys: Segments) -> Self {
+        let (first_head, causal, window, bias, dropout, cap, sinks) = Default::default();
+        let (value_dim, scale) = (head_dim, (head_dim as f32).sqrt().recip());
+        Self {
+            heads,
+            first_head,
+            kv_heads,
+            head_dim,
+            value_dim,
+            scale,
+            queries,
+            keys,
+            causal,
+            window,
+            bias,
+            dropout,
+            cap,
+            sinks,
+        }
+    }
+
+    /// Returns the output, `[query tokens, heads * value_dim]`, and the log-sum-exp that [`Self::backward`] needs.
     pub fn forward(&self, qkv: &Qkv) -> Result<(Tensor, Tensor)> {
         let _span = crate::profile::op("attention");
         self.check(qkv)?;
@@ -75,7 +101,7 @@ impl Attention {
         cpu::forward(self, qkv)
     }
 
-    /// Overwrites `grads` with the gradients of `qkv`, and returns that of the bias if there is one.
+    /// Overwrites `grads` with the gradients of `qkv`, and returns that of the bias or of the sinks, if there are any.
     pub fn backward(
         &self,
         qkv: &Qkv,
@@ -86,9 +112,9 @@ impl Attention {
     ) -> Result<Option<Tensor>> {
         let _span = crate::profile::op("attention_backward");
         self.check(qkv)?;
+        check_row_view("the output", output, &self.output_dims(), &qkv.q)?;
         for (name, tensor, like) in [
-            ("the output", output, &qkv.q),
-            ("the output's gradient", d_output, &qkv.q),
+            ("the output's gradient", d_output, output),
             ("the gradient of q", &grads.q, &qkv.q),
             ("the gradient of k", &grads.k, &qkv.k),
             ("the gradient of v", &grads.v, &qkv.v),
@@ -108,12 +134,18 @@ impl Attention {
     }
 
     fn check(&self, qkv: &Qkv) -> Result<()> {
-        let Self { heads, kv_heads, head_dim, scale, .. } = *self;
-        if heads == 0 || head_dim == 0 || !heads.is_multiple_of(kv_heads) {
+        let Self { heads, kv_heads, head_dim, value_dim, scale, .. } = *self;
+        if heads == 0 || head_dim == 0 || value_dim == 0 || !heads.is_multiple_of(kv_heads) {
             bail!("{OP}: cannot share {kv_heads} key and value heads evenly among {heads} heads of size {head_dim}")
         }
         if !(scale > 0.0 && scale.is_finite()) {
             bail!("{OP}: the scale must be positive and finite, but is {scale}")
+        }
+        if let Some(cap) = self.cap.filter(|cap| !(cap.is_normal() && *cap > 0.0)) {
+            bail!("{OP}: a cap must be above 0, not {cap}")
+        }
+        if self.bias.is_some() && (self.cap.is_some() || self.sinks.is_some()) {
+            bail!("{OP}: a bias goes with neither a cap nor sinks")
         }
         if self.window == Some(0) {
             bail!("{OP}: a window needs at least one key")
@@ -125,11 +157,16 @@ impl Attention {
         check::compute_type(OP, &qkv.q)?;
         check_row_view("q", &qkv.q, &[self.queries.tokens(), heads * head_dim], &qkv.q)?;
         check_row_view("k", &qkv.k, &[self.keys.tokens(), kv_heads * head_dim], &qkv.q)?;
-        check_row_view("v", &qkv.v, &[self.keys.tokens(), kv_heads * head_dim], &qkv.q)?;
+        check_row_view("v", &qkv.v, &[self.keys.tokens(), kv_heads * value_dim], &qkv.q)?;
+        self.sinks.iter().try_for_each(|sinks| check_f32("the sinks", sinks, &[heads, 1], &qkv.q))?;
         if let Some(bias) = &self.bias {
             check_f32("the bias, [heads, 2R + 1],", bias, &[heads, 2 * self.radius() + 1], &qkv.q)?;
         }
         self.dropout.as_ref().map_or(Ok(()), |dropout| dropout.check(OP, self.queries.tokens(), &qkv.q))
+    }
+
+    fn output_dims(&self) -> [usize; 2] {
+        [self.queries.tokens(), self.heads * self.value_dim]
     }
 
     /// The query heads that share a key and value head.

@@ -3,7 +3,7 @@
 use candle_core::{DType, Device, Result, Tensor};
 use candle_zero_kernels::{Attention, Dropout, Qkv, Segments, twin};
 
-use crate::support::{Backend, assert_close, backends, on_host, random, tracked};
+use crate::support::{Backend, assert_close, backends, in_each_form, on_host, random, tracked, values};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -12,6 +12,10 @@ struct Case {
     heads: usize,
     kv_heads: usize,
     head_dim: usize,
+    /// If it is not `head_dim`.
+    value_dim: Option<usize>,
+    cap: Option<f32>,
+    has_sinks: bool,
     causal: bool,
     window: Option<usize>,
     radius: Option<usize>,
@@ -29,6 +33,9 @@ const PLAIN: Case = Case {
     heads: 2,
     kv_heads: 2,
     head_dim: 64,
+    value_dim: None,
+    cap: None,
+    has_sinks: false,
     causal: false,
     window: None,
     radius: None,
@@ -41,7 +48,7 @@ const CAUSAL: Case = Case { causal: true, heads: 4, ..PLAIN };
 const LONG: Case = Case { queries: &[530, 128], keys: &[530, 128], ..PLAIN };
 const UNEQUAL: Case = Case { queries: &[1, 70, 140, 3, 0], keys: &[300, 261, 5, 0, 9], ..PLAIN };
 
-/// The output, then the gradients of q, k, v and, if there is one, the bias.
+/// The output, then the gradients of q, k, v and, if there are any, the bias or the sinks.
 type Results = Vec<Tensor>;
 
 impl Case {
@@ -58,6 +65,12 @@ impl Case {
             first_head: 5,
             kv_heads: self.kv_heads,
             head_dim: self.head_dim,
+            value_dim: self.value_dim(),
+            cap: self.cap,
+            sinks: self
+                .has_sinks
+                .then(|| random((self.heads, 1), 6)?.affine(3.0, 3.0)?.to_device(device))
+                .transpose()?,
             // Scores of about 2, so that the softmax is far from uniform.
             scale: 6.0 / (self.head_dim as f32).sqrt(),
             queries,
@@ -69,14 +82,19 @@ impl Case {
         })
     }
 
+    fn value_dim(&self) -> usize {
+        self.value_dim.unwrap_or(self.head_dim)
+    }
+
     /// Columns of one buffer, which comes second.
     fn operands(&self, fill: impl Fn(usize, usize) -> Result<Tensor>) -> Result<(Qkv, Tensor)> {
         let [queries, keys] = [self.queries, self.keys].map(|lengths| lengths.iter().sum::<usize>());
         let (width, kv_width) = (self.heads * self.head_dim, self.kv_heads * self.head_dim);
-        let buffer = fill(queries.max(keys).max(1), width + 2 * kv_width)?;
+        let value_width = self.kv_heads * self.value_dim();
+        let buffer = fill(queries.max(keys).max(1), width + kv_width + value_width)?;
         let view = |rows, first, width| buffer.narrow(1, self.margin + first, width)?.narrow(0, 0, rows);
         let (q, k, v) =
-            (view(queries, 0, width)?, view(keys, width, kv_width)?, view(keys, width + kv_width, kv_width)?);
+            (view(queries, 0, width)?, view(keys, width, kv_width)?, view(keys, width + kv_width, value_width)?);
         Ok((Qkv { q, k, v }, buffer))
     }
 
@@ -86,7 +104,7 @@ impl Case {
             let margin = Tensor::full(f32::NAN, (rows, self.margin), &Device::Cpu)?.contiguous()?;
             backend.place(&Tensor::cat(&[&margin, &random((rows, width), 1)?, &margin], 1)?)
         })?;
-        let d_output = backend.random(qkv.q.shape(), 2)?;
+        let d_output = backend.random((qkv.q.dim(0)?, self.heads * self.value_dim()), 2)?;
         Ok((qkv, d_output))
     }
 
@@ -97,16 +115,20 @@ impl Case {
         let (output, lse) = attention.forward(&qkv)?;
         let bias_grad = attention.backward(&qkv, &output, &lse, &d_output, &grads)?;
         let written = values(&buffer)?.iter().filter(|value| !value.is_nan()).count();
-        assert_eq!(written, grads.q.elem_count() + 2 * grads.k.elem_count(), "{self:?} on {backend:?}: finite results");
+        assert_eq!(
+            written,
+            grads.q.elem_count() + grads.k.elem_count() + grads.v.elem_count(),
+            "{self:?} on {backend:?}: finite results"
+        );
         Ok([output, grads.q, grads.k, grads.v].into_iter().chain(bias_grad).collect())
     }
 
     fn expected(&self, backend: &Backend) -> Result<Results> {
         let (qkv, d_output) = self.inputs(backend)?;
         let mut attention = self.attention(&Device::Cpu)?;
-        let inputs = [&qkv.q, &qkv.k, &qkv.v].into_iter().chain(&attention.bias);
+        let inputs = [&qkv.q, &qkv.k, &qkv.v].into_iter().chain(&attention.bias).chain(&attention.sinks);
         let inputs: Vec<Tensor> = inputs.map(|input| Ok(tracked(input)?.into_inner())).collect::<Result<_>>()?;
-        attention.bias = inputs.get(3).cloned();
+        *if self.has_sinks { &mut attention.sinks } else { &mut attention.bias } = inputs.get(3).cloned();
         let qkv = Qkv { q: inputs[0].clone(), k: inputs[1].clone(), v: inputs[2].clone() };
         let output = twin::attention(&attention, &qkv)?;
         let grads = (&output * on_host(&d_output)?)?.sum_all()?.backward()?;
@@ -134,20 +156,6 @@ impl Case {
     fn matches_twin_at(self, head_dims: &[usize]) -> Result<()> {
         head_dims.iter().try_for_each(|&head_dim| Self { head_dim, ..self }.matches_twin())
     }
-}
-
-fn in_each_form<R>(backend: &Backend, run: impl Fn() -> Result<R>) -> Result<Vec<(&'static str, R)>> {
-    match (&backend.device, backend.dtype) {
-        #[cfg(feature = "cuda")]
-        (Device::Cuda(_), DType::BF16 | DType::F16) => {
-            Ok(vec![("default", run()?), ("portable", candle_zero_kernels::cuda::with_portable_kernels(run)?)])
-        }
-        _ => Ok(vec![("default", run()?)]),
-    }
-}
-
-fn values(tensor: &Tensor) -> Result<Vec<f32>> {
-    on_host(tensor)?.flatten_all()?.to_vec1()
 }
 
 const SIZES: &[usize] = &[7, 64, 128];
@@ -207,12 +215,41 @@ fn awkward_head_sizes_and_alignments() -> Result<()> {
     Case { margin: 3, ..case }.matches_twin()
 }
 
+#[test]
+fn wide_heads() -> Result<()> {
+    Case { heads: 2, kv_heads: 1, ..CAUSAL }.matches_twin_at(&[136, 256, 512])?;
+    Case { causal: true, window: Some(270), heads: 2, kv_heads: 1, ..LONG }.matches_twin_at(&[256])?;
+    Case { heads: 1, kv_heads: 1, ..UNEQUAL }.matches_twin_at(&[256, 264])?;
+    Case { dropout: Some(0.2), window: Some(40), ..UNEQUAL }.matches_twin_at(&[192])
+}
+
+#[test]
+fn values_of_another_size_than_keys() -> Result<()> {
+    for (head_dim, value_dim) in [(11, 7), (64, 32), (48, 128), (192, 128), (40, 272)] {
+        Case { head_dim, value_dim: Some(value_dim), heads: 2, kv_heads: 1, ..CAUSAL }.matches_twin()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn soft_caps() -> Result<()> {
+    Case { cap: Some(3.0), heads: 2, kv_heads: 1, ..CAUSAL }.matches_twin_at(&[7, 64, 128, 256])?;
+    Case { cap: Some(50.0), window: Some(40), causal: true, ..UNEQUAL }.matches_twin_at(&[128, 256])?;
+    Case { cap: Some(2.0), dropout: Some(0.2), ..UNEQUAL }.matches_twin()
+}
+
+#[test]
+fn sinks() -> Result<()> {
+    Case { has_sinks: true, window: Some(9), ..CAUSAL }.matches_twin_at(&[7, 64, 256])?;
+    Case { has_sinks: true, causal: true, dropout: Some(0.2), ..UNEQUAL }.matches_twin()
+}
+
 /// More work items than a GPU has multiprocessors.
 #[test]
 fn many_samples_and_heads() -> Result<()> {
     const LENGTHS: &[usize] = &[9, 130, 17, 2, 5, 31, 8, 3, 12, 7, 1, 4, 20, 6, 11, 2, 9, 14, 3, 5];
     let case = Case { queries: LENGTHS, keys: LENGTHS, heads: 22, kv_heads: 11, head_dim: 16, ..CAUSAL };
-    case.matches_twin()?;
+    case.matches_twin_at(&[16, 136])?;
     Case { head_dim: 72, radius: Some(6), dropout: Some(0.2), ..case }.matches_twin()
 }
 
@@ -264,6 +301,7 @@ fn bad_settings_are_refused() -> Result<()> {
         (Attention { kv_heads: 0, ..good.clone() }, "evenly"),
         (Attention { head_dim: 32, ..good.clone() }, "q must have shape"),
         (Attention { scale: 0.0, ..good.clone() }, "scale"),
+        (Attention { cap: Some(0.0), ..good.clone() }, "cap"),
         (Attention { window: Some(0), ..good.clone() }, "at least one key"),
         (Attention { keys: Segments::new(&[329], device)?, ..good.clone() }, "samples"),
         (Attention { bias: Some(random((2, 4), 0)?), ..good.clone() }, "2R + 1"),

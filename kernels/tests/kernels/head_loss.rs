@@ -4,7 +4,7 @@ use candle_zero_kernels::{HeadOptions, head_loss, head_loss_with_bias, mix, twin
 use crate::support::*;
 
 fn options(logit_scale: f32, chunk_tokens: usize) -> HeadOptions {
-    HeadOptions { logit_scale, chunk_tokens, input_grad: true, weight_grad: true }
+    HeadOptions { logit_scale, logit_cap: None, chunk_tokens, input_grad: true, weight_grad: true }
 }
 
 /// In 16 bits the logits are rounded, then their gradient, and then that of x.
@@ -23,20 +23,24 @@ fn labels(tokens: usize, vocabulary: usize) -> Vec<u32> {
 #[test]
 fn any_chunks_match_the_plain_loss() -> Result<()> {
     let cases = [(1, 3, 2, 0, 1.0), (13, 57, 101, 3, 0.37), (70, 64, 1024, 8, 1.0), (6, 16, 128_257, 0, 1.5)];
+    let capped = [(cases[1], Some(0.6)), (cases[2], Some(30.0))];
     for backend in backends()? {
         let tolerance = tolerance(&backend);
-        for (tokens, width, vocabulary, offset, scale) in cases {
+        for ((tokens, width, vocabulary, offset, scale), logit_cap) in
+            cases.map(|case| (case, None)).into_iter().chain(capped)
+        {
+            let options = |chunk_tokens| HeadOptions { logit_cap, ..options(scale, chunk_tokens) };
             let x = backend.place_at(&random((tokens, width), 1)?, offset)?;
             let weight = backend.place_at(&(random((vocabulary, width), 2)? * 0.5)?, offset)?;
             let labels = labels(tokens, vocabulary);
             // The twin runs in f64, because its plain sums over a large vocabulary are less exact than the op's.
             let exact = |tensor| Var::from_tensor(&on_host(tensor)?.to_dtype(DType::F64)?);
             let inputs = [exact(&x)?, exact(&weight)?];
-            let loss = twin::head_loss(&inputs[0], &inputs[1], &labels, scale)?;
+            let loss = twin::head_loss(&inputs[0], &inputs[1], &labels, &options(1))?;
             let grads = loss.backward()?;
             for chunk_tokens in [1, 4, usize::MAX] {
                 let what = format!("{backend:?}, {tokens} x {width} x {vocabulary} in chunks of {chunk_tokens}");
-                let got = head_loss(&x, &weight, &labels, &options(scale, chunk_tokens))?;
+                let got = head_loss(&x, &weight, &labels, &options(chunk_tokens))?;
                 assert_close(&what, &got.loss_sum, &loss, tolerance)?;
                 for (got, input) in [got.input_grad, got.weight_grad].into_iter().zip(&inputs) {
                     assert_close(&what, &got.unwrap(), grads.get(input).unwrap(), tolerance)?;
@@ -57,7 +61,7 @@ fn a_bias_acts_as_one_more_column() -> Result<()> {
             let inputs = [tracked(&x)?, tracked(&weight)?, tracked(&bias)?];
             let wide_x = Tensor::cat(&[&*inputs[0], &Tensor::ones((tokens, 1), DType::F32, &Device::Cpu)?], 1)?;
             let wide_weight = Tensor::cat(&[&*inputs[1], &inputs[2].unsqueeze(1)?], 1)?;
-            let loss = twin::head_loss(&wide_x, &wide_weight, &labels, 0.7)?;
+            let loss = twin::head_loss(&wide_x, &wide_weight, &labels, &options(0.7, 4))?;
             let (grads, what) = (loss.backward()?, format!("{backend:?}, {tokens} x {vocabulary}"));
             let (got, bias_grad) = head_loss_with_bias(&x, &weight, Some(&bias), &labels, &options(0.7, 4))?;
             assert_close(&what, &got.loss_sum, &loss, tolerance)?;

@@ -26,19 +26,7 @@ fn overwritten(tensor: &Tensor) -> Target {
 /// Forward and backward, with the tail as a sample of its own.
 fn attention(x: &Tensor) -> Result<Tensor> {
     let segments = Segments::new(&vec![TAIL; x.dim(0)? / TAIL], x.device())?;
-    let attention = Attention {
-        heads: 1,
-        first_head: 0,
-        kv_heads: 1,
-        head_dim: 64,
-        scale: 0.5,
-        queries: segments.clone(),
-        keys: segments,
-        causal: true,
-        window: None,
-        bias: None,
-        dropout: None,
-    };
+    let attention = Attention { scale: 0.5, causal: true, ..Attention::new(1, 1, 64, segments.clone(), segments) };
     let views =
         |of: &Tensor| Result::Ok(Qkv { q: of.narrow(1, 0, 64)?, k: of.narrow(1, 64, 64)?, v: of.narrow(1, 128, 64)? });
     let (grads, (output, lse)) = (like(x)?, attention.forward(&views(x)?)?);

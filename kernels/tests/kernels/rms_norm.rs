@@ -35,7 +35,7 @@ fn matches_its_twin() -> Result<()> {
 
 #[test]
 fn around_one_it_matches_its_twin_with_one_added_to_the_weight() -> Result<()> {
-    use candle_zero_kernels::{rms_norm_around_one, rms_norm_around_one_backward};
+    use candle_zero_kernels::{shifted_rms_norm, shifted_rms_norm_backward};
     for backend in backends()? {
         for (tokens, width) in [(7, 57), (70, 256), (3, 1501)] {
             let (x, dy) = (backend.random((tokens, width), 1)?, backend.random((tokens, width), 2)?);
@@ -45,9 +45,11 @@ fn around_one_it_matches_its_twin_with_one_added_to_the_weight() -> Result<()> {
             let [dx, d_weight] = gradients(&expected, &dy, inputs)?;
             let (what, out) =
                 (format!("{backend:?}, {tokens} x {width}"), Output::new(&backend.f32(), width, 0, false)?);
-            let (y, rstd) = rms_norm_around_one(&x, &weight, EPS)?;
+            let (y, rstd) = shifted_rms_norm(&x, &weight, EPS, 1.0, None)?;
             assert_close(&what, &y, &expected, backend.tolerance())?;
-            let actual = rms_norm_around_one_backward([&dy, &x, &weight, &rstd], None, Some(&out.target))?;
+            let (onto, _) = shifted_rms_norm(&x, &weight, EPS, 1.0, Some(&dy))?;
+            assert_close(&what, &onto, &(&expected + on_host(&dy)?)?, backend.tolerance())?;
+            let actual = shifted_rms_norm_backward([&dy, &x, &weight, &rstd], 1.0, None, Some(&out.target))?;
             assert_close(&what, &actual, &dx, backend.tolerance())?;
             out.assert_got(&what, &d_weight, backend.f32().tolerance())?;
         }

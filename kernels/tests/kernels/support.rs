@@ -150,3 +150,20 @@ pub fn assert_refused<T>(result: Result<T>, words: &str) {
     let message = result.err().expect("an error").to_string();
     assert!(message.contains(words), "{message:?} does not mention {words:?}");
 }
+
+/// The result of `run` with each form of the kernels that this backend has.
+pub fn in_each_form<R>(backend: &Backend, run: impl Fn() -> Result<R>) -> Result<Vec<(&'static str, R)>> {
+    match (&backend.device, backend.dtype) {
+        #[cfg(feature = "cuda")]
+        (Device::Cuda(_), DType::BF16 | DType::F16) => {
+            Ok(vec![("default", run()?), ("portable", candle_zero_kernels::cuda::with_portable_kernels(run)?)])
+        }
+        _ => Ok(vec![("default", run()?)]),
+    }
+}
+
+/// A copy of `values` on the backend, as the middle columns of a matrix of NaNs.
+pub fn among_columns(backend: &Backend, values: &Tensor, margin: usize) -> Result<Tensor> {
+    let nans = Tensor::full(f32::NAN, (values.dim(0)?, margin), &Device::Cpu)?.contiguous()?;
+    backend.place(&Tensor::cat(&[&nans, &on_host(values)?, &nans], 1)?)?.narrow(1, margin, values.dim(1)?)
+}

@@ -1,6 +1,6 @@
 // Hopper's asynchronous instructions: barriers in shared memory, the tensor copy engine, and warpgroup products.
 #pragma once
-#include "attention_fragments.cuh"
+#include "fragments.cuh"
 
 // The value of lane 0. The compiler then knows that the warp agrees on it, and keeps it out of the threads' registers.
 INLINE int uniform(int value) { return __shfl_sync(WARP, value, 0); }
@@ -34,19 +34,25 @@ struct Barrier {
     }
 };
 
-// A `CUtensorMap` of (column, head, token) that copies 64 columns of 64 tokens. It gives zeros past its ends.
+// The position in a ring of stages, and the parity of the lap.
+template <int STAGES>
+struct Slot {
+    int stage = 0, lap = 0;
+
+    INLINE void advance() {
+        if (++stage == STAGES) stage = 0, lap ^= 1;
+    }
+};
+
+// A `CUtensorMap` of three axes, which copies boxes of 64 columns. It gives zeros past its ends.
 struct __align__(128) TensorMap {
     char opaque[128];
 };
 
-template <int D, int ROWS>
-INLINE void copy_tile(Swizzled<ROWS> to, const TensorMap& map, int head, int token, Barrier done) {
-    UNROLL for (int column = 0; column < D; column += 64) UNROLL for (int row = 0; row < ROWS; row += 64) {
-        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                     " [%0], [%1, {%2, %3, %4}], [%5];"
-                     ::"r"(to.chunk(row, column / 8)), "l"(&map), "r"(column), "r"(head), "r"(token + row),
-                       "r"(done.address) : "memory");
-    }
+INLINE void copy_box(uint32_t to, const TensorMap& map, int column, int second, int third, Barrier done) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4}], [%5];"
+                 ::"r"(to), "l"(&map), "r"(column), "r"(second), "r"(third), "r"(done.address) : "memory");
 }
 
 INLINE void copy_bytes(uint32_t to, const void* from, int bytes, Barrier done) {
@@ -66,37 +72,49 @@ INLINE uint64_t describe(Swizzled<ROWS> tile, int row, int column) {
 #define REGISTERS_8(kind, i)                                                                                    \
     kind(d[i]), kind(d[i + 1]), kind(d[i + 2]), kind(d[i + 3]), kind(d[i + 4]), kind(d[i + 5]), kind(d[i + 6]), \
         kind(d[i + 7])
-#define REGISTERS_32(kind, i) \
-    REGISTERS_8(kind, i), REGISTERS_8(kind, i + 8), REGISTERS_8(kind, i + 16), REGISTERS_8(kind, i + 24)
-#define FIRST_32                                                              \
-    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-    "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define SECOND_32                                                                       \
-    "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-    "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define WGMMA_OF(N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." HALF "." HALF
+#define REGISTERS_16(kind, i) REGISTERS_8(kind, i), REGISTERS_8(kind, i + 8)
+#define REGISTERS_32(kind, i) REGISTERS_16(kind, i), REGISTERS_16(kind, i + 16)
+#define REGISTERS_64(kind, i) REGISTERS_32(kind, i), REGISTERS_32(kind, i + 32)
+#define NAMES_16 \
+    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_32 NAMES_16 \
+    ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_64 NAMES_32 \
+    ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+    ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_128 NAMES_64 \
+    ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+    ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
+    ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+    ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+// What follows the result, given the numbers of the operands after its own.
+#define FROM_REGISTERS(a0, a1, a2, a3, b, add, down) \
+    "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b ", %" #add ", 1, 1, %" #down ";"
+#define FROM_MEMORY(a, b, add, a_down, down, ...) "%" #a ", %" #b ", %" #add ", 1, 1, %" #a_down ", %" #down ";"
+#define WGMMA_OF(N, names) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." HALF "." HALF " {" names "}, "
 // Overwriting declares the result as output only, so that what its registers held before counts as dead.
-#define WGMMA_AS(kind, operands_64, operands_128, ...)                                 \
-    if constexpr (COUNT == 32)                                                         \
-        asm volatile(WGMMA_OF(64) " {" FIRST_32 "}, " operands_64 ";"                  \
-                     : REGISTERS_32(kind, 0)                                           \
-                     : __VA_ARGS__);                                                   \
-    else                                                                               \
-        asm volatile(WGMMA_OF(128) " {" FIRST_32 ", " SECOND_32 "}, " operands_128 ";" \
-                     : REGISTERS_32(kind, 0), REGISTERS_32(kind, 32)                   \
+#define WGMMA_AS(kind, FROM, ...)                                                                                    \
+    if constexpr (COUNT == 16)                                                                                       \
+        asm volatile(WGMMA_OF(32, NAMES_16) FROM(16, 17, 18, 19, 20, 21, 22) : REGISTERS_16(kind, 0) : __VA_ARGS__); \
+    else if constexpr (COUNT == 32)                                                                                  \
+        asm volatile(WGMMA_OF(64, NAMES_32) FROM(32, 33, 34, 35, 36, 37, 38) : REGISTERS_32(kind, 0) : __VA_ARGS__); \
+    else if constexpr (COUNT == 64)                                                                                  \
+        asm volatile(WGMMA_OF(128, NAMES_64) FROM(64, 65, 66, 67, 68, 69, 70) : REGISTERS_64(kind, 0) : __VA_ARGS__); \
+    else                                                                                                             \
+        asm volatile(WGMMA_OF(256, NAMES_128) FROM(128, 129, 130, 131, 132, 133, 134)                                \
+                     : REGISTERS_64(kind, 0), REGISTERS_64(kind, 64)                                                 \
                      : __VA_ARGS__)
 #define WGMMA(...) if constexpr (ADD) { WGMMA_AS("+f", __VA_ARGS__); } else { WGMMA_AS("=f", __VA_ARGS__); }
 
 // d (+)= a times b, over 16 terms. Those run along b's rows in memory, or down its columns if DOWN.
 template <bool ADD, bool DOWN, int COUNT>
 INLINE void wgmma(float (&d)[COUNT], const uint32_t* a, uint64_t b) {
-    WGMMA("{%32, %33, %34, %35}, %36, %37, 1, 1, %38", "{%64, %65, %66, %67}, %68, %69, 1, 1, %70",
-          "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD)), "n"(int(DOWN)))
+    WGMMA(FROM_REGISTERS, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD)), "n"(int(DOWN)))
 }
 
-template <bool ADD, bool DOWN, int COUNT>
+template <bool ADD, bool DOWN, bool A_DOWN = false, int COUNT>
 INLINE void wgmma(float (&d)[COUNT], uint64_t a, uint64_t b) {
-    WGMMA("%32, %33, %34, 1, 1, 0, %35", "%64, %65, %66, 1, 1, 0, %67", "l"(a), "l"(b), "n"(int(ADD)), "n"(int(DOWN)))
+    WGMMA(FROM_MEMORY, "l"(a), "l"(b), "n"(int(ADD)), "n"(int(A_DOWN)), "n"(int(DOWN)))
 }
 
 // Keeps the compiler from moving arithmetic on these registers across the instructions on either side.
@@ -120,33 +138,34 @@ INLINE void await_products(Results&... results) {
     (pin(results), ...);
 }
 
-// A warpgroup's 64 rows of a held tile, as a left operand: copied to registers, or left in shared memory.
-template <int D, bool IN_REGISTERS>
+// A warpgroup's 64 rows of a held tile of D columns, as a left operand. The first COPIED columns are copied to registers,
+// and the others are left in shared memory.
+template <int D, int COPIED>
 struct Held {
-    uint32_t pairs[D / 4];
-
-    template <int ROWS>
-    INLINE Held(Swizzled<ROWS> tile, int warp_row) { tile.load(pairs, warp_row); }
-    INLINE const uint32_t* columns(int k) const { return pairs + 4 * k; }
-};
-
-template <int D>
-struct Held<D, false> {
+    uint32_t pairs[COPIED ? COPIED / 4 : 4];
     uint64_t first;
     int panel;
 
     template <int ROWS>
     INLINE Held(Swizzled<ROWS> tile, int warp_row)
-        : first(describe(tile, warp_row / 64 * 64, 0)), panel(tile.PANEL_BYTES >> 4) {}
-    INLINE uint64_t columns(int k) const { return first + k / 4 * panel + k % 4 * 2; }
+        : first(describe(tile, warp_row / 64 * 64, 0)), panel(tile.PANEL_BYTES >> 4) {
+        if (COPIED) tile.load(pairs, warp_row);
+    }
+
+    // s (+)= columns 16k to 16k + 15 times b.
+    template <bool ADD, int COUNT>
+    INLINE void times(float (&s)[COUNT], int k, uint64_t b) const {
+        if (16 * k < COPIED) wgmma<ADD, false>(s, pairs + 4 * k, b);
+        else wgmma<ADD, false>(s, first + k / 4 * panel + k % 4 * 2, b);
+    }
 };
 
 // Starts one product: s = the held rows times the tile, transposed.
-template <int N, int D, bool IN_REGISTERS>
-INLINE void score(float (&s)[N / 2], const Held<D, IN_REGISTERS>& held, Swizzled<N> tile) {
+template <int N, int D, int COPIED>
+INLINE void score(float (&s)[N / 2], const Held<D, COPIED>& held, Swizzled<N> tile) {
     begin_products();
-    wgmma<false, false>(s, held.columns(0), describe(tile, 0, 0));
-    UNROLL for (int k = 1; k < D / 16; ++k) wgmma<true, false>(s, held.columns(k), describe(tile, 0, 16 * k));
+    held.template times<false>(s, 0, describe(tile, 0, 0));
+    UNROLL for (int k = 1; k < D / 16; ++k) held.template times<true>(s, k, describe(tile, 0, 16 * k));
     commit_products();
 }
 

@@ -33,7 +33,9 @@ impl Branch for FeedForward {
     /// The results of `up` and, if it has run, of `down`. The activation's is made again at the cost of one write.
     type Saved = (Tensor, LinearSaved);
 
-    const IS_TOKENWISE: bool = true;
+    fn is_tokenwise(&self) -> bool {
+        true
+    }
 
     fn params(&self) -> Vec<&Param> {
         self.up.params().chain(self.down.params()).collect()

@@ -8,19 +8,20 @@ use candle_core::cuda::cudarc::driver::sys::{
     CUtensorMapSwizzle, cuTensorMapEncodeTiled,
 };
 
-/// `TensorMap` of `cuda/attention_hopper.cuh`. Making one is arithmetic on the host: nothing is planned or allocated.
+/// `TensorMap` of `cuda/hopper.cuh`. Making one is arithmetic on the host: nothing is planned or allocated.
 #[derive(Clone, Copy)]
 #[repr(C, align(128))]
-pub(super) struct TensorMap(CUtensorMap);
+pub(crate) struct TensorMap(CUtensorMap);
 
 impl TensorMap {
     /// Stands for an operand that the pass does not read.
     pub const UNUSED: Self = Self(CUtensorMap { opaque: [0; 16] });
 
-    /// Describes 16-bit `[tokens, heads, head_dim]` at `address`, whose tokens are `stride` elements apart.
-    pub fn new(address: u64, [tokens, heads, head_dim]: [usize; 3], stride: usize) -> Result<Self> {
-        let dims = [head_dim, heads, tokens].map(|dim| dim as u64);
-        let byte_strides = [head_dim, stride].map(|stride| 2 * stride as u64);
+    /// Describes 16-bit `columns` at `address`, along two more axes that each have a length and a stride. A copy takes
+    /// 64 columns, and `at_once` along those axes.
+    pub fn new(address: u64, columns: usize, axes: [(usize, usize); 2], at_once: [u32; 2]) -> Result<Self> {
+        let dims = [columns, axes[0].0, axes[1].0].map(|dim| dim as u64);
+        let byte_strides = axes.map(|(_, stride)| 2 * stride as u64);
         let mut map = Self::UNUSED;
         // SAFETY: the arrays have the lengths that three axes call for, and the driver does not read `address`.
         unsafe {
@@ -32,7 +33,7 @@ impl TensorMap {
                 address as *mut _,
                 dims.as_ptr(),
                 byte_strides.as_ptr(),
-                [64, 1, 64].as_ptr(),
+                [64, at_once[0], at_once[1]].as_ptr(),
                 [1, 1, 1].as_ptr(),
                 CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,

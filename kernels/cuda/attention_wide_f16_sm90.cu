@@ -1,0 +1,3 @@
+// The f16 form of `attention_wide_sm90.cu`.
+#define IN_F16
+#include "attention_wide_sm90.cu"
