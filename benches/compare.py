@@ -3,7 +3,7 @@
     python benches/compare.py llama-1b t5-3b --binary target/release/candle-zero --json results.json
 
 Further flags go to `candle-zero bench`.
-The peers need PyTorch and transformers, for LLaMA on a GPU liger-kernel, and for offload deepspeed.
+The peers need PyTorch and transformers, on a GPU liger-kernel, and for offload deepspeed.
 """
 
 import argparse
@@ -23,6 +23,9 @@ STRONGEST_PEER = {
     "llama-1b": "fsdp2 --liger",
     "llama-1b-128k": "fsdp2 --liger",
     "t5-3b": "fsdp2 --compile",
+    "gemma3-1b": "fsdp2 --liger",
+    "qwen3.5-2b": "fsdp2 --liger",
+    "qwen3-moe-4l": "fsdp2",
     "llama-3b-offload": "deepspeed --liger --reflow",
     "llama-135m-cpu": "torch",
 }

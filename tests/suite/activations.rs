@@ -171,8 +171,8 @@ fn stock_models_offload_and_recompute_some_layers() {
         check(name, &format!("{stock} --recompute-layers 1"));
     }
     let flags = "--implementation stock --keep-attention --max-steps 1";
-    // Its soft cap keeps it from running as fused layers.
-    let (model, data) = (case("gemma2"), case("gemma2").join("train.jsonl"));
+    // Its experts keep it from running as fused layers.
+    let (model, data) = (case("qwen3_moe"), case("qwen3_moe").join("train.jsonl"));
     let kept = Trained::new(&model, &data, flags);
     assert!(kept.exit.stderr.contains("keeping attention has no effect"), "{}", kept.exit.stderr);
     for (flags, words) in [
@@ -180,7 +180,7 @@ fn stock_models_offload_and_recompute_some_layers() {
         ("--tile-tokens 4", "cannot run in tiles"),
         ("--dropout 0.1", "has no dropout"),
     ] {
-        let exit = run(&mut train_command(&model, &data, disk.path(), &format!("{flags} --dry-run")));
+        let exit = run(&mut train_command(&model, &data, disk.path(), &format!("{flags} --implementation stock --dry-run")));
         assert!(exit.code == Some(2) && exit.stderr.contains(words), "{flags}: {}", exit.stderr);
     }
 }

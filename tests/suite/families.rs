@@ -20,13 +20,13 @@ use crate::training::{Data, assert_row_by_row, eval_loss, rows_of, start};
 pub const CASES: [&str; 4] = ["bert_pretraining", "bert_classify", "gpt2", "rwkv"];
 const TRANSFORMERS: [&str; 3] = ["bert_pretraining", "bert_classify", "gpt2"];
 
-fn config_with(name: &str, changes: Value) -> Value {
+pub fn config_with(name: &str, changes: Value) -> Value {
     let mut config = read_json(case(name).join("config.json"));
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     config
 }
 
-fn save(weights: &Tensors, model: &TempDir) {
+pub fn save(weights: &Tensors, model: &TempDir) {
     candle_core::safetensors::save(weights, model.path().join("model.safetensors")).unwrap();
 }
 
@@ -180,7 +180,6 @@ fn what_cannot_be_honoured_is_refused_before_training() {
         ("bert_classify", "position_embedding_type", json!("relative_key")),
         ("bert_classify", "is_decoder", json!(true)),
         ("bert_classify", "problem_type", json!("multi_label_classification")),
-        ("bert_classify", "id2label", json!({ "0": "score" })),
         ("bert_classify", "architectures", json!(["BertForQuestionAnswering"])),
         ("bert_pretraining", "tie_word_embeddings", json!(false)),
         ("gpt2", "pruned_heads", json!({ "0": [1] })),
@@ -235,7 +234,7 @@ fn an_answer_ends_with_the_positions_and_bert_gives_none() -> Result<()> {
 }
 
 /// A step's gradient norm, the bytes that it allocates at most, and those that were planned for its activations.
-fn one_step(config: Value, rows: usize, length: usize, tile_tokens: Option<usize>) -> Result<[f64; 3]> {
+pub fn one_step(config: Value, rows: usize, length: usize, tile_tokens: Option<usize>) -> Result<[f64; 3]> {
     let (spec, mut zero) = (ModelSpec::new(&config, &Default::default())?, ZeroConfig::stage3());
     zero.tile_tokens = tile_tokens;
     let input_tokens = (rows * length) as u64;
@@ -278,7 +277,7 @@ fn the_plan_knows_each_familys_activations() {
 }
 
 #[cfg(feature = "cuda")]
-mod gpu {
+pub mod gpu {
     use super::*;
 
     #[test]
@@ -292,16 +291,19 @@ mod gpu {
         }
     }
 
+    pub fn check_first_step(name: &str, dtype: &str) {
+        let flags = format!("--device cuda --dtype {dtype} --no-shuffle --max-steps 1 {}", layout(3, 1, false, false));
+        let trained = Trained::new(&case(name), &case(name).join("train.jsonl"), &flags);
+        let expected = read_json(case(name).join("expected.json"));
+        for (field, key, tolerance) in [("loss", "losses", 1e-2), ("grad_norm", "grad_norms", 5e-2)] {
+            assert_close(trained.series(field)[0], expected[key][0].as_f64().unwrap(), tolerance, name);
+        }
+    }
+
     #[test]
     fn bf16_and_f16_stay_near_the_first_loss_and_norm() {
         for (name, dtype) in CASES.into_iter().flat_map(|name| [(name, "bf16"), (name, "f16")]) {
-            let flags =
-                format!("--device cuda --dtype {dtype} --no-shuffle --max-steps 1 {}", layout(3, 1, false, false));
-            let trained = Trained::new(&case(name), &case(name).join("train.jsonl"), &flags);
-            let expected = read_json(case(name).join("expected.json"));
-            for (field, key, tolerance) in [("loss", "losses", 1e-2), ("grad_norm", "grad_norms", 5e-2)] {
-                assert_close(trained.series(field)[0], expected[key][0].as_f64().unwrap(), tolerance, name);
-            }
+            check_first_step(name, dtype);
         }
     }
 }

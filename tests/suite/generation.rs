@@ -47,14 +47,14 @@ fn the_cache_gives_the_likeliest_tokens_of_a_whole_forward() -> Result<()> {
     // A stock model answers with upstream's code, and predicts with fused layers.
     let stock =
         ["llama", "mistral", "qwen2", "qwen3", "phi3", "gemma3_text"].into_iter().filter(|_| cfg!(feature = "stock"));
-    let tuned = crate::reference::LLAMA_LINE.map(|name| (name, None));
+    let tuned = crate::reference::LLAMA_LINE.into_iter().chain(crate::decoders::families()).map(|name| (name, None));
     for (name, how) in stock.map(|name| (name, Some(Implementation::Stock))).chain(tuned) {
         let (folder, mut options) = (ModelFolder::open(case(name).to_str().unwrap(), true)?, ModelOptions::default());
         options.implementation = how;
         let spec = folder.spec(&options)?;
         let mut engine = Engine::new(ZeroConfig::inference(), Group::single(&Device::Cpu))?;
         let model = engine.load(&Weights::open(&folder.weight_files()?)?, |vb| spec.build(vb))?;
-        let prompt = [5, 17, 99, 4];
+        let prompt = [5, 17, 59, 4];
         let ids = [&prompt[..], &model.generate(&engine, &prompt, 30, &[])?].concat();
         let labels = ids.iter().enumerate().map(|(at, &id)| (at >= prompt.len()).then_some(id)).collect();
         let batch = Batch::evaluation([Sample::new(ids, labels)]);

@@ -118,11 +118,11 @@ fn the_memory_limit_holds() {
     let (model, data, output) = (memory::llama(8, 1024, 256), memory::rows(8, 2048), tempfile::TempDir::new().unwrap());
     let flags = "--device cuda --ranks 1 --from-scratch --max-steps 1 --memory-limit 3GiB";
     let mut config = read_json(model.path().join("config.json"));
-    (config["model_type"], config["tie_word_embeddings"]) = ("gemma2".into(), true.into());
-    config["head_dim"] =
-        (config["hidden_size"].as_u64().unwrap() / config["num_attention_heads"].as_u64().unwrap()).into();
-    let unfused = case_with_config("gemma2", &config);
-    let exit = run(&mut train_command(unfused.path(), &data.path(), output.path(), flags));
+    let mut with_experts = read_json(case("qwen3_moe").join("config.json"));
+    with_experts.as_object_mut().unwrap().append(config.as_object_mut().unwrap());
+    with_experts["model_type"] = "qwen3_moe".into();
+    let (unfused, stock) = (case_with_config("qwen3_moe", &with_experts), format!("{flags} --implementation stock"));
+    let exit = run(&mut train_command(unfused.path(), &data.path(), output.path(), &stock));
     assert!(exit.code == Some(1) && exit.stderr.contains("memory ran out"), "{}", exit.stderr);
     assert!(
         Trained::new(model.path(), &data.path(), &format!("{flags} --auto")).series("peak_bytes")[0]
@@ -275,6 +275,17 @@ fn bf16_and_f16_llama_track_f32() {
 #[test]
 fn bf16_and_f16_t5_track_f32() {
     tracks_f32("t5_gated", json!({ "d_model": 256, "d_ff": 512, "d_kv": 64, "dropout_rate": 0.1 }));
+}
+
+#[test]
+fn bf16_and_f16_qwen3_5_with_experts_track_f32() {
+    let mut text = read_json(case("qwen3_5_moe_text").join("config.json"))["text_config"].take();
+    let sizes = json!({
+        "hidden_size": 256, "head_dim": 256, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128,
+        "linear_key_head_dim": 128, "linear_value_head_dim": 128, "vocab_size": 128,
+    });
+    text.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
+    tracks_f32("qwen3_5_moe_text", json!({ "text_config": text }));
 }
 
 /// bf16 has steps of 2^-8 below 1, and stops counting ones at 256.

@@ -8,8 +8,11 @@ mod checkpoint;
 mod commands;
 mod config_file;
 mod datasets;
+mod decoders;
 mod deepspeed;
 mod distributed;
+mod encoders;
+mod experts;
 mod families;
 mod generation;
 #[cfg(feature = "cuda")]

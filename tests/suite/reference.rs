@@ -32,10 +32,13 @@ pub fn check(name: &str, flags: &str) {
 
 /// The same, with the model read from another folder.
 pub fn check_model(name: &str, model: &Path, flags: &str) {
-    let (case, what) = (case(name), format!("{name} {flags}"));
+    let (case, what, flags) = (case(name), format!("{name} {flags}"), &format!("{flags} {}", flags_of(name)));
     let data = case.join("train.jsonl");
     let tensors = |file: &str| read_tensors(case.join(format!("{file}.safetensors")));
-    assert_gradients(&first_gradients_from(&tensors("model"), model, &data, flags).1, &tensors("grads"), &what);
+    let (mut gradients, expected) = (first_gradients_from(&tensors("model"), model, &data, flags).1, tensors("grads"));
+    // Buffers and a vision tower are carried over as they were.
+    gradients.retain(|name, moved| expected.contains_key(name) || norm(moved) > 0.0);
+    assert_gradients(&gradients, &expected, &what);
     assert_follows(name, &Trained::new(model, &data, &format!("{RECIPE} {flags}")), &what);
 }
 
@@ -51,7 +54,11 @@ pub fn assert_follows(name: &str, trained: &Trained, what: &str) {
     for name in expected["noise_floor"]["skip_in_final"].as_array().unwrap() {
         actual.remove(name.as_str().unwrap()).and(last.remove(name.as_str().unwrap())).unwrap();
     }
-    assert_weights(&actual, &last, &tensors("model"), what);
+    let start = tensors("model");
+    for (name, carried) in start.iter().filter(|(name, _)| name.contains("vis")) {
+        assert_eq!(distance(&actual.remove(name).unwrap(), carried), 0.0, "{what}: {name}");
+    }
+    assert_weights(&actual, &last, &start, what);
 }
 
 fn check_every_layout(name: &str) {

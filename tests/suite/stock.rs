@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::reference::{check, check_model, layout};
+use crate::reference::{RECIPE, assert_follows, check, check_model, layout};
 use crate::support::*;
 
 /// Each reference case, with the module of candle-transformers that runs it.
@@ -54,9 +54,15 @@ fn llama_and_t5_at_every_stage() {
     }
 }
 
+/// The last release ran these families as stock models unless it was told otherwise.
 #[test]
-fn stock_is_the_default_where_there_are_no_tuned_blocks() {
-    check("gemma2", &layout(3, 2, false, false));
+fn a_stock_run_goes_on_as_a_tuned_one() {
+    for name in ["gemma2", "gemma3_text", "phi3", "qwen3_moe"] {
+        let (model, data, flags) = (case(name), case(name).join("train.jsonl"), format!("{RECIPE} {}", layout(3, 2, false, false)));
+        let Trained { folder, .. } = Trained::new(&model, &data, &stock(format!("{flags} --max-steps 3 --save-steps 3")));
+        let exit = run(&mut train_command(&model, &data, folder.path(), &format!("{flags} --resume"))).success();
+        assert_follows(name, &Trained::of(folder, exit), name);
+    }
 }
 
 #[test]
@@ -115,7 +121,8 @@ fn plan_counts_the_activations_of_fused_blocks() {
     for name in ["llama", "t5_gated"] {
         assert_eq!(estimate(name, "--implementation stock").unwrap(), estimate(name, "").unwrap(), "{name}");
     }
-    assert!(estimate("gemma3_text", "").is_some() && estimate("gemma2", "").is_none());
+    assert!(estimate("gemma2", "--implementation stock").is_some());
+    assert!(estimate("qwen3_moe", "--implementation stock").is_none());
 }
 
 #[test]

@@ -21,6 +21,11 @@ pub fn case(name: &str) -> PathBuf {
     Path::new("tests/reference/cases").join(name)
 }
 
+/// What a case's run needs beside the recipe.
+pub fn flags_of(name: &str) -> String {
+    read_json(case(name).join("expected.json"))["flags"].as_str().unwrap_or_default().to_owned()
+}
+
 pub fn read_json(path: impl AsRef<Path>) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
