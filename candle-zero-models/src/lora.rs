@@ -65,6 +65,10 @@ impl LoraOptions {
         if !task.masks_words() && task.outputs().is_some() && !lora.saves(CLASSIFIER) {
             lora.modules_to_save.push(CLASSIFIER.to_owned());
         }
+        // PEFT takes every module whose name ends in `classifier` for one, and then needs its tensors.
+        if config["model_type"] == "distilbert" && task_type == Some("SEQ_CLS") && !lora.saves(PRE_CLASSIFIER) {
+            lora.modules_to_save.push(PRE_CLASSIFIER.to_owned());
+        }
         if untie(&lora, config)? {
             tracing::info!("the embedding and the head are no longer tied: as in PEFT, a module to save is a copy");
         }
@@ -124,6 +128,7 @@ impl LoraOptions {
 
 const OF_TOKENS: &str = "TOKEN_CLS";
 const CLASSIFIER: &str = "classifier";
+const PRE_CLASSIFIER: &str = "pre_classifier";
 
 /// Has a BERT's task, which need not be its base's, written beside its adapter, with the names of any classes.
 pub(crate) fn store_task(folder: &mut ModelFolder, task: Task) {
@@ -185,7 +190,7 @@ pub(crate) fn as_transformers_names(weights: Weights, base: &Value, config: &Val
     let lacks_prefix = weights.shape(&tables[0]).is_none() && weights.shape(body).is_some();
     let weights = weights.renamed(|name| {
         let is_in_body = lacks_prefix
-            && !["cls.", "lm_head.", "head.", "vocab_", "pre_classifier", CLASSIFIER, head]
+            && !["cls.", "lm_head.", "head.", "vocab_", PRE_CLASSIFIER, CLASSIFIER, head]
                 .iter()
                 .any(|outer| name.starts_with(outer));
         let name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias");

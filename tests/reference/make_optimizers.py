@@ -124,7 +124,7 @@ def summary(moved: Tensor) -> list[float]:
 
 def record(recipe: Recipe) -> Json:
     folder = HERE / "cases" / recipe.case
-    model, rows = load(folder), [json.loads(line) for line in (folder / "train.jsonl").read_text().splitlines()]
+    model, rows = load(folder, {}), [json.loads(line) for line in (folder / "train.jsonl").read_text().splitlines()]
     exempt = no_decay(model)
     made = recipe.make([
         dict(params=[p], name=name, lr=recipe.rate, weight_decay=0.0 if name in exempt else DECAY)

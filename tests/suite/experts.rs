@@ -91,7 +91,7 @@ fn the_metrics_show_the_load_and_transformers_balancing_loss() {
 fn what_cannot_act_is_refused() {
     for (name, flags, words) in [
         ("llama", "--ranks 2 --expert-parallel-size 2", "no experts"),
-        ("llama", "--router-aux-loss", "no experts"),
+        ("llama", "--router-aux-loss", "balancing"),
         ("mixtral", "--ranks 3 --expert-parallel-size 2", "must divide the number of ranks"),
         ("deepseek_v3", "--router-aux-loss", "balancing"),
     ] {

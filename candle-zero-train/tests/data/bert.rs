@@ -190,3 +190,37 @@ fn the_classes_can_be_taken_from_the_data() {
     assert_eq!(names("10,9,-1,9.0").unwrap(), ["-1", "9", "10"]);
     assert_refused(names("a,A"), "at least 2 classes, but every label is `a`");
 }
+
+fn tagger() -> Model {
+    bert("TokenClassification").with_key("config.json", "id2label", json!({"0": "O", "1": "B-PER", "2": "I-PER"}))
+}
+
+#[test]
+fn a_words_first_token_gets_its_class_and_a_long_row_is_split() {
+    // The second word has two tokens.
+    let row = r#"{"id": 7, "tokens": ["10", "11.", "12", "13"], "ner_tags": ["b-per", 2, -100, "O"]}"#;
+    let load = |length| samples(&tagger().dataset("a.jsonl", row, &max_length(length)).unwrap());
+    let labels = vec![None, Some(1), Some(2), None, None, Some(0), None];
+    assert_eq!(load(9), [Sample::new(vec![CLS, 10, 11, STOP, 12, 13, SEP], labels)]);
+    assert_eq!(load(6)[1], Sample::new(vec![CLS, 13, SEP], vec![None, Some(0), None]));
+    assert_refused(tagger().load(r#"{"tokens": ["10"], "ner_tags": [0, 1]}"#), "`ner_tags` has 2 entries");
+    assert_refused(tagger().load(r#"{"input_ids": [2, 10], "labels": [-100, 3]}"#), "past the model's 3 classes");
+}
+
+#[test]
+fn a_regression_reads_a_number() {
+    let (model, options) = (classifier(&["score"]), DataOptions::default());
+    let rows = samples(&model.dataset("a.csv", "Text;Score\n10;-0.25\n11; 3", &options).unwrap());
+    assert_eq!(rows.iter().map(|sample| sample.value).collect::<Vec<_>>(), [Some(-0.25), Some(3.0)]);
+    assert_refused(model.dataset("a.csv", "text,label\n10,NaN", &options), "a regression needs a finite number");
+}
+
+#[test]
+fn roberta_has_two_separators_between_texts_and_no_token_types() {
+    let config = json!({"model_type": "roberta", "architectures": ["RobertaForSequenceClassification"]});
+    let model = (bert("MaskedLM").with_file("config.json", config.to_string()))
+        .with_file("tokenizer_config.json", json!({"cls_token": "[CLS]", "sep_token": "[SEP]"}).to_string());
+    let row = r#"{"premise": "10 11 12", "hypothesis": "13", "label": 1}"#;
+    let pair = &samples(&model.dataset("a.jsonl", row, &max_length(7)).unwrap())[0];
+    assert_eq!((&pair.input_ids[..], &pair.token_types[..]), (&[CLS, 10, 11, SEP, SEP, 13, SEP][..], &[][..]));
+}

@@ -35,7 +35,8 @@ impl StackedAdapter {
         });
         let is_chosen = |(_, module, names, [_, inputs, outputs]): &(usize, String, Vec<String>, [usize; 3])| {
             if !lora.target_modules.is_empty() {
-                return lora.target_modules.iter().any(|target| names.iter().any(|name| selects(target, name)));
+                let mut targets = lora.target_modules.iter().chain(&lora.target_parameters);
+                return targets.any(|target| names.iter().any(|name| selects(target, name)));
             }
             // PEFT's names say only how many of a module's tensors have an adapter, so their shapes say which.
             (0..N).map(|depth| wrapped(module, depth)).any(|layer| {

@@ -66,7 +66,7 @@ impl Lora {
             let layer =
                 name.strip_suffix(".weight").filter(|_| weights.shape(name).is_some_and(|shape| shape.rank() == 2));
             let layer = layer.filter(|layer| names::indexed_prefix(layer).is_some() && !Role::by_custom(name).is_table);
-            layer.is_some_and(|layer| is_all_linear || self.target_modules.iter().any(|target| selects(target, layer)))
+            layer.is_some_and(|layer| is_all_linear || self.target_modules.iter().any(|own| is_within(own, layer)))
         };
         let mean_more = (is_all_linear && params.iter().any(|param| param.role.is_adapted_by_name))
             || blueprint::unread(weights.names(), params, weights)?.iter().any(is_meant);

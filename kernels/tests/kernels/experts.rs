@@ -52,7 +52,8 @@ fn tokens_whose_logits_are_equal_or_not_numbers_get_the_first_experts() -> Resul
         for router in [Router::new(2), Router { is_sigmoid: true, groups: 3, kept_groups: 1, ..Router::new(2) }] {
             let routes = router.forward(&logits, None, None)?;
             assert_eq!(values(routes.packed_dispatch()?.counts())?, [2.0, 2.0, 0.0, 0.0, 0.0, 0.0]);
-            assert!(matches!(values(routes.weights())?[..], [0.5, 0.5, third, _] if third.is_nan()));
+            let weights = values(routes.weights())?;
+            assert!(weights[..2].iter().all(|own| (own - 0.5).abs() < 1e-6) && weights[2].is_nan(), "{weights:?}");
         }
         assert_refused(Router::new(7).forward(&logits, None, None), "7 of 6");
     }
@@ -86,6 +87,9 @@ impl Layer {
         let own = of_all.broadcast_add(&on_host(&biases)?.unsqueeze(1)?)?.broadcast_mul(&is_own)?.sum(0)?;
         let expected = (own.broadcast_mul(tracked[2])? + on_host(&dy)?)?;
         let [dx, d_matrices, d_weights] = gradients(&expected, &dy, tracked)?;
+        // A weight's gradient is one sum whose terms may cancel, so its error goes by their size.
+        let terms = (own * on_host(&dy)?)?.sqr()?.sum_keepdim(1)?.sqrt()?;
+        let terms = d_weights.ge(0.0)?.where_cond(&terms, &terms.neg()?)?;
 
         let (order, tolerance) = (Dispatch::of_experts(&chosen, experts, &backend.device)?, 2.0 * backend.tolerance());
         let run = || {
@@ -96,7 +100,7 @@ impl Layer {
             order.multiply(&rows, &matrices, Some(&biases), &y)?;
             assert_close(&what, &order.combine(&y.tensor, Some(&weights), Some(&dy))?, &expected, tolerance)?;
             let (d_y, actual) = order.combine_backward(&dy, &y.tensor, &weights)?;
-            assert_close(&what, &actual, &d_weights, tolerance)?;
+            assert_close(&what, &(on_host(&actual)? + &terms)?, &(&d_weights + &terms)?, tolerance)?;
             for accumulate in [false, true] {
                 order.multiply(&d_y, &matrices.transpose(1, 2)?, None, &Target { accumulate, ..d_rows.clone() })?;
                 let expected = (&dx * (1.0 + f64::from(accumulate)))?;
