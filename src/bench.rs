@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use candle_core::{Error, Result, bail};
-use candle_zero::{Engine, Group, LrSchedule, Placement, Weights};
+use candle_zero::{Engine, Group, Lora, LrSchedule, Placement, Weights};
 use candle_zero_kernels::mix;
-use candle_zero_models::{ModelSpec, Sample, Task};
+use candle_zero_models::{ModelSpec, Quantize, Sample, Task};
 use candle_zero_train::{
     Limits, Planner, Profile, RowTokens, Settings, TrainConfig, host_peak_bytes, peak_bytes, train_step,
 };
@@ -70,6 +70,9 @@ struct Workload {
     recompute: bool,
     offload: Offload,
     device: Option<DeviceKind>,
+    /// The rank of adapters on every projection.
+    lora: Option<NonZeroUsize>,
+    base: Option<Quantize>,
     config: Value,
 }
 
@@ -98,6 +101,7 @@ struct Bench<'a> {
     launch: Launch,
     settings: Settings,
     spec: ModelSpec,
+    weights: Weights,
     planner: Planner,
     limits: Limits,
     profile: Option<PathBuf>,
@@ -115,6 +119,15 @@ impl<'a> Bench<'a> {
             Offload::Optimizer => [Placement::Host, Placement::Device],
             Offload::All => [Placement::Host; 2],
         };
+        if let Some(rank) = workload.lora {
+            // Experts are adapted only by name.
+            let has_experts =
+                ModelSpec::new(&workload.config, &run.model_options).is_ok_and(|own| own.routing().is_some());
+            let named = ["q", "k", "v", "o", "gate", "up", "down"].map(|name| format!("{name}_proj")).to_vec();
+            run.additions.lora.target_modules = if has_experts { named } else { vec![Lora::ALL_LINEAR.into()] };
+            run.additions.lora.rank = Some(rank.get());
+        }
+        run.additions.quantize.format = workload.base;
         flags.step.apply(&mut run, &flags.compute, launch, given)?;
         run.zero.recompute |= workload.recompute && !given.has("gradient_checkpointing");
         run.adapt()?;
@@ -145,10 +158,23 @@ impl<'a> Bench<'a> {
         run.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
         let tokens = RowTokens::of([(workload.seq.get(), workload.target.map_or(0, NonZeroUsize::get))]);
         let limits = Limits::of_machine(&run.zero, run.on_gpu, run.ranks, run.host_memory_limit)?;
-        let outline = spec.outline(&run.zero, &Weights::random())?;
+        let weights = run.additions.quantize.resolve(None)?.into_iter().fold(Weights::random(), Weights::quantized);
+        let outline = spec.outline(&run.zero, &weights)?;
         let planner = Planner::new(outline, run.on_gpu, run.ranks, tokens, limits).with_links(run.links);
         let settings = planner.resolve(run.settings(), run.auto)?;
-        Ok(Self { flags, workload, launch, settings, spec, planner, limits, profile: run.profile, rows, started })
+        Ok(Self {
+            flags,
+            workload,
+            launch,
+            settings,
+            spec,
+            weights,
+            planner,
+            limits,
+            profile: run.profile,
+            rows,
+            started,
+        })
     }
 
     fn random_sample(&self, key: u64) -> Sample {
@@ -196,7 +222,7 @@ impl<'a> Bench<'a> {
         let (flags, rows_each, rows) = (self.flags, self.settings.batch_size, self.rows);
         self.planner.check_free_memory(&self.settings, &group)?;
         let mut engine = Engine::new(self.settings.zero.clone(), group.clone())?;
-        let model = engine.load(&Weights::random(), |vb| self.spec.build(vb))?;
+        let model = engine.load(&self.weights, |vb| self.spec.build(vb))?;
 
         let (mut next_row, mut first_step_after) = (0, None);
         // Returns the step's seconds and loss.

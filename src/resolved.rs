@@ -33,6 +33,8 @@ pub fn settings(
         "lora_r": lora.map(|lora| lora.rank),
         "lora_alpha": lora.map(|lora| lora.alpha),
         "lora_dropout": lora.map(|lora| lora.dropout),
+        "use_rslora": lora.is_some_and(|lora| lora.use_rslora),
+        "use_dora": lora.is_some_and(|lora| lora.use_dora),
         "lora_target_modules": lora.map(|lora| &lora.target_modules),
         "lora_modules_to_save": lora.map(|lora| &lora.modules_to_save),
         "implementation": trainer.implementation().name(),

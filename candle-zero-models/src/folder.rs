@@ -23,6 +23,9 @@ pub(crate) const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 /// What a BERT's adapter learns. It gets no `config.json`, since transformers would then look for a whole model there.
 pub(crate) const ADAPTER_TASK: &str = "adapter_task.json";
 
+/// How an adapter's base was quantized in its training.
+pub(crate) const ADAPTER_QUANTIZATION: &str = "adapter_quantization.json";
+
 /// Where weights may be, best first. An index names the shards that hold them.
 pub(crate) const WEIGHTS: [&str; 4] =
     ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
@@ -111,7 +114,7 @@ impl ModelFolder {
     /// Whether [`copy_companions`](Self::copy_companions) may write a file or folder with this name.
     #[doc(hidden)]
     pub fn is_companion(name: &str) -> bool {
-        COMPANIONS.contains(&name) || [NAMED_TEMPLATES, ADAPTER_TASK].contains(&name)
+        COMPANIONS.contains(&name) || [NAMED_TEMPLATES, ADAPTER_TASK, ADAPTER_QUANTIZATION].contains(&name)
     }
 
     /// The object in the folder's JSON file `name`, or `None` if there is no such file.

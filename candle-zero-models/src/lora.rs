@@ -22,6 +22,10 @@ pub struct LoraOptions {
     pub alpha: Option<f64>,
     /// By default 0.
     pub dropout: Option<f64>,
+    /// Scale the adapters by alpha over the root of the rank.
+    pub use_rslora: bool,
+    /// [DoRA](Lora::use_dora).
+    pub use_dora: bool,
     /// By default PEFT's for the family.
     pub target_modules: Vec<String>,
     /// A classifier is always among them.
@@ -53,6 +57,7 @@ impl LoraOptions {
         };
         lora.alpha = self.alpha.unwrap_or(Self::ALPHA);
         lora.dropout = self.dropout.unwrap_or(lora.dropout);
+        (lora.use_rslora, lora.use_dora) = (self.use_rslora, self.use_dora);
         lora.modules_to_save = self.modules_to_save.clone();
         let task_type = match task {
             Task::Causal => Some("CAUSAL_LM"),
@@ -83,6 +88,8 @@ impl LoraOptions {
         let conflicts = [
             ("r", self.rank.is_some_and(|rank| rank != lora.rank), lora.rank.to_string()),
             ("lora_alpha", self.alpha.is_some_and(|alpha| alpha != lora.alpha), lora.alpha.to_string()),
+            ("use_rslora", self.use_rslora && !lora.use_rslora, false.to_string()),
+            ("use_dora", self.use_dora && !lora.use_dora, false.to_string()),
             (
                 "target_modules",
                 differs(&self.target_modules, &lora.target_modules),

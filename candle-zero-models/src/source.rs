@@ -5,8 +5,11 @@ use std::path::{Path, PathBuf};
 use candle_core::{Result, bail};
 use candle_zero::{Lora, Weights};
 
-use crate::config::{forget_quantization, set_vocab_size};
-use crate::{BertTask, LoraOptions, ModelFolder, ModelOptions, ModelSpec, Task, added_tokens, folder, lora};
+use crate::config::{Quantization, forget_quantization, set_vocab_size};
+use crate::{
+    BertTask, LoraOptions, ModelFolder, ModelOptions, ModelSpec, QuantizeOptions, Task, added_tokens, folder, lora,
+    quantize,
+};
 
 /// What is added to a base model.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -16,6 +19,8 @@ pub struct Additions {
     pub adapter: Option<String>,
     /// The settings of a new one.
     pub lora: LoraOptions,
+    /// What the frozen base is held in.
+    pub quantize: QuantizeOptions,
     /// New tokens. The embedding and the head get a row for each, unless they have rows to spare.
     pub tokens: Vec<String>,
     /// New tokens that decoding leaves out, such as a chat template's markers.
@@ -69,16 +74,25 @@ impl ModelSource {
             Some(adapter) => lora::stored_task(adapter)?,
             None => (None, Vec::new()),
         };
+        let stored_task = Task::of(base.config()).ok();
         if let Some(task) = additions.task.or(task) {
             task.apply(&labels, base.config_mut())?;
         }
         base.spec(options)?;
         let mut folder = base.clone();
-        if let Some(format) = forget_quantization(folder.config_mut()) {
+        let stored = forget_quantization(folder.config_mut());
+        if let Some(Quantization::Widened(format)) = &stored {
             tracing::info!(
                 "the weights are in {format}: they are read as bf16, and a model is saved without quantization"
             );
         }
+        let quantization = match stored {
+            // Without the weights, nothing else says what they will take.
+            Some(Quantization::Kept(format)) => {
+                additions.quantize.check_against(format).map(|()| Some(format).filter(|_| !with_weights))?
+            }
+            _ => additions.quantize.resolve(adapter.as_deref())?,
+        };
         let mut lora = match &adapter {
             Some(adapter) => {
                 let (lora, stored) = (Lora::open(adapter)?, Weights::random().with_adapter(adapter)?);
@@ -95,12 +109,24 @@ impl ModelSource {
 
         let mut weights =
             if with_weights { Weights::open(&open_base(true)?.weight_files()?)? } else { Weights::random() };
+        let classifies = |task: Task| task.outputs().is_some() && !task.masks_words();
+        if stored_task.is_some_and(|old| old != spec.task() && classifies(old)) && classifies(spec.task()) {
+            // The new head has the old one's name.
+            weights =
+                weights.renamed(|name| Vec::from_iter((!name.starts_with("classifier.")).then(|| name.to_owned())));
+        }
         if let Some(lora) = &mut lora {
             weights = lora::as_transformers_names(weights, base.config(), folder.config());
             lora::store_task(&mut folder, spec.task());
             // The adapter must find its base from any working directory.
             let local = std::fs::canonicalize(&base_name).map(|path| path.to_string_lossy().into_owned());
             lora.base_model = Some(local.unwrap_or(base_name.clone()));
+        }
+        if let Some(format) = quantization {
+            weights = weights.quantized(format);
+            if lora.is_some() && !matches!(stored, Some(Quantization::Kept(_))) {
+                quantize::remember(format, &mut folder);
+            }
         }
         if let Some(adapter) = &adapter {
             weights = weights.with_adapter(adapter)?;

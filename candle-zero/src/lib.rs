@@ -44,7 +44,7 @@ mod engine;
 
 mod checkpoint;
 
-pub use candle_zero_kernels::Target;
+pub use candle_zero_kernels::{Nf4, Target};
 pub use checkpoint::{Checkpoint, Saving};
 #[cfg(feature = "nccl")]
 pub use collectives::NcclJob;

@@ -32,6 +32,7 @@ pub mod host;
 mod host_sum;
 mod matmul;
 mod memory;
+mod nf4;
 mod norm;
 mod pages;
 mod prefetch;
@@ -59,6 +60,7 @@ pub use head_norm::HeadNorm;
 pub use host_sum::add_on_host;
 pub use matmul::{matmul, matmul_into};
 pub use memory::{Target, add, converted, copy, empty, fill, store};
+pub use nf4::Nf4;
 pub use norm::{
     layer_norm, layer_norm_backward, rms_norm, rms_norm_backward, shifted_rms_norm, shifted_rms_norm_backward,
 };

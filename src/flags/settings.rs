@@ -144,6 +144,14 @@ settings! { lora, "LoRA":
     lora_alpha "ALPHA" => additions.lora.alpha or LoraOptions::ALPHA;
     /// Dropout on the adapter's input
     lora_dropout "P" => additions.lora.dropout or "none";
+    /// Scale the adapter's output by alpha over the root of r
+    use_rslora => additions.lora.use_rslora;
+    /// DoRA: train the lengths of the adapted weights' rows apart from their directions
+    use_dora => additions.lora.use_dora;
+    /// Hold the frozen base in 4 bits
+    quantize "FORMAT" => additions.quantize.format or "as it is stored, or as its adapter was trained";
+    /// Keep the scales of a base in NF4 in 32 bits, not in 8
+    no_double_quant => additions.quantize.no_double_quant;
     /// The linear layers to adapt, such as q_proj,v_proj, or all-linear
     lora_target_modules "NAME" => additions.lora.target_modules or "PEFT's for the family",
         value_delimiter(','), num_args(1..), value_parser(name);

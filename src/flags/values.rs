@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use candle_core::DType;
 use candle_zero::optimizer::ParamGroup;
 use candle_zero::{Placement, Stage};
-use candle_zero_models::{BertTask, Implementation};
+use candle_zero_models::{BertTask, Implementation, Quantize};
 use candle_zero_train::{BestMetric, ChatTemplate};
 use clap::builder::{PathBufValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgAction, value_parser};
@@ -50,6 +50,7 @@ items! {
     };
     Placement: one_of(PLACEMENTS), |value| word_of(PLACEMENTS, value);
     DType: one_of(DTYPES), |value| word_of(DTYPES, value);
+    Quantize: one_of(QUANTIZED), |value| word_of(QUANTIZED, value);
     BertTask: one_of(TASKS), |value| word_of(TASKS, value);
     BestMetric: one_of(METRICS), |value| word_of(METRICS, value);
 }
@@ -71,6 +72,7 @@ pub type Words<T> = &'static [(T, &'static [&'static str])];
 
 pub const PLACEMENTS: Words<Placement> =
     &[(Placement::Device, &["none"]), (Placement::Host, &["cpu"]), (Placement::Disk, &["nvme"])];
+pub const QUANTIZED: Words<Quantize> = &[(Quantize::None, &["none"]), (Quantize::Nf4, &["nf4"])];
 pub const DTYPES: Words<DType> = &[
     (DType::F32, &["f32", "float32", "fp32"]),
     (DType::BF16, &["bf16", "bfloat16"]),

@@ -180,7 +180,8 @@ fn stock_models_offload_and_recompute_some_layers() {
         ("--tile-tokens 4", "cannot run in tiles"),
         ("--dropout 0.1", "has no dropout"),
     ] {
-        let exit = run(&mut train_command(&model, &data, disk.path(), &format!("{flags} --implementation stock --dry-run")));
+        let exit =
+            run(&mut train_command(&model, &data, disk.path(), &format!("{flags} --implementation stock --dry-run")));
         assert!(exit.code == Some(2) && exit.stderr.contains(words), "{flags}: {}", exit.stderr);
     }
 }

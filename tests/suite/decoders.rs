@@ -62,7 +62,8 @@ fn ranks_share_their_tokens_unless_a_layer_carries_a_state() {
 #[test]
 fn a_run_goes_on_under_another_layout() {
     for name in all() {
-        let (model, data, recipe) = (case(name), case(name).join("train.jsonl"), format!("{RECIPE} {}", flags_of(name)));
+        let (model, data, recipe) =
+            (case(name), case(name).join("train.jsonl"), format!("{RECIPE} {}", flags_of(name)));
         let begun = format!("{recipe} {} --max-steps 3 --save-steps 3", layout(3, 2, false, false));
         let Trained { folder, .. } = Trained::new(&model, &data, &begun);
         let resumed = format!("{recipe} {} --resume", layout(1, 1, false, false));
@@ -113,6 +114,36 @@ fn the_plan_knows_each_familys_activations() {
             assert_close(planned, taken, 0.15, name);
         }
     });
+}
+
+#[test]
+fn published_configurations_are_planned_with_transformers_count_of_parameters() {
+    let folder = std::path::Path::new("tests/fixtures/hub_configs");
+    let (table, model) =
+        (std::fs::read_to_string(folder.join("README.md")).unwrap(), tempfile::TempDir::new().unwrap());
+    for name in names_in(folder).into_iter().filter(|name| name.ends_with(".json")) {
+        let row = table.lines().find(|row| row.starts_with(&format!("| `{name}`"))).unwrap();
+        std::fs::copy(folder.join(&name), model.path().join("config.json")).unwrap();
+        let mut plan = command();
+        plan.args(["plan", "--json", "--device", "cuda", "--ranks", "8", "--model"]).arg(model.path());
+        assert!(row.ends_with(&format!("| {} |", run(&mut plan).success().json()["trainable_parameters"])), "{name}");
+    }
+}
+
+#[test]
+fn a_ropes_numbers_must_be_above_zero() {
+    let yarn = |key: &str| json!({ "rope_type": "yarn", "factor": 2.0, key: -1 });
+    for (key, value) in [
+        ("rope_scaling", yarn("original_max_position_embeddings")),
+        ("rope_scaling", yarn("beta_slow")),
+        ("rope_theta", json!(0)),
+        ("partial_rotary_factor", json!(-1)),
+        ("max_position_embeddings", json!("8")),
+    ] {
+        let config = config_with("gpt_oss", json!({ key: value }));
+        let error = candle_zero_models::ModelSpec::new(&config, &Default::default()).err().unwrap().to_string();
+        assert!(error.contains(&format!("key {key} ")), "{error}");
+    }
 }
 
 #[cfg(feature = "cuda")]

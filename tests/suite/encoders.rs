@@ -44,15 +44,22 @@ fn xlm_r_follows_robertas_run() {
 
 #[test]
 fn a_pretrained_encoder_gets_a_head_for_tokens_or_numbers_also_with_an_adapter() {
-    for (name, task, class) in
-        [("bert_tokens", "token-classification", "BertForTokenClassification"), ("bert_regression", "regression", "BertForSequenceClassification")]
-    {
+    for (name, task, class) in [
+        ("bert_tokens", "token-classification", "BertForTokenClassification"),
+        ("bert_regression", "regression", "BertForSequenceClassification"),
+    ] {
         let data = Data::new(&rows_of(name));
         let labels = if task == "regression" { "" } else { "--labels O,B-A,I-A,B-B" };
         for lora in ["", "--lora-r 2"] {
-            let flags = format!("--task {task} {labels} {lora} --max-steps 2 --ranks 2 --eval-data {}", data.path().display());
+            let flags =
+                format!("--task {task} {labels} {lora} --max-steps 2 --ranks 2 --eval-data {}", data.path().display());
             let trained = Trained::new(&case("bert_pretraining"), &data.path(), &flags);
-            assert_close(eval_loss(trained.folder.path(), &data.path(), ""), trained.series("eval_loss")[1], 1e-6, &flags);
+            assert_close(
+                eval_loss(trained.folder.path(), &data.path(), ""),
+                trained.series("eval_loss")[1],
+                1e-6,
+                &flags,
+            );
             if lora.is_empty() {
                 assert_eq!(read_json(trained.folder.path().join("config.json"))["architectures"], json!([class]));
             }
@@ -67,5 +74,17 @@ mod gpu {
     #[test]
     fn each_follows_pytorch_in_f32() {
         CASES.iter().for_each(|name| check(name, &format!("--device cuda --dtype f32 {}", layout(3, 1, true, true))));
+    }
+}
+
+#[test]
+fn other_classes_or_another_task_give_a_classifier_a_new_head() {
+    for (rows, flags, outputs) in
+        [("bert_tokens", "--labels a,b,c,d,e", 5), ("bert_regression", "--task regression", 1)]
+    {
+        let trained =
+            Trained::new(&case("bert_tokens"), &case(rows).join("train.jsonl"), &format!("{flags} --max-steps 1"));
+        assert_eq!(trained.weights()["classifier.bias"].dims(), [outputs]);
+        assert!(trained.exit.stderr.contains("start anew"), "{}", trained.exit.stderr);
     }
 }

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use crate::bad_input::assert_refused;
 use crate::decoders::MIXTURES;
 use crate::families::{config_with, save};
-use crate::lora::{ADAPTER, PREFIX};
+use crate::lora::{ADAPTER, PREFIX, merged};
 use crate::offload;
 use crate::reference::{RECIPE, assert_follows, check, layout};
 use crate::support::*;
@@ -65,8 +65,10 @@ fn ranks_without_a_row_serve_their_experts_and_add_no_load() {
 #[test]
 fn the_metrics_show_the_load_and_transformers_balancing_loss() {
     let name = "qwen3_moe_balanced";
-    let train = |flags: String| Trained::new(&case(name), &case(name).join("train.jsonl"), &format!("{RECIPE} {flags}"));
-    let (balanced, plain) = (train(format!("--router-aux-loss {}", spread(3, 2, 2))), train(layout(0, 1, false, false)));
+    let train =
+        |flags: String| Trained::new(&case(name), &case(name).join("train.jsonl"), &format!("{RECIPE} {flags}"));
+    let (balanced, plain) =
+        (train(format!("--router-aux-loss {}", spread(3, 2, 2))), train(layout(0, 1, false, false)));
     let expected = read_json(case(name).join("expected.json"));
     for (step, loss) in balanced.series("router_aux_loss").into_iter().enumerate() {
         assert_close(loss, expected["aux_losses"][step].as_f64().unwrap(), 1e-5, "the balancing loss");
@@ -102,11 +104,9 @@ fn what_cannot_act_is_refused() {
 /// An adapter whose B is not zero, and its merge with the base.
 fn adapted(name: &str, targets: &str) -> (Trained, TempDir) {
     let flags = format!("--lora-r 2 --lora-alpha 6 --lora-target-modules {targets} --max-steps 2 --learning-rate 0.03");
-    let (trained, merged) = (Trained::new(&case(name), &case(name).join("train.jsonl"), &flags), TempDir::new().unwrap());
-    let mut export = command();
-    export.args(["export", "--merge-adapter"]).arg(trained.folder.path()).arg("--output-dir").arg(merged.path());
-    run(&mut export).success();
-    (trained, merged)
+    let trained = Trained::new(&case(name), &case(name).join("train.jsonl"), &flags);
+    let whole = merged(trained.folder.path());
+    (trained, whole)
 }
 
 /// The merged model's gradients are held to PyTorch's by the reference. An adapter's matrix that moves along its own
@@ -117,7 +117,7 @@ fn adapters_on_experts_get_the_gradients_of_the_merged_model() {
         ("qwen3_moe", "gate_proj,up_proj,down_proj"),
         ("mixtral", "w1,w2,gate"),
         ("gpt_oss", "gate_up_proj,down_proj,q_proj"),
-        ("gemma4_moe", "experts.gate_up_proj,experts.down_proj"),
+        ("gemma4_moe", "gate_up_proj,down_proj"),
     ] {
         let ((trained, merged), data) = (adapted(name, targets), case(name).join("train.jsonl"));
         let (adapter, matrices, one) = (trained.folder.path(), trained.weights(), layout(0, 1, false, false));
@@ -133,12 +133,13 @@ fn adapters_on_experts_get_the_gradients_of_the_merged_model() {
         for side in ["lora_A", "lora_B"] {
             let moves = |name: &String| name.contains(side) && name.contains("experts");
             let moved = |(name, at): (&String, &Tensor)| {
-                (name.clone(), if moves(name) { (at + (&gradients[name] * 100.0).unwrap()).unwrap() } else { at.clone() })
+                (
+                    name.clone(),
+                    if moves(name) { (at + (&gradients[name] * 100.0).unwrap()).unwrap() } else { at.clone() },
+                )
             };
             candle_core::safetensors::save(&matrices.iter().map(moved).collect(), adapter.join(ADAPTER)).unwrap();
-            let after = TempDir::new().unwrap();
-            run(command().args(["export", "--merge-adapter"]).arg(adapter).arg("--output-dir").arg(after.path()))
-                .success();
+            let after = crate::lora::merged(adapter);
             let change = |(name, after): (String, Tensor)| {
                 ((after - &before[&name])? * &whole[&name])?.to_dtype(DType::F64)?.sum_all()?.to_scalar::<f64>()
             };

@@ -22,17 +22,30 @@ fn train_reference(flags: &str) -> Trained {
     Trained::new(&case("llama_lora"), &case("llama_lora").join("train.jsonl"), flags)
 }
 
-/// Checks PEFT's gradients, losses, norms and final adapter under `flags`.
-fn check_reference(flags: &str) {
-    let (case, flags) = (case("llama_lora"), format!("--adapter {} {flags}", reference_adapter().display()));
-    let (start, expected) = (read_tensors(reference_adapter().join(ADAPTER)), read_json(case.join("expected.json")));
-    let gradients = first_gradients_from(&start, &case, &case.join("train.jsonl"), &flags).1;
+/// Checks PEFT's gradients, losses, norms and final adapter of case `name` under `flags`.
+pub fn check_adapter_case(name: &str, flags: &str) {
+    let (case, data) = (case(name), case(name).join("train.jsonl"));
+    let flags = format!("--adapter {} {flags} {}", case.join("adapter").display(), flags_of(name));
+    let (start, expected) = (read_tensors(case.join("adapter").join(ADAPTER)), read_json(case.join("expected.json")));
+    let gradients = first_gradients_from(&start, &case, &data, &flags).1;
     assert_gradients(&gradients, &read_tensors(case.join("grads.safetensors")), &flags);
 
-    let trained = train_reference(&format!("{RECIPE} {flags}"));
+    let trained = Trained::new(&case, &data, &format!("{RECIPE} {flags}"));
     let series = |key: &str| serde_json::from_value::<Vec<f64>>(expected[key].clone()).unwrap();
     trained.assert_series(&series("losses"), &series("grad_norms"), &flags);
     assert_weights(&trained.weights(), &read_tensors(case.join("final.safetensors")), &start, &flags);
+}
+
+fn check_reference(flags: &str) {
+    check_adapter_case("llama_lora", flags);
+}
+
+/// The base with this adapter merged in.
+#[track_caller]
+pub fn merged(adapter: &Path) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    run(command().args(["export", "--merge-adapter"]).arg(adapter).arg("--output-dir").arg(folder.path())).success();
+    folder
 }
 
 #[test]
@@ -289,9 +302,9 @@ fn assert_refused(model: &Path, flags: &str, words: &[&str]) {
 #[test]
 fn an_option_that_is_not_supported_is_refused_by_name() {
     let options = json!({
-        "use_dora": true, "rank_pattern": {"q_proj": 8}, "alpha_pattern": {"q_proj": 8}, "bias": "all",
+        "use_dora": "yes", "rank_pattern": {"q_proj": 8}, "alpha_pattern": {"q_proj": 8}, "bias": "all",
         "lora_bias": true, "init_lora_weights": "pissa", "trainable_token_indices": [3], "layer_replication": [[0, 2]],
-        "target_parameters": ["mlp.experts"], "alora_invocation_tokens": [1], "ensure_weight_tying": true,
+        "target_parameters": "mlp.experts", "alora_invocation_tokens": [1], "ensure_weight_tying": true,
         "loftq_config": {"loftq_bits": 4}, "peft_type": "IA3", "an_option_of_next_year": 1, "lora_dropout": 1,
         "lora_alpha": "high", "r": 0,
     });
@@ -334,6 +347,8 @@ fn settings_that_fit_nothing_are_refused() {
     assert_refused(&reference_adapter(), "", &["names no base model"]);
     assert_refused(&case("t5"), &reference, &["no place for", "q_proj.lora_A"]);
     for (changes, words) in [
+        (json!({"use_dora": true}), "lora_magnitude_vector is not in"),
+        (json!({"target_parameters": ["mlp.experts"]}), "target_parameters names mlp.experts"),
         (json!({"r": 8}), "has shape [4, 40]"),
         (json!({"target_modules": ["q_proj"]}), "v_proj.lora_A"),
         (json!({"target_modules": ["q_proj", "v_proj", "o_proj"]}), "o_proj.lora_A.weight is not in"),

@@ -33,6 +33,7 @@ mod own_layers;
 mod own_lora;
 mod own_model;
 mod own_trainer;
+mod quantized;
 mod reference;
 mod resume;
 #[cfg(feature = "stock")]

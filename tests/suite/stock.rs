@@ -58,8 +58,10 @@ fn llama_and_t5_at_every_stage() {
 #[test]
 fn a_stock_run_goes_on_as_a_tuned_one() {
     for name in ["gemma2", "gemma3_text", "phi3", "qwen3_moe"] {
-        let (model, data, flags) = (case(name), case(name).join("train.jsonl"), format!("{RECIPE} {}", layout(3, 2, false, false)));
-        let Trained { folder, .. } = Trained::new(&model, &data, &stock(format!("{flags} --max-steps 3 --save-steps 3")));
+        let (model, data, flags) =
+            (case(name), case(name).join("train.jsonl"), format!("{RECIPE} {}", layout(3, 2, false, false)));
+        let Trained { folder, .. } =
+            Trained::new(&model, &data, &stock(format!("{flags} --max-steps 3 --save-steps 3")));
         let exit = run(&mut train_command(&model, &data, folder.path(), &format!("{flags} --resume"))).success();
         assert_follows(name, &Trained::of(folder, exit), name);
     }

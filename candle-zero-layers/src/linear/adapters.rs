@@ -36,8 +36,7 @@ impl Stack<'_> {
 }
 
 impl Adapters {
-    pub fn of(matrices: &[Param], transposed: bool) -> Option<Self> {
-        let layers = Adapter::declare(matrices, transposed);
+    pub fn of(layers: Vec<Adapter>) -> Option<Self> {
         Some(Self { scale: Factor::new(layers.first()?.scale), layers })
     }
 
@@ -51,7 +50,7 @@ impl Adapters {
             }
             first += outputs;
         }
-        Some(Self { scale: Factor::new(layers.first()?.scale), layers })
+        Self::of(layers)
     }
 
     pub fn params(&self) -> impl Iterator<Item = &Param> {

@@ -24,7 +24,7 @@ impl Dense {
     }
 
     /// As `[outputs, inputs]`.
-    fn values(&self, matrix: &Param) -> Result<Tensor> {
+    pub fn values(&self, matrix: &Param) -> Result<Tensor> {
         if self.transposed { matrix.weight()?.t() } else { matrix.weight() }
     }
 }

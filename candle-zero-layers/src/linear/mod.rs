@@ -1,16 +1,18 @@
 //! Linear layers that read the same input, with their outputs side by side.
 
 mod adapters;
+mod decomposed;
 mod dense;
 
 use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
-use candle_zero::Param;
+use candle_zero::{Adapter, Param};
 use candle_zero_kernels::{self as kernels, Activation, Target};
 
 use self::adapters::Adapters;
+use self::decomposed::Decomposed;
 use self::dense::Dense;
 use crate::{DropoutKeys, empty_like, filled_like, rows};
 
@@ -73,9 +75,15 @@ impl Linear {
         Self { weight: Arc::new(weight), biases, adapters: None }
     }
 
-    /// With plain matrices, which are `[outputs, inputs]`, or the other way round if `transposed`.
+    /// With plain matrices, which are `[outputs, inputs]`, or the other way round if `transposed`. The engine may
+    /// hold them quantized.
     pub fn dense(matrices: Vec<Param>, biases: Vec<Param>, transposed: bool) -> Self {
-        Self { adapters: Adapters::of(&matrices, transposed), ..Self::new(Dense { matrices, transposed }, biases) }
+        let adapters = Adapter::declare(&matrices, transposed);
+        let base = Dense { matrices: matrices.into_iter().map(Param::quantizable).collect(), transposed };
+        match adapters.iter().any(|adapter| adapter.magnitudes.is_some()) {
+            true => Self::new(Decomposed::new(base, &adapters), biases),
+            false => Self { adapters: Adapters::of(adapters), ..Self::new(base, biases) },
+        }
     }
 
     /// Layers that read the same input as one, with their outputs side by side. `None` if they are of different kinds.

@@ -6,6 +6,8 @@ use serde_json::Value;
 
 use super::Keys;
 
+const CONTEXT: &str = "original_max_position_embeddings";
+
 pub(crate) struct RopeConfig<'a> {
     pub theta: f64,
     /// How much of each head turns.
@@ -43,6 +45,9 @@ impl<'a> RopeConfig<'a> {
 
     fn of_section(config: Keys<'a>, section: Keys<'a>, theta_key: &str, head_dim: usize) -> Result<Self> {
         let share = section.or("partial_rotary_factor", config.or("partial_rotary_factor", 1.0)?)?;
+        if share <= 0.0 {
+            return Err(config.refuse("partial_rotary_factor", "it must be above 0"));
+        }
         let (part, kind) = ((share * head_dim as f64) as usize, kind_in(section)?);
         let width = if kind == "proportional" && part <= head_dim { head_dim } else { part };
         if !(2..=head_dim).contains(&width) || !width.is_multiple_of(2) {
@@ -50,15 +55,20 @@ impl<'a> RopeConfig<'a> {
         }
         let theta = section.or("rope_theta", config.or(theta_key, 10_000.0)?)?;
         let plain = Self { theta, width, scaling: RopeScaling::None, config, section };
-        if theta <= 0.0 || section.or("factor", 1.0)? <= 0.0 {
+        if theta <= 0.0 && section.raw("rope_theta").is_none() {
+            return Err(config.refuse(theta_key, "it must be above 0"));
+        }
+        // transformers takes a beta of 0 for one that is not set.
+        let lowest_beta = section.or("beta_fast", 0.0f64)?.min(section.or("beta_slow", 0.0)?);
+        if theta.min(section.or("factor", 1.0)?).min(section.or(CONTEXT, 1.0)?) <= 0.0 || lowest_beta < 0.0 {
             return Err(plain.refuse("its numbers must be above 0"));
         }
+        config.size_or(CONTEXT, 1).and(config.size_or("max_position_embeddings", 1))?;
         Ok(Self { scaling: plain.scaling_of(&kind, part)?, ..plain })
     }
 
     /// `part` is what `partial_rotary_factor` gives of a head.
     fn scaling_of(&self, kind: &str, part: usize) -> Result<RopeScaling> {
-        const CONTEXT: &str = "original_max_position_embeddings";
         let section = self.section;
         let positions = || self.config.required::<f64>("max_position_embeddings");
         let context = || self.config.optional(CONTEXT)?.or(section.optional(CONTEXT)?).map_or_else(positions, Ok);

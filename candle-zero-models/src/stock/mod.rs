@@ -38,7 +38,10 @@ pub(crate) fn architecture(family: &str, keys: Keys, options: &ModelOptions) -> 
     let Some((_, read)) = DECODERS.iter().find(|(name, _)| *name == family) else {
         let known = DECODERS.map(|(name, _)| name).join(", ");
         let tuned = Family::all_tuned();
-        let reason = format!("unknown architecture; the stock families are {known}, t5; the tuned ones are {tuned}");
+        let reason = match Family::of(keys.0).tuned {
+            Some(_) => format!("--implementation stock takes only {known} and t5: leave it out"),
+            None => format!("unknown architecture; the stock families are {known}, t5; the tuned ones are {tuned}"),
+        };
         return Err(keys.refuse("model_type", &reason));
     };
     read(keys, Shape::new(family, keys, options)?)

@@ -49,9 +49,16 @@ pub(crate) fn class_names_for(task: Task, paths: &[impl AsRef<Path>], options: &
     Ok(names.into_values().collect())
 }
 
+/// A sample's class or value, as the data gives it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Answer {
+    pub label: String,
+    /// What a `ClassLabel` calls that number.
+    pub name: Option<String>,
+}
+
 /// A label as text, which is the same for `1`, `1.0` and `" 1"`.
 pub(super) fn label(column: &str, value: &Value) -> RowResult<String> {
-    // A `ClassLabel` keeps its number, which is its place in the head of a model that was trained on the same data.
     let text = value::typed_number(value).map_or_else(|| value::text(column, value), |digits| Ok(digits.to_owned()))?;
     match (text.trim(), text.trim().parse::<f64>().ok().filter(|number| number.is_finite())) {
         ("", _) => Err(format!("`{column}` is empty: fill it in or remove the row")),
@@ -79,10 +86,16 @@ pub(super) fn value(column: &str, value: &Value) -> RowResult<String> {
     }
 }
 
-/// The class of each word of a row. PyTorch's -100 stands for none.
-pub(super) fn tags(column: &str, list: &Value) -> RowResult<Vec<Option<String>>> {
-    let tag = |own: &Value| label(column, own).map(|name| Some(name).filter(|name| name != "-100"));
-    value::items(column, list, "classes")?.iter().map(tag).collect()
+/// The class of each word of a row. PyTorch's -100 stands for none. Taggers number the same classes in many orders, so
+/// a `ClassLabel` counts `by_name` wherever the row is not in the model's own numbers.
+pub(super) fn tags(column: &str, list: &Value, by_name: bool) -> RowResult<Vec<Option<String>>> {
+    let tag = |(at, own): (usize, &Value)| {
+        let name = value::class_name(own).filter(|_| by_name).map(Value::from);
+        let name =
+            label(column, name.as_ref().unwrap_or(own)).map_err(|error| format!("entry {} of {error}", at + 1))?;
+        Ok(Some(name).filter(|name| name != "-100"))
+    };
+    value::items(column, list, "classes")?.iter().enumerate().map(tag).collect()
 }
 
 /// The names of a model's classes, by number.
@@ -96,6 +109,13 @@ impl Classes {
             (_, name) => name.map_or_else(|| format!("LABEL_{class}"), str::to_owned),
         };
         Self((0..task.outputs().filter(|_| task.has_classes()).unwrap_or(0)).map(name).collect())
+    }
+
+    /// A `ClassLabel` is the model's class of that name. If there is none, it keeps its number, which is its place in
+    /// the head of a model that was trained on the same data.
+    pub fn of_answer(&self, Answer { label, name }: &Answer) -> RowResult<u32> {
+        let is_named = |name: &&String| self.0.iter().any(|own| own.trim().to_lowercase() == name.to_lowercase());
+        self.number(name.as_ref().filter(|name| name.parse::<i64>().is_err()).filter(is_named).unwrap_or(label))
     }
 
     /// The class with this name or, unless some classes are named by numbers, with this number.

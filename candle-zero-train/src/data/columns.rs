@@ -89,7 +89,8 @@ impl Columns {
         let choose = |first: &Record| Self::choose(&Fields::new(first, &options.ignored_columns), options, task);
         let are_columns =
             |names: &[&str]| choose(&names.iter().map(|&name| (name.to_owned(), "[]".into())).collect()).is_ok();
-        let reader = Reader::open(source, Wanted { purpose, are_columns: &are_columns })?;
+        let has_lists = matches!(task, Task::TokenClassification { .. });
+        let reader = Reader::open(source, Wanted { purpose, are_columns: &are_columns, has_lists })?;
         let columns = reader.columns(choose)?;
         let columns = if reader.is_prose() && matches!(columns, Self::Text(_)) { Self::Paragraphs } else { columns };
         Ok((reader, columns))
@@ -187,10 +188,14 @@ impl Columns {
     }
 
     /// The row's class or value, if the columns have one.
-    fn label(&self, fields: &Fields<'_>) -> RowResult<Option<String>> {
+    fn label(&self, fields: &Fields<'_>) -> RowResult<Option<classes::Answer>> {
         let (Self::Tokens { label: Some(label) } | Self::Labelled { label, .. }) = self else { return Ok(None) };
         let read = if label.is_value { classes::value } else { classes::label };
-        read(&label.column, fields.require(&label.column)?.unwrap_or(&"".into())).map(Some)
+        let own = fields.require(&label.column)?.cloned().unwrap_or("".into());
+        Ok(Some(classes::Answer {
+            label: read(&label.column, &own)?,
+            name: value::class_name(&own).map(str::to_owned),
+        }))
     }
 
     /// All classes that the row names.
@@ -198,9 +203,12 @@ impl Columns {
         let column = match self {
             Self::Tagged { tags, .. } => tags,
             Self::Tokens { label: None } => "labels",
-            _ => return self.label(fields).map(Vec::from_iter),
+            _ => return Ok(Vec::from_iter(self.label(fields)?.map(|answer| answer.label))),
         };
-        let tags = fields.require(column)?.map(|tags| classes::tags(column, tags)).transpose()?;
+        let tags = fields
+            .require(column)?
+            .map(|tags| classes::tags(column, tags, matches!(self, Self::Tagged { .. })))
+            .transpose()?;
         Ok(tags.into_iter().flatten().flatten().collect())
     }
 
@@ -256,7 +264,7 @@ fn tagged((words_column, words): (&str, &Value), (tags_column, tags): (&str, &Va
         .iter()
         .map(|word| value::text(words_column, word))
         .collect::<RowResult<_>>()?;
-    let tags = classes::tags(tags_column, tags)?;
+    let tags = classes::tags(tags_column, tags, true)?;
     if words.len() != tags.len() {
         return Err(format!(
             "`{tags_column}` has {} entries and `{words_column}` {}: they must match",
@@ -264,7 +272,8 @@ fn tagged((words_column, words): (&str, &Value), (tags_column, tags): (&str, &Va
             words.len()
         ));
     }
-    Ok(if words.is_empty() { Row::Incomplete } else { Row::Tagged(words.into_iter().zip(tags).collect()) })
+    let all: Vec<_> = words.into_iter().zip(tags).filter(|(word, _)| !word.trim().is_empty()).collect();
+    Ok(if all.is_empty() { Row::Incomplete } else { Row::Tagged(all) })
 }
 
 /// `None` if the row lacks one of the two.

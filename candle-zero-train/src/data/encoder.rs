@@ -6,7 +6,7 @@ use candle_core::{Error, Result, bail};
 use candle_zero_models::{ModelFolder, ModelOptions, Sample, Task};
 
 use super::bert::{Bert, Framing};
-use super::classes::Classes;
+use super::classes::{Answer, Classes};
 use super::columns::Columns;
 use super::masking::Masking;
 use super::row::{Row, Tokens};
@@ -267,10 +267,10 @@ impl Encoder {
         self.labelled(Sample::new(keep(input_ids, &attended), labels).with_token_types(token_types), label)
     }
 
-    fn labelled(&self, sample: Sample, label: Option<String>) -> RowResult<Sample> {
+    fn labelled(&self, sample: Sample, label: Option<Answer>) -> RowResult<Sample> {
         Ok(match self.task() {
-            Task::Regression => sample.with_value(label.and_then(|label| label.parse().ok())),
-            _ => sample.with_class(label.map(|label| self.fit.classes.number(&label)).transpose()?),
+            Task::Regression => sample.with_value(label.and_then(|answer| answer.label.parse().ok())),
+            _ => sample.with_class(label.map(|answer| self.fit.classes.of_answer(&answer)).transpose()?),
         })
     }
 

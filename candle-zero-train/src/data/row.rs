@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::RowResult;
 use super::chat::Chat;
+use super::classes::Answer;
 use super::value::{describe, number, unpacked};
 
 /// The label that PyTorch's cross-entropy skips.
@@ -19,7 +20,7 @@ pub(super) enum Row {
     Paragraph(String),
     Labelled {
         texts: Vec<String>,
-        label: String,
+        label: Answer,
     },
     /// Words, each with any class.
     Tagged(Vec<(String, Option<String>)>),
@@ -34,7 +35,7 @@ pub(super) struct Tokens {
     /// As long as `input_ids`.
     pub token_types: Option<Vec<u32>>,
     /// The class, by name or number, or the value.
-    pub label: Option<String>,
+    pub label: Option<Answer>,
     /// False for padding. As long as `input_ids`.
     pub attended: Vec<bool>,
     /// False for what is read but not learned. As long as `input_ids`.
@@ -45,7 +46,7 @@ impl Tokens {
     /// `column` gives the row's other columns.
     pub fn parse<'a>(
         input_ids: &Value,
-        label: Option<String>,
+        label: Option<Answer>,
         column: impl Fn(&str) -> Option<&'a Value>,
     ) -> RowResult<Self> {
         let id = |number: i64| u32::try_from(number).ok();

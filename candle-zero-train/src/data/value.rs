@@ -87,6 +87,10 @@ pub(super) fn class(number: u64, name: &Value) -> Value {
     serde_json::json!({TYPED: number.to_string(), CLASS: name})
 }
 
+pub(super) fn class_name(value: &Value) -> Option<&str> {
+    value[CLASS].as_str()
+}
+
 pub(super) fn number(value: &Value) -> Option<f64> {
     value.as_f64().or_else(|| typed_number(value)?.parse().ok())
 }
@@ -116,7 +120,7 @@ pub(super) fn text(column: &str, value: &Value) -> RowResult<String> {
     match value {
         Value::String(text) => Ok(text.clone()),
         Value::Number(_) | Value::Bool(_) => Ok(value.to_string()),
-        _ => (value[CLASS].as_str().or(typed_number(value)).map(str::to_owned))
+        _ => (class_name(value).or(typed_number(value)).map(str::to_owned))
             .ok_or_else(|| format!("`{column}` must be text, but it is {}", describe(value))),
     }
 }

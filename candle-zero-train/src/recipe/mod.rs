@@ -104,6 +104,8 @@ impl Recipe {
         let targets = lora.map(|lora| BTreeSet::from_iter(&lora.target_modules));
         let modules_to_save = lora.map(|lora| BTreeSet::from_iter(&lora.modules_to_save));
         let packed_length = config.data_options.max_length.filter(|_| config.packing);
+        let quantization =
+            weights.quantization().map(|own| if own.double_quant { "nf4" } else { "nf4 --no-double-quant" });
         let fixed = vec![
             setting("weights", "the model's weights (--model)", fingerprint(weights)),
             setting("dataset", "the dataset (--data)", dataset),
@@ -113,6 +115,9 @@ impl Recipe {
             setting("lora_alpha", "--lora-alpha", json!(lora.map(|lora| lora.alpha))),
             setting("lora_target_modules", "--lora-target-modules", json!(targets)),
             setting("lora_modules_to_save", "--lora-modules-to-save", json!(modules_to_save)),
+            setting("use_rslora", "--use-rslora", json!(lora.is_some_and(|lora| lora.use_rslora))),
+            setting("use_dora", "--use-dora", json!(lora.is_some_and(|lora| lora.use_dora))),
+            setting("quantize", "--quantize", json!(quantization)),
             setting("added_tokens", "--add-tokens", json!(additions.tokens)),
             setting("added_special_tokens", "--add-special-tokens", json!(additions.special_tokens)),
             setting("seed", "--seed", json!(zero.seed)),

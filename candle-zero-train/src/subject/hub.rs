@@ -49,6 +49,9 @@ impl HubModel {
         }
         if lora.is_some() {
             config.save_dtype.get_or_insert(DType::F32);
+            if config.from_scratch && weights.quantization().is_some() {
+                bail!("a base in NF4 must come from files, from which a checkpoint takes it: leave --from-scratch out");
+            }
             if config.from_scratch {
                 tracing::warn!("the adapter will be of no use: its base is random (--from-scratch), and is not saved");
             }

@@ -30,7 +30,7 @@ fn bert(head: &str) -> Model {
     Model::new("bert").with_file("config.json", config.to_string()).with_file("tokenizer.json", tokenizer.to_string())
 }
 
-fn classifier(names: &[&str]) -> Model {
+pub fn classifier(names: &[&str]) -> Model {
     let names = names.iter().enumerate().map(|(class, name)| (class.to_string(), *name)).collect();
     bert("SequenceClassification").with_key("config.json", "id2label", names)
 }
@@ -157,7 +157,7 @@ fn a_class_is_a_name_in_any_case_or_a_number() {
     assert_refused(classes(&named, "2"), "`bad`, `good` and count from 0");
     assert_refused(classes(&rated, "0"), "the label `0` is none");
     assert_refused(classes(&named, "good,"), "line 3: `Label` is empty");
-    assert_refused(named.load(r#"{"text": "10", "label": 0.5}"#), "regression cannot be trained");
+    assert_refused(named.load(r#"{"text": "10", "label": 0.5}"#), "give --task regression");
     assert_refused(named.load_named("a.txt", "10"), "name that of the labels with --label-column");
     assert_eq!(named.load(r#"{"input_ids": [2, 10], "labels": 1}"#).unwrap()[0].class, Some(1));
     assert_eq!(preview(&named, r#"{"text": "10", "label": 1}"#), "[CLS] 10 [SEP]\n→ ⟦good⟧");
@@ -191,7 +191,7 @@ fn the_classes_can_be_taken_from_the_data() {
     assert_refused(names("a,A"), "at least 2 classes, but every label is `a`");
 }
 
-fn tagger() -> Model {
+pub fn tagger() -> Model {
     bert("TokenClassification").with_key("config.json", "id2label", json!({"0": "O", "1": "B-PER", "2": "I-PER"}))
 }
 
@@ -203,6 +203,8 @@ fn a_words_first_token_gets_its_class_and_a_long_row_is_split() {
     let labels = vec![None, Some(1), Some(2), None, None, Some(0), None];
     assert_eq!(load(9), [Sample::new(vec![CLS, 10, 11, STOP, 12, 13, SEP], labels)]);
     assert_eq!(load(6)[1], Sample::new(vec![CLS, 13, SEP], vec![None, Some(0), None]));
+    let alone = r#"{"tokens": ["10", ""], "ner_tags": ["B-PER", "O"]}"#;
+    assert_eq!(tagger().load(alone).unwrap()[0].labels, [None, Some(1), None]);
     assert_refused(tagger().load(r#"{"tokens": ["10"], "ner_tags": [0, 1]}"#), "`ner_tags` has 2 entries");
     assert_refused(tagger().load(r#"{"input_ids": [2, 10], "labels": [-100, 3]}"#), "past the model's 3 classes");
 }

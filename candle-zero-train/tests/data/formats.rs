@@ -263,3 +263,29 @@ fn a_class_label_is_learned_by_its_name() {
         assert_eq!(Model::decoder().show_file(name, contents), "<s>a« yes</s>»");
     }
 }
+
+#[cfg(feature = "parquet")]
+#[test]
+fn a_class_label_is_the_models_class_of_that_name() {
+    use std::sync::Arc;
+
+    use arrow_array::types::Int64Type;
+    use arrow_array::{ArrayRef, Int64Array, ListArray, RecordBatch, StringArray};
+
+    let table = |text: (&str, &str), label: ArrayRef, feature: Value| {
+        let text = (text.0, Arc::new(StringArray::from(vec![text.1])) as ArrayRef);
+        let batch = RecordBatch::try_from_iter([text, ("label", label)]).unwrap();
+        let noted = json!({"info": {"features": {"label": feature}}});
+        let noted = std::collections::HashMap::from([("huggingface".to_owned(), noted.to_string())]);
+        let schema = Arc::new(batch.schema_ref().as_ref().clone().with_metadata(noted));
+        let mut table = parquet::arrow::ArrowWriter::try_new(Vec::new(), schema, None).unwrap();
+        table.write(&batch).and_then(|()| table.into_inner()).unwrap()
+    };
+    let file = table(("text", "10"), Arc::new(Int64Array::from(vec![0])), json!({"names": ["yes", "no"]}));
+    let class = |names| crate::bert::classifier(names).load_named("a.parquet", &file).unwrap()[0].class;
+    assert_eq!([class(&["NO", "YES"]), class(&["bad", "good"])], [Some(1), Some(0)]);
+
+    let tags = Arc::new(ListArray::from_iter_primitive::<Int64Type, _, _>([Some([Some(0), Some(1)])]));
+    let file = table(("tokens", r#"["10", "11"]"#), tags, json!({"feature": {"names": ["I-PER", "O"]}}));
+    assert_eq!(crate::bert::tagger().load_named("a.parquet", file).unwrap()[0].labels, [None, Some(2), Some(0), None]);
+}

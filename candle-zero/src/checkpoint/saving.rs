@@ -63,6 +63,9 @@ impl Engine {
             BTreeMap::new()
         });
         let (group, params) = (self.group(), &self.runtime.registry.lock().params);
+        if let Some(param) = params.iter().find(|param| param.format.nf4.is_some() && param.origin.is_none()) {
+            bail!("a checkpoint takes quantized weights from their files, but {} came from none", param.name);
+        }
         let hidden = |number: usize| folder.with_file_name(format!(".{}.{number}.unfinished", name.display()));
         // Past this collective, no rank is still clearing up after an earlier attempt.
         let dropouts = gather(group, &[self.runtime.masks.unkeyed() as f64])?.concat();

@@ -205,6 +205,7 @@ impl Collective for Nccl {
     fn start(&self, call: Call, operation: Operation, input: &Tensor, output: &Tensor) -> Result<Pending> {
         let Shared { compute, stream: own_stream, state } = &*self.shared;
         let kind = match input.dtype() {
+            DType::U8 => ncclDataType_t::ncclUint8,
             DType::BF16 => ncclDataType_t::ncclBfloat16,
             DType::F16 => ncclDataType_t::ncclFloat16,
             DType::F32 => ncclDataType_t::ncclFloat32,

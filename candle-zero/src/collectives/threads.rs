@@ -148,6 +148,7 @@ impl Collective for ThreadRank {
         Ok(Pending(Box::new(move || {
             let posts = ticket.posts()?;
             match output.dtype() {
+                DType::U8 => exchange::<u8>(rank, &posts, &output),
                 DType::F32 => exchange::<f32>(rank, &posts, &output),
                 DType::F64 => exchange::<f64>(rank, &posts, &output),
                 other => bail!("thread ranks cannot exchange {other:?}"),

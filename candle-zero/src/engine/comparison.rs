@@ -73,7 +73,8 @@ pub(crate) fn of_model(params: &[Declared], weights: &Weights, group: &Group) ->
 /// started so, as they do from a `VarMap` that each has filled at random. Every rank must call it.
 pub(crate) fn of_replicas(params: &[Declared], shards: &Shards, group: &Group) -> Result<()> {
     const COMPARED: usize = 64;
-    let flats = shards.flats.iter().filter_map(|flat| Some((flat, flat.replicas()?)));
+    let flats = shards.flats.iter().filter(|flat| flat.has(Content::Weights));
+    let flats = flats.filter_map(|flat| Some((flat, flat.replicas()?)));
     // A rank's groups of replicas differ in size, or in being those of experts.
     let mut groups = BTreeMap::<(usize, bool), (&Group, Vec<Fact>)>::new();
     for (flat, replicas) in flats {

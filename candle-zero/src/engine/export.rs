@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::Engine;
 use crate::graph::Runtime;
@@ -58,6 +58,9 @@ fn write(
     let saved =
         (0..params.len()).filter(|&id| is_saved(id)).map(|id| (id, params[id].name.as_str(), &params[id].shape));
     let saved: Vec<_> = saved.collect();
+    if let Some((_, name, _)) = saved.iter().find(|(id, ..)| params[*id].format.nf4.is_some()) {
+        bail!("{name} is held in NF4, and an engine does not save such weights");
+    }
     let mut writer = Ok(runtime.group.on_first_rank(|| {
         let mut writer = form.writer(folder, &saved, dtype_of, unread)?;
         instead.write(&saved, &mut writer).map(|()| writer)

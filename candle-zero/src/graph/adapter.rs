@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 use candle_nn::Init;
 
 use super::{Param, dropout};
-use crate::lora::MATRICES;
+use crate::lora::{MAGNITUDES, MATRICES};
 use crate::parameters::Home;
 use crate::weights::key_of;
 
@@ -18,6 +18,8 @@ pub struct Adapter {
     pub a: Param,
     /// `[outputs, rank]`.
     pub b: Param,
+    /// Under [DoRA](crate::Lora::use_dora), `[outputs]` in f32: the lengths of the adapted weight's rows.
+    pub magnitudes: Option<Param>,
     /// Its layer's, among those of all the layers that it was declared with.
     pub outputs: Range<usize>,
     /// The factor of its product.
@@ -62,15 +64,26 @@ impl Adapter {
             let init = Init::Uniform { lo: -bound, up: bound };
             declare(format!("{layer}{}", MATRICES[0]), (lora.rank, *inputs), init, *weight)
         });
-        let adapters = all_a.collect::<Vec<_>>().into_iter().zip(chosen).map(|(a, (layer, weight, _, outputs))| Self {
-            a,
-            b: declare(format!("{layer}{}", MATRICES[1]), (outputs.len(), lora.rank), Init::Const(0.0), weight),
-            outputs,
-            scale: lora.scale() as f32,
-            dropout: lora.dropout as f32,
-            site: key_of(0, &layer) as u32,
-        });
-        adapters.collect()
+        let adapters =
+            all_a.collect::<Vec<_>>().into_iter().zip(chosen.clone()).map(|(a, (layer, weight, _, outputs))| Self {
+                a,
+                b: declare(format!("{layer}{}", MATRICES[1]), (outputs.len(), lora.rank), Init::Const(0.0), weight),
+                magnitudes: None,
+                outputs,
+                scale: lora.scale() as f32,
+                dropout: lora.dropout as f32,
+                site: key_of(0, &layer) as u32,
+            });
+        let mut adapters: Vec<Self> = adapters.collect();
+        for (adapter, (layer, weight, _, outputs)) in adapters.iter_mut().zip(chosen).filter(|_| lora.use_dora) {
+            let (name, shape) = (format!("{layer}{MAGNITUDES}"), outputs.len().into());
+            let id = registry.declare_beside(weight, name, shape, Init::Const(1.0), &runtime.config);
+            let own = &mut registry.params[id];
+            // In bf16, a length near 1 would move in steps of 0.004.
+            (own.format.dtype, own.starts_as_lengths) = (Some(DType::F32), Some((weight, usize::from(!transposed))));
+            adapter.magnitudes = Some(Param::new(runtime, id, own));
+        }
+        adapters
     }
 
     /// A u32 key for each row of `xs`, for a layer of ordinary code, which has none of its own: see

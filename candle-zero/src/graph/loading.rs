@@ -116,6 +116,7 @@ pub(crate) fn declare<M>(
     }
     let settled = runtime.config.lora.as_ref().map(|lora| lora.settle(&runtime.registry.lock())).transpose()?;
     runtime.registry.lock().lora = settled;
+    runtime.registry.lock().choose_quantized(&runtime.config)?;
     runtime.registry.lock().check_honoured(&runtime.config).map(|()| model)
 }
 
@@ -145,7 +146,8 @@ impl Blueprint {
 }
 
 impl Lora {
-    /// The weights of the model that `build` makes, with each adapter's product added to its layer's weight. Nothing is
+    /// The weights of the model that `build` makes, with each adapter's product added to its layer's weight. A quantized
+    /// weight first gets the values that training saw. Nothing is
     /// read or computed until they are loaded or saved, and then a few megabytes at a time.
     pub fn merge<M>(&self, weights: &Weights, build: impl FnOnce(VarBuilder<'static>) -> Result<M>) -> Result<Weights> {
         let config = ZeroConfig { lora: Some(self.clone()), ..ZeroConfig::inference() };
@@ -157,7 +159,8 @@ impl Lora {
             None => name.strip_suffix(".weight").and_then(|layer| Some((layer.to_owned(), *linear_layers.get(layer)?))),
         };
         let in_f32 = params.iter().filter(|param| param.is_saved_in_f32()).map(|param| param.name.clone());
-        Ok(weights.merged(&names, self.scale(), layer_of)?.keeping_in_f32(in_f32))
+        let quantized = params.iter().filter_map(|param| Some((&*param.name, param.format.nf4?)));
+        Ok(weights.clone().rounded(quantized).merged(&names, self.scale(), layer_of)?.keeping_in_f32(in_f32))
     }
 }
 

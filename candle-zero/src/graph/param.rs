@@ -168,6 +168,13 @@ impl Param {
         self
     }
 
+    /// While loading: marks a matrix, or a stack of them, that is only multiplied with, through [`weight`](Self::weight).
+    /// If it is frozen, it may then be held [quantized](crate::Weights::quantized).
+    pub fn quantizable(self) -> Self {
+        self.declare(|declared| declared.role.is_multiplied = true);
+        self
+    }
+
     /// While loading: marks a router's tensor, or an expert's. Only a target that names it gives it an adapter.
     #[doc(hidden)]
     pub fn adapted_only_by_name(self) -> Self {
@@ -221,7 +228,8 @@ impl Param {
         self.trainable
     }
 
-    /// The gathered values, outside the graph. They are valid until the block's forward or backward returns.
+    /// The gathered values, outside the graph. They are valid until the block's forward or backward returns. Quantized
+    /// ones are dequantized by each call.
     pub fn weight(&self) -> Result<Tensor> {
         self.runtime.shards()?.weight(&self.ids, self.tile)?.reshape(&self.shape)
     }

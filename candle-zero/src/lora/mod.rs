@@ -24,6 +24,8 @@ pub struct Lora {
     pub alpha: f64,
     /// Divide `alpha` by the root of the rank instead.
     pub use_rslora: bool,
+    /// DoRA: the adapted weight gives its rows only their direction, and their lengths are trained apart.
+    pub use_dora: bool,
     /// The share of an adapter's input that is dropped in training.
     pub dropout: f64,
     /// The linear layers to adapt, by the last parts of their names (`q_proj`, `mlp.up_proj`), or
@@ -51,6 +53,7 @@ impl Lora {
             rank,
             alpha: 8.0,
             use_rslora: false,
+            use_dora: false,
             dropout: 0.0,
             target_modules: target_modules.iter().map(|name| name.as_ref().to_owned()).collect(),
             modules_to_save: Vec::new(),
@@ -88,9 +91,12 @@ impl Lora {
     }
 }
 
-/// Whether the tensor `name` is an adapter's `A` or `B`.
-pub(crate) fn is_matrix(name: &str) -> bool {
-    MATRICES.iter().any(|end| name.ends_with(end))
+/// The end of the name of DoRA's vector.
+pub(crate) const MAGNITUDES: &str = ".lora_magnitude_vector";
+
+/// Whether the tensor `name` is one that an adapter adds to a layer.
+pub(crate) fn is_added(name: &str) -> bool {
+    name.ends_with(MAGNITUDES) || MATRICES.iter().any(|end| name.ends_with(end))
 }
 
 /// Whether `target` is the last parts of the name `layer`.

@@ -59,13 +59,16 @@ impl Lora {
             Some(list) => parse("target_modules", list)?,
         };
         // Where these or a regular expression choose the layers, the stored tensors say what they chose.
-        let narrowing =
-            ["exclude_modules", "layers_to_transform", "target_parameters"].map(|key| keys.0.shift_remove(key));
-        let targets = if narrowing.iter().flatten().any(is_set) { Vec::new() } else { listed };
+        let narrowing = ["exclude_modules", "layers_to_transform"].map(|key| keys.0.shift_remove(key));
+        let target_parameters: Vec<String> = keys.take("target_parameters")?.unwrap_or_default();
+        let is_narrowed = narrowing.iter().flatten().any(is_set) || !target_parameters.is_empty();
+        let targets = if is_narrowed { Vec::new() } else { listed };
         let defaults = Self::new(keys.take("r")?.unwrap_or(8), &targets);
         let lora = Self {
             alpha: keys.take("lora_alpha")?.unwrap_or(defaults.alpha),
             use_rslora: keys.take("use_rslora")?.unwrap_or(defaults.use_rslora),
+            use_dora: keys.take("use_dora")?.unwrap_or(defaults.use_dora),
+            target_parameters,
             dropout: keys.take("lora_dropout")?.unwrap_or(defaults.dropout),
             modules_to_save: keys.take("modules_to_save")?.unwrap_or_default(),
             base_model: keys.take("base_model_name_or_path")?.filter(|name: &String| !name.is_empty()),
@@ -104,6 +107,7 @@ impl Lora {
             "lora_alpha": if self.alpha as u32 as f64 == self.alpha { json!(self.alpha as u32) } else { json!(self.alpha) },
             "lora_dropout": self.dropout,
             "use_rslora": self.use_rslora,
+            "use_dora": self.use_dora,
             "target_modules": targets,
             "modules_to_save": Some(&self.modules_to_save).filter(|modules| !modules.is_empty()),
             "fan_in_fan_out": self.fan_in_fan_out,

@@ -132,7 +132,9 @@ impl Offload {
                 } else {
                     transfer.copy(&part, &chunk)?;
                     let squares = Tensor::zeros(1, DType::F64, &Device::Cpu)?;
-                    kernels::add_squares(&chunk, &squares)?;
+                    if dtype.is_float() {
+                        kernels::add_squares(&chunk, &squares)?;
+                    }
                     squares.to_vec1::<f64>()?[0]
                 };
                 array.write(index, &chunk)?;

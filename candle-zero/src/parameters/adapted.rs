@@ -3,7 +3,7 @@
 use candle_core::{Result, bail};
 
 use super::{Registry, Role, blueprint};
-use crate::lora::{Lora, MATRICES, is_matrix, is_within, selects};
+use crate::lora::{Lora, MATRICES, is_added, is_within, selects};
 use crate::names;
 use crate::weights::Weights;
 
@@ -28,7 +28,7 @@ impl Lora {
                 names::sample_of(&unread)
             );
         }
-        let mut stored = params.iter().filter(|param| self.saves(&param.name) || is_matrix(&param.name));
+        let mut stored = params.iter().filter(|param| self.saves(&param.name) || is_added(&param.name));
         stored.try_for_each(|param| weights.check_adapter(&param.name, &param.shape))?;
         let mut absent =
             self.modules_to_save.iter().filter(|module| !params.iter().any(|p| is_within(module, &p.name)));
@@ -53,9 +53,19 @@ impl Lora {
         if adapted.is_empty() {
             bail!("LoRA has no layer to adapt: name its target modules");
         }
-        let mut routed = params.iter().filter(|param| param.role.is_routed && self.dropout > 0.0);
-        if let Some(expert) = routed.find_map(|param| param.name.strip_suffix(MATRICES[0])) {
-            bail!("lora_dropout cannot apply to {expert}, whose tokens a router picks: set it to 0");
+        if let Some(stack) = self.target_parameters.first().filter(|_| adapted_stacks.is_empty()) {
+            bail!("target_parameters names {stack}, but only experts that the base has stacked can be adapted so");
+        }
+        let mut routed = params.iter().filter(|param| param.role.is_routed);
+        match routed.find_map(|param| param.name.strip_suffix(MATRICES[0])) {
+            Some(expert) if self.dropout > 0.0 => {
+                bail!("lora_dropout cannot apply to {expert}, whose tokens a router picks: set it to 0")
+            }
+            Some(expert) if self.use_dora => bail!("use_dora cannot apply to {expert}: leave routers and experts out"),
+            _ if self.use_dora && self.dropout > 0.0 && params.iter().any(|param| param.trainable) => {
+                bail!("lora_dropout cannot apply under use_dora, which folds the adapter into its weight: set it to 0")
+            }
+            _ => {}
         }
 
         let mut settled = self.clone();

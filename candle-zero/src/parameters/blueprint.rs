@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use candle_core::{DType, Result, bail};
+use candle_zero_kernels::Nf4;
 
 use super::{Declared, Experts, Format, Home, Registry};
 use crate::config::{Placement, Stage, ZeroConfig};
@@ -23,6 +24,10 @@ pub(crate) struct FlatPlan {
     pub trainable: bool,
     format: Format,
     sizes: Vec<(usize, usize)>,
+    /// The values of all of them.
+    elements: usize,
+    /// The most values that a layer dequantizes at once: those of equal matrices in a row.
+    pub widened: usize,
     /// For each of those, if ranks share them out.
     experts: Vec<Experts>,
     /// Where a tile starts in its matrix.
@@ -33,11 +38,15 @@ pub(crate) struct FlatPlan {
 
 impl FlatPlan {
     fn elements(&self) -> usize {
-        self.sizes.iter().map(|(_, len)| len).sum()
+        self.elements
+    }
+
+    pub fn nf4(&self) -> Option<Nf4> {
+        self.format.nf4
     }
 
     pub fn dtype(&self, config: &ZeroConfig) -> DType {
-        self.format.dtype.unwrap_or(config.dtype)
+        self.format.nf4.map(|_| DType::U8).or(self.format.dtype).unwrap_or(config.dtype)
     }
 
     pub fn stage(&self, config: &ZeroConfig) -> Stage {
@@ -120,11 +129,13 @@ impl Blueprint {
                 trainable: param.trainable,
                 format: param.format,
                 sizes: vec![(id, len)],
+                elements: len,
+                widened: 0,
                 experts: Vec::from_iter(param.experts.clone()),
                 first,
                 state: Arc::default(),
             };
-            let len = param.shape.elem_count();
+            let len = param.stored_len();
             if let Home::Tiles(rows) = param.home {
                 let (_, width) = param.shape.dims2()?;
                 for first in (0..len).step_by(rows * width) {
@@ -143,10 +154,16 @@ impl Blueprint {
             match flats.iter_mut().find(|flat| (flat.unit, flat.trainable, flat.format) == kind) {
                 Some(flat) => {
                     flat.sizes.push((id, len));
+                    flat.elements += len;
                     flat.experts.extend(param.experts.clone());
                 }
                 None => flats.push(plan(unit, len, 0)),
             }
+        }
+        for flat in flats.iter_mut().filter(|flat| flat.nf4().is_some()) {
+            let shapes: Vec<_> = flat.sizes.iter().map(|&(id, _)| &params[id].shape).collect();
+            let runs = shapes.chunk_by(|a, b| a == b).map(|run| run.len() * run[0].elem_count());
+            (flat.elements, flat.widened) = (runs.clone().sum(), runs.max().unwrap_or(0));
         }
         let info = |param: &Declared| TensorInfo {
             name: param.name.clone(),
@@ -220,7 +237,7 @@ fn check_experts(flat: &FlatPlan, params: &[Declared], config: &ZeroConfig) -> R
         if held.len() > 1 && !(len / held.len()).is_multiple_of(block) {
             bail!(
                 "sharing out the experts of {} would cut the blocks of {optimizer}'s state: one expert's part is not a \
-                 multiple of {block} elements",
+                 multiple of {block} elements. Choose another optimizer, or leave --expert-parallel-size out",
                 params[id].name
             );
         }

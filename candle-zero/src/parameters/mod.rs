@@ -2,6 +2,7 @@
 
 mod adapted;
 pub(crate) mod blueprint;
+mod quantized;
 mod role;
 
 use std::collections::{BTreeMap, HashMap};
@@ -12,18 +13,21 @@ pub use blueprint::Blueprint;
 pub(crate) use blueprint::{FlatPlan, Placements, ROOT};
 use candle_core::{DType, Result, Shape, Tensor, TensorId, bail};
 use candle_nn::Init;
+use candle_zero_kernels::Nf4;
 use role::Role;
 
 use crate::config::ZeroConfig;
 use crate::lora::{self, Lora};
 use crate::names;
-use crate::weights::{Origin, Weights};
+use crate::weights::{Origin, Weights, record_elements};
 
 /// How a tensor is kept. Those of one unit that agree in this share a flat buffer.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Format {
     /// Its element type, if that is not the compute type.
     pub dtype: Option<DType>,
+    /// If it is quantized. Its flat buffer then holds bytes.
+    pub nf4: Option<Nf4>,
     /// Whether every rank holds all of it, at any stage.
     pub is_replicated: bool,
     /// Whether it belongs to experts that ranks share out.
@@ -72,6 +76,8 @@ pub(crate) struct Declared {
     pub name: String,
     pub shape: Shape,
     pub init: Init,
+    /// In place of that: the matrix and its axis along which the lengths are taken that it starts as.
+    pub starts_as_lengths: Option<(usize, usize)>,
     pub trainable: bool,
     pub format: Format,
     pub role: Role,
@@ -95,6 +101,12 @@ pub(crate) struct Declared {
 impl Declared {
     pub fn decays(&self, config: &ZeroConfig) -> bool {
         self.role.decays && !names::matches_any(&config.no_decay, &self.name)
+    }
+
+    /// The elements that it takes of a flat buffer.
+    pub fn stored_len(&self) -> usize {
+        let (all, each) = (self.shape.elem_count(), record_elements(&self.shape));
+        self.format.nf4.map_or(all, |format| all / each * format.bytes(each))
     }
 
     /// What a model keeps in f32, whatever it computes in, would change its results if it were saved rounded.
@@ -167,7 +179,7 @@ impl Registry {
     pub fn declare(&mut self, name: String, shape: Shape, init: Init, config: &ZeroConfig) -> usize {
         let is_in_adapter = config.lora.as_ref().is_some_and(|lora| {
             let is_not_the_bases = self.weights.is_in_adapter(&name) || self.weights.has_added_tokens(&name, &shape);
-            lora::is_matrix(&name) || lora.saves(&name) || self.is_new(&name) || is_not_the_bases
+            lora::is_added(&name) || lora.saves(&name) || self.is_new(&name) || is_not_the_bases
         });
         let (id, is_free) = (self.params.len(), is_in_adapter || config.lora.is_none());
         self.by_name.insert(name.clone(), id);
@@ -175,6 +187,7 @@ impl Registry {
             origin: self.weights.origin_of(&name, &shape).cloned(),
             shape,
             init,
+            starts_as_lengths: None,
             trainable: config.trains && is_free && !names::matches_any(&config.freeze, &name),
             is_new: self.is_new(&name),
             is_in_adapter,

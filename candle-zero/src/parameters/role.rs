@@ -14,6 +14,10 @@ pub(crate) struct Role {
     pub gives_logits: bool,
     /// Whether it is an expert's or a router's, which LoRA's `all-linear` leaves out.
     pub is_adapted_by_name: bool,
+    /// Whether it scores experts.
+    pub is_router: bool,
+    /// Whether a layer reads it only through [`Param::weight`](crate::Param::weight), for a product, so it can be quantized.
+    pub is_multiplied: bool,
 }
 
 /// Parts of the names of tables, beside those that contain `embed`.
@@ -46,6 +50,8 @@ impl Role {
             is_table: name.contains("embed") || TABLES.iter().any(|part| names::matches(part, name)),
             gives_logits: name.ends_with("lm_head.weight"),
             is_adapted_by_name: false,
+            is_router: parts().any(|part| ["gate", "router", "shared_expert_gate"].contains(&part)),
+            is_multiplied: false,
         }
     }
 }

@@ -4,17 +4,18 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
-use candle_zero_kernels as kernels;
+use candle_zero_kernels::{self as kernels, Nf4};
 
 use super::gradients::Gradients;
 use super::residency::{Residency, Resident};
+use super::starting::read_shard;
 use crate::collectives::{Grid, Group, Mesh};
 use crate::config::{Placement, Stage, ZeroConfig};
 use crate::layout::Layout;
 use crate::offload::{Array, Buffer, Content, Offload, OffloadedState};
 use crate::optimizer::{ShardState, StateArray, Update, WEIGHT, Window, Work};
 use crate::parameters::{Declared, FlatPlan, Placements};
-use crate::weights::{Wanted, Weights};
+use crate::weights::{Weights, record_elements};
 
 enum Training {
     Frozen,
@@ -55,7 +56,9 @@ pub(crate) struct Flat {
     pub expert_layouts: Option<(Group, Vec<Layout>)>,
     pub stage: Stage,
     dtype: DType,
-    has_compute_dtype: bool,
+    compute_dtype: DType,
+    /// If it is quantized, with the values in each record of each entry.
+    nf4: Option<(Nf4, Vec<usize>)>,
 }
 
 impl Flat {
@@ -74,9 +77,10 @@ impl Flat {
             _ => Resident::Nothing,
         };
         let mut weights = Residency::new(unit_name, &layout, kept, dtype, group)?;
-        let zeros = || Tensor::zeros(layout.shard_len, DType::F32, group.device());
-        let values = weights.shard().filter(|shard| shard.dtype() == DType::F32).cloned().map_or_else(zeros, Ok)?;
-        read_shard(source, params, config.seed, &layout, &values)?;
+        let read_as = if dtype.is_float() { DType::F32 } else { dtype };
+        let zeros = || Tensor::zeros(layout.shard_len, read_as, group.device());
+        let values = weights.shard().filter(|shard| shard.dtype() == read_as).cloned().map_or_else(zeros, Ok)?;
+        read_shard(source, params, config, &layout, &values)?;
         if let Some(narrow) = weights.shard().filter(|shard| shard.id() != values.id()) {
             kernels::copy(&values, narrow)?;
         }
@@ -112,7 +116,9 @@ impl Flat {
             Result::Ok((offload.clone(), offloaded))
         });
         let offloaded = offloaded.transpose()?;
-        let vars = layout.entries.iter().map(|entry| params[entry.param].var.clone()).collect();
+        let own = || layout.entries.iter().map(|entry| &params[entry.param]);
+        let vars = own().map(|param| param.var.clone().filter(|_| plan.nf4().is_none())).collect();
+        let nf4 = plan.nf4().map(|format| (format, own().map(|param| record_elements(&param.shape)).collect()));
         Ok(Self {
             unit: plan.unit,
             layout,
@@ -126,7 +132,8 @@ impl Flat {
             expert_layouts: plan.is_shared_out().then(|| (mesh.experts.clone(), layouts)),
             stage,
             dtype,
-            has_compute_dtype: dtype == config.dtype,
+            compute_dtype: config.dtype,
+            nf4,
         })
     }
 
@@ -144,11 +151,12 @@ impl Flat {
 
     /// Where the run's gradients are in `usual`. Those of a buffer with a type of its own are never rounded.
     pub fn gradient_dtype(&self, usual: DType) -> DType {
-        if self.has_compute_dtype { usual } else { DType::F32 }
+        if self.dtype == self.compute_dtype { usual } else { DType::F32 }
     }
 
+    /// Quantized weights are never given out.
     pub fn has(&self, content: Content) -> bool {
-        content == Content::Weights || self.has_gradient()
+        (content == Content::Weights && self.nf4.is_none()) || self.has_gradient()
     }
 
     pub fn is_trainable(&self) -> bool {
@@ -181,10 +189,24 @@ impl Flat {
     pub fn weight(&self, entries: Range<usize>) -> Result<Tensor> {
         let span = self.layout.span(&entries);
         match (self.weights.whole()?, &self.vars[entries.start]) {
+            (Some(whole), _) if let Some(nf4) = &self.nf4 => self.dequantized(nf4, whole, entries),
             (Some(whole), _) => whole.narrow(0, span.start, span.len()),
             (None, Some(var)) => Ok(var.detach()),
             (None, None) => bail!("a gathered weight has no memory"),
         }
+    }
+
+    /// A new tensor. Equal records in a row, as a layer's experts are, take one launch.
+    fn dequantized(&self, (format, each): &(Nf4, Vec<usize>), whole: &Tensor, entries: Range<usize>) -> Result<Tensor> {
+        let (entries, mut first) = (Vec::from_iter(entries), 0);
+        let values = |&entry: &usize| self.layout.entries[entry].range.len() / format.bytes(each[entry]) * each[entry];
+        let all = kernels::empty(entries.iter().map(values).sum::<usize>(), self.compute_dtype, whole.device())?;
+        for run in entries.chunk_by(|&a, &b| each[a] == each[b]) {
+            let (span, len) = (self.layout.span(&(run[0]..run[0] + run.len())), run.iter().map(values).sum());
+            format.dequantize(&whole.narrow(0, span.start, span.len())?, each[run[0]], &all.narrow(0, first, len)?)?;
+            first += len;
+        }
+        Ok(all)
     }
 
     /// Whether the entry starts where the one before it ends, and blocks read it from the buffer.
@@ -297,16 +319,4 @@ impl Flat {
         self.clear_gradient();
         Ok(())
     }
-}
-
-/// Fills `shard`, in f32, with this rank's parts of the tensors.
-fn read_shard(source: &Weights, params: &[Declared], seed: u64, layout: &Layout, shard: &Tensor) -> Result<()> {
-    layout.pieces(layout.shard()).try_for_each(|piece| {
-        let Declared { name, shape, init, .. } = &params[piece.param];
-        source.read(
-            &Wanted { name, shape, init: *init, seed },
-            piece.in_tensor,
-            &shard.narrow(0, piece.in_range, piece.len)?,
-        )
-    })
 }

@@ -33,7 +33,7 @@ impl Bytes {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct StateBytes {
-    /// Weights in the compute type. Where the device does not keep them whole, it has the root unit and the window.
+    /// Weights in the compute type, or in NF4 with room to dequantize a layer's. Where the device does not keep them whole, it has the root unit and the window.
     pub weights: Bytes,
     /// Gradients as a backward ends: what is kept, and the units whose backward or reduction is under way.
     /// The optimizer's sums and temporaries count in place of the latter if they are more.
@@ -105,6 +105,9 @@ impl Blueprint {
         };
         let (weights, gradients): (Vec<_>, Vec<_>) = passing.into_iter().unzip();
         bytes.weights.add(Placement::Device, root_and_largest(&weights, config.prefetch.saturating_add(1)), 1);
+        let widened =
+            self.flats.iter().map(|flat| flat.widened / if flat.is_shared_out() { config.expert_parallel } else { 1 });
+        bytes.weights.add(Placement::Device, widened.max().unwrap_or(0), config.dtype.size_in_bytes());
         let kept = if micro_batches > 1 { bytes.gradients.device } else { root_gradients as u64 };
         // One unit is being written while the one before it is reduced or offloaded, unless rounding was all it needed.
         let is_only_rounded = written != gradient && config.offload_optimizer == Placement::Device;

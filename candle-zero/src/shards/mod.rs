@@ -6,6 +6,7 @@ pub(crate) mod footprint;
 mod gradients;
 mod residency;
 mod schedule;
+mod starting;
 mod stream;
 
 use std::ops::Range;

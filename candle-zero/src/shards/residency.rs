@@ -52,7 +52,7 @@ pub(crate) struct Residency {
 }
 
 impl Residency {
-    /// The shard, if the device keeps it, is zeroed.
+    /// A shard of numbers, if the device keeps it, is zeroed.
     pub fn new(unit: &str, layout: &Layout, kept: Resident, dtype: DType, group: &Group) -> Result<Self> {
         let empty = |len| kernels::empty(len, dtype, group.device());
         let resident = (kept == Resident::Whole).then(|| empty(layout.len())).transpose()?;
@@ -60,7 +60,7 @@ impl Residency {
             Some(whole) => Some(own_part(whole, layout)?),
             None => (kept == Resident::Shard).then(|| empty(layout.shard_len)).transpose()?,
         };
-        shard.iter().try_for_each(|shard| kernels::fill(shard, 0.0))?;
+        shard.iter().filter(|_| dtype.is_float()).try_for_each(|shard| kernels::fill(shard, 0.0))?;
         let subject = format!("the weights of {unit}");
         Ok(Self { subject, dtype, shard, resident, refresh: None, offloaded: None, now: State::Sharded })
     }

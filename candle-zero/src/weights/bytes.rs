@@ -64,9 +64,15 @@ impl Stored {
         if let Some(known) = self.checksum.get() {
             return Ok(*known);
         }
-        if let Source::Quantized(parts) = &self.source {
-            let both = crc32c::crc32c_append(parts.codes.checksum()?, &parts.scales.checksum()?.to_le_bytes());
-            return Ok(*self.checksum.get_or_init(|| both));
+        let parts: Vec<&Stored> = match &self.source {
+            Source::Quantized(parts) => vec![&parts.codes, &parts.scales],
+            Source::Nf4(records) => records.parts().iter().collect(),
+            _ => Vec::new(),
+        };
+        if let [first, others @ ..] = &parts[..] {
+            let append = |sum, part: &&Stored| Result::Ok(crc32c::crc32c_append(sum, &part.checksum()?.to_le_bytes()));
+            let all = others.iter().try_fold(first.checksum()?, append)?;
+            return Ok(*self.checksum.get_or_init(|| all));
         }
         let sum = Bytes::of(self, &mut OpenFiles::new()).and_then(|bytes| Ok(bytes.sum()?));
         let sum = sum.map_err(|error| error.with_path(&*self.file))?;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 
 use super::{CHUNK, Source, Stored, Weights};
-use crate::lora::{self, FILE_PREFIX, MATRICES};
+use crate::lora::{self, FILE_PREFIX, MAGNITUDES, MATRICES};
 
 impl Weights {
     /// Each tensor under the names that `names_of` gives it: none, one or several.
@@ -95,14 +95,15 @@ impl Weights {
             let base = self.stored(name)?.clone();
             let merged = layer_of(name).and_then(|(layer, transposed)| {
                 let [a, b] = MATRICES.map(|end| self.stored(&format!("{layer}{end}")).cloned());
-                let merge = Merge { base: base.clone(), a: a?, b: b?, scale, transposed };
+                let magnitudes = self.stored(&format!("{layer}{MAGNITUDES}")).cloned();
+                let merge = Merge { base: base.clone(), a: a?, b: b?, magnitudes, scale, transposed };
                 Some(Stored::new(base.shape.clone(), base.dtype, &base.file, Source::Merged(Arc::new(merge))))
             });
             let stored = merged.unwrap_or(base);
             Some((name.to_owned(), stored))
         };
         let stored: BTreeMap<_, _> =
-            names.iter().copied().filter(|name| !lora::is_matrix(name)).filter_map(merge).collect();
+            names.iter().copied().filter(|name| !lora::is_added(name)).filter_map(merge).collect();
         Ok(Self { unread: Arc::new(self.beside(names)?), ..Self::new(Some(stored), self.origin.clone()) })
     }
 }
@@ -112,23 +113,32 @@ pub(super) struct Merge {
     base: Stored,
     a: Stored,
     b: Stored,
+    /// DoRA's lengths of the result's rows.
+    magnitudes: Option<Stored>,
     scale: f64,
     transposed: bool,
 }
 
 impl Merge {
-    /// With the adapter's matrices in memory.
-    pub fn opened(&self) -> Result<Self> {
+    /// With the adapter's matrices in memory, or under DoRA the whole result.
+    pub fn opened(&self) -> Result<Source> {
         let loaded = |matrix: &Stored| {
             let values = matrix.opened()?.values(0..matrix.shape.elem_count())?.to_dtype(DType::F32)?;
             Result::Ok(Stored { source: Source::Memory(values), ..matrix.clone() })
         };
-        Ok(Self { base: self.base.opened()?, a: loaded(&self.a)?, b: loaded(&self.b)?, ..*self })
+        let sum =
+            Self { base: self.base.opened()?, a: loaded(&self.a)?, b: loaded(&self.b)?, magnitudes: None, ..*self };
+        let Some(wanted) = &self.magnitudes else { return Ok(Source::Merged(Arc::new(sum))) };
+        let (shape, inputs) = (&self.base.shape, usize::from(!self.transposed));
+        let (sum, wanted) = (sum.values(0..shape.elem_count())?.reshape(shape)?, loaded(wanted)?);
+        let lengths = sum.sqr()?.sum(inputs)?.sqrt()?.maximum(f32::MIN_POSITIVE)?;
+        let gains = (wanted.values(0..lengths.elem_count())? / lengths)?.unsqueeze(inputs)?;
+        Ok(Source::Memory(sum.broadcast_mul(&gains)?.flatten_all()?))
     }
 
     pub fn values(&self, range: Range<usize>) -> Result<Tensor> {
-        let (Source::Memory(a), Source::Memory(b)) = (&self.a.source, &self.b.source) else {
-            return self.opened()?.values(range);
+        let (Source::Memory(a), Source::Memory(b), None) = (&self.a.source, &self.b.source, &self.magnitudes) else {
+            return Stored { source: self.opened()?, ..self.base.clone() }.values(range);
         };
         let (inputs, outputs) = (self.a.shape.dim(1)?, self.b.shape.dim(0)?);
         let (each, experts) = (inputs * outputs, self.base.shape.elem_count() / (inputs * outputs));

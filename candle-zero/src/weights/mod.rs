@@ -2,6 +2,7 @@
 
 mod bytes;
 mod derived;
+mod nf4;
 mod origin;
 mod pickle;
 mod pieces;
@@ -20,7 +21,8 @@ use candle_core::pickle::PthTensors;
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use candle_nn::Init;
 use candle_nn::init::NormalOrUniform;
-use candle_zero_kernels::{self as kernels, Distribution};
+use candle_zero_kernels::{self as kernels, Distribution, Nf4};
+pub(crate) use nf4::record_elements;
 pub(crate) use origin::Origin;
 pub(crate) use pieces::Pieces;
 pub(crate) use saving::{Form, PART_BYTES};
@@ -44,6 +46,7 @@ enum Source {
     Pieces(Arc<Pieces>),
     Merged(Arc<derived::Merge>),
     Quantized(Arc<quantized::Quantized>),
+    Nf4(Arc<nf4::Records>),
 }
 
 #[derive(Clone)]
@@ -71,7 +74,8 @@ impl Stored {
                 None => bail!("{}: tensor {name} has disappeared", self.file.display()),
             },
             Source::Memory(whole) => Source::Memory(whole.flatten_all()?),
-            Source::Merged(merge) => Source::Merged(Arc::new(merge.opened()?)),
+            Source::Merged(merge) => merge.opened()?,
+            Source::Nf4(records) => Source::Nf4(Arc::new(records.opened()?)),
             in_file => in_file.clone(),
         };
         Ok(Self { source, ..self.clone() })
@@ -90,6 +94,7 @@ impl Stored {
             Source::Pieces(pieces) => pieces.read(range),
             Source::Merged(merge) => merge.values(range),
             Source::Quantized(parts) => parts.values(range),
+            Source::Nf4(records) => records.values(range),
         }
     }
 }
@@ -110,6 +115,7 @@ pub struct Weights {
     unread: Arc<BTreeMap<String, Stored>>,
     /// The tensors that are saved in f32, whatever type the others get.
     in_f32: Arc<BTreeSet<String>>,
+    quantization: Option<Nf4>,
 }
 
 impl Default for Weights {
@@ -121,12 +127,13 @@ impl Default for Weights {
 
 impl Weights {
     fn new(stored: Option<BTreeMap<String, Stored>>, origin: String) -> Self {
-        let (stored, (unread, in_f32)) = (stored.map(Arc::new), Default::default());
-        Self { stored, origin, adapter: None, vocabulary: None, before_checkpoint: None, unread, in_f32 }
+        let (stored, (unread, in_f32, quantization)) = (stored.map(Arc::new), Default::default());
+        Self { stored, origin, adapter: None, vocabulary: None, before_checkpoint: None, unread, in_f32, quantization }
     }
 
     /// The tensors of `.safetensors` files, or of PyTorch's `.bin` files, whose pickled code is never run. Weights
-    /// in MXFP4, or in FP8 with scales, are read as the bf16 that they stand for.
+    /// in MXFP4, or in FP8 with scales, are read as the bf16 that they stand for. Those in bitsandbytes'
+    /// NF4 stay in it.
     pub fn open(files: &[impl AsRef<Path>]) -> Result<Self> {
         let mut stored = BTreeMap::<String, Stored>::new();
         for file in files {
@@ -142,6 +149,7 @@ impl Weights {
             }
         }
         quantized::join(&mut stored);
+        nf4::join(&mut stored)?;
         let origin = match files {
             [] => bail!("no weight files were given"),
             [file] => file.as_ref().display().to_string(),

@@ -17,6 +17,7 @@ mod large;
 mod layer_norm;
 mod matmul;
 mod memory;
+mod nf4;
 #[cfg(feature = "cuda")]
 mod pool;
 mod random;

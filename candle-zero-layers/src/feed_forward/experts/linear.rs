@@ -24,7 +24,7 @@ impl ExpertLinear {
     pub fn load_apart(vb: &VarBuilder, share: &ExpertShare, inputs: usize, parts: &[Part]) -> Result<Self> {
         let load = |(expert, part): (usize, &Part)| {
             let (vb, init) = (vb.pp(expert).pp(part.name), Init::Randn { mean: 0.0, stdev: part.std });
-            share.place(Param::load(&vb, (part.outputs, inputs), "weight", init)?, expert..expert + 1)
+            share.place(Param::load(&vb, (part.outputs, inputs), "weight", init)?.quantizable(), expert..expert + 1)
         };
         let all = (0..share.experts()).flat_map(|expert| parts.iter().map(move |part| (expert, part)));
         let (all, mut adapters, mut outputs) = (all.map(load).collect::<Result<Vec<_>>>()?, Vec::new(), 0);
@@ -51,7 +51,8 @@ impl ExpertLinear {
         let (experts, init) = (share.experts(), Init::Randn { mean: 0.0, stdev });
         let load = |name: &str, inputs: usize, outputs: usize| {
             let (rows, columns) = if transposed { (inputs, outputs) } else { (outputs, inputs) };
-            let stack = share.place(Param::load(vb, (experts, rows, columns), name, init)?, 0..experts)?;
+            let stack =
+                share.place(Param::load(vb, (experts, rows, columns), name, init)?.quantizable(), 0..experts)?;
             let biases =
                 has_biases.then(|| Param::load(vb, (experts, outputs), &format!("{name}_bias"), Init::Const(0.0)));
             let biases = biases.map(|biases| share.place(biases?.without_decay(), 0..experts)).transpose()?;

@@ -64,11 +64,12 @@ impl Rows {
                 self.batch = Some(batch.slice(1, batch.num_rows() - 1));
                 let fields = batch.schema_ref().fields().iter().zip(batch.columns());
                 let record = fields.map(|(field, column)| {
-                    let (cell, names) = (cell(column, bytes)?, &self.features[field.name()]["names"]);
-                    let named = cell.as_u64().and_then(|number| Some(class(number, names.get(number as usize)?)));
-                    // A `ClassLabel` of -1 is none.
-                    let is_none = names.is_array() && cell == -1;
-                    Ok((field.name().clone(), if is_none { Value::Null } else { named.unwrap_or(cell) }))
+                    let feature = &self.features[field.name()];
+                    let cell = match feature["names"].as_array().or(feature["feature"]["names"].as_array()) {
+                        Some(names) => named(value(column, 0, bytes)?, names),
+                        None => cell(column, bytes)?,
+                    };
+                    Ok((field.name().clone(), cell))
                 });
                 return record.collect::<Result<_, _>>().map(Some);
             }
@@ -94,6 +95,15 @@ impl Entries for Rows {
 fn features(schema: &Schema) -> Value {
     let noted = schema.metadata().get("huggingface").and_then(|noted| noted.parse::<Value>().ok());
     noted.unwrap_or_default()["info"]["features"].clone()
+}
+
+/// A `ClassLabel`, or a list of them. One of -1 is none.
+fn named(cell: Value, names: &[Value]) -> Value {
+    match cell {
+        Value::Array(items) => items.into_iter().map(|item| named(item, names)).collect(),
+        _ if cell == -1 => Value::Null,
+        _ => cell.as_u64().and_then(|number| Some(class(number, names.get(number as usize)?))).unwrap_or(cell),
+    }
 }
 
 /// A column's first value. A long list of integers is left as text, as it is in JSON.

@@ -99,9 +99,11 @@ impl<'a> Json<'a> {
             let first = list(name).and_then(|items| items.into_iter().next());
             first.is_some_and(|first| self.0[first].starts_with("\"{"))
         });
-        if let Some(rows) =
-            self.of_columns(&members, (wanted.are_columns)(&names)).filter(|_| of_a_row.is_empty() && !is_one_chat)
-        {
+        let is_one_list = wanted.has_lists
+            && members.iter().any(|(_, value)| begins_with(value, '"'))
+            && !members.iter().any(|(_, value)| begins_with(value, '['));
+        let is_one_row = !of_a_row.is_empty() || is_one_chat || is_one_list;
+        if let Some(rows) = self.of_columns(&members, (wanted.are_columns)(&names)).filter(|_| !is_one_row) {
             return Ok(Some(rows));
         }
         // What looks like a row's own field must not be dropped as part of the wrapping.

@@ -45,6 +45,8 @@ pub(super) struct Wanted<'a> {
     pub purpose: Purpose,
     /// Whether rows with these columns can be used. It tells a table's header from a title above it.
     pub are_columns: &'a dyn Fn(&[&str]) -> bool,
+    /// Whether a row's cells are lists, so that lists of words are one row and not a table's columns.
+    pub has_lists: bool,
 }
 
 /// What the user should hear of how a file was read.

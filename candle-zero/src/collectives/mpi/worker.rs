@@ -144,6 +144,7 @@ impl Worker {
         circle.agree_on(label, waiter)?;
         match task {
             Task::Exchange(operation, input, output) => match output.dtype() {
+                DType::U8 => circle.exchange::<u8>(&operation, &input, &output, waiter)?,
                 DType::F32 => circle.exchange::<f32>(&operation, &input, &output, waiter)?,
                 DType::F64 => circle.exchange::<f64>(&operation, &input, &output, waiter)?,
                 other => bail!("MPI ranks cannot exchange {other:?}"),
