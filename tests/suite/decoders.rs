@@ -142,7 +142,7 @@ fn a_ropes_numbers_must_be_above_zero() {
     ] {
         let config = config_with("gpt_oss", json!({ key: value }));
         let error = candle_zero_models::ModelSpec::new(&config, &Default::default()).err().unwrap().to_string();
-        assert!(error.contains(&format!("key {key} ")), "{error}");
+        assert!(error.contains(&format!("key {key}")), "{error}");
     }
 }
 

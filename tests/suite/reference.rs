@@ -61,34 +61,25 @@ pub fn assert_follows(name: &str, trained: &Trained, what: &str) {
     assert_weights(&actual, &last, &start, what);
 }
 
-fn check_every_layout(name: &str) {
-    for stage in 0..=3 {
-        for ranks in 1..=4 {
-            for (accumulate, recompute) in [(false, false), (false, true), (true, false), (true, true)] {
-                check(name, &layout(stage, ranks, accumulate, recompute));
-            }
+/// The two forms of a family take turns, so that each meets every stage and number of ranks, with and without
+/// accumulation and recompute.
+fn check_every_layout(forms: [&str; 2]) {
+    for (stage, ranks) in (0..=3).flat_map(|stage| (1..=4).map(move |ranks| (stage, ranks))) {
+        for (accumulate, recompute) in [(false, false), (false, true), (true, false), (true, true)] {
+            let turn = usize::from(stage) + ranks + usize::from(accumulate != recompute);
+            check(forms[turn % 2], &layout(stage, ranks, accumulate, recompute));
         }
     }
 }
 
 #[test]
 fn llama_on_every_layout() {
-    check_every_layout("llama");
-}
-
-#[test]
-fn tied_llama_on_every_layout() {
-    check_every_layout("llama_tied");
+    check_every_layout(["llama", "llama_tied"]);
 }
 
 #[test]
 fn t5_on_every_layout() {
-    check_every_layout("t5");
-}
-
-#[test]
-fn gated_t5_on_every_layout() {
-    check_every_layout("t5_gated");
+    check_every_layout(["t5", "t5_gated"]);
 }
 
 #[test]

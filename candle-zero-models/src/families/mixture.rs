@@ -35,7 +35,7 @@ impl Mixture {
         if choice.chosen > experts {
             return Err(keys.refuse(chosen, &format!("there are only {experts} experts")));
         }
-        let routing = Routing { layers: parts.config.layers, experts, balancing_weight: None };
+        let routing = Routing { layers: parts.config.layers, experts, chosen: choice.chosen, balancing_weight: None };
         let names = ["gate_proj", "up_proj", "down_proj"];
         Ok(Self { routing, choice, inner: keys.size(inner)?, names, is_usually_stacked: false })
     }

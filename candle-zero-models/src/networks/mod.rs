@@ -24,6 +24,8 @@ pub struct Routing {
     pub layers: usize,
     /// Of one layer.
     pub experts: usize,
+    /// Those that a token gets.
+    pub chosen: usize,
     /// Of the loss that balances their load, if that is added.
     pub balancing_weight: Option<f64>,
 }

@@ -110,7 +110,11 @@ impl Planner {
         // Operations a second, the tokens at which a micro-batch reaches half of that, and bytes a second.
         let (rate, half_speed_tokens, memory) = if self.on_gpu { (600e12, 512.0, 3e12) } else { (100e9, 32.0, 20e9) };
         let (all, trained) = (self.blueprint().parameters() as f64, self.blueprint().trainable_parameters() as f64);
-        let (passes, ranks, size) = (*accumulation as f64, self.ranks as f64, zero.dtype.size_in_bytes() as f64);
+        let (passes, ranks, bytes) =
+            (*accumulation as f64, self.ranks as f64, self.blueprint().weight_bytes(zero) as f64);
+        let routing = self.model.as_ref().and_then(|model| model.spec().routing());
+        let idle = routing.map_or(0.0, |routing| 1.0 - routing.chosen as f64 / routing.experts as f64);
+        let active = 1.0 - idle * self.blueprint().routed_parameters() as f64 / all;
         let tokens = *batch_size as f64 * (self.rows.mean.0 + self.rows.mean.1) as f64 / zero.sequence_parallel as f64;
         let activations = self.activations(settings, self.rows.mean);
         // A stock model's second run is its whole forward.
@@ -120,13 +124,14 @@ impl Planner {
         let sharing =
             if zero.sequence_parallel > 1 { SHARING / links.all_to_all(zero.sequence_parallel, per_host) } else { 0.0 };
         let overhead = (1.0 + sharing) * zero.tile_tokens.map_or(1.0, |_| TILING);
-        let compute = overhead * (6.0 * all * (tokens + half_speed_tokens) + redone) / rate + 8.0 * trained / memory;
+        let compute = overhead * ((4.0 * all + 2.0 * trained) * (active * tokens + half_speed_tokens) + redone) / rate
+            + 8.0 * trained / memory;
         let sent = match zero.stage {
             Stage::Replicated | Stage::Optimizer if zero.offload_optimizer == Placement::Device => {
-                4.0 * trained + size * all
+                4.0 * trained + bytes
             }
-            Stage::Weights => passes * (4.0 * trained + 2.0 * size * all),
-            _ => passes * 4.0 * trained + size * all,
+            Stage::Weights => passes * (4.0 * trained + 2.0 * bytes),
+            _ => passes * 4.0 * trained + bytes,
         };
         let shards = links::shard_ranks(zero, self.ranks);
         let others = |ranks: usize| (ranks - 1) as f64 / ranks as f64;
@@ -143,7 +148,7 @@ impl Planner {
         let (optimizer, weights, share) =
             (speeds(zero.offload_optimizer), speeds(zero.offload_weights), zero.offload_share);
         let gradient_size = zero.gradient_dtype(self.ranks, *accumulation == 1).size_in_bytes() as f64;
-        let copies = share * (gradient_size * trained / optimizer.0 + 2.0 * size * all / weights.0) / ranks
+        let copies = share * (gradient_size * trained / optimizer.0 + 2.0 * bytes / weights.0) / ranks
             + 2.0 * activations.map_or(0.0, |known| known.offloaded as f64) / speeds(zero.offload_activations).0;
         let copies_of_state = if zero.stage == Stage::Replicated { ranks } else { 1.0 };
         // Most of what overlaps is hidden; the rest makes less traffic win among equals.

@@ -219,7 +219,8 @@ fn a_regression_reads_a_number() {
 
 #[test]
 fn roberta_has_two_separators_between_texts_and_no_token_types() {
-    let config = json!({"model_type": "roberta", "architectures": ["RobertaForSequenceClassification"]});
+    let config =
+        json!({"model_type": "roberta", "architectures": ["RobertaForSequenceClassification"], "vocab_size": 99});
     let model = (bert("MaskedLM").with_file("config.json", config.to_string()))
         .with_file("tokenizer_config.json", json!({"cls_token": "[CLS]", "sep_token": "[SEP]"}).to_string());
     let row = r#"{"premise": "10 11 12", "hypothesis": "13", "label": 1}"#;

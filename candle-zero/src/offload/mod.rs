@@ -66,7 +66,7 @@ impl Transfer {
         if let Some(turn) = &self.on_gpu {
             return turn.copy(from, to);
         }
-        kernels::copy(from, to)
+        if from.dtype().is_float() { kernels::copy(from, to) } else { to.slice_set(from, 0, 0) }
     }
 
     /// Adds `from`, on the device, to `to`, on the CPU, and returns the sum of the result's squares.

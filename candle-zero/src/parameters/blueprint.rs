@@ -108,6 +108,7 @@ impl Placements {
 pub struct Blueprint {
     pub(crate) unit_names: Vec<String>,
     pub(crate) flats: Vec<FlatPlan>,
+    routed: usize,
     unread: Vec<String>,
     lora: Option<Lora>,
 }
@@ -181,7 +182,8 @@ impl Blueprint {
         }
         // The root unit is updated first, so that its gather runs beside the other units' updates.
         flats.sort_by_key(|flat| flat.unit);
-        Ok(Self { unit_names, flats, unread: Vec::new(), lora: None })
+        let routed = params.iter().filter(|param| param.role.is_routed).map(|param| param.shape.elem_count()).sum();
+        Ok(Self { unit_names, flats, routed, unread: Vec::new(), lora: None })
     }
 
     /// The stored tensors that the model does not read. A tied tensor's second name is not among them.
@@ -197,6 +199,19 @@ impl Blueprint {
     /// The number of parameters. Tied ones count once.
     pub fn parameters(&self) -> usize {
         self.flats.iter().map(FlatPlan::elements).sum()
+    }
+
+    /// The number of those whose tokens a router picks.
+    #[doc(hidden)]
+    pub fn routed_parameters(&self) -> usize {
+        self.routed
+    }
+
+    /// The bytes of all weights as the engine holds and sends them.
+    #[doc(hidden)]
+    pub fn weight_bytes(&self, config: &ZeroConfig) -> usize {
+        let stored = |flat: &FlatPlan| flat.sizes.iter().map(|(_, len)| len).sum::<usize>();
+        self.flats.iter().map(|flat| stored(flat) * flat.dtype(config).size_in_bytes()).sum()
     }
 
     /// The number of parameters that are not frozen.
