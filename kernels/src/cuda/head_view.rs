@@ -29,7 +29,7 @@ impl HeadView {
 
     /// Whether every head of 16-bit elements starts at a multiple of 16 bytes.
     pub fn is_aligned(&self) -> bool {
-        self.data.is_multiple_of(16) && (self.stride | self.width()) % 8 == 0
+        self.data.is_multiple_of(16) && (self.stride | self.width()).is_multiple_of(8)
     }
 
     /// As (column, head, token), to copy `at_once` tokens of one head at a time.

@@ -111,7 +111,7 @@ impl Grouped {
         let is_aligned = |own: &Operand| {
             own.data.is_multiple_of(16)
                 && own.columns > 0
-                && (own.stride | own.group_stride | own.columns as usize) % 8 == 0
+                && (own.stride | own.group_stride | own.columns as usize).is_multiple_of(8)
         };
         let suits = [&self.a, &self.b, &self.out].into_iter().all(is_aligned) && self.bias.is_multiple_of(4);
         if !suits {

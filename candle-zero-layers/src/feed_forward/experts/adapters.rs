@@ -21,7 +21,7 @@ pub(super) struct ExpertAdapter {
 enum Factors {
     /// `A` as `[experts, rank, inputs]` and `B` as `[experts, outputs, rank]`, of this rank's.
     Apart([Matrices; 2]),
-    Stacked(StackedAdapter, ExpertShare),
+    Stacked(Box<StackedAdapter>, ExpertShare),
 }
 
 impl ExpertAdapter {
@@ -46,7 +46,7 @@ impl ExpertAdapter {
 
     pub fn of_stack(adapter: StackedAdapter, share: &ExpertShare) -> Self {
         let (outputs, scale) = (0..adapter.b.dims()[0], Factor::new(adapter.scale));
-        Self { factors: Factors::Stacked(adapter, share.clone()), outputs, scale }
+        Self { factors: Factors::Stacked(Box::new(adapter), share.clone()), outputs, scale }
     }
 
     pub fn params(&self) -> Vec<&Param> {
@@ -91,7 +91,7 @@ impl ExpertAdapter {
     fn values(&self) -> Result<[Tensor; 2]> {
         let (StackedAdapter { a, b, .. }, share) = match &self.factors {
             Factors::Apart([a, b]) => return Ok([a.values()?, b.values()?]),
-            Factors::Stacked(adapter, share) => (adapter, share),
+            Factors::Stacked(adapter, share) => (&**adapter, share),
         };
         let own = |all: Tensor| all.narrow(0, share.own().start, share.own().len())?.contiguous();
         let a = own(a.weight()?.reshape((share.experts(), (), a.dims()[1]))?)?;

@@ -15,13 +15,16 @@ use parking_lot::Mutex;
 #[derive(Clone, Debug)]
 pub struct ExpertLoad(Arc<Counter>);
 
+/// One run's layer, with its counts and its summed scores on the device.
+type Counted = (usize, Tensor, Option<Tensor>);
+
 #[derive(Debug)]
 struct Counter {
     layers: usize,
     experts: usize,
     sums_scores: bool,
-    /// Each run's layer, counts and summed scores, on the device. `None` once they have been added up.
-    runs: Mutex<Option<Vec<(usize, Tensor, Option<Tensor>)>>>,
+    /// `None` once they have been added up.
+    runs: Mutex<Option<Vec<Counted>>>,
     slopes: OnceLock<Tensor>,
 }
 
