@@ -3,7 +3,7 @@
     python benches/compare.py llama-1b t5-3b --binary target/release/candle-zero --json results.json
 
 Further flags go to `candle-zero bench`.
-The peers need PyTorch and transformers, on a GPU liger-kernel, and for offload deepspeed.
+The peers need PyTorch and transformers, on a GPU liger-kernel, for offload deepspeed, and for QLoRA unsloth.
 """
 
 import argparse
@@ -26,6 +26,7 @@ STRONGEST_PEER = {
     "gemma3-1b": "fsdp2 --liger",
     "qwen3.5-2b": "fsdp2 --liger",
     "qwen3-moe-4l": "fsdp2",
+    "llama-8b-qlora": "unsloth",
     "llama-3b-offload": "deepspeed --liger --reflow",
     "llama-135m-cpu": "torch",
 }

@@ -243,6 +243,7 @@ impl ModelFolder {
 }
 
 /// A model's files other than its weights and configuration, in memory.
+#[derive(Clone)]
 pub struct Companions(pub BTreeMap<PathBuf, Vec<u8>>);
 
 impl Companions {

@@ -152,6 +152,10 @@ impl TrainConfig {
         ModelSource::open(&self.model, &additions, &self.model_options, with_weights)
     }
 
+    pub(crate) fn set(&mut self, settings: Settings) {
+        Settings { zero: self.zero, batch_size: self.batch_size, accumulation: self.accumulation } = settings;
+    }
+
     /// Fits `zero` to the ranks and their device, with a notice for each setting that has no effect there.
     #[doc(hidden)]
     pub fn adapt(&mut self) -> Result<()> {

@@ -52,6 +52,16 @@ impl Limits {
         Ok(Self { peak, gpu, host, pinned, disk, ranks_per_host: launcher.map(|launcher| launcher.local_size) })
     }
 
+    /// The tightest of all ranks'. Every rank must call it.
+    pub(crate) fn least_of(mut self, group: &Group) -> Result<Self> {
+        for limit in [&mut self.peak, &mut self.gpu, &mut self.host, &mut self.pinned, &mut self.disk] {
+            let least = -group.max(limit.map_or(f64::MIN, |bytes| -(bytes as f64)))?;
+            *limit = (least < f64::MAX).then_some(least as u64);
+        }
+        let most = group.max(self.ranks_per_host.unwrap_or(0) as f64)? as usize;
+        Ok(Self { ranks_per_host: Some(most).filter(|&ranks| ranks > 0), ..self })
+    }
+
     /// How many of a run's `ranks` are on this host, and how many CPU ranks would be in this process.
     pub(crate) fn ranks_here(&self, ranks: usize) -> (u64, u64) {
         self.ranks_per_host.map_or((ranks as u64, ranks as u64), |on_host| (on_host as u64, 1))

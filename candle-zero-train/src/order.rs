@@ -9,6 +9,7 @@ use candle_zero_kernels::mix;
 pub(crate) type Row = Vec<usize>;
 
 /// The rows of an epoch. Unpacked, they take no memory.
+#[derive(Clone)]
 pub(crate) struct Rows {
     len: usize,
     /// If the rows are packed: the samples of all rows, and where each row starts among them, and the last one ends.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Instant, SystemTime};
 
-use candle_core::Result;
-use candle_zero::{Engine, LrSchedule, Step, Weights};
+use candle_core::{Result, bail};
+use candle_zero::{Engine, Group, LrSchedule, Step, Weights};
 use candle_zero_kernels::mix;
 use serde_json::Value;
 
@@ -14,6 +14,7 @@ use crate::checkpoints::{self, Earlier};
 use crate::order::Rows;
 use crate::output::room::Sizes;
 use crate::output::{self, Folder, ModelFiles};
+use crate::plan::Measurement;
 use crate::recipe::Recipe;
 use crate::subject::{Learner, Subject};
 use crate::{Limits, Metrics, Planner, Profile, Settings, TrainConfig, peak_bytes};
@@ -27,6 +28,7 @@ pub(crate) struct Outset {
 }
 
 /// What is known of a model and its data before the weights are read.
+#[derive(Clone)]
 pub(crate) struct Opened {
     pub weights: Weights,
     pub planner: Planner,
@@ -42,6 +44,7 @@ pub(crate) struct Opened {
     pub adapter: Option<PathBuf>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Setup {
     pub config: TrainConfig,
     pub subject: Arc<dyn Subject>,
@@ -79,8 +82,7 @@ impl Outset {
         let total_steps = config.max_steps.unwrap_or((config.epochs * steps_an_epoch as f64).ceil() as u64);
         config.zero.schedule = LrSchedule::new(config.decay, config.warmup_steps, total_steps)?;
         opened.planner = opened.planner.with_links(config.links);
-        Settings { zero: config.zero, batch_size: config.batch_size, accumulation: config.accumulation } =
-            opened.planner.resolve(config.settings(), config.auto)?;
+        config.set(opened.planner.resolve(config.settings(), config.auto)?);
         let recipe = Recipe::new(&config, &opened, total_steps);
         earlier.iter().try_for_each(|earlier| earlier.check(&recipe, total_steps))?;
         let save_dtype = config.save_dtype.unwrap_or(config.zero.dtype);
@@ -92,6 +94,27 @@ impl Outset {
 }
 
 impl Setup {
+    /// With the settings that `auto` chooses from trial steps. Every rank must call it.
+    pub fn after_trials(mut self, group: &Group) -> Result<Self> {
+        let step = |settings: &Settings| {
+            let mut config = self.config.clone();
+            config.set(settings.clone());
+            let mut engine = Engine::new(config.zero.clone(), group.clone())?;
+            let mut model = engine.load(&self.opened.weights, |vb| self.subject.learner(vb))?;
+            let rows = self.opened.rows.of_step(1, config.global_batch(), config.shuffle.then_some(config.zero.seed));
+            let targets_a_row = model.step(&mut engine, &config, &rows, 0)?.targets as usize / rows.len();
+            let Some(peak) = peak_bytes(group.device())? else {
+                bail!("`auto` cannot measure the memory on this system")
+            };
+            Ok(Measurement { peak: group.max(peak as f64)? as u64, targets_a_row })
+        };
+        let mut planner = self.opened.planner.clone().agreed(group)?;
+        let chosen = planner.choose_by_trials(&self.config.settings(), step)?;
+        self.config.set(chosen);
+        self.opened.planner = planner;
+        Ok(self)
+    }
+
     pub fn host_room(&self) -> u64 {
         let estimate = self.opened.planner.estimate(&self.config.settings());
         self.limits.host_room(&estimate, self.config.on_gpu, self.config.ranks)

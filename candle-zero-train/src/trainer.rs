@@ -87,8 +87,12 @@ impl<T> Trainer<T> {
                 config.on_gpu
             );
         }
-        self.planner().check_free_memory(&config.settings(), &group)?;
-        let summary = Run::start(&self.setup, group).and_then(|run| run.train(on_step));
-        summary.map_err(|error| self.planner().explain(error, &config.settings()))
+        let tried = (config.auto && self.planner().needs_trials()).then(|| self.setup.clone().after_trials(&group));
+        let tried = tried.transpose().map_err(|error| self.planner().explain(error, &config.settings()))?;
+        let setup = tried.as_ref().unwrap_or(&self.setup);
+        let (planner, settings) = (&setup.opened.planner, setup.config.settings());
+        planner.check_free_memory(&settings, &group)?;
+        let summary = Run::start(setup, group).and_then(|run| run.train(on_step));
+        summary.map_err(|error| planner.explain(error, &settings))
     }
 }

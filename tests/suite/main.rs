@@ -29,6 +29,7 @@ mod objectives;
 mod offload;
 mod optimizers;
 mod overlap;
+mod own_auto;
 mod own_layers;
 mod own_lora;
 mod own_model;

@@ -311,7 +311,7 @@ fn the_models_own_files_are_replaced_only_while_they_are_as_written() -> Result<
 fn what_cannot_act_is_refused_before_any_update() -> Result<()> {
     type Change = fn(&mut TrainConfig);
     let output = TempDir::new()?;
-    let changes: [(&str, Change); 12] = [
+    let changes: [(&str, Change); 11] = [
         ("`data`", |config| config.data = vec!["rows.jsonl".into()]),
         ("`data_options`", |config| config.data_options.max_length = Some(8)),
         ("`packing`", |config| config.packing = true),
@@ -320,7 +320,6 @@ fn what_cannot_act_is_refused_before_any_update() -> Result<()> {
         ("`model_options`", |config| config.model_options.dropout = Some(0.1)),
         ("`additions`", |config| config.additions.lora.rank = Some(2)),
         ("`from_scratch`", |config| config.from_scratch = true),
-        ("`auto`", |config| config.auto = true),
         ("cannot run in tiles", |config| config.zero.tile_tokens = Some(2)),
         ("cannot partition", |config| config.zero.sequence_parallel = 2),
         ("cannot fit", |config| config.zero.memory_limit = Some(1)),

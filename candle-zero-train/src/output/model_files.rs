@@ -18,6 +18,7 @@ const DTYPE_KEYS: [&str; 2] = ["torch_dtype", "dtype"];
 const DTYPE_NAMES: [(DType, &str); 3] = [(DType::F32, "float32"), (DType::BF16, "bfloat16"), (DType::F16, "float16")];
 
 /// They are held in memory, so that the source's folder may go while the run lasts.
+#[derive(Clone)]
 pub(crate) struct ModelFiles {
     companions: Companions,
     /// Null if there is none.

@@ -1,6 +1,7 @@
 //! What a run will take, and which settings are the fastest that fit.
 
 mod links;
+mod measured;
 mod search;
 
 use std::fmt;
@@ -12,6 +13,7 @@ use candle_zero_kernels::cuda::is_out_of_memory;
 use candle_zero_layers::{Activations, Workload};
 use candle_zero_models::Outline;
 pub use links::Links;
+pub(crate) use measured::Measurement;
 
 use crate::machine::{Limits, free_gpu_bytes, gib};
 
@@ -128,8 +130,9 @@ pub struct Estimate {
 #[derive(Clone)]
 pub struct Planner {
     blueprint: Blueprint,
-    /// Without it, the activations are unknown.
+    /// Without it, all that is known of the activations is what the trials took.
     model: Option<Outline>,
+    trials: Vec<measured::Trial>,
     on_gpu: bool,
     ranks: usize,
     rows: RowTokens,
@@ -152,6 +155,7 @@ impl Planner {
         Self {
             blueprint,
             model: None,
+            trials: Vec::new(),
             on_gpu,
             ranks,
             rows: RowTokens::of([]),
@@ -184,14 +188,15 @@ impl Planner {
     }
 
     /// When all of a micro-batch's rows but one have `others` tokens.
-    fn activations(&self, Settings { zero, batch_size, .. }: &Settings, others: (usize, usize)) -> Option<Activations> {
-        let rows = *batch_size as u64;
+    fn activations(&self, settings: &Settings, others: (usize, usize)) -> Option<Activations> {
+        let Some(model) = &self.model else { return self.activations_by_trials(settings) };
+        let (zero, rows) = (&settings.zero, settings.batch_size as u64);
         let tokens = |longest: usize, others: usize| {
             (longest as u64).saturating_add((others as u64).saturating_mul(rows - 1)).min(1 << 32)
         };
         let (input_tokens, target_tokens) =
             (tokens(self.rows.longest.0, others.0), tokens(self.rows.longest.1, others.1));
-        self.model.as_ref()?.activations(Workload { rows, input_tokens, target_tokens, zero, on_gpu: self.on_gpu })
+        model.activations(Workload { rows, input_tokens, target_tokens, zero, on_gpu: self.on_gpu })
     }
 
     fn estimate_with(&self, settings: &Settings, others: (usize, usize)) -> Estimate {
@@ -233,17 +238,25 @@ impl Planner {
         }
     }
 
+    /// Whether `auto` can choose only once the ranks run.
+    pub(crate) fn needs_trials(&self) -> bool {
+        self.model.is_none()
+    }
+
     /// With `auto`, the fastest settings that fit; without, `given`, unless they cannot fit.
     pub fn resolve(&self, given: Settings, auto: bool) -> Result<Settings> {
         let limits = &self.limits;
         if auto {
+            if limits.peak.is_none() {
+                bail!("--auto cannot tell how much memory a rank has: give --memory-limit");
+            }
+            if self.needs_trials() {
+                return Ok(given);
+            }
             if self.estimate(&given).activation_bytes.is_none() {
                 bail!(
                     "--auto cannot choose for this stock model, whose activations it does not know: give the settings yourself"
                 );
-            }
-            if limits.peak.is_none() {
-                bail!("--auto cannot tell how much memory a rank has: give --memory-limit");
             }
             let Some(chosen) = self.fastest(&given, limits) else {
                 bail!("no settings fit {limits}{}", self.last_resort(&given))

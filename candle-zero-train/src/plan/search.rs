@@ -42,6 +42,15 @@ impl Planner {
 
     /// Each split of the global batch, with each way to hold its activations that the model has.
     fn micro_batches(&self, given: &Settings, away: &[Placement]) -> Vec<Settings> {
+        if !self.trials.is_empty() {
+            let mut both = vec![given.clone(); 2];
+            for (own, recompute) in both.iter_mut().zip([false, true]) {
+                let zero = &mut own.zero;
+                (zero.recompute, zero.recompute_layers, zero.offload_activations) =
+                    (recompute, None, Placement::Device);
+            }
+            return both;
+        }
         let readers = |sharers: usize| self.ranks / sharers;
         let all_rows = given.global_batch(self.ranks);
         let ways = self.ways_to_save(given, away);

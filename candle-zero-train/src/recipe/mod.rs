@@ -23,6 +23,7 @@ const INCIDENTAL: [&str; 5] = ["_name_or_path", "transformers_version", "torch_d
 ///
 /// A field that a checkpoint lacks is not compared. If a new one had a known value in the runs of version 1,
 /// [`version_1::read`] gives that.
+#[derive(Clone)]
 struct Setting {
     key: &'static str,
     /// What messages call it.
@@ -35,6 +36,7 @@ fn setting(key: &'static str, label: &'static str, value: Value) -> Setting {
 }
 
 /// This run's.
+#[derive(Clone)]
 pub(crate) struct Recipe {
     /// The run's first start. Some chat templates write the date, so only this time gives the same tokens again.
     pub time: Option<SystemTime>,

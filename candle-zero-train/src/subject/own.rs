@@ -57,8 +57,6 @@ pub(crate) fn open<T: Trainable>(mut config: TrainConfig, own: Arc<T>) -> Result
 fn check_settings(config: &TrainConfig, eval_rows: usize) -> Result<()> {
     const ROWS: &str = "its rows come from `Trainable::loss`";
     const EVALUATION: &str = "it is evaluated on the rows that `Trainable::eval_rows` counts";
-    const AUTO: &str =
-        "the planner does not know what its activations take. Give the stage and the batch size yourself";
     let without_rows = |name, is_set| (name, is_set && eval_rows == 0, "`Trainable::eval_rows` gives no rows");
     let settings = [
         ("data", !config.data.is_empty(), "name the files that its rows come from in `Trainable::inputs`"),
@@ -69,7 +67,6 @@ fn check_settings(config: &TrainConfig, eval_rows: usize) -> Result<()> {
         ("model_options", config.model_options != Default::default(), "`Trainable::build` decides what it is"),
         ("additions", config.additions != Default::default(), "for LoRA, set `zero.lora`"),
         ("from_scratch", config.from_scratch, "let `Trainable::weights` give `Weights::random()`"),
-        ("auto", config.auto, AUTO),
         without_rows("eval_steps", config.eval_steps.is_some()),
         without_rows("eval_on_start", config.eval_on_start),
         without_rows("load_best_model_at_end", config.load_best_model_at_end),

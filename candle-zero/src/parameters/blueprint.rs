@@ -201,7 +201,13 @@ impl Blueprint {
         self.flats.iter().map(FlatPlan::elements).sum()
     }
 
-    /// The number of those whose tokens a router picks.
+    /// The number of units, with the root unit.
+    #[doc(hidden)]
+    pub fn units(&self) -> usize {
+        self.unit_names.len()
+    }
+
+    /// The number of parameters whose tokens a router picks.
     #[doc(hidden)]
     pub fn routed_parameters(&self) -> usize {
         self.routed
