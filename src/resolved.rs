@@ -35,6 +35,8 @@ pub fn settings(
         "lora_dropout": lora.map(|lora| lora.dropout),
         "use_rslora": lora.is_some_and(|lora| lora.use_rslora),
         "use_dora": lora.is_some_and(|lora| lora.use_dora),
+        "quantize": blueprint.nf4().map(|_| "nf4"),
+        "no_double_quant": blueprint.nf4().is_some_and(|format| !format.double_quant),
         "lora_target_modules": lora.map(|lora| &lora.target_modules),
         "lora_modules_to_save": lora.map(|lora| &lora.modules_to_save),
         "implementation": trainer.implementation().name(),

@@ -247,6 +247,13 @@ impl ModelFolder {
 pub struct Companions(pub BTreeMap<PathBuf, Vec<u8>>);
 
 impl Companions {
+    /// Without those that only an adapter has.
+    #[doc(hidden)]
+    pub fn of_whole_model(mut self) -> Self {
+        self.0.retain(|name, _| name != ADAPTER_TASK && name != ADAPTER_QUANTIZATION);
+        self
+    }
+
     /// Their size.
     pub fn bytes(&self) -> u64 {
         self.0.values().map(|contents| contents.len() as u64).sum()

@@ -86,12 +86,14 @@ impl ModelSource {
                 "the weights are in {format}: they are read as bf16, and a model is saved without quantization"
             );
         }
+        let asked = additions.quantize.resolve(adapter.as_deref())?;
         let quantization = match stored {
-            // Without the weights, nothing else says what they will take.
             Some(Quantization::Kept(format)) => {
-                additions.quantize.check_against(format).map(|()| Some(format).filter(|_| !with_weights))?
+                additions.quantize.check_against(format)?;
+                // Without the weights, nothing else says what they will take.
+                asked.or(Some(format).filter(|_| !with_weights))
             }
-            _ => additions.quantize.resolve(adapter.as_deref())?,
+            _ => asked,
         };
         let mut lora = match &adapter {
             Some(adapter) => {
@@ -124,7 +126,7 @@ impl ModelSource {
         }
         if let Some(format) = quantization {
             weights = weights.quantized(format);
-            if lora.is_some() && !matches!(stored, Some(Quantization::Kept(_))) {
+            if lora.is_some() && asked.is_some() {
                 quantize::remember(format, &mut folder);
             }
         }

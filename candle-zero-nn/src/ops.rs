@@ -3,7 +3,7 @@
 pub use candle_nn::ops::*;
 
 use candle_core::{D, ModuleT, Result, Tensor, bail};
-use candle_zero::with_backward;
+use candle_zero::{with_backward, with_input_backward};
 use candle_zero_kernels::{self as kernels, Activation, Target};
 
 use crate::attention::Unfused;
@@ -37,10 +37,9 @@ pub fn swiglu(xs: &Tensor) -> Result<Tensor> {
 
 fn with_silu_backward(y: Tensor, xs: &Tensor, is_gated: bool) -> Result<Tensor> {
     let x = xs.detach();
-    with_backward(y, &[xs], move |_, dy| {
+    with_input_backward(y, xs, move |dy| {
         let overwritten = kernels::converted(&rows(dy)?, None, dy.dtype())?;
-        let dx = kernels::activate_backward(&rows(&x)?, &overwritten, Activation::Silu, is_gated)?;
-        Ok(vec![Some(dx.reshape(x.shape())?)])
+        kernels::activate_backward(&rows(&x)?, &overwritten, Activation::Silu, is_gated)?.reshape(x.shape())
     })
 }
 
@@ -140,7 +139,7 @@ pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
     let mask = if fits_kernels(xs) && xs.rank() > 0 { candle_zero::next_dropout(xs, drop_p)? } else { None };
     let Some(mask) = mask else { return candle_nn::ops::dropout(xs, drop_p) };
     let masked = move |x: &Tensor| kernels::dropout(&rows(x)?, &mask, None)?.reshape(x.shape());
-    with_backward(masked(&xs.detach())?, &[xs], move |_, dy| Ok(vec![Some(masked(dy)?)]))
+    with_input_backward(masked(&xs.detach())?, xs, masked)
 }
 
 /// [`dropout`] as a layer.

@@ -63,7 +63,7 @@ pub use weights::Weights;
 pub use self::{
     files::{FileSum, replace_file},
     graph::loading::{expert_group, sequence_group, tile_tokens},
-    graph::{Adapter, GlobalBatch, StackedAdapter, next_dropout, with_backward},
+    graph::{Adapter, GlobalBatch, StackedAdapter, next_dropout, with_backward, with_input_backward},
     optimizer::DeepSpeedSchedule,
     parameters::Blueprint,
     shards::footprint::{Bytes, StateBytes},

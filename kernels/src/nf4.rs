@@ -139,6 +139,9 @@ impl Nf4 {
         for (part, at) in parts.iter().zip([0, own.scales_at, own.of_groups_at, own.offset_at, own.table_at]) {
             record[at..][..part.len()].copy_from_slice(part);
         }
+        if !(0..elements.div_ceil(Self::BLOCK)).all(|block| own.scale(&record, block).is_finite()) {
+            bail!("{OP}: a scale is not finite")
+        }
         Tensor::new(record, &Device::Cpu)
     }
 

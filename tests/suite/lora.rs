@@ -253,6 +253,15 @@ fn a_new_adapter_changes_nothing_at_first_and_is_the_same_on_any_layout() {
 }
 
 #[test]
+fn a_checkpoint_has_a_module_to_save_that_is_frozen() {
+    let trained =
+        train_reference("--lora-r 2 --lora-modules-to-save down_proj --freeze layers.0 --max-steps 1 --save-steps 1");
+    let [of_checkpoint, of_adapter] = ["checkpoint-1", ""].map(|within| merged(&trained.folder.path().join(within)));
+    let weights = |folder: TempDir| read_tensors(folder.path().join("model.safetensors"));
+    assert_identical(&weights(of_checkpoint), &weights(of_adapter), "merged");
+}
+
+#[test]
 fn the_base_has_no_gradients_or_optimizer_state() {
     let plan = |flags: &str| {
         let mut command = command();

@@ -62,9 +62,27 @@ fn any_family_trains_alike_on_any_layout_and_merges_into_what_training_saw() {
         for model in [alone.folder.path(), merged(alone.folder.path()).path()] {
             assert_close(eval_loss(model, &data, ""), alone.series("eval_loss")[1], 1e-5, name);
         }
+        assert!(!merged(alone.folder.path()).path().join("adapter_quantization.json").exists());
         let unquantized = read_json(case(name).join("expected.json"))["losses"][0].as_f64().unwrap();
         assert!((alone.series("loss")[0] / unquantized - 1.0).abs() > 2e-5, "{name}");
     }
+}
+
+#[test]
+fn the_flag_also_quantizes_what_a_checkpoint_of_bitsandbytes_has_left_plain() {
+    let config = read_json(case("llama_qlora_stored").join("config.json"));
+    let plain = config_with("llama_qlora", json!({ "quantization_config": config["quantization_config"] }));
+    let (model, flags) = (case_with_config("llama_qlora", &plain), "--quantize nf4 --max-steps 1");
+    let own =
+        Trained::new(model.path(), &case("llama_qlora").join("train.jsonl"), &format!("{RECIPE} --lora-r 2 {flags}"));
+    assert_eq!(own.series("loss"), train("llama_qlora", flags).series("loss"));
+    let mut again = train_command(
+        own.folder.path(),
+        &case("llama_qlora").join("train.jsonl"),
+        &model.path().join("out"),
+        "--dry-run --json",
+    );
+    assert_eq!(run(&mut again).success().json()["quantize"], "nf4");
 }
 
 #[test]
@@ -155,6 +173,13 @@ fn what_cannot_be_quantized_or_read_is_refused_by_name() {
     weights.insert(scales.to_owned(), whole.narrow(0, 0, 9).unwrap());
     save(&weights, &model);
     refused(model.path(), "--lora-r 2", "model.layers.1.mlp.up_proj.weight");
+    weights.insert(scales.to_owned(), whole);
+    let of_groups = weights.get_mut(&scales.replace("absmax", "nested_absmax")).unwrap();
+    *of_groups = (&*of_groups * f64::NAN).unwrap();
+    save(&weights, &model);
+    let exit =
+        run(&mut train_command(model.path(), &case(name).join("train.jsonl"), &model.path().join("out"), "--lora-r 2"));
+    assert!(exit.stderr.contains("layers.1.mlp.up_proj") && exit.stderr.contains("not finite"), "{}", exit.stderr);
 }
 
 #[cfg(feature = "cuda")]

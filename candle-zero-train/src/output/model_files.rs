@@ -32,6 +32,7 @@ impl ModelFiles {
     /// With `lora`, those of an adapter.
     pub fn read(source: &ModelFolder, lora: Option<&Lora>) -> Result<Self> {
         let (companions, config) = (source.companions()?, source.config().clone());
+        let companions = if lora.is_some() { companions } else { companions.of_whole_model() };
         Ok(Self { companions, config, lora: lora.cloned(), own_paths: None })
     }
 

@@ -133,8 +133,9 @@ impl Engine {
     }
 }
 
+/// An adapter is whole in its checkpoint, also where it is frozen.
 pub(super) fn unchanged_origin(param: &Declared) -> Option<&Origin> {
-    param.origin.as_deref().filter(|_| !param.trainable)
+    param.origin.as_deref().filter(|_| !param.trainable && !param.is_in_adapter)
 }
 
 /// Makes the first of the `hidden` folders that is free, or that an earlier attempt has left, and returns its number.

@@ -22,16 +22,16 @@
 //! its graph does not keep the activation alive. A graph of nothing but calls, as a tuned model's is, does without
 //! candle's backward altogether: on a new machine the driver takes ten seconds to compile the kernels that it needs.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use candle_core::{DType, Result, Shape, Tensor, TensorId, bail};
 use candle_zero_kernels as kernels;
 use parking_lot::Mutex;
 
-use super::op::{Grads, join, token};
+use super::op::{Grads, join, token, with_backward};
 use super::{Runtime, nested};
 use crate::error::EngineError;
 
@@ -45,6 +45,7 @@ pub(crate) fn attach(
     outputs: Vec<Tensor>,
     backward: Backward,
 ) -> Result<Vec<Tensor>> {
+    LAST.set(Arc::downgrade(runtime));
     let outlet_of = |input: &Tensor| runtime.outlets.live.lock().get(&input.id()).cloned();
     let producers: Vec<_> = tracked.iter().map(|(_, input)| outlet_of(input)).collect();
     let from_calls = tracked.iter().zip(&producers).filter_map(|((index, _), from)| Some((*index, from.clone()?.0)));
@@ -92,7 +93,24 @@ pub(crate) fn attach(
     outputs.into_iter().enumerate().map(hang).collect()
 }
 
+/// [`with_backward`] for an op of one `input` whose `backward` needs only the output's gradient. Between two layers of an
+/// engine it is a call too, which spares candle's work on both of its edges.
+pub fn with_input_backward(
+    output: Tensor,
+    input: &Tensor,
+    backward: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    let made_it = |runtime: &Arc<Runtime>| runtime.outlets.live.lock().contains_key(&input.id());
+    let Some(runtime) = LAST.with_borrow(Weak::upgrade).filter(made_it) else {
+        return with_backward(output, &[input], move |_, grad| Ok(vec![Some(backward(grad)?)]));
+    };
+    let backward = move |grads: Grads| grads.iter().map(|grad| grad.as_ref().map(&backward).transpose()).collect();
+    Ok(attach(&runtime, &[(0, input)], vec![output], Box::new(backward))?.swap_remove(0))
+}
+
 thread_local! {
+    /// The engine of the last call on this thread.
+    static LAST: RefCell<Weak<Runtime>> = const { RefCell::new(Weak::new()) };
     /// Whether any engine is running a backward on this thread.
     static IS_IN_BACKWARD: Cell<bool> = const { Cell::new(false) };
 }

@@ -17,6 +17,7 @@ mod unit;
 
 pub use adapter::Adapter;
 pub use batch::GlobalBatch;
+pub use chain::with_input_backward;
 pub(crate) use dropout::{Masks, Rows};
 pub use dropout::{next_dropout, with_sample_keys};
 pub use node::{Block, Needs, apply, apply_fn};

@@ -201,6 +201,12 @@ impl Blueprint {
         self.flats.iter().map(FlatPlan::elements).sum()
     }
 
+    /// The format of its first quantized tensor, if it has one.
+    #[doc(hidden)]
+    pub fn nf4(&self) -> Option<Nf4> {
+        self.flats.iter().find_map(FlatPlan::nf4)
+    }
+
     /// The number of units, with the root unit.
     #[doc(hidden)]
     pub fn units(&self) -> usize {

@@ -251,6 +251,11 @@ impl Weights {
         let file = stored.file.display();
         if stored.shape != *shape && !self.has_added_tokens(name, shape) {
             let (found, wanted) = (stored.shape.dims(), shape.dims());
+            if matches!(stored.source, Source::Nf4(_)) && found.iter().rev().eq(wanted) {
+                bail!(
+                    "{file}: bitsandbytes has transposed tensor {name}: use the unquantized model with --quantize nf4"
+                );
+            }
             bail!("{file}: tensor {name} has shape {found:?}, but the model's configuration asks for {wanted:?}");
         }
         if !is_trainable(stored.dtype) {

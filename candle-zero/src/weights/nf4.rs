@@ -69,7 +69,7 @@ fn join_one(all: &mut BTreeMap<String, Stored>, name: &str, state: &str) -> Resu
     let State { quant_type, blocksize, shape, nested_blocksize, nested_offset } =
         serde_json::from_slice(&bytes_of(&state)?).map_err(Error::wrap)?;
     if quant_type != "nf4" || blocksize != Nf4::BLOCK || nested_blocksize.is_some_and(|size| size != Nf4::GROUP) {
-        bail!("it is in {quant_type} with blocks of {blocksize}, but only NF4 with blocks of {} is read", Nf4::BLOCK);
+        bail!("only the quant_type nf4 is read, with a blocksize of {} and a nested one of {}", Nf4::BLOCK, Nf4::GROUP);
     }
     let (codes, mut part) = (take(name)?, |end: &str| take(&format!("{name}.{end}")));
     let levels = part("quant_map")?.opened()?;
