@@ -107,8 +107,8 @@ def agrees(binary: str, name: str, scratch: Path) -> bool:
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     checks = [("loss", first["loss"], loss, TOLERANCE), ("norm", first["grad_norm"], norm, NORM_TOLERANCE),
               ("output", last["eval_loss"], loss_of(load(scratch / "whole"), rows), TOLERANCE)]
-    for targets in ["default", "all-linear", *filter(None, [ON_EXPERTS.get(name)])]:
-        flags = "--lora-r 2" + ("" if targets == "default" else f" --lora-target-modules {targets}")
+    for targets in ["default", "dora", "all-linear", *filter(None, [ON_EXPERTS.get(name)])]:
+        flags = "--lora-r 2 " + {"default": "", "dora": "--use-dora"}.get(targets, f"--lora-target-modules {targets}")
         ours = train(binary, source, data, scratch / targets, flags)[-1]["eval_loss"]
         adapted = peft.PeftModel.from_pretrained(load(source), scratch / targets)
         checks.append((f"LoRA on {targets}", ours, loss_of(adapted, rows), TOLERANCE))
@@ -121,8 +121,8 @@ def agrees(binary: str, name: str, scratch: Path) -> bool:
 def main() -> None:
     binary, *names = sys.argv[1:]
     transformers.logging.disable_progress_bar()
-    # The first has a loss that is no mean over one kind of target, and the second is an adapter's case.
-    cases = sorted({case.name for case in CASES.iterdir()} - {"bert_pretraining", "llama_lora"})
+    # Pre-training's loss is no mean over one kind of target.
+    cases = sorted({case.name for case in CASES.iterdir() if not (case / "adapter").exists()} - {"bert_pretraining"})
     results = []
     for name in names or [*cases, *WITHOUT_A_CASE]:
         with tempfile.TemporaryDirectory() as scratch:

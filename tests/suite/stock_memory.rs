@@ -115,11 +115,15 @@ fn a_frozen_base_gets_no_gradient() {
         let adapter = Var::from_tensor(&tensors["adapter.weight"]).unwrap();
         tensors.insert("adapter.weight".to_owned(), adapter.as_tensor().clone());
         let loss = adapted(plain(&tensors)).unwrap()().unwrap();
-        loss.backward().unwrap();
-        let before = LIVE.load(Relaxed);
-        PEAK.store(before, Relaxed);
-        assert!(loss.backward().unwrap().get(&adapter).is_some());
-        assert!(PEAK.load(Relaxed) - before < BASE_BYTES / 4);
+        let rise = |_| {
+            let before = LIVE.load(Relaxed);
+            PEAK.store(before, Relaxed);
+            assert!(loss.backward().unwrap().get(&adapter).is_some());
+            PEAK.load(Relaxed) - before
+        };
+        // candle's GEMM takes a buffer for each thread the first time that the thread gets work. A gradient would be in
+        // every run.
+        assert!((0..8).map(rise).min().unwrap() < BASE_BYTES / 4);
     });
 }
 

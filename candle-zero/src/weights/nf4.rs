@@ -170,7 +170,9 @@ impl Weights {
         let len = format.bytes(elements);
         for index in first / len..end.div_ceil(len) {
             let record = match self.stored(tensor.name).map(|stored| &stored.source) {
-                Some(Source::Nf4(records)) => records.bytes()?.narrow(0, index * len, len)?.to_device(out.device()),
+                Some(Source::Nf4(records)) => {
+                    records.bytes().and_then(|all| all.narrow(0, index * len, len)?.to_device(out.device()))
+                }
                 _ => {
                     let values = kernels::empty(elements, DType::F32, out.device())?;
                     self.read(tensor, index * elements, &values).and_then(|()| format.quantize(&values))
