@@ -6,7 +6,7 @@ use std::sync::Arc;
 use candle_core::{Result, bail};
 use serde_json::Value;
 
-use crate::config::{Keys, check_quantization, is_multimodal};
+use crate::config::{Keys, check_quantization};
 use crate::families::Family;
 use crate::networks::{Architecture, Routing};
 use crate::{Implementation, ModelOptions, Sample, Task};
@@ -40,11 +40,6 @@ impl ModelSpec {
         let _model_type: String = keys.required("model_type")?;
         let usual = if family.tuned.is_some() { Implementation::Tuned } else { Implementation::Stock };
         let implementation = options.implementation.unwrap_or(usual);
-        if implementation == Implementation::Stock && is_multimodal(config) {
-            return Err(
-                Keys(config).refuse("model_type", "the text model of a multimodal checkpoint has only tuned layers")
-            );
-        }
         let architecture = match implementation {
             Implementation::Tuned if let Some(read) = family.tuned => read(keys, options)?,
             #[cfg(feature = "stock")]

@@ -68,6 +68,28 @@ fn a_stock_run_goes_on_as_a_tuned_one() {
 }
 
 #[test]
+fn the_text_model_of_a_multimodal_checkpoint_trains_under_its_own_names() {
+    for (name, whole, body, head) in [
+        ("gemma3_text", "gemma3", "model.language_model.", "lm_head."),
+        ("mistral", "mistral3", "language_model.model.", "language_model.lm_head."),
+    ] {
+        let nested = |file: &str| -> Tensors {
+            let rename = |own: String| {
+                own.strip_prefix("model.").map_or(own.replace("lm_head.", head), |rest| format!("{body}{rest}"))
+            };
+            read_tensors(case(name).join(file)).into_iter().map(|(own, tensor)| (rename(own), tensor)).collect()
+        };
+        let text = read_json(case(name).join("config.json"));
+        let model = case_with_config(name, &json!({ "model_type": whole, "text_config": text }));
+        crate::families::save(&nested("model.safetensors"), &model);
+        for flags in [layout(3, 2, false, true), stock(layout(3, 2, false, true))] {
+            let gradients = first_gradients(model.path(), &case(name).join("train.jsonl"), &flags).1;
+            assert_gradients(&gradients, &nested("grads.safetensors"), name);
+        }
+    }
+}
+
+#[test]
 fn a_key_that_upstream_cannot_honour_is_refused_by_name() {
     let refused: [(&str, &str, Value); 11] = [
         ("llama", "attention_bias", json!(true)),

@@ -9,7 +9,7 @@ use candle_zero_layers::{
     Activation, Attention, Branch, FeedForward, Head, Layer, Linear, Norm, OwnInputs, Part, Rope, Sublayer, TokenSplit,
 };
 
-use super::{Family, OTHER, Read};
+use super::{Family, OTHER, Read, decoder_modules};
 use crate::ModelOptions;
 use crate::config::{DecoderConfig, Keys, RopeConfig};
 use crate::networks::{Architecture, DecoderOnly, Network, Routing};
@@ -151,17 +151,6 @@ impl Parts {
     ) -> Read {
         Ok(Arc::new(Decoder { parts: self, own_inputs, layer }))
     }
-
-    /// The modules of the body and of the head. A multimodal checkpoint has transformers 5's names, or the older ones.
-    fn modules<'a>(&self, vb: &VarBuilder<'a>) -> [VarBuilder<'a>; 2] {
-        let all = [
-            ["model", OTHER.head],
-            ["model.language_model", OTHER.head],
-            ["language_model.model", "language_model.lm_head"],
-        ];
-        let stored = all.iter().find(|[body, _]| vb.pp(body).contains_tensor("norm.weight"));
-        stored.unwrap_or(&all[usize::from(self.config.is_a_part)]).map(|module| vb.pp(module))
-    }
 }
 
 struct Decoder<I, L> {
@@ -178,7 +167,7 @@ where
     fn build(&self, vb: VarBuilder<'static>) -> Result<Box<dyn Network>> {
         let Parts { config, embedding_scale, logit_scale, logit_cap, rope_context, .. } = self.parts;
         let DecoderConfig { vocab_size, width, layers, tied, padding_id, init_std, .. } = config;
-        let [body, head] = self.parts.modules(&vb);
+        let [body, head] = decoder_modules(&vb, &self.parts.config).map(|module| vb.pp(module));
         let embedding = super::words(&[body.pp("embed_tokens"), head.clone()], (vocab_size, width), init_std, tied)?;
         Ok(Box::new(DecoderOnly {
             own_inputs: (self.own_inputs)(&body)?,

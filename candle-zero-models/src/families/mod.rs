@@ -29,7 +29,7 @@ use candle_zero_layers::Embedding;
 use serde_json::{Map, Value};
 
 use crate::ModelOptions;
-use crate::config::{Keys, is_multimodal, text_of};
+use crate::config::{DecoderConfig, Keys, is_multimodal, text_of};
 use crate::networks::Architecture;
 
 const ALL: [Family; 28] = [
@@ -115,6 +115,17 @@ impl Family {
 /// Where a model's tensors lie, but for its head: under `prefix`, unless it was saved bare, as `telltale` shows.
 fn body<'a>(vb: &VarBuilder<'a>, prefix: &str, telltale: &str) -> VarBuilder<'a> {
     if vb.contains_tensor(telltale) { vb.clone() } else { vb.pp(prefix) }
+}
+
+/// The modules of a decoder's body and of its head. A multimodal checkpoint has transformers 5's names, or the older ones.
+pub(crate) fn decoder_modules(vb: &VarBuilder, config: &DecoderConfig) -> [&'static str; 2] {
+    let all = [
+        ["model", OTHER.head],
+        ["model.language_model", OTHER.head],
+        ["language_model.model", "language_model.lm_head"],
+    ];
+    let stored = all.into_iter().find(|[body, _]| vb.pp(body).contains_tensor("norm.weight"));
+    stored.unwrap_or(all[usize::from(config.is_a_part)])
 }
 
 /// A table of words under the first of its `names` that the weights have: of tied ones, a safetensors file keeps any.

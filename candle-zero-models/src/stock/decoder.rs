@@ -11,7 +11,7 @@ use candle_zero_transformers::training::{CausalLm, FusedDecoder};
 use super::shape::Shape;
 use super::{id_matrix, init, prediction};
 use crate::Batch;
-use crate::families::Read;
+use crate::families::{Read, decoder_modules};
 use crate::networks::{Decoder, DecoderOnly, Network};
 
 /// A model with its KV cache. A clone of one whose cache is empty starts a new answer.
@@ -86,6 +86,12 @@ pub(super) fn family<M: Stock>(
 ) -> Read {
     Ok(Arc::new(move |vb: VarBuilder<'static>| {
         let device = vb.device().clone();
+        let [body, head] = decoder_modules(&vb, &config);
+        let vb = vb.rename_f(move |name| match name.split_once('.') {
+            Some(("model", rest)) => format!("{body}.{rest}"),
+            Some(("lm_head", rest)) => format!("{head}.{rest}"),
+            _ => name.to_owned(),
+        });
         let mut model = load(init::with_deviation(vb, move |_, _| config.init_std))?;
         model.lm_mut().embedding_mut().set_padding_index(config.padding_id);
         let fused = match model.lm().fused(rates).zip(model.lm().head().as_head()) {
