@@ -26,6 +26,9 @@ pub(crate) const ADAPTER_TASK: &str = "adapter_task.json";
 /// How an adapter's base was quantized in its training.
 pub(crate) const ADAPTER_QUANTIZATION: &str = "adapter_quantization.json";
 
+/// The companions that only an adapter has.
+pub(crate) const ADAPTER_COMPANIONS: [&str; 2] = [ADAPTER_TASK, ADAPTER_QUANTIZATION];
+
 /// Where weights may be, best first. An index names the shards that hold them.
 pub(crate) const WEIGHTS: [&str; 4] =
     ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
@@ -114,7 +117,7 @@ impl ModelFolder {
     /// Whether [`copy_companions`](Self::copy_companions) may write a file or folder with this name.
     #[doc(hidden)]
     pub fn is_companion(name: &str) -> bool {
-        COMPANIONS.contains(&name) || [NAMED_TEMPLATES, ADAPTER_TASK, ADAPTER_QUANTIZATION].contains(&name)
+        COMPANIONS.contains(&name) || ADAPTER_COMPANIONS.contains(&name) || name == NAMED_TEMPLATES
     }
 
     /// The object in the folder's JSON file `name`, or `None` if there is no such file.
@@ -250,7 +253,7 @@ impl Companions {
     /// Without those that only an adapter has.
     #[doc(hidden)]
     pub fn of_whole_model(mut self) -> Self {
-        self.0.retain(|name, _| name != ADAPTER_TASK && name != ADAPTER_QUANTIZATION);
+        self.0.retain(|name, _| ADAPTER_COMPANIONS.into_iter().all(|own| name != own));
         self
     }
 

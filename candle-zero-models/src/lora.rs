@@ -67,7 +67,7 @@ impl LoraOptions {
             Task::MaskedWords | Task::PreTraining => None,
         };
         lora.task_type = task_type.map(str::to_owned);
-        if !task.masks_words() && task.outputs().is_some() && !lora.saves(CLASSIFIER) {
+        if task.has_classifier() && !lora.saves(CLASSIFIER) {
             lora.modules_to_save.push(CLASSIFIER.to_owned());
         }
         // PEFT takes every module whose name ends in `classifier` for one, and then needs its tensors.
@@ -161,7 +161,7 @@ pub(crate) fn stored_task(adapter: &Path) -> Result<(Option<BertTask>, Vec<Strin
 }
 
 fn is_tied(config: &Value) -> bool {
-    let has_head = !Task::of(config).is_ok_and(|task| !task.masks_words() && task.outputs().is_some());
+    let has_head = !Task::of(config).is_ok_and(Task::has_classifier);
     let keys = Family::of(config).with_defaults(config);
     // transformers 5 calls every T5 tied, and marks one that has a head of its own by not scaling its output.
     has_head && keys["tie_word_embeddings"] == true && keys["scale_decoder_outputs"] != false

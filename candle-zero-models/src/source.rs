@@ -111,8 +111,7 @@ impl ModelSource {
 
         let mut weights =
             if with_weights { Weights::open(&open_base(true)?.weight_files()?)? } else { Weights::random() };
-        let classifies = |task: Task| task.outputs().is_some() && !task.masks_words();
-        if stored_task.is_some_and(|old| old != spec.task() && classifies(old)) && classifies(spec.task()) {
+        if stored_task.is_some_and(|old| old != spec.task() && old.has_classifier()) && spec.task().has_classifier() {
             // The new head has the old one's name.
             weights =
                 weights.renamed(|name| Vec::from_iter((!name.starts_with("classifier.")).then(|| name.to_owned())));

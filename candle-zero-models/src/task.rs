@@ -124,6 +124,11 @@ impl Task {
         if self == Self::Regression { &SquaredError } else { &CrossEntropy }
     }
 
+    /// Whether its only head is the module `classifier`, and none gives words.
+    pub(crate) fn has_classifier(self) -> bool {
+        self.outputs().is_some() && !self.masks_words()
+    }
+
     /// What `sample` adds to the count that a step's loss is the mean over: its labels, or 1 if it is labelled whole.
     pub fn targets(self, sample: &Sample) -> usize {
         match self {

@@ -21,6 +21,7 @@ const OP: &str = "nf4";
 const GROUP: usize = 256;
 
 /// bitsandbytes' "dynamic map": for each of seven decades, the middles of twice as many even steps as in the one below.
+/// The 8-bit optimizer has these levels too, but rounds them from f64, and its checkpoints depend on that.
 static SCALE_LEVELS: LazyLock<Vec<f32>> = LazyLock::new(|| {
     let mut all = vec![0.0, 1.0];
     for (decade, factor) in [1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1.0].into_iter().enumerate() {

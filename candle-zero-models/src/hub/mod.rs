@@ -14,7 +14,7 @@ use candle_zero::Lora;
 
 use self::client::{Cached, Client};
 pub use self::error::HubError;
-use crate::folder::{ADAPTER_QUANTIZATION, ADAPTER_TASK, COMPANIONS, CONFIG, NAMED_TEMPLATES, WEIGHTS, weight_names};
+use crate::folder::{ADAPTER_COMPANIONS, COMPANIONS, CONFIG, NAMED_TEMPLATES, WEIGHTS, weight_names};
 
 /// The cache records this name as absent once it has all of a revision's named templates.
 const FURTHER_TEMPLATES: &str = "further_chat_templates";
@@ -102,10 +102,7 @@ impl Download<'_> {
 
     /// An error comes with the name of its file.
     fn companions(&mut self, config: &str) -> std::result::Result<(), (String, HubError)> {
-        for name in COMPANIONS
-            .into_iter()
-            .chain([ADAPTER_TASK, ADAPTER_QUANTIZATION].into_iter().filter(|_| config == Lora::CONFIG))
-        {
+        for name in COMPANIONS.into_iter().chain(ADAPTER_COMPANIONS.into_iter().filter(|_| config == Lora::CONFIG)) {
             self.optional(name).map_err(|error| (name.to_owned(), error))?;
         }
         self.named_templates().map_err(|error| (NAMED_TEMPLATES.to_owned(), error))

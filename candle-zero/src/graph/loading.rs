@@ -147,8 +147,8 @@ impl Blueprint {
 
 impl Lora {
     /// The weights of the model that `build` makes, with each adapter's product added to its layer's weight. A quantized
-    /// weight first gets the values that training saw. Nothing is
-    /// read or computed until they are loaded or saved, and then a few megabytes at a time.
+    /// weight first gets the values that training saw. Nothing is read or computed until they are loaded or saved, and
+    /// then a few megabytes at a time, or a matrix at a time where it is quantized or under DoRA.
     pub fn merge<M>(&self, weights: &Weights, build: impl FnOnce(VarBuilder<'static>) -> Result<M>) -> Result<Weights> {
         let config = ZeroConfig { lora: Some(self.clone()), ..ZeroConfig::inference() };
         let (runtime, _) = declare_alone(config, weights, build)?;

@@ -37,10 +37,6 @@ pub(crate) struct FlatPlan {
 }
 
 impl FlatPlan {
-    fn elements(&self) -> usize {
-        self.elements
-    }
-
     pub fn nf4(&self) -> Option<Nf4> {
         self.format.nf4
     }
@@ -198,7 +194,7 @@ impl Blueprint {
 
     /// The number of parameters. Tied ones count once.
     pub fn parameters(&self) -> usize {
-        self.flats.iter().map(FlatPlan::elements).sum()
+        self.flats.iter().map(|flat| flat.elements).sum()
     }
 
     /// The format of its first quantized tensor, if it has one.
@@ -228,7 +224,7 @@ impl Blueprint {
 
     /// The number of parameters that are not frozen.
     pub fn trainable_parameters(&self) -> usize {
-        self.flats.iter().filter(|flat| flat.trainable).map(FlatPlan::elements).sum()
+        self.flats.iter().filter(|flat| flat.trainable).map(|flat| flat.elements).sum()
     }
 
     /// For each flat buffer. The units loaded last are offloaded: the host updates them while the first ones run.
@@ -236,7 +232,7 @@ impl Blueprint {
         let mut left = self.parameters() as f64 * config.offload_share;
         let place = |flat: &FlatPlan| {
             let is_offloaded = left > 0.0;
-            left -= flat.elements() as f64;
+            left -= flat.elements as f64;
             let optimizer = if flat.trainable { config.offload_optimizer } else { Placement::Device };
             if is_offloaded { Placements { weights: config.offload_weights, optimizer } } else { Placements::default() }
         };
