@@ -36,7 +36,7 @@ pub use feed_forward::{
 };
 pub use head::{Head, Labels, Pooling, Prediction, Transform};
 pub use layer::{Layer, Pass, Sharing, Stack};
-pub use linear::{Linear, LinearSaved, Part, Weight};
+pub use linear::{Form, Linear, LinearSaved, Part, Weight};
 pub use mixer::{
     Attention, Blends, ChannelMixing, CrossAttention, DeltaRule, GatedAttention, Heads, LatentAttention, OwnKeys,
     RelativeBias, SharedAttention, TimeMixing,
@@ -49,7 +49,7 @@ pub use tokens::{DropoutKeys, Site, TokenSplit, Tokens};
 
 use candle_core::{D, DType, Error, Result, Tensor};
 use candle_zero::Param;
-use candle_zero_kernels::{self as kernels, Target};
+use candle_zero_kernels::{self as kernels, Target, fp8};
 
 /// A tensor of any rank in the contiguous `[tokens, width]` form that the kernels take.
 pub fn rows(tensor: &Tensor) -> Result<Tensor> {
@@ -57,9 +57,10 @@ pub fn rows(tensor: &Tensor) -> Result<Tensor> {
     tensor.reshape((tensor.dims()[..tensor.rank() - 1].iter().product::<usize>(), width))
 }
 
-/// A matrix that has yet to be written, of the type of `like` and on its device.
+/// A matrix that has yet to be written, of the type that `like` has or stands for, and on its device.
 fn empty_like(like: &Tensor, rows: usize, width: usize) -> Result<Tensor> {
-    kernels::empty((rows, width), like.dtype(), like.device())
+    let dtype = if fp8::is_quantized(like) { fp8::compute_type(like.device()) } else { like.dtype() };
+    kernels::empty((rows, width), dtype, like.device())
 }
 
 fn filled_like(like: &Tensor, rows: usize, width: usize, value: f32) -> Result<Tensor> {

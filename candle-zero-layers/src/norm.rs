@@ -3,10 +3,10 @@
 use candle_core::{Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 use candle_zero::Param;
-use candle_zero_kernels::{self as kernels, Dropout, HeadNorm};
+use candle_zero_kernels::{self as kernels, Dropout, HeadNorm, fp8};
 
 use crate::tokens::dropped;
-use crate::{filled_like, required, rows};
+use crate::{Form, filled_like, required, rows};
 
 /// Normalises each row. The default has no weight, and changes nothing.
 #[derive(Clone, Debug, Default)]
@@ -74,6 +74,15 @@ impl Norm {
     /// The result, and what the backward reads.
     pub fn forward(&self, x: &Tensor) -> Result<(Tensor, NormSaved)> {
         self.forward_onto(x, None)
+    }
+
+    /// The same with the result in this `form`.
+    pub(crate) fn forward_as(&self, x: &Tensor, form: Form) -> Result<(Tensor, NormSaved)> {
+        let Some(weight) = self.weight.as_ref().filter(|_| form == Form::Fp8 && !self.is_centred) else {
+            return self.forward(x).and_then(|(y, saved)| Ok((form.convert(&y)?, saved)));
+        };
+        let (y, statistics) = fp8::rms_norm(x, &weight.weight()?, self.eps, self.shift)?;
+        Ok((y, NormSaved(Some((x.clone(), statistics)))))
     }
 
     /// The same with any `residual` added to the result, which needs a weight.

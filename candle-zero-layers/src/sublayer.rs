@@ -9,7 +9,7 @@ use candle_zero_kernels as kernels;
 use crate::factor::Factor;
 use crate::norm::NormSaved;
 use crate::tokens::dropped;
-use crate::{Carried, Cost, DropoutKeys, Norm, Site, Size, Tokens};
+use crate::{Carried, Cost, DropoutKeys, Form, Norm, Site, Size, Tokens};
 
 /// A mixer or a feed-forward network. Its input and its output are `[tokens, width]`, outside candle's graph.
 ///
@@ -21,6 +21,11 @@ pub trait Branch: Send + Sync + 'static {
     /// Whether each token's output depends on that token alone, so that it can run in tiles.
     fn is_tokenwise(&self) -> bool {
         false
+    }
+
+    /// The form in which it would have its input: that of a [`Linear`](crate::Linear), if nothing else reads it.
+    fn input_form(&self) -> Form {
+        Form::Plain
     }
 
     /// Every tensor that it reads.
@@ -160,8 +165,12 @@ impl<B: Branch> Sublayer<B> {
         Self { adds_to_normed: true, ..self }
     }
 
+    fn input_form(&self) -> Form {
+        self.branch.input_form().only_if(!self.adds_to_normed)
+    }
+
     fn whole(&self, x: &Tensor, needs_output: bool, run: &mut Run) -> Result<(Option<Tensor>, Whole<B::Saved>)> {
-        let (normed, before) = self.before.forward(x)?;
+        let (normed, before) = self.before.forward_as(x, self.input_form())?;
         let mut saved = Whole { branch: self.branch.begin(&normed, run)?, normed, before, after: None };
         let has_norm_after = self.after.width().is_some();
         if !needs_output && !has_norm_after {
@@ -241,7 +250,8 @@ impl<B: Branch> AnySublayer for Sublayer<B> {
     fn cost(&self, size: &Size) -> (Cost, f64) {
         let with_norms = |size: &Size| {
             let (own, after) = (self.branch.cost(size), self.after.saved(size.hidden()));
-            Cost { saved: own.saved + self.before.saved(size.hidden()) + after, working: own.working + after, ..own }
+            let normed = self.before.saved(self.input_form().room(size.tokens, size.width, size));
+            Cost { saved: own.saved + normed + after, working: own.working + after, ..own }
         };
         let (whole, tile) = (with_norms(size), size.workload.zero.tile_tokens.map(|tile| tile as u64));
         match tile.filter(|&tile| self.branch.is_tokenwise() && tile < size.tokens) {

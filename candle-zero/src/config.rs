@@ -54,6 +54,9 @@ pub struct ZeroConfig {
     pub shard_group_size: Option<usize>,
     /// The type of weights and activations: f32, or on CUDA bf16 or f16. Master weights and moments are always f32.
     pub dtype: DType,
+    /// Linear layers multiply in FP8, but for heads and routers, and their trainable weights are kept and sent in it. It
+    /// needs bf16 on a Hopper GPU. The CPU rounds in the same way, and gains no speed.
+    pub fp8: bool,
     /// How many units ahead of the running one are being gathered at stage 3.
     pub prefetch: usize,
     /// Keep only each unit's inputs, and run its forward again for its backward.
@@ -112,6 +115,7 @@ impl ZeroConfig {
             stage,
             shard_group_size: None,
             dtype: DType::F32,
+            fp8: false,
             prefetch: 1,
             recompute: false,
             recompute_layers: None,
@@ -188,6 +192,11 @@ impl ZeroConfig {
         if on_cpu && std::mem::replace(&mut self.dtype, DType::F32) != DType::F32 {
             notices.push("the CPU computes in f32: it has no fast 16-bit matrix product");
         }
+        if self.fp8 && on_cpu {
+            notices.push("the CPU only imitates FP8: it rounds as a GPU does, and is slower than without");
+        } else if self.fp8 && self.dtype != DType::BF16 {
+            bail!("--fp8 needs --dtype bf16 for the rest of the model, not {}", self.dtype.as_str());
+        }
         let places = [&mut self.offload_optimizer, &mut self.offload_weights];
         if places.into_iter().filter(|place| on_cpu && **place == Placement::Host).map(std::mem::take).count() > 0 {
             notices.push("offload to host memory has no effect: a CPU rank's state is there already");
@@ -260,6 +269,9 @@ impl ZeroConfig {
 
     pub(crate) fn check(&self) -> Result<()> {
         self.lora.as_ref().map_or(Ok(()), Lora::check)?;
+        if self.fp8 && self.lora.as_ref().is_some_and(|lora| lora.use_dora) {
+            bail!("DoRA has no products in FP8: leave out --fp8 or --use-dora");
+        }
         let counts = [
             ("recompute_layers", self.recompute_layers),
             ("shard_group_size", self.shard_group_size),

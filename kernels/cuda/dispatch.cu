@@ -1,8 +1,7 @@
 // Sorts the pairs of a token and an expert by expert, and moves rows between the tokens' order and that one.
 #include "common.cuh"
+#include "pairs.cuh"
 #include "warp.cuh"
-
-constexpr uint32_t NO_PAIR = 0xffffffffu;
 
 // A block of 32 warps takes an expert, and each warp a run of the pairs. It calls `body(pair, before)` for those that
 // chose the expert, and returns their number.

@@ -20,6 +20,12 @@ struct Barrier {
         if (threadIdx.x % 32 == 0) arrive();
     }
 
+    // Arrives at the barrier that has this place in the cluster's block `rank`.
+    INLINE void arrive_in_block(int rank) const {
+        asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
+                     " mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address), "r"(rank) : "memory");
+    }
+
     // Arrives, and holds the phase open until copies have delivered `bytes`.
     INLINE void expect(int bytes) const {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
@@ -59,6 +65,30 @@ INLINE void copy_bytes(uint32_t to, const void* from, int bytes, Barrier done) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                  ::"r"(to), "l"(from), "r"(bytes), "r"(done.address) : "memory");
 }
+
+// To the same place in both blocks of a cluster of two, each of which has its own barrier `done` told.
+INLINE void copy_bytes_to_pair(uint32_t to, const void* from, int bytes, Barrier done) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1], %2, [%3], %4;"
+                 ::"r"(to), "l"(from), "r"(bytes), "r"(done.address), "h"(uint16_t(3)) : "memory");
+}
+
+// Starts to write a box, or to `add` it to what is there. What lies past the map's ends is left out.
+INLINE void store_box(const TensorMap& map, int column, int second, int third, uint32_t from, bool add) {
+#define BOX " [%0, {%1, %2, %3}], [%4];" ::"l"(&map), "r"(column), "r"(second), "r"(third), "r"(from) : "memory"
+    if (add) asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.tile.bulk_group" BOX);
+    else asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.tile.bulk_group" BOX);
+#undef BOX
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Until no more than the thread's last PENDING boxes are still being read.
+template <int PENDING>
+INLINE void await_stores_read() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+INLINE void await_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 // Describes part of a swizzled tile to `wgmma`: the address, the bytes between panels and the bytes between groups of 8
 // rows, all in units of 16, and the kind of swizzle. Columns within a panel are reached by adding to the address.

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use crate::{check, cpu, empty, host};
 
-/// An activation function. `cuda/activation.cu` lists them in the same order.
+/// An activation function. `cuda/activation.cuh` lists them in the same order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activation {
     /// `x · sigmoid(x)`.
@@ -83,7 +83,7 @@ pub fn activate_backward(x: &Tensor, dy: &Tensor, activation: Activation, gated:
     cpu::tensor(dx, shape)
 }
 
-fn output_shape(op: &str, x: &Tensor, gated: bool) -> Result<(usize, usize)> {
+pub(crate) fn output_shape(op: &str, x: &Tensor, gated: bool) -> Result<(usize, usize)> {
     check::compute_type(op, x)?;
     let (tokens, width) = check::matrix(op, "x", x)?;
     if gated && width % 2 == 1 {

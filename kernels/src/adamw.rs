@@ -7,6 +7,8 @@ use crate::cpu::{self, Element, TASK};
 use crate::prefetch::{ahead_of, for_blocks};
 use crate::{check, host};
 
+const OP: &str = "adamw";
+
 /// The settings of one update.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AdamWStep {
@@ -26,7 +28,7 @@ pub struct AdamWStep {
     pub grad_scale: f64,
 }
 
-/// What the update multiplies by, worked out in f64. `cuda/adamw.cu` has the same struct.
+/// What the update multiplies by, worked out in f64. `cuda/adamw.cuh` has the same struct.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Factors {
@@ -72,29 +74,29 @@ pub fn adamw(
     weights: Option<&Tensor>,
     step: &AdamWStep,
 ) -> Result<()> {
-    const OP: &str = "adamw";
-    let _span = crate::profile::op("adamw");
-    let count = master.elem_count();
-    let state = [("master", master), ("first_moment", first_moment), ("second_moment", second_moment)];
-    let mut checked = Vec::with_capacity(5);
-    for (name, tensor) in [("grad", grad)].into_iter().chain(state).chain(weights.map(|weights| ("weights", weights))) {
-        check::flat(OP, name, tensor, count, master)?;
-        check::apart(OP, name, tensor, checked.iter().copied())?;
-        checked.push(tensor);
-    }
-    for (name, tensor) in state {
-        check::typed(OP, name, tensor, &[DType::F32], master)?;
-    }
-    let (state, factors) = (state.map(|(_, tensor)| tensor), Factors::new(step)?);
+    let (_span, state) = (crate::profile::op(OP), [master, first_moment, second_moment]);
+    check_operands(state, grad, weights)?;
+    let factors = Factors::new(step)?;
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(master.device())? {
-        let kernel = gpu.kernel("adamw", OP, [grad, weights.unwrap_or(grad)]);
+        let (kernel, count) = (gpu.kernel("adamw", OP, [grad, weights.unwrap_or(grad)]), master.elem_count());
         // A thread takes half a pack, which is 16 bytes of f32.
         return kernel.over(2 * count, &[master, first_moment, second_moment, grad, &weights, &factors, &count]);
     }
     cpu::with_element!(grad.dtype(), G => {
         cpu::with_element!(weights.unwrap_or(grad).dtype(), W => update_on_cpu::<G, W>(state, grad, weights, factors))
     })
+}
+
+pub(crate) fn check_operands([master, first, second]: [&Tensor; 3], grad: &Tensor, weights: Option<&Tensor>) -> Result<()> {
+    let state = [("master", master), ("first_moment", first), ("second_moment", second)];
+    let mut checked = Vec::with_capacity(5);
+    for (name, tensor) in [("grad", grad)].into_iter().chain(state).chain(weights.map(|weights| ("weights", weights))) {
+        check::flat(OP, name, tensor, master.elem_count(), master)?;
+        check::apart(OP, name, tensor, checked.iter().copied())?;
+        checked.push(tensor);
+    }
+    state.into_iter().try_for_each(|(name, tensor)| check::typed(OP, name, tensor, &[DType::F32], master))
 }
 
 fn update_on_cpu<G: Element, W: Element>(

@@ -61,9 +61,27 @@ pub(crate) fn check_kernels_run(ordinal: usize, (major, minor): (i32, i32), ptx:
     Ok(())
 }
 
+/// Fails unless a GPU of this compute capability runs our products in FP8.
+pub(crate) fn check_has_fp8((major, minor): (i32, i32)) -> Result<()> {
+    let reason = match (major, minor) {
+        (9, 0) => return Ok(()),
+        (8, ..9) => "has no FP8 arithmetic",
+        _ => "has FP8 arithmetic, but not the instructions that candle-zero's FP8 kernels use",
+    };
+    bail!("--fp8 needs a Hopper GPU such as the H100. This one, of compute capability {major}.{minor}, {reason}: leave the flag out")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_hopper_multiplies_in_fp8() {
+        check_has_fp8((9, 0)).unwrap();
+        for (gpu, words) in [((8, 0), "8.0, has no FP8"), ((8, 6), "has no FP8"), ((8, 9), "kernels"), ((10, 0), "kernels")] {
+            assert!(check_has_fp8(gpu).unwrap_err().to_string().contains(words), "{gpu:?}");
+        }
+    }
 
     #[test]
     fn only_the_lack_of_a_gpu_is_no_error() {

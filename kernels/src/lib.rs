@@ -26,6 +26,7 @@ mod descent;
 mod dropout;
 mod embedding;
 mod experts;
+pub mod fp8;
 mod head_loss;
 mod head_norm;
 pub mod host;

@@ -79,6 +79,8 @@ settings! { step, "Step":
     expert_parallel_size "RANKS" => zero.expert_parallel;
     /// Add the configuration's loss for balancing the experts' load, taken over the global batch
     router_aux_loss => model_options.router_aux_loss;
+    /// Multiply in FP8 in every linear layer but heads and routers; it needs a Hopper GPU, and the CPU imitates it
+    fp8 => zero.fp8;
     /// Blocks that are gathered ahead of the running one at stage 3
     prefetch "BLOCKS" => zero.prefetch, value_parser(value_parser!(usize));
     /// Rows in one forward pass of one rank; bench takes the workload's

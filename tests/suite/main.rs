@@ -14,6 +14,7 @@ mod distributed;
 mod encoders;
 mod experts;
 mod families;
+mod fp8;
 mod generation;
 #[cfg(feature = "cuda")]
 mod gpu;

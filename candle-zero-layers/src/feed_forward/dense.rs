@@ -2,11 +2,11 @@
 
 use candle_core::{Result, Tensor};
 use candle_zero::Param;
-use candle_zero_kernels::{self as kernels, Activation};
+use candle_zero_kernels::Activation;
 
 use crate::linear::LinearSaved;
 use crate::tokens::dropped;
-use crate::{Branch, Cost, Linear, Run, Site, Size};
+use crate::{Branch, Cost, Form, Linear, Run, Site, Size};
 
 /// A dense feed-forward network.
 pub struct FeedForward {
@@ -27,6 +27,11 @@ impl FeedForward {
     pub fn with_dropout(self, dropout: f32) -> Self {
         Self { dropout, ..self }
     }
+
+    /// Of what the activation writes, forwards and backwards.
+    fn inner_form(&self) -> Form {
+        self.down.input_form().only_if(self.dropout == 0.0 && self.up.gradient_form() == self.down.input_form())
+    }
 }
 
 impl Branch for FeedForward {
@@ -35,6 +40,10 @@ impl Branch for FeedForward {
 
     fn is_tokenwise(&self) -> bool {
         true
+    }
+
+    fn input_form(&self) -> Form {
+        self.up.input_form()
     }
 
     fn params(&self) -> Vec<&Param> {
@@ -46,7 +55,7 @@ impl Branch for FeedForward {
     }
 
     fn finish(&self, (up, of_down): &mut Self::Saved, residual: Option<&Tensor>, run: &Run) -> Result<Tensor> {
-        let hidden = kernels::activate(up, self.activation, self.is_gated)?;
+        let hidden = self.inner_form().activate(up, self.activation, self.is_gated)?;
         let hidden = dropped(hidden, &run.keys.at(Site::First, self.dropout)?)?;
         let (y, saved) = self.down.forward_onto(&hidden, residual, &run.keys)?;
         *of_down = saved;
@@ -54,12 +63,11 @@ impl Branch for FeedForward {
     }
 
     fn backward(&self, (up, of_down): Self::Saved, x: &Tensor, dy: &Tensor, run: &mut Run) -> Result<Tensor> {
-        let dropout = run.keys.at(Site::First, self.dropout)?;
+        let (dropout, dy) = (run.keys.at(Site::First, self.dropout)?, &self.down.gradient_form().convert(dy)?);
         let d_hidden = dropped(self.down.input_gradient(dy, &run.keys)?, &dropout)?;
-        let d_up = kernels::activate_backward(&up, &d_hidden, self.activation, self.is_gated)?;
+        let [d_up, hidden] = self.inner_form().activate_backward(&up, d_hidden, self.activation, self.is_gated)?;
         drop(up);
-        // `activate_backward` has replaced the gradient by the activation's result.
-        self.down.write_gradients(&dropped(d_hidden, &dropout)?, &of_down, dy, &run.keys)?;
+        self.down.write_gradients(&dropped(hidden, &dropout)?, &of_down, dy, &run.keys)?;
         self.up.backward(x, &d_up, &run.keys)
     }
 

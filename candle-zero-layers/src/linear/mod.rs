@@ -3,6 +3,9 @@
 mod adapters;
 mod decomposed;
 mod dense;
+mod form;
+mod fp8;
+mod matrices;
 
 use std::sync::Arc;
 
@@ -14,6 +17,9 @@ use candle_zero_kernels::{self as kernels, Activation, Target};
 use self::adapters::Adapters;
 use self::decomposed::Decomposed;
 use self::dense::Dense;
+pub use self::form::Form;
+use self::fp8::Fp8;
+pub(crate) use self::matrices::{Matrices, written};
 use crate::{DropoutKeys, empty_like, filled_like, rows};
 
 /// How a [`Linear`]'s weight is stored and multiplied. `x` is `[tokens, inputs]`, and `y` is `[tokens, outputs]`.
@@ -27,6 +33,11 @@ pub trait Weight: std::fmt::Debug + Send + Sync {
     /// Whether it is nothing but its tensors as `[outputs, inputs]` matrices.
     fn is_plain(&self) -> bool {
         false
+    }
+
+    /// The form in which it takes `x` and `dy` fastest. It must take plain ones too.
+    fn form(&self) -> Form {
+        Form::Plain
     }
 
     /// Stores the product with `x`.
@@ -76,14 +87,41 @@ impl Linear {
     }
 
     /// With plain matrices, which are `[outputs, inputs]`, or the other way round if `transposed`. The engine may
-    /// hold them quantized.
+    /// hold them quantized, or ask for products in FP8.
     pub fn dense(matrices: Vec<Param>, biases: Vec<Param>, transposed: bool) -> Self {
         let adapters = Adapter::declare(&matrices, transposed);
         let base = Dense { matrices: matrices.into_iter().map(Param::quantizable).collect(), transposed };
         match adapters.iter().any(|adapter| adapter.magnitudes.is_some()) {
             true => Self::new(Decomposed::new(base, &adapters), biases),
-            false => Self { adapters: Adapters::of(adapters), ..Self::new(base, biases) },
+            false => Self { adapters: Adapters::of(adapters), ..Self::of_matrices(base, biases) },
         }
+    }
+
+    fn of_matrices(plain: Dense, biases: Vec<Param>) -> Self {
+        match Fp8::new(&plain.matrices, plain.transposed) {
+            Some(weight) => Self::new(weight, biases),
+            None => Self::new(plain, biases),
+        }
+    }
+
+    /// While loading: keeps its products in the compute type. For a few outputs that steer much, such as a recurrence's
+    /// rates of decay.
+    pub fn outside_fp8(self) -> Self {
+        if self.weight.form() != Form::Fp8 {
+            return self;
+        }
+        let matrices = self.weight.params().iter().cloned().map(Param::outside_fp8).collect();
+        Self { weight: Arc::new(Dense { matrices, transposed: !self.weight.is_plain() }), ..self }
+    }
+
+    /// The best form for its input, if nothing else reads that.
+    pub fn input_form(&self) -> Form {
+        self.weight.form().only_if(self.adapters.is_none())
+    }
+
+    /// The same for the gradient of its output.
+    pub fn gradient_form(&self) -> Form {
+        self.input_form().only_if(self.biases.is_empty())
     }
 
     /// Layers that read the same input as one, with their outputs side by side. `None` if they are of different kinds.
@@ -96,7 +134,7 @@ impl Linear {
         let matrices = layers.iter().flat_map(|own| own.weight.params()).cloned().collect();
         let biases = layers.iter().flat_map(|own| &own.biases).cloned().collect();
         let adapters = Adapters::join(layers.iter().map(|own| (own.adapters.as_ref(), own.outputs())));
-        Some(Self { adapters, ..Self::new(Dense { matrices, transposed: false }, biases) })
+        Some(Self { adapters, ..Self::of_matrices(Dense { matrices, transposed: false }, biases) })
     }
 
     /// Loads PyTorch's `Linear`s.
@@ -200,15 +238,17 @@ impl Linear {
 
     /// Writes the gradients of its tensors, and returns that of `x`.
     pub fn backward(&self, x: &Tensor, dy: &Tensor, keys: &DropoutKeys) -> Result<Tensor> {
-        self.base_gradients(x, dy)?;
-        self.through_weight(self.adapters_backward(Some(x), &[], dy, true, keys)?, dy)
+        let converted = &self.weight.form().convert(dy)?;
+        self.base_gradients(x, dy, converted)?;
+        self.through_weight(self.adapters_backward(Some(x), &[], dy, true, keys)?, converted)
     }
 
     /// The same, added to the gradient `dx` so far.
     pub(crate) fn backward_onto(&self, x: &Tensor, dy: &Tensor, dx: Tensor, keys: &DropoutKeys) -> Result<Tensor> {
-        self.base_gradients(x, dy)?;
+        let converted = &self.weight.form().convert(dy)?;
+        self.base_gradients(x, dy, converted)?;
         self.adapters_backward(Some(x), &[], dy, true, keys)?.map_or(Ok(()), |adapted| kernels::add(&adapted, &dx))?;
-        self.through_weight(Some(dx), dy)
+        self.through_weight(Some(dx), converted)
     }
 
     /// For a layer that read the gated `activation` of `both`, in rows of any width: writes its tensors' gradients, and
@@ -234,7 +274,7 @@ impl Linear {
 
     /// The other half.
     pub fn write_gradients(&self, x: &Tensor, saved: &LinearSaved, dy: &Tensor, keys: &DropoutKeys) -> Result<()> {
-        self.base_gradients(x, dy)?;
+        self.base_gradients(x, dy, dy)?;
         self.adapters_backward(Some(x), &saved.0, dy, false, keys).map(drop)
     }
 
@@ -256,8 +296,9 @@ impl Linear {
         self.weight.input_gradient(dy, &Target { tensor: tensor.clone(), accumulate }).map(|()| tensor)
     }
 
-    fn base_gradients(&self, x: &Tensor, dy: &Tensor) -> Result<()> {
-        self.weight.write_gradients(x, dy)?;
+    /// The weight reads `dy` as it has been `converted`.
+    fn base_gradients(&self, x: &Tensor, dy: &Tensor, converted: &Tensor) -> Result<()> {
+        self.weight.write_gradients(x, converted)?;
         for (bias, dy) in with_columns(self.biases.clone(), 0, dy)? {
             if let Some(Target { tensor, accumulate }) = bias.gradient()? {
                 let ones = filled_like(&dy, dy.dim(0)?, 1, 1.0)?;
@@ -272,7 +313,7 @@ impl Linear {
         let keys = self.next_token_keys(x)?.map(DropoutKeys::of_tensor).unwrap_or_default();
         let (linear, shape) = (self.clone(), x.shape().clone());
         candle_zero::apply_fn(self.params(), &[x], |inputs, needs| {
-            let (x, input_grad) = (rows(&inputs[0])?, needs.input_grads[0]);
+            let (x, input_grad) = (self.input_form().convert(&rows(&inputs[0])?)?, needs.input_grads[0]);
             let y =
                 self.forward(&x, &keys)?.reshape([&shape.dims()[..shape.rank() - 1], &[self.outputs()]].concat())?;
             let x = self.params().any(Param::is_trainable).then_some(x);

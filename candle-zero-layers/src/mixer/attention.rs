@@ -5,7 +5,7 @@ use candle_zero::Param;
 use candle_zero_kernels::{self as kernels, Qkv};
 
 use super::attended::{Attended, Heads, after_cached};
-use crate::{Branch, Cost, Linear, Norm, Rope, Run, Size, empty_like, in_f32};
+use crate::{Branch, Cost, Form, Linear, Norm, Rope, Run, Size, empty_like, in_f32};
 
 /// Self-attention. Start from [`new`](Self::new), and set what differs.
 pub struct Attention {
@@ -61,6 +61,10 @@ impl Attention {
 impl Branch for Attention {
     /// With the projection's result, if norms have read it.
     type Saved = (Option<Tensor>, Attended);
+
+    fn input_form(&self) -> Form {
+        self.qkv.input_form()
+    }
 
     fn params(&self) -> Vec<&Param> {
         let norms = self.norms.iter().flat_map(Norm::params);

@@ -77,6 +77,7 @@ pub(super) fn read(text: &str) -> Option<State> {
         ("optimizer", json!(fixed.get("--optim")?)),
         ("added_tokens", tokens[0].clone()),
         ("added_special_tokens", tokens[1].clone()),
+        ("fp8", json!(false)),
         ("dtype", json!(adjustable.get("--dtype")?.to_lowercase())),
         ("cuts_text", json!(true)),
     ];

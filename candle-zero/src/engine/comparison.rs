@@ -33,7 +33,7 @@ pub(crate) fn of_settings(config: &ZeroConfig, group: &Group) -> Result<()> {
     }
     // The folder and the limit belong to a host.
     note!(ZeroConfig {
-        stage, shard_group_size, dtype, prefetch, sequence_parallel, expert_parallel, tile_tokens, tile_rows,
+        stage, shard_group_size, dtype, fp8, prefetch, sequence_parallel, expert_parallel, tile_tokens, tile_rows,
         recompute_layers,
         keep_attention, offload_activations, recompute, offload_optimizer, offload_weights, offload_share, max_grad_norm,
         loss_scaling, schedule, seed, freeze, no_decay, allow_unused, lora; trains, optimizer, disk_folder, memory_limit

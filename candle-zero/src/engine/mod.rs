@@ -54,6 +54,9 @@ impl Engine {
         let notices = config.adapt(group.device().is_cpu(), group.size())?;
         notices.iter().filter(|_| group.rank() == 0).for_each(|notice| tracing::warn!("{notice}"));
         comparison::of_settings(&config, &group)?;
+        if config.fp8 {
+            group.share_outcome(kernels::fp8::check_device(group.device(), config.dtype))?;
+        }
         #[cfg(feature = "cuda")]
         if let Some(bytes) = config.memory_limit.filter(|_| group.device().is_cuda()) {
             kernels::cuda::limit_memory(group.device(), bytes)?;

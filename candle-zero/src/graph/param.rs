@@ -6,6 +6,7 @@ use std::sync::Arc;
 use candle_core::{DType, Result, Shape, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
 use candle_zero_kernels::Target;
+use candle_zero_kernels::fp8::Records;
 
 use super::{Runtime, loading};
 use crate::parameters::{Declared, Experts, Home};
@@ -175,6 +176,17 @@ impl Param {
         self
     }
 
+    /// While loading: keeps the products with this matrix in the compute type, under [`fp8`](crate::ZeroConfig::fp8) too.
+    pub fn outside_fp8(self) -> Self {
+        self.declare(|declared| declared.role.is_sensitive = true);
+        self
+    }
+
+    /// Whether the engine's settings ask that products with this [`quantizable`](Self::quantizable) matrix be in FP8.
+    pub fn is_multiplied_in_fp8(&self) -> bool {
+        self.runtime.registry.lock().params[self.ids.start].is_multiplied_in_fp8(&self.runtime.config)
+    }
+
     /// While loading: marks a router's tensor, or an expert's. Only a target that names it gives it an adapter.
     #[doc(hidden)]
     pub fn adapted_only_by_name(self) -> Self {
@@ -232,6 +244,12 @@ impl Param {
     /// ones are dequantized by each call.
     pub fn weight(&self) -> Result<Tensor> {
         self.runtime.shards()?.weight(&self.ids, self.tile)?.reshape(&self.shape)
+    }
+
+    /// The same in FP8: as they are kept, or else quantized by each call.
+    pub fn records(&self) -> Result<Records> {
+        let kept = self.runtime.shards()?.records(self.ids.start)?;
+        kept.map_or_else(|| Records::of(&self.weight()?), Ok)
     }
 
     /// In a block's backward: where the gradient goes, which the caller must then write whole. `None` if frozen.

@@ -26,6 +26,7 @@ use std::sync::Arc;
 pub(crate) use array::{Array, LANES, chunk_len, with_bytes};
 use candle_core::{DType, Device, Result, Tensor};
 use candle_zero_kernels as kernels;
+use candle_zero_kernels::fp8::Records;
 pub(crate) use copies::{Buffer, Copier};
 use parking_lot::Mutex;
 pub(crate) use stash::{Stash, Stashed};
@@ -97,14 +98,23 @@ impl Offload {
 
     /// Zeros. `travels` says that they go to or from the device in every step, which is faster from pinned memory.
     pub fn array(&self, placement: Placement, len: usize, dtype: DType, travels: bool) -> Result<Arc<Array>> {
+        self.array_in_chunks(placement, [len, self.chunk_len], dtype, travels)
+    }
+
+    /// Room for so many weights in FP8, in chunks that match those of their master copy.
+    pub fn records(&self, placement: Placement, len: usize) -> Result<Arc<Array>> {
+        self.array_in_chunks(placement, [len, self.chunk_len].map(Records::bytes_of), DType::U8, true)
+    }
+
+    fn array_in_chunks(&self, placement: Placement, [len, chunk_len]: [usize; 2], dtype: DType, travels: bool) -> Result<Arc<Array>> {
         #[cfg(target_os = "linux")]
         if let (Placement::Disk, Some(disk)) = (placement, &self.disk) {
-            return Array::on_disk(disk, len, self.chunk_len, dtype).map(Arc::new);
+            return Array::on_disk(disk, len, chunk_len, dtype).map(Arc::new);
         }
         if placement != Placement::Host {
             candle_core::bail!("disk offload needs Linux");
         }
-        Array::on_host(len, self.chunk_len, dtype, if travels { &self.device } else { &Device::Cpu }).map(Arc::new)
+        Array::on_host(len, chunk_len, dtype, if travels { &self.device } else { &Device::Cpu }).map(Arc::new)
     }
 
     fn transfer(&self) -> Result<Transfer> {
@@ -144,6 +154,12 @@ impl Offload {
         });
         *last = [ticket.clone(), last[0].clone()];
         Ok(ticket)
+    }
+
+    /// Starts to replace `array` by the weights `values`. Numbers that go into bytes become FP8 records.
+    pub fn deposit_weights(&self, values: &Tensor, array: &Arc<Array>) -> Result<Ticket<f64>> {
+        let is_quantized = values.dtype().is_float() && array.dtype() == DType::U8;
+        self.deposit(&if is_quantized { Records::of(values)?.bytes } else { values.clone() }, array, false)
     }
 
     /// Starts to fill the device's `values` from `array`, as soon as `written` is done.

@@ -5,7 +5,7 @@ use candle_zero_kernels::{self as kernels, AdamWStep, Quantized};
 
 use super::arithmetic::blend;
 use super::config::{check_fraction, check_positive};
-use super::{Extent, Optimizer, Part, Slot, TensorInfo, Update};
+use super::{Extent, Optimizer, Part, Slot, TensorInfo, Update, WeightCopy};
 
 /// The settings of Adam's two moments, with PyTorch's meaning and defaults.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
@@ -42,7 +42,12 @@ impl Moments {
     /// AdamW's update, at the given rate.
     pub(super) fn update(&self, update: &Update, learning_rate: f64, part: &Part) -> Result<()> {
         let step = AdamWStep { learning_rate, ..self.step(update) };
-        kernels::adamw(&part.weights, &part.state[0], &part.state[1], &part.raw_gradient, part.copy.as_ref(), &step)
+        let ([master, first, second], grad) = ([&part.weights, &part.state[0], &part.state[1]], &part.raw_gradient);
+        match &part.copy {
+            Some(WeightCopy::Fp8(records)) => records.adamw([master, first, second], grad, &step),
+            Some(WeightCopy::Plain(copy)) => kernels::adamw(master, first, second, grad, Some(copy), &step),
+            None => kernels::adamw(master, first, second, grad, None, &step),
+        }
     }
 }
 

@@ -24,12 +24,14 @@ mod momentum;
 mod muon;
 mod plan;
 mod state;
+mod weight_copy;
 mod work;
 
 use std::fmt::Debug;
 
 pub use adafactor::Adafactor;
 pub use adam::{Adam, AdamW, AdamW8bit, Moments};
+pub(crate) use weight_copy::WeightCopy;
 use candle_core::{DType, Result, Shape, Tensor, bail};
 pub use config::{OptimizerConfig, ParamGroup};
 pub(crate) use config::{check_not_negative, check_positive};
@@ -187,7 +189,7 @@ pub struct Part<'a> {
     raw_gradient: Tensor,
     grad_scale: f64,
     /// Gets a copy of the new weights.
-    copy: Option<Tensor>,
+    copy: Option<WeightCopy>,
 }
 
 impl Part<'_> {

@@ -8,7 +8,7 @@ use candle_zero_kernels as kernels;
 
 use super::plan::{Member, PART_LEN};
 use super::state::{Holding, Store};
-use super::{Part, ShardState, Slot, Update};
+use super::{Part, ShardState, Slot, Update, WeightCopy};
 use crate::collectives::{Group, Operation};
 use crate::layout::Layout;
 
@@ -19,7 +19,7 @@ pub(crate) struct Window {
     pub master: Tensor,
     pub gradient: Tensor,
     pub common: Vec<Tensor>,
-    /// The weights in the compute type, unless they are the master.
+    /// The weights as layers read them, unless they are the master.
     pub copy: Option<Tensor>,
 }
 
@@ -142,7 +142,7 @@ impl Work {
             self.for_parts(job, window, |mut part| {
                 let copy = part.copy.take_if(|_| !optimizer.is_fused());
                 optimizer.update(&job.update, &part)?;
-                copy.map_or(Ok(()), |copy| kernels::copy(&part.weights, &copy))
+                copy.map_or(Ok(()), |copy| copy.write(&part.weights))
             })
         })
     }
@@ -161,7 +161,8 @@ impl Work {
                 let range = slot.extent.of(start - first..end - first);
                 values.narrow(0, range.start, range.len())
             };
-            let elements = |values: &Tensor| values.narrow(0, start - window.range.start, end - start);
+            let in_window = start - window.range.start..end - window.range.start;
+            let elements = |values: &Tensor| values.narrow(0, in_window.start, in_window.len());
             visit(Part {
                 tensor: &member.info,
                 offset: piece.in_tensor + start - piece.in_range,
@@ -170,7 +171,7 @@ impl Work {
                 totals: &job.totals,
                 raw_gradient: elements(&window.gradient)?,
                 grad_scale: job.update.grad_scale,
-                copy: window.copy.as_ref().map(elements).transpose()?,
+                copy: window.copy.as_ref().map(|copy| WeightCopy::within(copy, in_window.clone())).transpose()?,
             })?;
         }
         Ok(())

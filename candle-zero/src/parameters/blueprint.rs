@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Result, bail};
 use candle_zero_kernels::Nf4;
+use candle_zero_kernels::fp8::{self, Records};
 
 use super::{Declared, Experts, Format, Home, Registry};
 use crate::config::{Placement, Stage, ZeroConfig};
@@ -26,7 +27,7 @@ pub(crate) struct FlatPlan {
     sizes: Vec<(usize, usize)>,
     /// The values of all of them.
     elements: usize,
-    /// The most values that a layer dequantizes at once: those of equal matrices in a row.
+    /// The room, in values of the compute type, that a layer takes to convert equal matrices in a row for a product.
     pub widened: usize,
     /// For each of those, if ranks share them out.
     experts: Vec<Experts>,
@@ -41,8 +42,23 @@ impl FlatPlan {
         self.format.nf4
     }
 
+    pub fn is_fp8(&self) -> bool {
+        self.format.is_fp8
+    }
+
+    /// Of the buffer that holds its weights.
     pub fn dtype(&self, config: &ZeroConfig) -> DType {
-        self.format.nf4.map(|_| DType::U8).or(self.format.dtype).unwrap_or(config.dtype)
+        if self.nf4().is_some() || self.is_fp8() { DType::U8 } else { self.format.dtype.unwrap_or(config.dtype) }
+    }
+
+    /// The bytes of the weights that take so many places of its layout.
+    pub fn bytes(&self, len: usize, config: &ZeroConfig) -> usize {
+        if self.is_fp8() { Records::bytes_of(len) } else { len * self.dtype(config).size_in_bytes() }
+    }
+
+    /// Whether it is kept in a type of its own. Its gradients are then never rounded.
+    pub fn has_own_type(&self, config: &ZeroConfig) -> bool {
+        self.format.dtype.is_some_and(|own| own != config.dtype)
     }
 
     pub fn stage(&self, config: &ZeroConfig) -> Stage {
@@ -57,6 +73,7 @@ impl FlatPlan {
     pub fn layouts(&self, config: &ZeroConfig, rank: usize, ranks: usize) -> Vec<Layout> {
         let (index, count) = if self.stage(config) == Stage::Replicated { (0, 1) } else { (rank, ranks) };
         let keepers = if self.is_shared_out() { config.expert_parallel } else { 1 };
+        let (block, grain) = if self.is_fp8() { (fp8::BLOCK, Records::ELEMENTS) } else { (1, 1) };
         let layout = |keeper: usize| {
             let part = |(at, &(id, len)): (usize, &(usize, usize))| match self.experts.get(at) {
                 Some(experts) => {
@@ -65,11 +82,11 @@ impl FlatPlan {
                 }
                 None => (id, self.first..self.first + len),
             };
-            Layout::new(self.sizes.iter().enumerate().map(part), Partition { index, count }, self.state.alignment())
+            Layout::new(self.sizes.iter().enumerate().map(part), Partition { index, count }, self.state.alignment().max(block))
         };
         let mut all: Vec<Layout> = (0..keepers).map(layout).collect();
         let longest = all.iter().map(|layout| layout.shard_len).max().unwrap_or(0);
-        all.iter_mut().for_each(|layout| layout.shard_len = longest);
+        all.iter_mut().for_each(|layout| layout.shard_len = longest.next_multiple_of(grain));
         all
     }
 
@@ -162,6 +179,13 @@ impl Blueprint {
             let runs = shapes.chunk_by(|a, b| a == b).map(|run| run.len() * run[0].elem_count());
             (flat.elements, flat.widened) = (runs.clone().sum(), runs.max().unwrap_or(0));
         }
+        for flat in flats.iter_mut().filter(|flat| config.fp8 && flat.nf4().is_none()) {
+            let multiplied = flat.sizes.iter().map(|&(id, _)| &params[id]).filter(|own| own.is_multiplied_in_fp8(config));
+            let shapes: Vec<_> = multiplied.map(|param| &param.shape).collect();
+            let longest = shapes.chunk_by(|a, b| a == b).map(|run| run.len() * run[0].elem_count()).max();
+            // A byte for each in tiles, and another in records if those are not kept.
+            flat.widened = longest.unwrap_or(0) / (1 + usize::from(flat.is_fp8()));
+        }
         let info = |param: &Declared| TensorInfo {
             name: param.name.clone(),
             shape: param.shape.clone(),
@@ -219,7 +243,7 @@ impl Blueprint {
     #[doc(hidden)]
     pub fn weight_bytes(&self, config: &ZeroConfig) -> usize {
         let stored = |flat: &FlatPlan| flat.sizes.iter().map(|(_, len)| len).sum::<usize>();
-        self.flats.iter().map(|flat| stored(flat) * flat.dtype(config).size_in_bytes()).sum()
+        self.flats.iter().map(|flat| flat.bytes(stored(flat), config)).sum()
     }
 
     /// The number of parameters that are not frozen.

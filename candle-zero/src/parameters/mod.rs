@@ -28,6 +28,8 @@ pub(crate) struct Format {
     pub dtype: Option<DType>,
     /// If it is quantized. Its flat buffer then holds bytes.
     pub nf4: Option<Nf4>,
+    /// Whether it is kept and sent as FP8 records. Its layout, master weights and gradient still count elements.
+    pub is_fp8: bool,
     /// Whether every rank holds all of it, at any stage.
     pub is_replicated: bool,
     /// Whether it belongs to experts that ranks share out.
@@ -112,6 +114,11 @@ impl Declared {
     /// What a model keeps in f32, whatever it computes in, would change its results if it were saved rounded.
     pub fn is_saved_in_f32(&self) -> bool {
         self.format.dtype == Some(DType::F32)
+    }
+
+    pub fn is_multiplied_in_fp8(&self, config: &ZeroConfig) -> bool {
+        let Role { is_multiplied, is_table, is_router, is_sensitive, .. } = self.role;
+        config.fp8 && is_multiplied && !(is_table || is_router || is_sensitive) && self.shape.elem_count() > 0
     }
 
     pub fn needs_gradient(&self) -> bool {

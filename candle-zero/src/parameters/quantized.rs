@@ -1,4 +1,4 @@
-//! Which of a model's matrices are held in NF4.
+//! Which of a model's matrices are held in NF4 or FP8.
 
 use candle_core::{Result, bail};
 
@@ -24,6 +24,19 @@ impl Registry {
         }
         if asked.is_some() && self.params.iter().all(|param| param.format.nf4.is_none()) {
             bail!("there is nothing to quantize: the model has no frozen linear layer but its head");
+        }
+        self.choose_fp8(config)
+    }
+
+    /// Frozen weights have no master copy to be saved from, and the model holds tied ones itself. Those keep their type,
+    /// and are quantized for each product.
+    fn choose_fp8(&mut self, config: &ZeroConfig) -> Result<()> {
+        let mut multiplied = self.params.iter_mut().filter(|param| param.is_multiplied_in_fp8(config)).peekable();
+        if config.fp8 && multiplied.peek().is_none() {
+            bail!("--fp8 has nothing to act on: the model has no linear layer of candle-zero's but its head");
+        }
+        for param in multiplied {
+            param.format.is_fp8 = param.trainable && param.unit_name().is_some() && param.format.dtype.is_none();
         }
         Ok(())
     }

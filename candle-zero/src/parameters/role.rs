@@ -18,6 +18,8 @@ pub(crate) struct Role {
     pub is_router: bool,
     /// Whether a layer reads it only through [`Param::weight`](crate::Param::weight), for a product, so it can be quantized.
     pub is_multiplied: bool,
+    /// Whether its few outputs steer so much that FP8 leaves it out.
+    pub is_sensitive: bool,
 }
 
 /// Parts of the names of tables, beside those that contain `embed`.
@@ -52,6 +54,7 @@ impl Role {
             is_adapted_by_name: false,
             is_router: parts().any(|part| ["gate", "router", "shared_expert_gate"].contains(&part)),
             is_multiplied: false,
+            is_sensitive: false,
         }
     }
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_zero_kernels::fp8::Records;
 use candle_zero_kernels::{self as kernels, Nf4};
 
 use super::gradients::Gradients;
@@ -13,7 +14,7 @@ use crate::collectives::{Grid, Group, Mesh};
 use crate::config::{Placement, Stage, ZeroConfig};
 use crate::layout::Layout;
 use crate::offload::{Array, Buffer, Content, Offload, OffloadedState};
-use crate::optimizer::{ShardState, StateArray, Update, WEIGHT, Window, Work};
+use crate::optimizer::{ShardState, StateArray, Update, WEIGHT, WeightCopy, Window, Work};
 use crate::parameters::{Declared, FlatPlan, Placements};
 use crate::weights::{Weights, record_elements};
 
@@ -44,6 +45,8 @@ pub(crate) struct Flat {
     pub layout: Layout,
     pub gradients: Gradients,
     weights: Residency,
+    is_fp8: bool,
+    has_own_type: bool,
     /// For each entry, the tensor that the model holds.
     vars: Vec<Option<Tensor>>,
     training: Training,
@@ -76,13 +79,14 @@ impl Flat {
             Placement::Device => Resident::Whole,
             _ => Resident::Nothing,
         };
-        let mut weights = Residency::new(unit_name, &layout, kept, dtype, group)?;
-        let read_as = if dtype.is_float() { DType::F32 } else { dtype };
+        let shard_len = plan.bytes(layout.shard_len, config) / dtype.size_in_bytes();
+        let mut weights = Residency::new(unit_name, Layout { shard_len, ..layout.clone() }, kept, dtype, group)?;
+        let read_as = if plan.nf4().is_some() { dtype } else { DType::F32 };
         let zeros = || Tensor::zeros(layout.shard_len, read_as, group.device());
         let values = weights.shard().filter(|shard| shard.dtype() == read_as).cloned().map_or_else(zeros, Ok)?;
         read_shard(source, params, config, &layout, &values)?;
         if let Some(narrow) = weights.shard().filter(|shard| shard.id() != values.id()) {
-            kernels::copy(&values, narrow)?;
+            WeightCopy::within(narrow, 0..layout.shard_len)?.write(&values)?;
         }
         weights.publish(group)?;
 
@@ -105,8 +109,11 @@ impl Flat {
             let (offloaded, written) = match &training {
                 Training::Offloaded(state) if master_is_weights => (state.master.clone(), state.updated().clone()),
                 _ => {
-                    let offloaded = offload.array(places.updated_weights(), layout.shard_len, dtype, true)?;
-                    (offloaded.clone(), offload.deposit(&values, &offloaded, false)?)
+                    let offloaded = match plan.is_fp8() {
+                        true => offload.records(places.updated_weights(), layout.shard_len)?,
+                        false => offload.array(places.updated_weights(), layout.shard_len, dtype, true)?,
+                    };
+                    (offloaded.clone(), offload.deposit_weights(&values, &offloaded)?)
                 }
             };
             written.wait("loading")?;
@@ -117,13 +124,15 @@ impl Flat {
         });
         let offloaded = offloaded.transpose()?;
         let own = || layout.entries.iter().map(|entry| &params[entry.param]);
-        let vars = own().map(|param| param.var.clone().filter(|_| plan.nf4().is_none())).collect();
+        let vars = own().map(|param| param.var.clone().filter(|_| dtype.is_float())).collect();
         let nf4 = plan.nf4().map(|format| (format, own().map(|param| record_elements(&param.shape)).collect()));
         Ok(Self {
             unit: plan.unit,
             layout,
             gradients: Gradients::default(),
             weights,
+            is_fp8: plan.is_fp8(),
+            has_own_type: plan.has_own_type(config),
             vars,
             training,
             state,
@@ -151,7 +160,7 @@ impl Flat {
 
     /// Where the run's gradients are in `usual`. Those of a buffer with a type of its own are never rounded.
     pub fn gradient_dtype(&self, usual: DType) -> DType {
-        if self.dtype == self.compute_dtype { usual } else { DType::F32 }
+        if self.has_own_type { DType::F32 } else { usual }
     }
 
     /// Quantized weights are never given out.
@@ -169,15 +178,15 @@ impl Flat {
     }
 
     pub fn request(&mut self) -> Result<()> {
-        self.weights.request(&self.layout, &self.grid.shards, self.offloaded.as_ref().map(|(offload, _)| &**offload))
+        self.weights.request(&self.grid.shards, self.offloaded.as_ref().map(|(offload, _)| &**offload))
     }
 
     pub fn receive(&mut self) -> Result<()> {
-        self.weights.receive(&self.layout, &self.vars, &self.grid.shards)
+        self.weights.receive(&self.vars, &self.grid.shards)
     }
 
     pub fn release(&mut self) -> Result<()> {
-        self.weights.release(&self.layout, &self.grid.shards)
+        self.weights.release(&self.grid.shards)
     }
 
     /// Sends a shard that was changed in place to the ranks that hold a copy of it.
@@ -188,12 +197,21 @@ impl Flat {
     /// The gathered values of adjacent entries, with no shape and no graph.
     pub fn weight(&self, entries: Range<usize>) -> Result<Tensor> {
         let span = self.layout.span(&entries);
+        if let Some(records) = self.records(entries.start)? {
+            return records.read(span.len());
+        }
         match (self.weights.whole()?, &self.vars[entries.start]) {
             (Some(whole), _) if let Some(nf4) = &self.nf4 => self.dequantized(nf4, whole, entries),
             (Some(whole), _) => whole.narrow(0, span.start, span.len()),
             (None, Some(var)) => Ok(var.detach()),
             (None, None) => bail!("a gathered weight has no memory"),
         }
+    }
+
+    /// The gathered weights from this entry on, if they are kept in FP8.
+    pub fn records(&self, entry: usize) -> Result<Option<Records>> {
+        let first = self.layout.entries[entry].range.start;
+        Ok(self.weights.whole()?.filter(|_| self.is_fp8).map(|whole| Records { bytes: whole.clone(), first }))
     }
 
     /// A new tensor. Equal records in a row, as a layer's experts are, take one launch.
@@ -305,7 +323,7 @@ impl Flat {
                 work.apply(&window)?;
                 match offloaded {
                     Some((offload, offloaded)) => {
-                        self.weights.note_offloaded(offloaded, &offload.deposit(master, offloaded, false)?)
+                        self.weights.note_offloaded(offloaded, &offload.deposit_weights(master, offloaded)?)
                     }
                     None => self.weights.publish(&self.grid.shards)?,
                 }

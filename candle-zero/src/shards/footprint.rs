@@ -33,7 +33,7 @@ impl Bytes {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct StateBytes {
-    /// Weights in the compute type, or in NF4 with room to dequantize a layer's. Where the device does not keep them whole, it has the root unit and the window.
+    /// Weights in the compute type, or quantized, with room to convert a layer's. Where the device does not keep them whole, it has the root unit and the window.
     pub weights: Bytes,
     /// Gradients as a backward ends: what is kept, and the units whose backward or reduction is under way.
     /// The optimizer's sums and temporaries count in place of the latter if they are more.
@@ -60,9 +60,8 @@ impl Blueprint {
         let mut leaving = 0;
         for (flat, places) in self.flats.iter().zip(self.places(config)) {
             let (layout, dtype) = (flat.first_layout(config, ranks), flat.dtype(config));
-            let (shards, compute) =
-                (|from: Stage| flat.stage(config) >= from && layout.partition.count > 1, dtype.size_in_bytes());
-            let (gradient, written) = if dtype == config.dtype { (gradient, written) } else { (single, single) };
+            let shards = |from: Stage| flat.stage(config) >= from && layout.partition.count > 1;
+            let (gradient, written) = if flat.has_own_type(config) { (single, single) } else { (gradient, written) };
             // An offloaded gradient leaves in a buffer of its own if it has been scattered, or rounded to be added.
             let leaving_size = match config.addend_dtype() {
                 _ if shards(Stage::Gradients) => single,
@@ -71,8 +70,8 @@ impl Blueprint {
             };
             let (shard, whole) = (layout.shard_len, layout.len());
             let is_kept_whole = places.weights == Placement::Device && !shards(Stage::Weights);
-            bytes.weights.add(places.weights, if is_kept_whole { whole } else { shard }, compute);
-            passing[flat.unit].0 += if is_kept_whole { 0 } else { whole * compute };
+            bytes.weights.add(places.weights, flat.bytes(if is_kept_whole { whole } else { shard }, config), 1);
+            passing[flat.unit].0 += if is_kept_whole { 0 } else { flat.bytes(whole, config) };
             if !flat.trainable {
                 continue;
             }
@@ -95,7 +94,7 @@ impl Blueprint {
             update_bytes = update_bytes.max(extras.passing_bytes as u64);
             host_update_bytes = host_update_bytes.max(if is_offloaded { extras.passing_bytes } else { 0 });
             if is_offloaded && places.weights == Placement::Device && !places.master_is_weights(dtype) {
-                bytes.weights.add(places.optimizer, shard, compute);
+                bytes.weights.add(places.optimizer, flat.bytes(shard, config), 1);
             }
         }
         let root_and_largest = |sizes: &[usize], count: usize| {

@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor, bail};
 use candle_zero_kernels::Target;
+use candle_zero_kernels::fp8::Records;
 
 pub(crate) use self::blend::Blend;
 pub(crate) use self::flat::Flat;
@@ -88,8 +89,8 @@ pub(crate) struct Shards {
     requested: Vec<usize>,
     /// The one that was entered last.
     current: Option<(usize, Direction)>,
-    /// One at most, which bounds the whole gradients that exist at a time.
-    reduction: Option<(usize, Reduction)>,
+    /// Of the flat buffers of one unit at most, which bounds the whole gradients that exist at a time.
+    reductions: Vec<(usize, Reduction)>,
     pub backward: Option<Backward>,
 }
 
@@ -128,7 +129,7 @@ impl Shards {
             schedule: Schedule::new((ROOT + 1..unit_names.len()).collect(), config.prefetch),
             requested: Vec::new(),
             current: None,
-            reduction: None,
+            reductions: Vec::new(),
             backward: None,
         };
         shards.request(ROOT)?;
@@ -188,6 +189,12 @@ impl Shards {
         self.flats[flat + tile].weight(entry..entry + params.len())
     }
 
+    /// The gathered weights from this tensor on, if they are kept in FP8.
+    pub fn records(&self, param: usize) -> Result<Option<Records>> {
+        let Location { flat, entry } = self.locations[param];
+        self.flats[flat].records(entry)
+    }
+
     /// Whether tensor `next` starts where the one before it ends, in a buffer that blocks read directly.
     pub fn follows_directly(&self, next: usize) -> bool {
         let (before, after) = (self.locations[next - 1], self.locations[next]);
@@ -222,11 +229,11 @@ impl Shards {
 
     /// Leaves each rank with its shard of every gradient.
     pub fn complete_gradients(&mut self) -> Result<()> {
-        self.finish_reduction()?;
+        self.finish_reductions()?;
         self.reduce_where(None, |flat| {
             flat.gradients.has_local() || flat.gradients.has_partial() || !flat.has_gradient()
         })?;
-        self.finish_reduction()
+        self.finish_reductions()
     }
 
     fn reduce_where(&mut self, backward: Option<Backward>, is_due: impl Fn(&Flat) -> bool) -> Result<()> {
@@ -237,22 +244,26 @@ impl Shards {
 
     fn reduce(&mut self, index: usize, backward: Option<Backward>) -> Result<()> {
         if self.flats[index].is_trainable() {
-            self.finish_reduction()?;
+            let is_sibling = |&(other, _): &(usize, _)| other != index && self.flats[other].unit == self.flats[index].unit;
+            if !self.reductions.iter().all(is_sibling) {
+                self.finish_reductions()?;
+            }
             let reach = backward.map_or(Reach::Rest, |backward| backward.reach(&self.flats[index]));
             let kept_dtype = backward.map(|backward| self.flats[index].gradient_dtype(backward.kept_dtype));
             let Flat { gradients, layout, unit, stage, grid, .. } = &mut self.flats[index];
             kept_dtype.map_or(Ok(()), |dtype| gradients.round_to(dtype))?;
-            self.reduction = Some((index, gradients.reduce(&self.units[*unit].name, layout, *stage, grid, reach)?));
+            self.reductions.push((index, gradients.reduce(&self.units[*unit].name, layout, *stage, grid, reach)?));
             if grid.shards.size() == 1 && grid.replicas.is_none() {
-                self.finish_reduction()?;
+                self.finish_reductions()?;
             }
         }
         Ok(())
     }
 
-    fn finish_reduction(&mut self) -> Result<()> {
-        let Some((flat, reduction)) = self.reduction.take() else { return Ok(()) };
-        self.flats[flat].gradients.finish(reduction)?.map_or(Ok(()), |shard| self.flats[flat].add_gradient(shard))
+    fn finish_reductions(&mut self) -> Result<()> {
+        std::mem::take(&mut self.reductions).into_iter().try_for_each(|(flat, reduction)| {
+            self.flats[flat].gradients.finish(reduction)?.map_or(Ok(()), |shard| self.flats[flat].add_gradient(shard))
+        })
     }
 
     /// Releases every unit but the root, which leaves no gather under way.

@@ -40,7 +40,9 @@ pub(crate) enum Resident {
 pub(crate) struct Residency {
     subject: String,
     dtype: DType,
-    /// This rank's part, in the compute type, if the device keeps it.
+    /// Its shards count elements of that type.
+    layout: Layout,
+    /// This rank's part, if the device keeps it.
     shard: Option<Tensor>,
     /// The buffer that `shard` is a view of, if the device keeps it. Gathering it costs nothing.
     resident: Option<Tensor>,
@@ -53,16 +55,16 @@ pub(crate) struct Residency {
 
 impl Residency {
     /// A shard of numbers, if the device keeps it, is zeroed.
-    pub fn new(unit: &str, layout: &Layout, kept: Resident, dtype: DType, group: &Group) -> Result<Self> {
+    pub fn new(unit: &str, layout: Layout, kept: Resident, dtype: DType, group: &Group) -> Result<Self> {
         let empty = |len| kernels::empty(len, dtype, group.device());
         let resident = (kept == Resident::Whole).then(|| empty(layout.len())).transpose()?;
         let shard = match &resident {
-            Some(whole) => Some(own_part(whole, layout)?),
+            Some(whole) => Some(own_part(whole, &layout)?),
             None => (kept == Resident::Shard).then(|| empty(layout.shard_len)).transpose()?,
         };
         shard.iter().filter(|_| dtype.is_float()).try_for_each(|shard| kernels::fill(shard, 0.0))?;
         let subject = format!("the weights of {unit}");
-        Ok(Self { subject, dtype, shard, resident, refresh: None, offloaded: None, now: State::Sharded })
+        Ok(Self { subject, dtype, layout, shard, resident, refresh: None, offloaded: None, now: State::Sharded })
     }
 
     pub fn shard(&self) -> Option<&Tensor> {
@@ -91,12 +93,12 @@ impl Residency {
 
     /// Starts to bring the weights, unless that has started already. On several ranks, a fetch that an earlier call
     /// started is waited for, so that its gather can start: a window of two overlaps both.
-    pub fn request(&mut self, layout: &Layout, group: &Group, offload: Option<&Offload>) -> Result<()> {
-        let dtype = self.dtype;
+    pub fn request(&mut self, group: &Group, offload: Option<&Offload>) -> Result<()> {
+        let (dtype, layout) = (self.dtype, &self.layout);
         let new_whole = || kernels::empty(layout.len(), dtype, group.device());
         match (&self.now, self.offloaded.clone().zip(offload), self.shard.clone()) {
             (State::Fetching { .. }, ..) if layout.partition.count > 1 => {
-                return self.gather_fetched(layout, group);
+                return self.gather_fetched(group);
             }
             (State::Sharded, Some(((array, written), offload)), shard) => {
                 let (whole, own) = match shard {
@@ -121,23 +123,23 @@ impl Residency {
         Ok(())
     }
 
-    fn gather_fetched(&mut self, layout: &Layout, group: &Group) -> Result<()> {
+    fn gather_fetched(&mut self, group: &Group) -> Result<()> {
         if let State::Fetching { whole, own, ticket } = &self.now {
             ticket.wait("waiting for an upload")?;
-            let whole = whole.clone().map_or_else(|| kernels::empty(layout.len(), self.dtype, group.device()), Ok)?;
+            let whole = whole.clone().map_or_else(|| kernels::empty(self.layout.len(), self.dtype, group.device()), Ok)?;
             self.now = State::Arriving { pending: self.gather(own, &whole, group)?, whole };
         }
         Ok(())
     }
 
-    /// Waits for the requested weights and gives memory to `vars`, which has an item for each entry of `layout`.
-    pub fn receive(&mut self, layout: &Layout, vars: &[Option<Tensor>], group: &Group) -> Result<()> {
-        self.gather_fetched(layout, group)?;
+    /// Waits for the requested weights and gives memory to `vars`, which has an item for each entry of the layout.
+    pub fn receive(&mut self, vars: &[Option<Tensor>], group: &Group) -> Result<()> {
+        self.gather_fetched(group)?;
         self.now = match std::mem::replace(&mut self.now, State::Sharded) {
             State::Arriving { whole, pending } => {
                 pending.wait()?;
                 let held =
-                    layout.entries.iter().zip(vars).filter_map(|(entry, var)| Some((&entry.range, var.as_ref()?)));
+                    self.layout.entries.iter().zip(vars).filter_map(|(entry, var)| Some((&entry.range, var.as_ref()?)));
                 let weights = held.map(|(range, var)| Attached::new(var, &whole.narrow(0, range.start, range.len())?));
                 let weights = weights.collect::<Result<Vec<_>>>()?;
                 let all_copied = whole.device().is_cpu() && weights.len() == vars.len();
@@ -157,8 +159,8 @@ impl Residency {
     }
 
     /// Lets the gathered weights go, with no copy or collective left under way.
-    pub fn release(&mut self, layout: &Layout, group: &Group) -> Result<()> {
-        self.gather_fetched(layout, group)?;
+    pub fn release(&mut self, group: &Group) -> Result<()> {
+        self.gather_fetched(group)?;
         if let State::Arriving { pending, .. } = std::mem::replace(&mut self.now, State::Sharded) {
             pending.wait()?;
         }

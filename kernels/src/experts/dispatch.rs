@@ -13,20 +13,20 @@ pub(super) const TILE: usize = 128;
 /// A row for each *pair* of a token and one of its experts, sorted by expert and then by token. No pair is dropped.
 #[derive(Clone, Debug)]
 pub struct Dispatch {
-    tokens: usize,
+    pub(crate) tokens: usize,
     /// The pairs of a token.
-    each: usize,
-    pub(super) rows: usize,
-    pub(super) experts: usize,
-    pub(super) is_for_products: bool,
+    pub(crate) each: usize,
+    pub(crate) rows: usize,
+    pub(crate) experts: usize,
+    pub(crate) is_for_products: bool,
     // All u32, on the device.
     counts: Tensor,
     /// Each expert's first row, then the end of the last one's.
-    pub(super) starts: Tensor,
-    row_of_pair: Tensor,
-    pair_of_row: Tensor,
+    pub(crate) starts: Tensor,
+    pub(crate) row_of_pair: Tensor,
+    pub(crate) pair_of_row: Tensor,
     #[cfg(feature = "cuda")]
-    pub(super) tile_experts: Tensor,
+    pub(crate) tile_experts: Tensor,
 }
 
 impl Dispatch {
@@ -102,7 +102,7 @@ impl Dispatch {
         &self.counts
     }
 
-    fn check(&self, name: &str, matrix: &Tensor, rows: usize) -> Result<usize> {
+    pub(crate) fn check(&self, name: &str, matrix: &Tensor, rows: usize) -> Result<usize> {
         check::compute_type(OP, matrix)?;
         check::typed(OP, "the order", &self.starts, &[DType::U32], matrix)?;
         check::like(OP, name, matrix, &[rows, matrix.dim(1)?], matrix).and_then(|()| matrix.dim(1))
@@ -120,10 +120,15 @@ impl Dispatch {
 
     /// The gradients of the `rows` and the `weights` that [`combine`](Self::combine) took.
     pub fn combine_backward(&self, dy: &Tensor, rows: &Tensor, weights: &Tensor) -> Result<(Tensor, Tensor)> {
+        let dots = self.new_dots(dy, rows, weights)?;
+        Ok((self.spread_weighted(dy, Some([weights, rows, &dots]))?, dots))
+    }
+
+    /// Checks the operands of that, and makes room for the weights' gradient.
+    pub(crate) fn new_dots(&self, dy: &Tensor, rows: &Tensor, weights: &Tensor) -> Result<Tensor> {
         check::like(OP, "the rows", rows, &[self.rows, dy.dim(1)?], dy)?;
         self.check_weights(weights)?;
-        let dots = empty((self.tokens, self.each), DType::F32, dy.device())?;
-        Ok((self.spread_weighted(dy, Some([weights, rows, &dots]))?, dots))
+        empty((self.tokens, self.each), DType::F32, dy.device())
     }
 
     fn spread_weighted(&self, x: &Tensor, weighting: Option<[&Tensor; 3]>) -> Result<Tensor> {

@@ -11,6 +11,7 @@ mod descent;
 mod dropout;
 mod embedding;
 mod experts;
+mod fp8;
 mod head_loss;
 mod head_norm;
 mod large;

@@ -7,7 +7,7 @@ use candle_zero::{Adapter, Param, StackedAdapter};
 use candle_zero_kernels::{Dispatch, Target};
 
 use super::ExpertShare;
-use super::matrices::{Matrices, written};
+use crate::linear::{Matrices, written};
 use crate::empty_like;
 use crate::factor::Factor;
 

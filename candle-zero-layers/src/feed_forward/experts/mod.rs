@@ -3,13 +3,12 @@
 mod adapters;
 mod linear;
 mod load;
-mod matrices;
 mod router;
 mod share;
 
 use candle_core::{Result, Tensor};
 use candle_zero::Param;
-use candle_zero_kernels::{self as kernels, Activation, ClampedGate, Dispatch};
+use candle_zero_kernels::{Activation, ClampedGate, Dispatch};
 
 pub use self::linear::ExpertLinear;
 pub use self::load::{ExpertLoad, LoadTotals};
@@ -17,7 +16,7 @@ use self::router::Routed;
 pub use self::router::{Gated, Router};
 pub use self::share::ExpertShare;
 use self::share::Way;
-use crate::{Branch, Cost, Norm, NormSaved, Run, Size};
+use crate::{Branch, Cost, Form, Norm, NormSaved, Run, Size};
 
 /// What lies between an expert's two products.
 #[derive(Clone, Copy, Debug)]
@@ -55,6 +54,13 @@ pub struct ExpertsSaved {
     outputs: Tensor,
 }
 
+impl Experts {
+    /// Of what the activation writes, forwards and backwards.
+    fn inner_form(&self) -> Form {
+        self.down.input_form().only_if(self.up.gradient_form() == self.down.input_form())
+    }
+}
+
 impl Branch for Experts {
     type Saved = ExpertsSaved;
 
@@ -72,10 +78,10 @@ impl Branch for Experts {
         if let Some(load) = run.tokens.expert_load().filter(|_| !run.is_second) {
             load.count(run.place.0, &routed.routes, &way.order)?;
         }
-        let rows = way.to_experts(way.order.spread(&normed.0)?)?;
+        let rows = way.to_experts(self.up.input_form().only_if(!way.has_travelled()).spread(&way.order, &normed.0)?)?;
         let (up, arrived) = (self.up.forward(&rows, way.of_products())?, way.has_travelled().then_some(rows));
         let hidden = match self.activation {
-            ExpertActivation::Gated(activation) => kernels::activate(&up, activation, true),
+            ExpertActivation::Gated(activation) => self.inner_form().activate(&up, activation, true),
             ExpertActivation::Clamped(gate) => gate.forward(&up),
         };
         let outputs = way.back(self.down.forward(&hidden?, way.of_products())?)?;
@@ -88,20 +94,21 @@ impl Branch for Experts {
 
     fn backward(&self, saved: ExpertsSaved, _: &Tensor, dy: &Tensor, run: &mut Run) -> Result<Tensor> {
         let ExpertsSaved { routed, way, normed: (normed, of_norm), arrived, up, outputs } = saved;
-        let (d_outputs, d_weights) = way.order.combine_backward(dy, &outputs, routed.routes.weights())?;
+        let (form, weights) = (self.down.gradient_form(), routed.routes.weights());
+        let (d_outputs, d_weights) = form.only_if(!way.has_travelled()).combine_backward(&way.order, dy, &outputs, weights)?;
         drop(outputs);
-        let (d_outputs, order) = (way.to_experts(d_outputs)?, way.of_products());
+        let (d_outputs, order) = (form.convert(&way.to_experts(d_outputs)?)?, way.of_products());
         let d_hidden = self.down.input_gradient(&d_outputs, order)?;
-        let d_up = match self.activation {
-            ExpertActivation::Gated(activation) => kernels::activate_backward(&up, &d_hidden, activation, true)?,
-            ExpertActivation::Clamped(gate) => gate.backward(&up, &d_hidden)?,
+        let [d_up, hidden] = match self.activation {
+            ExpertActivation::Gated(activation) => self.inner_form().activate_backward(&up, d_hidden, activation, true)?,
+            ExpertActivation::Clamped(gate) => [gate.backward(&up, &d_hidden)?, d_hidden],
         };
         drop(up);
-        // The activation's backward has replaced the gradient by its result.
-        self.down.write_gradients(&d_hidden, &d_outputs, order)?;
-        drop((d_hidden, d_outputs));
-        if self.up.params().any(Param::is_trainable) {
-            self.up.write_gradients(&arrived.map_or_else(|| order.spread(&normed), Ok)?, &d_up, order)?;
+        self.down.write_gradients(&hidden, &d_outputs, order)?;
+        drop((hidden, d_outputs));
+        match arrived {
+            Some(rows) => self.up.write_gradients(&rows, &d_up, order)?,
+            None => self.up.write_gradients_from_tokens(&normed, &d_up, order)?,
         }
         let d_normed = way.order.combine(&way.back(self.up.input_gradient(&d_up, order)?)?, None, None)?;
         let slopes = run.tokens.expert_load().and_then(ExpertLoad::slopes);

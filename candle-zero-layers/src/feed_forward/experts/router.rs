@@ -28,7 +28,7 @@ pub struct Routed {
 impl Router {
     /// With no norm, bias or scales.
     pub fn new(linear: Linear, choice: kernels::Router) -> Self {
-        Self { norm: Norm::default(), linear, choice, bias: None, scales: None }
+        Self { norm: Norm::default(), linear: linear.outside_fp8(), choice, bias: None, scales: None }
     }
 
     pub(super) fn params(&self) -> impl Iterator<Item = &Param> {

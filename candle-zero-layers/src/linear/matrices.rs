@@ -1,11 +1,11 @@
-//! One matrix for each of a rank's experts, as one tensor, however a checkpoint divides them.
+//! A layer's matrix, or one for each of a rank's experts, as one tensor, however a checkpoint divides them.
 
 use candle_core::{DType, Result, Tensor};
 use candle_zero::Param;
-use candle_zero_kernels::{self as kernels, Target};
+use candle_zero_kernels::{self as kernels, Target, fp8};
 
 #[derive(Clone, Debug)]
-pub(super) struct Matrices {
+pub(crate) struct Matrices {
     /// One tensor that has them all, or matrices whose rows follow each other.
     pub parts: Vec<Param>,
     pub shape: (usize, usize, usize),
@@ -20,6 +20,11 @@ impl Matrices {
     pub fn values(&self) -> Result<Tensor> {
         let runs = self.runs()?.iter().map(|run| run.weight()?.flatten_all()).collect::<Result<Vec<_>>>()?;
         Tensor::cat(&runs, 0)?.reshape(self.shape)
+    }
+
+    pub fn in_fp8(&self) -> Result<fp8::Matrices> {
+        let records = if let [all] = &self.runs()?[..] { all.records() } else { fp8::Records::of(&self.values()?) };
+        Ok(fp8::Matrices { records: records?, shape: self.shape })
     }
 
     /// Has `write` store their gradient, if any of them is trained. `beside` is on their device.
@@ -42,7 +47,7 @@ impl Matrices {
 }
 
 /// What `write` stores in a new f32 tensor.
-pub(super) fn written(
+pub(crate) fn written(
     shape: (usize, usize, usize),
     beside: &Tensor,
     write: impl FnOnce(&Target) -> Result<()>,

@@ -1,0 +1,50 @@
+// Writes and reads weights in FP8. A warp takes a block of them, and `offset` is where the first lies in the records.
+#include "adamw.cuh"
+#include "fp8.cuh"
+#include "warp.cuh"
+
+INLINE void write_block(uint8_t* records, size_t element, const Pack<4>& values) {
+    uint32_t largest = 0;
+    FOR_LANES(i, 4) largest = max(largest, __float_as_uint(values[i]) & 0x7fffffff);
+    largest = __reduce_max_sync(WARP, largest);
+    const float inverse = inverse_scale(largest);
+    *reinterpret_cast<uint32_t*>(records + code_place(element)) =
+        encode(values[0] * inverse, values[1] * inverse, values[2] * inverse, values[3] * inverse);
+    if (threadIdx.x % 32 == 0) records[exponent_place(element)] = scale_exponent(largest);
+}
+
+template <typename T>
+INLINE void write_records(const T* values, uint8_t* records, size_t offset, size_t count) {
+    const size_t index = 4 * grid_thread();
+    if (index / FP8_BLOCK * FP8_BLOCK >= count) return;
+    Pack<4> own;
+    if (aligned(values) && index + 4 <= count) own = load<4>(values + index);
+    else FOR_LANES(i, 4) own[i] = index + i < count ? load<1>(values + index + i)[0] : 0.f;
+    write_block(records, offset + index, own);
+}
+
+// The arrays are aligned, and hold whole blocks.
+template <typename G>
+INLINE void adamw(float* master, float* first, float* second, const G* grad, uint8_t* records, size_t offset, Factors f,
+                  size_t count) {
+    const size_t index = 4 * grid_thread();
+    if (index < count) write_block(records, offset + index, update<4>(master, first, second, grad, f, index));
+}
+
+#define RECORDS(T)                                                                                                   \
+    KERNEL write_records_##T(const T* values, uint8_t* records, size_t offset, size_t count) {                       \
+        write_records(values, records, offset, count);                                                               \
+    }                                                                                                                \
+    KERNEL adamw_##T(float* master, float* first, float* second, const T* grad, uint8_t* records, size_t offset,     \
+                     Factors factors, size_t count) {                                                                \
+        adamw(master, first, second, grad, records, offset, factors, count);                                         \
+    }
+RECORDS(f32)
+RECORDS(bf16)
+
+KERNEL read_records(const uint8_t* records, size_t offset, bf16* values, size_t count) {
+    for_elements(count, false, [&](auto, size_t index) {
+        const float code = f16::widen(decode(records[code_place(offset + index)])).x;
+        store(values + index, Pack<1>{code * power_of_two(records[exponent_place(offset + index)])});
+    });
+}
