@@ -75,6 +75,7 @@ impl Progress {
         }
         let status = [
             Some(metrics.loss.map_or("no loss".to_owned(), |loss| format!("loss {loss:.4}"))),
+            metrics.scores.get("reward").map(|reward| format!("reward {reward:.4}")),
             Some(format!("{:.0} tokens/s", metrics.tokens_per_s)),
             metrics.peak_bytes.map(|bytes| HumanBytes(bytes).to_string()),
             (metrics.step < self.total && !is_resumed).then(|| format!("{} left", HumanDuration(self.bar.eta()))),

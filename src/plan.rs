@@ -4,8 +4,10 @@ use std::path::PathBuf;
 
 use candle_core::{Error, Result, bail};
 use candle_zero::{Placement, Stage};
-use candle_zero_models::{ModelFolder, ModelSource, ModelSpec};
-use candle_zero_train::{Dataset, Estimate, Limits, Planner, RowTokens, Settings, TrainConfig};
+use candle_zero_models::{ModelSource, ModelSpec};
+use candle_zero_train::{
+    Dataset, Estimate, Limits, ObjectiveKind, Planner, Prepared, RowTokens, Settings, TrainConfig,
+};
 use clap::Args;
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
@@ -55,13 +57,12 @@ struct Plan {
     rows: RowTokens,
 }
 
-fn row_tokens(flags: &Flags, config: &TrainConfig, folder: &ModelFolder, spec: &ModelSpec) -> Result<RowTokens> {
+fn row_tokens(flags: &Flags, config: &TrainConfig, data: Option<&Dataset>, spec: &ModelSpec) -> Result<RowTokens> {
     let has_target = spec.is_encoder_decoder();
     if flags.max_target_length.is_some() && !has_target {
         bail!("--max-target-length is for an encoder-decoder: this model's answers are part of --max-length");
     }
-    if !flags.data.is_empty() && !config.packing {
-        let data = Dataset::load_all(&flags.data, folder, &config.data_options)?;
+    if let Some(data) = data {
         return Ok(RowTokens::of((0..data.len()).map(|row| data.tokens(row..row + 1, has_target))));
     }
     let input = config.data_options.max_length.unwrap_or(ASSUMED_TOKENS);
@@ -103,9 +104,26 @@ impl Plan {
         config.data = flags.data.clone();
         let ModelSource { folder, spec, weights, lora, .. } = config.open_model(false)?;
         config.zero.lora = lora;
-        let rows = row_tokens(flags, &config, &folder, &spec)?;
+        Prepared::check(&config, &spec)?;
+        let load = || Dataset::load_all(&flags.data, &folder, &config.data_options);
+        let (data, objective) =
+            ((!flags.data.is_empty() && !config.packing).then(load).transpose()?, config.alignment.objective);
+        let stored = data.as_ref().and_then(Dataset::stored_completions);
+        let prepare = || Prepared::open(&config, (&spec, &weights, data.as_ref().map(|_| &folder)), stored, false);
+        let prepared = (objective != ObjectiveKind::Sft).then(prepare).transpose()?;
+        let rows = row_tokens(flags, &config, data.as_ref(), &spec)?;
+        let (rows, longest) = match (&prepared, &data) {
+            (Some(prepared), Some(data)) => candle_zero_train::row_tokens(data, prepared, &config, &spec),
+            // Without data, a pair's answers are taken to share nothing.
+            (Some(prepared), None) => {
+                let row = rows.longest.0 * if objective.takes_pairs() { 2 } else { 1 };
+                (RowTokens::of([(prepared.tokens_a_unit(row, &config), 0)]), row)
+            }
+            (None, _) => (rows, 0),
+        };
         let outline = spec.outline(&config.zero, &weights)?;
         let planner = Planner::new(outline, config.on_gpu, launch.ranks, rows, limits).with_links(config.links);
+        let planner = prepared.iter().try_fold(planner, |planner, own| own.planned(planner, &config, longest))?;
         let settings = match planner.resolve(config.settings(), config.auto) {
             Err(too_large) if !config.auto => {
                 tracing::warn!("{}", crate::failure::message(&too_large));

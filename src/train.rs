@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use candle_core::{Error, Result};
-use candle_zero_train::{Monitor, Summary, TrainConfig, Trainer};
+use candle_zero_train::{Monitor, ObjectiveKind, Summary, TrainConfig, Trainer};
 use clap::Args;
 use indicatif::HumanCount;
 use serde::Serialize;
@@ -83,7 +83,7 @@ pub fn run(flags: Flags, given: &Given) -> std::result::Result<(), Failure> {
 fn announce(launch: Launch, trainer: &Trainer) {
     let (config, blueprint) = (trainer.config(), trainer.planner().blueprint());
     tracing::info!(
-        "training {} of {} parameters ({}, {}) at stage {} on {} {} rank(s): {} steps of {} rows, from {} rows",
+        "training {} of {} parameters ({}, {}) at stage {} on {} {} rank(s): {} steps of {} {}, from {} rows",
         HumanCount(blueprint.trainable_parameters() as u64),
         HumanCount(blueprint.parameters() as u64),
         trainer.implementation().name(),
@@ -93,12 +93,13 @@ fn announce(launch: Launch, trainer: &Trainer) {
         format!("{:?}", launch.device).to_uppercase(),
         trainer.total_steps(),
         config.global_batch(),
+        if config.alignment.objective == ObjectiveKind::Grpo { "completions" } else { "rows" },
         trainer.rows(),
     );
 }
 
 fn print_summary(summary: &Summary, trainer: &Trainer) -> Result<()> {
-    let Summary { first_eval_loss, last, is_finished, steps, best, .. } = summary;
+    let Summary { first_eval_loss, first_eval_scores, last, is_finished, steps, best, .. } = summary;
     let (folder, total) = (trainer.config().output_dir.display(), trainer.total_steps());
     if !is_finished {
         return print_result(format_args!("stopped after step {steps} of {total}: go on in {folder} with --resume"));
@@ -116,7 +117,14 @@ fn print_summary(summary: &Summary, trainer: &Trainer) -> Result<()> {
         print_result(format_args!("eval loss {loss:.6}{before}"))?;
     }
     if let Some(share) = accuracy {
-        print_result(format_args!("eval accuracy {share:.4}"))?;
+        let first = first_eval_scores.get("rewards/accuracies").or(first_eval_scores.get("accuracy"));
+        let first = first.filter(|_| trainer.config().alignment.objective != ObjectiveKind::Sft);
+        let before = first.map(|first| format!(" (before training: {first:.4})")).unwrap_or_default();
+        print_result(format_args!("eval accuracy {share:.4}{before}"))?;
+    }
+    if let Some(reward) = last.as_ref().and_then(|last| last.eval_scores.get("reward")).filter(|_| best.is_none()) {
+        let before = first_eval_scores.get("reward").map(|first| format!(" (before training: {first:.4})"));
+        print_result(format_args!("eval reward {reward:.4}{}", before.unwrap_or_default()))?;
     }
     let saved = if trainer.config().zero.lora.is_some() { "adapter" } else { "model" };
     let which = best.map(|best| format!(" of step {}, the best,", best.step)).unwrap_or_default();

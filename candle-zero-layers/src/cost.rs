@@ -65,6 +65,8 @@ pub struct Cost {
     pub waiting: u64,
     /// What [`Branch::keep`](crate::Branch::keep) gives.
     pub kept: u64,
+    /// What it puts into a [`KeyCache`](crate::KeyCache).
+    pub cached: u64,
     /// The arithmetic operations that a second run does again, given what was kept.
     pub operations: f64,
     /// Those that it adds if nothing was kept.
@@ -81,6 +83,7 @@ impl Cost {
             working: self.working.saturating_sub(later.saved).max(self.waiting + later.working),
             waiting: self.waiting + later.waiting,
             kept: self.kept + later.kept,
+            cached: self.cached + later.cached,
             operations: self.operations + later.operations,
             spared_operations: self.spared_operations + later.spared_operations,
             state_bytes: self.state_bytes + later.state_bytes,
@@ -102,6 +105,8 @@ pub struct Activations {
     pub last_layer: u64,
     /// What the forward has saved off the device.
     pub offloaded: u64,
+    /// What the tokens would take of a [`KeyCache`](crate::KeyCache).
+    pub cached: u64,
     /// The number of layers that can be recomputed.
     pub layers: usize,
     /// The price of the saving: the arithmetic operations that the backward does again.

@@ -147,6 +147,7 @@ impl Stack {
             if all.layers == 0 {
                 all.last_layer = workload.bytes(cost.working + cost.saved);
             }
+            all.cached += workload.bytes(cost.cached);
             all.layers += 1;
         }
         all.kept += workload.bytes(2 * input);

@@ -45,7 +45,7 @@ pub use norm::{Norm, NormSaved};
 pub use rope::{Rope, RopeScaling};
 pub use state::{Carried, State};
 pub use sublayer::{Branch, Run, SideInputs, Sublayer};
-pub use tokens::{DropoutKeys, Site, TokenSplit, Tokens};
+pub use tokens::{DropoutKeys, KeyCache, Site, TokenSplit, Tokens};
 
 use candle_core::{D, DType, Error, Result, Tensor};
 use candle_zero::Param;

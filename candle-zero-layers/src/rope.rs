@@ -138,8 +138,10 @@ impl Rope {
         let Some((beta, context)) = self.query_growth else { return turn(both, &rotation) };
         turn(&both.narrow(1, heads.query_width(), heads.key_width())?, &rotation)?;
         let growth = |position: u32| 1.0 + beta * ((position / context) as f32).ln_1p();
-        let grown = || rotation.growing_by(&Vec::from_iter(tokens.positions().into_iter().map(growth)));
-        turn(&both.narrow(1, 0, heads.query_width())?, &tokens.derived(!self.key(tokens), grown)?)
+        let grown = |positions: &[u32]| {
+            self.tabulated(positions, tokens)?.growing_by(&Vec::from_iter(positions.iter().copied().map(growth)))
+        };
+        turn(&both.narrow(1, 0, heads.query_width())?, &self.shared(!self.key(tokens), heads.dim, tokens, grown)?)
     }
 
     fn frequencies(&self, tokens: &Tokens) -> &[f32] {
@@ -154,8 +156,28 @@ impl Rope {
     }
 
     fn rotation(&self, head_dim: usize, tokens: &Tokens) -> Result<Rotation> {
-        let tabulate = || Rotation::new(&tokens.positions(), self.frequencies(tokens), tokens.device());
-        let pairs = Pairs { head_dim, is_interleaved: self.is_interleaved, scale: self.scale };
-        Ok(tokens.derived(self.key(tokens), tabulate)?.with_pairs(pairs))
+        self.shared(self.key(tokens), head_dim, tokens, |positions| self.tabulated(positions, tokens))
+    }
+
+    fn tabulated(&self, positions: &[u32], tokens: &Tokens) -> Result<Rotation> {
+        Rotation::new(positions, self.frequencies(tokens), tokens.device())
+    }
+
+    /// What `tabulate` gives for the tokens' positions, once for all layers. Generation's steps look theirs up on the
+    /// device, in a table of all positions.
+    fn shared(
+        &self,
+        key: usize,
+        head_dim: usize,
+        tokens: &Tokens,
+        tabulate: impl Fn(&[u32]) -> Result<Rotation>,
+    ) -> Result<Rotation> {
+        let rotation = match tokens.step_positions() {
+            Some(own) => {
+                tokens.derived(key, || tabulate(&Vec::from_iter(0..tokens.longest() as u32)))?.of_tokens(own)?
+            }
+            None => tokens.derived(key, || tabulate(&tokens.positions()))?,
+        };
+        Ok(rotation.with_pairs(Pairs { head_dim, is_interleaved: self.is_interleaved, scale: self.scale }))
     }
 }

@@ -1,9 +1,11 @@
 //! What passes through a model: its samples, and their loss.
 
-use candle_core::Tensor;
-use candle_zero_layers::ExpertLoad;
+use std::sync::Arc;
 
-use crate::Sample;
+use candle_core::{Device, Result, Tensor, bail};
+use candle_zero_layers::{ExpertLoad, Prediction};
+
+use crate::{Measures, Sample};
 
 /// The samples of one forward pass.
 #[derive(Clone, Debug)]
@@ -14,6 +16,38 @@ pub struct Batch {
     pub(crate) word_weight: Option<f64>,
     pub(crate) longest: usize,
     pub(crate) load: Option<ExpertLoad>,
+    pub(crate) shares_starts: bool,
+    pub(crate) temperature: f32,
+    guidance: Guidance,
+}
+
+/// What an objective knows of a batch's samples besides their labels.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Guidance {
+    /// For each sample, the log-probabilities that a frozen reference model gives its labels.
+    pub references: Vec<Vec<f32>>,
+    /// A number for each sample, such as its advantage.
+    pub values: Vec<f64>,
+    /// A number of the whole step: for KTO, how far the model has moved from its reference.
+    pub baseline: f64,
+    /// What a frozen teacher predicts.
+    pub teacher: Option<Arc<Prediction>>,
+}
+
+impl Guidance {
+    /// One of the [`references`](Self::references), as an f64 vector on the CPU.
+    pub fn reference(&self, sample: usize) -> Result<Tensor> {
+        let Some(own) = self.references.get(sample) else { bail!("the batch lacks a reference's log-probabilities") };
+        Tensor::from_iter(own.iter().copied().map(f64::from), &Device::Cpu)
+    }
+
+    pub(crate) fn values_of(&self, samples: usize) -> Result<&[f64]> {
+        if self.values.len() != samples {
+            bail!("this objective needs a value for each of the batch's {samples} samples");
+        }
+        Ok(&self.values)
+    }
 }
 
 impl Batch {
@@ -26,7 +60,30 @@ impl Batch {
 
     /// A batch with dropout off.
     pub fn evaluation(samples: impl IntoIterator<Item = Sample>) -> Self {
-        Self { samples: samples.into_iter().collect(), dropout_keys: None, word_weight: None, longest: 0, load: None }
+        let (dropout_keys, word_weight, longest, load, shares_starts, guidance) = Default::default();
+        let samples = samples.into_iter().collect();
+        Self { samples, dropout_keys, word_weight, longest, load, shares_starts, temperature: 1.0, guidance }
+    }
+
+    /// The same, in which what a sample begins with in common with the one before it, such as a prompt, is computed once.
+    /// Models that mix tokens by more than attention compute it for each.
+    pub fn sharing_starts(samples: impl IntoIterator<Item = Sample>) -> Self {
+        Self { shares_starts: true, ..Self::evaluation(samples) }
+    }
+
+    /// With this for its objective to read.
+    pub fn with_guidance(self, guidance: Guidance) -> Self {
+        Self { guidance, ..self }
+    }
+
+    /// What [`with_guidance`](Self::with_guidance) has given it.
+    pub fn guidance(&self) -> &Guidance {
+        &self.guidance
+    }
+
+    /// The logits are divided by `temperature`.
+    pub fn at_temperature(self, temperature: f32) -> Self {
+        Self { temperature, ..self }
     }
 
     /// Its samples.
@@ -63,11 +120,18 @@ pub struct Loss {
     pub sum: Tensor,
     /// Their number. For the cross-entropy, the sum of [`Task::targets`](crate::Task::targets) over the samples.
     pub targets: usize,
+    /// What the objective reports besides.
+    pub measures: Measures,
 }
 
 impl Loss {
-    /// With these fields.
+    /// With no measures.
     pub fn new(sum: Tensor, targets: usize) -> Self {
-        Self { sum, targets }
+        Self { sum, targets, measures: Measures::default() }
+    }
+
+    /// With these.
+    pub fn with_measures(self, measures: Measures) -> Self {
+        Self { measures, ..self }
     }
 }

@@ -25,16 +25,21 @@ mod stock;
 mod task;
 mod tokenizer;
 
-pub use batch::{Batch, Loss};
+pub use batch::{Batch, Guidance, Loss};
+pub use candle_zero_kernels::Draw;
 pub use candle_zero_layers::{ExpertLoad, LoadTotals, Prediction};
 pub use config::{Implementation, ModelOptions};
 pub use folder::ModelFolder;
+pub use generate::{Request, Sampling};
 #[cfg(feature = "hub")]
 pub use hub::HubError;
 pub use lora::LoraOptions;
 pub use model::{Model, Score};
 pub use networks::Routing;
-pub use objective::{CrossEntropy, Objective, SquaredError};
+pub use objective::{
+    CrossEntropy, Distillation, Dpo, DpoLoss, Grpo, GrpoMean, Kto, Measures, Objective, Orpo, RewardRanking,
+    SquaredError,
+};
 pub use quantize::{Quantize, QuantizeOptions};
 pub use sample::Sample;
 pub use source::{Additions, ModelSource};

@@ -67,8 +67,9 @@ impl LoraOptions {
             Task::MaskedWords | Task::PreTraining => None,
         };
         lora.task_type = task_type.map(str::to_owned);
-        if task.has_classifier() && !lora.saves(CLASSIFIER) {
-            lora.modules_to_save.push(CLASSIFIER.to_owned());
+        let head = if encoder_class(config).is_some() { CLASSIFIER } else { "score" };
+        if task.has_classifier() && !lora.saves(head) {
+            lora.modules_to_save.push(head.to_owned());
         }
         // PEFT takes every module whose name ends in `classifier` for one, and then needs its tensors.
         if config["model_type"] == "distilbert" && task_type == Some("SEQ_CLS") && !lora.saves(PRE_CLASSIFIER) {

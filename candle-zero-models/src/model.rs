@@ -79,7 +79,8 @@ impl Model {
 
     /// Runs the batch forward in one piece, up to the head. An [`Objective`] takes the result.
     pub fn predict(&self, batch: &Batch) -> Result<Vec<Prediction>> {
-        self.check(batch).and_then(|()| self.network.predict(batch))
+        let all = self.check(batch).and_then(|()| self.network.predict(batch))?;
+        all.into_iter().map(|own| own.at_temperature(batch.temperature)).collect()
     }
 
     /// Runs the batch forward in one piece, for its task's loss.
@@ -114,7 +115,7 @@ impl Model {
         }
         Ok((0..count).rev().map(move |index| match &mut segments {
             Some(segments) => objective.loss(&[segments.predict(index)?], batch),
-            None => objective.loss(&self.network.predict(batch)?, batch),
+            None => objective.loss(&self.predict(batch)?, batch),
         }))
     }
 
@@ -123,7 +124,7 @@ impl Model {
         self.check(batch)?;
         let mut score = Score::default();
         let mut add = |predictions: &[Prediction]| {
-            let Loss { sum, targets } = self.spec.task().objective().loss(predictions, batch)?;
+            let Loss { sum, targets, .. } = self.spec.task().objective().loss(predictions, batch)?;
             let classes = predictions.last().filter(|_| self.spec.task().has_classes());
             score.correct += classes.map_or(Ok(0), Prediction::count_correct)?;
             (score.loss_sum, score.targets) =

@@ -6,6 +6,7 @@ use candle_core::{Result, bail};
 use candle_zero::{Lora, Weights};
 
 use crate::config::{Quantization, forget_quantization, set_vocab_size};
+use crate::task::{encoder_class, make_scorer};
 use crate::{
     BertTask, LoraOptions, ModelFolder, ModelOptions, ModelSpec, QuantizeOptions, Task, added_tokens, folder, lora,
     quantize,
@@ -29,6 +30,8 @@ pub struct Additions {
     pub task: Option<BertTask>,
     /// The names of an encoder's classes, which make it a classifier. By default they are the configuration's.
     pub labels: Vec<String>,
+    /// Make a decoder a reward model: its head gives one number for a sample, and starts at random unless it is one already.
+    pub scores: bool,
 }
 
 /// A model's files with the [`Additions`] made. No file is changed, and no weights have been read.
@@ -75,7 +78,12 @@ impl ModelSource {
             None => (None, Vec::new()),
         };
         let stored_task = Task::of(base.config()).ok();
-        if let Some(task) = additions.task.or(task) {
+        let is_scorer =
+            additions.scores || (task == Some(BertTask::Regression) && encoder_class(base.config()).is_none());
+        if is_scorer {
+            make_scorer(base.config_mut())?;
+        }
+        if let Some(task) = additions.task.or(task.filter(|_| !is_scorer)) {
             task.apply(&labels, base.config_mut())?;
         }
         base.spec(options)?;
@@ -115,6 +123,9 @@ impl ModelSource {
             // The new head has the old one's name.
             weights =
                 weights.renamed(|name| Vec::from_iter((!name.starts_with("classifier.")).then(|| name.to_owned())));
+        }
+        if is_scorer {
+            weights = weights.renamed(|name| Vec::from_iter((name != "lm_head.weight").then(|| name.to_owned())));
         }
         if let Some(lora) = &mut lora {
             weights = lora::as_transformers_names(weights, base.config(), folder.config());

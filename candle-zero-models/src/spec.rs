@@ -9,6 +9,7 @@ use serde_json::Value;
 use crate::config::{Keys, check_quantization};
 use crate::families::Family;
 use crate::networks::{Architecture, Routing};
+use crate::task::encoder_class;
 use crate::{Implementation, ModelOptions, Sample, Task};
 
 /// A model's configuration, in which every key that changes the mathematics has been honoured.
@@ -18,6 +19,7 @@ pub struct ModelSpec {
     implementation: Implementation,
     vocab_size: usize,
     task: Task,
+    is_scorer: bool,
 }
 
 impl ModelSpec {
@@ -40,7 +42,12 @@ impl ModelSpec {
         let _model_type: String = keys.required("model_type")?;
         let usual = if family.tuned.is_some() { Implementation::Tuned } else { Implementation::Stock };
         let implementation = options.implementation.unwrap_or(usual);
+        let task = Task::of(config);
+        let is_scorer = matches!(task, Ok(Task::Regression)) && encoder_class(config).is_none();
         let architecture = match implementation {
+            Implementation::Stock if is_scorer => {
+                bail!("a stock model cannot give a score: leave --implementation out")
+            }
             Implementation::Tuned if let Some(read) = family.tuned => read(keys, options)?,
             #[cfg(feature = "stock")]
             Implementation::Stock => crate::stock::architecture(family.model_type, keys, options)?,
@@ -60,7 +67,7 @@ impl ModelSpec {
                  Mixtral and gpt-oss have one"
             );
         }
-        Ok(Self { architecture, implementation, vocab_size: keys.size("vocab_size")?, task: Task::of(config)? })
+        Ok(Self { architecture, implementation, vocab_size: keys.size("vocab_size")?, task: task?, is_scorer })
     }
 
     /// The implementation that was picked.
@@ -81,6 +88,11 @@ impl ModelSpec {
     /// What the model learns.
     pub fn task(&self) -> Task {
         self.task
+    }
+
+    /// Whether it is a reward model: a decoder whose task is [`Task::Regression`].
+    pub fn is_scorer(&self) -> bool {
+        self.is_scorer
     }
 
     /// The most tokens that a sample can have, if the model has a table of positions.
@@ -146,7 +158,10 @@ impl ModelSpec {
     /// The most tokens that the model can write after `prompt`. Fails if it can write none.
     pub fn longest_answer(&self, prompt: &[u32]) -> Result<usize> {
         if !matches!(self.task, Task::Causal | Task::SequenceToSequence) {
-            bail!("this model is an encoder, which does not write text");
+            bail!(
+                "this model is {}, which does not write text",
+                if self.is_scorer { "a reward model" } else { "an encoder" }
+            );
         }
         self.check_input(prompt)?;
         // The last token is not read.

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::config::{Keys, is_multimodal};
+use crate::families::Family;
 use crate::{CrossEntropy, Objective, Sample, SquaredError};
 
 /// Each encoder's `model_type`, with what the names of its classes in transformers begin with.
@@ -21,6 +22,30 @@ const ENCODERS: [(&str, &str); 5] = [
 
 pub(crate) fn encoder_class(config: &Value) -> Option<&'static str> {
     ENCODERS.iter().find(|(family, _)| config["model_type"] == *family).map(|(_, class)| *class)
+}
+
+/// What the class of a reward model ends in.
+const SCORER: &str = "ForSequenceClassification";
+
+/// Whether it is a decoder in LLaMA's line, which can have a score in place of its words.
+fn can_score(config: &Value) -> bool {
+    let is_other = ["gpt2", "rwkv", "t5", "mt5"].iter().any(|family| config["model_type"] == *family);
+    Family::of(config).tuned.is_some() && !is_other && encoder_class(config).is_none() && !is_multimodal(config)
+}
+
+/// Makes the contents of a decoder's `config.json` those of a reward model.
+pub(crate) fn make_scorer(config: &mut Value) -> Result<()> {
+    if !can_score(config) {
+        bail!(
+            "a reward model needs a tuned text-only decoder in LLaMA's line, and this one's type is {}",
+            config["model_type"]
+        );
+    }
+    let class = config["architectures"][0].as_str().unwrap_or_default();
+    config["architectures"] =
+        [format!("{}{SCORER}", class.trim_end_matches("ForCausalLM").trim_end_matches(SCORER))].into();
+    name_outputs(&["LABEL_0".to_owned()], config);
+    Ok(())
 }
 
 /// What a model learns from a [`Sample`].
@@ -68,6 +93,9 @@ impl Task {
             "gpt2" => &[("LMHeadModel", Self::Causal)],
             _ if family == "t5" || family == "mt5" || config["is_encoder_decoder"] == true => {
                 &[("ForConditionalGeneration", Self::SequenceToSequence), ("WithLMHeadModel", Self::SequenceToSequence)]
+            }
+            _ if can_score(config) && outputs(keys).is_ok_and(|(_, count)| count == 1) => {
+                &[("ForCausalLM", Self::Causal), (SCORER, Self::Regression)]
             }
             _ => &[("ForCausalLM", Self::Causal)],
         };
@@ -124,7 +152,7 @@ impl Task {
         if self == Self::Regression { &SquaredError } else { &CrossEntropy }
     }
 
-    /// Whether its only head is the module `classifier`, and none gives words.
+    /// Whether its only head is the module `classifier`, or a decoder's `score`, and none gives words.
     pub(crate) fn has_classifier(self) -> bool {
         self.outputs().is_some() && !self.masks_words()
     }

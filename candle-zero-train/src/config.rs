@@ -7,7 +7,7 @@ use candle_zero::{Decay, ZeroConfig};
 use candle_zero_models::{Additions, BertTask, ModelOptions, ModelSource};
 
 use crate::data::class_names_for;
-use crate::{BestMetric, DataOptions, Settings};
+use crate::{Alignment, BestMetric, DataOptions, ObjectiveKind, Settings};
 
 /// What to train on what. The defaults are those of transformers' `TrainingArguments`, at stage 3.
 #[derive(Clone, Debug)]
@@ -25,6 +25,8 @@ pub struct TrainConfig {
     pub model_options: ModelOptions,
     /// LoRA and new tokens.
     pub additions: Additions,
+    /// What it is trained for, if not for its labels.
+    pub alignment: Alignment,
     /// How rows are read.
     pub data_options: DataOptions,
     /// Start from random weights; the model's folder needs only `config.json`.
@@ -95,6 +97,7 @@ impl TrainConfig {
             zero: ZeroConfig::stage3(),
             model_options: ModelOptions::default(),
             additions: Additions::default(),
+            alignment: Alignment::default(),
             data_options: DataOptions::default(),
             from_scratch: false,
             ranks: 1,
@@ -135,6 +138,7 @@ impl TrainConfig {
     #[doc(hidden)]
     pub fn open_model(&self, with_weights: bool) -> Result<ModelSource> {
         let mut additions = self.additions.clone();
+        additions.scores |= self.alignment.objective == ObjectiveKind::Reward;
         let classifies = matches!(additions.task, Some(BertTask::Classification | BertTask::TokenClassification));
         if classifies && additions.labels.is_empty() && !self.data.is_empty() {
             let open = |task| {
@@ -156,9 +160,12 @@ impl TrainConfig {
         Settings { zero: self.zero, batch_size: self.batch_size, accumulation: self.accumulation } = settings;
     }
 
-    /// Fits `zero` to the ranks and their device, with a notice for each setting that has no effect there.
+    /// Fits `zero` to the ranks and their device, with a notice for each setting that has no effect there, and the
+    /// reading of rows to the objective.
     #[doc(hidden)]
     pub fn adapt(&mut self) -> Result<()> {
+        self.alignment.check()?;
+        self.data_options.rows = self.alignment.objective.rows();
         self.zero.adapt(!self.on_gpu, self.ranks)?.iter().for_each(|notice| tracing::warn!("{notice}"));
         Ok(())
     }

@@ -11,6 +11,7 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
+mod alignment;
 mod balance;
 mod base;
 mod best;
@@ -33,6 +34,7 @@ mod step;
 mod subject;
 mod trainer;
 
+pub use alignment::{Alignment, Completion, LossType, ObjectiveKind, OwnLoss, Reward, ScaleRewards};
 pub use balance::Load;
 pub use best::{BestMetric, Score};
 pub use config::TrainConfig;
@@ -49,12 +51,14 @@ pub use trainer::Trainer;
 // For this workspace's crates and tests alone: any release may change these.
 #[doc(hidden)]
 pub use self::{
+    alignment::{Aligner, Example, Prepared},
     data::class_names,
     machine::Limits,
     memory::{host_peak_bytes, peak_bytes},
     output::is_address,
     plan::{Estimate, Links, Planner, RowTokens, Settings},
     profile::Profile,
+    subject::row_tokens,
 };
 
 #[cfg(doctest)]

@@ -5,13 +5,15 @@ use std::collections::BTreeSet;
 
 use candle_zero_kernels::mix;
 
-/// Its samples: one, unless they are packed.
+/// Its samples: one, unless they are packed or are the answers to one prompt.
 pub(crate) type Row = Vec<usize>;
 
 /// The rows of an epoch. Unpacked, they take no memory.
 #[derive(Clone)]
 pub(crate) struct Rows {
     len: usize,
+    /// The samples of a row that is not packed.
+    size: usize,
     /// If the rows are packed: the samples of all rows, and where each row starts among them, and the last one ends.
     packed: Option<(Vec<usize>, Vec<usize>)>,
 }
@@ -51,12 +53,17 @@ pub(crate) fn rows(
     samples.sort_unstable_by_key(|&sample| (firsts[row_of[sample]], sample));
     let starts = (0..samples.len()).filter(|&place| firsts[row_of[samples[place]]] == samples[place]);
     let starts = starts.chain([samples.len()]).collect();
-    Rows { len: firsts.len(), packed: Some((samples, starts)) }
+    Rows { len: firsts.len(), size: 1, packed: Some((samples, starts)) }
 }
 
 impl Rows {
     pub fn unpacked(len: usize) -> Self {
-        Self { len, packed: None }
+        Self::in_groups(len, 1)
+    }
+
+    /// Each `size` of so many `samples` are a row.
+    pub fn in_groups(samples: usize, size: usize) -> Self {
+        Self { len: samples / size, size, packed: None }
     }
 
     pub fn len(&self) -> usize {
@@ -78,7 +85,7 @@ impl Rows {
     fn row(&self, index: usize) -> Row {
         match &self.packed {
             Some((samples, starts)) => samples[starts[index]..starts[index + 1]].to_vec(),
-            None => vec![index],
+            None => (index * self.size..).take(self.size).collect(),
         }
     }
 }

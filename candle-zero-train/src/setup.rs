@@ -11,7 +11,7 @@ use candle_zero_kernels::mix;
 use serde_json::Value;
 
 use crate::checkpoints::{self, Earlier};
-use crate::order::Rows;
+use crate::order::{Row, Rows};
 use crate::output::room::Sizes;
 use crate::output::{self, Folder, ModelFiles};
 use crate::plan::Measurement;
@@ -33,6 +33,8 @@ pub(crate) struct Opened {
     pub weights: Weights,
     pub planner: Planner,
     pub rows: Rows,
+    /// What a row counts for in the batch size: GRPO's completions, and otherwise 1.
+    pub units_a_row: usize,
     /// With the next field, what a resume knows the training data by.
     pub samples: usize,
     pub fingerprint: u64,
@@ -78,7 +80,7 @@ impl Outset {
     /// Fails unless the run fits the memory and the disk, and can go on from the checkpoint, if there is one.
     pub fn finish(self, subject: Arc<dyn Subject>, mut opened: Opened) -> Result<Setup> {
         let Self { mut config, output, earlier, limits } = self;
-        let steps_an_epoch = opened.rows.len().div_ceil(config.global_batch());
+        let steps_an_epoch = opened.rows.len().div_ceil(config.global_batch() / opened.units_a_row);
         let total_steps = config.max_steps.unwrap_or((config.epochs * steps_an_epoch as f64).ceil() as u64);
         config.zero.schedule = LrSchedule::new(config.decay, config.warmup_steps, total_steps)?;
         opened.planner = opened.planner.with_links(config.links);
@@ -101,7 +103,7 @@ impl Setup {
             config.set(settings.clone());
             let mut engine = Engine::new(config.zero.clone(), group.clone())?;
             let mut model = engine.load(&self.opened.weights, |vb| self.subject.learner(vb))?;
-            let rows = self.opened.rows.of_step(1, config.global_batch(), config.shuffle.then_some(config.zero.seed));
+            let rows = self.rows_of_step(1);
             let targets_a_row = model.step(&mut engine, &config, &rows, 0)?.targets as usize / rows.len();
             let Some(peak) = peak_bytes(group.device())? else {
                 bail!("`auto` cannot measure the memory on this system")
@@ -113,6 +115,14 @@ impl Setup {
         self.config.set(chosen);
         self.opened.planner = planner;
         Ok(self)
+    }
+
+    pub fn rows_a_step(&self) -> usize {
+        self.config.global_batch() / self.opened.units_a_row
+    }
+
+    pub fn rows_of_step(&self, number: u64) -> Vec<Row> {
+        self.opened.rows.of_step(number, self.rows_a_step(), self.config.shuffle.then_some(self.config.zero.seed))
     }
 
     pub fn host_room(&self) -> u64 {
@@ -129,7 +139,7 @@ impl Setup {
         is_profiled: bool,
     ) -> Result<(Step, Metrics)> {
         let config = &self.config;
-        let rows = self.opened.rows.of_step(number, config.global_batch(), config.shuffle.then_some(config.zero.seed));
+        let rows = self.rows_of_step(number);
         let started = Instant::now();
         let (device, is_first_rank) = (engine.device().clone(), engine.group().rank() == 0);
         let mut train = || model.step(engine, config, &rows, mix(!config.zero.seed, number));
@@ -153,11 +163,12 @@ impl Setup {
             loss: step.loss,
             grad_norm: step.grad_norm,
             learning_rate: step.learning_rate,
-            tokens_per_s: self.subject.tokens(&rows, &step) as f64 / seconds,
+            tokens_per_s: model.tokens().unwrap_or_else(|| self.subject.tokens(&rows, &step)) as f64 / seconds,
             peak_bytes: peak.map(|bytes| bytes as u64),
             implementation: self.subject.implementation_name(),
             loss_scale: step.loss_scale,
             load: model.load(),
+            scores: model.scores(),
             eval_loss: None,
             eval_accuracy: None,
             eval_scores: Default::default(),

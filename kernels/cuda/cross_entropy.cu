@@ -88,9 +88,11 @@ INLINE void cross_entropy(T* all_logits, const uint32_t* labels, float* losses, 
 }
 
 #define CROSS_ENTROPY(NAME, CAPPED, T)                                                                               \
-    KERNEL __launch_bounds__(1024) NAME##_##T(T* logits, const uint32_t* labels, float* losses, float scale,         \
-                                              float cap, float grad_scale, bool differentiate, size_t vocabulary,    \
+    KERNEL __launch_bounds__(1024) NAME##_##T(T* logits, const uint32_t* labels, const float* weights,               \
+                                              float* losses, float scale, float cap,                                 \
+                                              float grad_scale, bool differentiate, size_t vocabulary,    \
                                               size_t stride) {                                                       \
+        if (weights) grad_scale *= weights[blockIdx.x];                                                              \
         cross_entropy<CAPPED>(logits, labels, losses, {scale, cap}, grad_scale, differentiate, vocabulary, stride);  \
     }
 #define BOTH(T) CROSS_ENTROPY(cross_entropy, false, T) CROSS_ENTROPY(capped_cross_entropy, true, T)

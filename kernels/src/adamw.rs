@@ -88,7 +88,11 @@ pub fn adamw(
     })
 }
 
-pub(crate) fn check_operands([master, first, second]: [&Tensor; 3], grad: &Tensor, weights: Option<&Tensor>) -> Result<()> {
+pub(crate) fn check_operands(
+    [master, first, second]: [&Tensor; 3],
+    grad: &Tensor,
+    weights: Option<&Tensor>,
+) -> Result<()> {
     let state = [("master", master), ("first_moment", first), ("second_moment", second)];
     let mut checked = Vec::with_capacity(5);
     for (name, tensor) in [("grad", grad)].into_iter().chain(state).chain(weights.map(|weights| ("weights", weights))) {

@@ -68,7 +68,9 @@ pub(crate) fn check_has_fp8((major, minor): (i32, i32)) -> Result<()> {
         (8, ..9) => "has no FP8 arithmetic",
         _ => "has FP8 arithmetic, but not the instructions that candle-zero's FP8 kernels use",
     };
-    bail!("--fp8 needs a Hopper GPU such as the H100. This one, of compute capability {major}.{minor}, {reason}: leave the flag out")
+    bail!(
+        "--fp8 needs a Hopper GPU such as the H100. This one, of compute capability {major}.{minor}, {reason}: leave the flag out"
+    )
 }
 
 #[cfg(test)]
@@ -78,7 +80,9 @@ mod tests {
     #[test]
     fn only_hopper_multiplies_in_fp8() {
         check_has_fp8((9, 0)).unwrap();
-        for (gpu, words) in [((8, 0), "8.0, has no FP8"), ((8, 6), "has no FP8"), ((8, 9), "kernels"), ((10, 0), "kernels")] {
+        for (gpu, words) in
+            [((8, 0), "8.0, has no FP8"), ((8, 6), "has no FP8"), ((8, 9), "kernels"), ((10, 0), "kernels")]
+        {
             assert!(check_has_fp8(gpu).unwrap_err().to_string().contains(words), "{gpu:?}");
         }
     }

@@ -88,11 +88,11 @@ pub fn twin(x: &Tensor, dropout: &Dropout) -> Result<Tensor> {
     (x * Tensor::from_vec(mask, x.shape(), x.device())?.to_dtype(x.dtype())?)? / (1.0 - f64::from(dropout.rate))
 }
 
-const GOLDEN: u32 = 0x9e37_79b9;
+pub(crate) const GOLDEN: u32 = 0x9e37_79b9;
 
 /// MurmurHash3's finaliser.
 #[inline(always)]
-fn scramble(mut x: u32) -> u32 {
+pub(crate) fn scramble(mut x: u32) -> u32 {
     x = (x ^ (x >> 16)).wrapping_mul(0x85eb_ca6b);
     x = (x ^ (x >> 13)).wrapping_mul(0xc2b2_ae35);
     x ^ (x >> 16)

@@ -29,6 +29,21 @@ struct Sorted {
 impl Lookup {
     /// Sorts the tokens on the host and uploads them.
     pub fn new(rows: &[u32], device: &Device) -> Result<Self> {
+        Self::uploaded(rows, |indices| crate::memory::upload(indices, device))
+    }
+
+    /// One for so many `tokens`, all of row 0, that has room to be [refilled](Self::refilled).
+    pub fn with_room(tokens: usize, device: &Device) -> Result<Self> {
+        let padded = |indices: &[u32]| [indices, &vec![0; 2 * tokens]].concat();
+        Self::uploaded(&vec![0; tokens], |indices| crate::memory::upload(&padded(indices), device))
+    }
+
+    /// Other rows at the same place on the device, where a recorded step finds them. Clones of this one become void.
+    pub fn refilled(self, rows: &[u32]) -> Result<Self> {
+        Self::uploaded(rows, |indices| crate::overwrite(&self.0.indices, indices).map(|()| self.0.indices.clone()))
+    }
+
+    fn uploaded(rows: &[u32], upload: impl FnOnce(&[u32]) -> Result<Tensor>) -> Result<Self> {
         let Ok(tokens) = u32::try_from(rows.len()) else { bail!("Lookup::new: {} tokens are too many", rows.len()) };
         let mut order: Vec<u32> = (0..tokens).collect();
         order.sort_by_key(|&token| rows[token as usize]);
@@ -42,7 +57,7 @@ impl Lookup {
         indices.extend(long_runs);
         let highest_row = order.last().map(|&token| rows[token as usize]);
         Ok(Self(Arc::new(Sorted {
-            indices: crate::memory::upload(&indices, device)?,
+            indices: upload(&indices)?,
             #[cfg(feature = "cuda")]
             runs,
             rows: rows.to_vec(),

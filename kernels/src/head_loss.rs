@@ -1,8 +1,9 @@
-//! The output head and its cross-entropy, a chunk of tokens at a time.
+//! The output head and its loss, a chunk of tokens at a time.
 
 use candle_core::{D, DType, Result, Tensor, bail};
 use rayon::prelude::*;
 
+use crate::divergence::Divergence;
 use crate::matmul::scaled_matmul_into;
 use crate::{Target, check, cpu, empty, host, matmul_into};
 
@@ -21,11 +22,32 @@ pub struct HeadOptions {
     pub weight_grad: bool,
 }
 
+/// What a head's logits are compared with.
+#[derive(Clone, Copy)]
+pub enum HeadTarget<'a> {
+    /// By the cross-entropy.
+    Labels {
+        /// One for each token.
+        labels: &'a [u32],
+        /// An f32 for each token, by which its part of the gradients is multiplied. The losses are not.
+        weights: Option<&'a Tensor>,
+    },
+    /// By the generalised Jensen-Shannon divergence.
+    Teacher {
+        /// From the first of some tokens and their number, the teacher's logits for them.
+        logits: &'a dyn Fn(usize, usize) -> Result<Tensor>,
+        /// The teacher's share of the mixture. 0 stands for `KL(teacher‖student)`, and 1 for the reverse.
+        beta: f32,
+    },
+}
+
 /// The loss, and those of its gradients that were asked for.
 #[derive(Clone, Debug)]
 pub struct HeadLoss {
     /// An f32 scalar: the sum over tokens.
     pub loss_sum: Tensor,
+    /// Its terms.
+    pub losses: Tensor,
     /// With the shape and type of `x`.
     pub input_grad: Option<Tensor>,
     /// f32 `[vocabulary, width]`.
@@ -42,20 +64,20 @@ const F16_GAIN: f32 = 32768.0;
 /// The summed cross-entropy of `logit_scale * x·weightᵀ` against one label a token, with its gradients. One buffer
 /// holds a chunk's logits, and then their gradient.
 pub fn head_loss(x: &Tensor, weight: &Tensor, labels: &[u32], options: &HeadOptions) -> Result<HeadLoss> {
-    Ok(head_loss_with_bias(x, weight, None, labels, options)?.0)
+    Ok(head_loss_against(x, weight, None, HeadTarget::Labels { labels, weights: None }, options)?.0)
 }
 
-/// [`head_loss`] of `logit_scale * (x·weightᵀ + bias)`. If there is a bias and any gradient is asked for, the second
-/// result is the bias's, in f32.
-pub fn head_loss_with_bias(
+/// [`head_loss`] of `logit_scale * (x·weightᵀ + bias)` against any target. If there is a bias and any gradient is asked for,
+/// the second result is the bias's, in f32.
+pub fn head_loss_against(
     x: &Tensor,
     weight: &Tensor,
     bias: Option<&Tensor>,
-    labels: &[u32],
+    target: HeadTarget,
     options: &HeadOptions,
 ) -> Result<(HeadLoss, Option<Tensor>)> {
     let _span = crate::profile::op("cross_entropy");
-    let (tokens, width, vocabulary) = check_inputs(x, weight, labels, options)?;
+    let (tokens, width, vocabulary) = check_inputs(x, weight, target, options)?;
     let device = x.device();
     let input_grad = options.input_grad.then(|| empty((tokens, width), x.dtype(), device)).transpose()?;
     let weight_grad = options.weight_grad.then(|| empty((vocabulary, width), DType::F32, device)).transpose()?;
@@ -68,13 +90,18 @@ pub fn head_loss_with_bias(
 
     let (chunk_tokens, parts) = (options.chunk_tokens.min(tokens), parts(vocabulary));
     let buffer = empty((chunk_tokens, vocabulary.next_multiple_of(ROW_ALIGNMENT)), x.dtype(), device)?;
+    let (labels, weights) = match target {
+        HeadTarget::Labels { labels, weights } => (labels, weights),
+        HeadTarget::Teacher { .. } => (&[0][..], None),
+    };
     let (labels, losses) = (crate::memory::upload(labels, device)?, empty(tokens, DType::F32, device)?);
     // A column of ones makes the bias and its gradient products.
     let ones = bias.map(|_| empty((chunk_tokens, 1), x.dtype(), device)).transpose()?;
     ones.iter().try_for_each(|ones| crate::fill(ones, 1.0))?;
     // The gradient's factor is `logit_scale`: one part as it is stored, and the other in its products.
     let (stored, rest) = match x.dtype() {
-        DType::F16 => (F16_GAIN, options.logit_scale / F16_GAIN),
+        // Weights bring the loss scale, which serves the same end.
+        DType::F16 if weights.is_none() => (F16_GAIN, options.logit_scale / F16_GAIN),
         _ => (options.logit_scale, 1.0),
     };
     for first in (0..tokens).step_by(options.chunk_tokens) {
@@ -89,7 +116,15 @@ pub fn head_loss_with_bias(
                 matmul_into(&ones.narrow(0, 0, count)?, &bias.narrow(0, start, len)?.unsqueeze(0)?, &logits)?;
             }
         }
-        cross_entropy(&padded, vocabulary, &chunk(&labels)?, &chunk(&losses)?, stored, options)?;
+        if let HeadTarget::Teacher { logits, beta } = target {
+            let (scale, cap) = (options.logit_scale, options.logit_cap.unwrap_or(0.0));
+            let (vocabulary, differentiate) = (vocabulary as u32, (options.input_grad || options.weight_grad).into());
+            let divergence = Divergence { beta, scale, cap, grad_scale: stored, vocabulary, differentiate };
+            divergence.run(&padded, &logits(first, count)?, &chunk(&losses)?)?;
+        } else {
+            let (labels, weights) = (chunk(&labels)?, weights.map(chunk).transpose()?);
+            cross_entropy(&padded, vocabulary, (&labels, weights.as_ref()), &chunk(&losses)?, stored, options)?;
+        }
         for &(start, len) in &parts {
             let d_logits = padded.narrow(1, start, len)?;
             if let Some(input_grad) = &input_grad {
@@ -106,7 +141,7 @@ pub fn head_loss_with_bias(
             }
         }
     }
-    Ok((HeadLoss { loss_sum: sum(&losses)?, input_grad, weight_grad }, bias_grad))
+    Ok((HeadLoss { loss_sum: sum(&losses)?, losses, input_grad, weight_grad }, bias_grad))
 }
 
 /// The starts and lengths of the parts of the vocabulary that get their own GEMMs. cuBLAS is four times slower unless
@@ -116,14 +151,28 @@ fn parts(vocabulary: usize) -> Vec<(usize, usize)> {
     [(0, vocabulary - rest), (vocabulary - rest, rest)].into_iter().filter(|&(_, len)| len > 0).collect()
 }
 
-fn check_inputs(x: &Tensor, weight: &Tensor, labels: &[u32], options: &HeadOptions) -> Result<(usize, usize, usize)> {
+fn check_inputs(
+    x: &Tensor,
+    weight: &Tensor,
+    target: HeadTarget,
+    options: &HeadOptions,
+) -> Result<(usize, usize, usize)> {
     const OP: &str = "head_loss";
     check::compute_type(OP, x)?;
     let (vocabulary, width) = check::matrix(OP, "weight", weight)?;
     check::typed(OP, "weight", weight, &[x.dtype()], x)?;
-    check::shape(OP, "x, with a row for each label,", x, &[labels.len(), width])?;
-    if let Some(label) = labels.iter().find(|&&label| label as usize >= vocabulary) {
-        bail!("{OP}: label {label} is past the end of the vocabulary, which has {vocabulary} tokens")
+    let tokens = if let HeadTarget::Labels { labels, .. } = target { labels.len() } else { x.dim(0)? };
+    check::shape(OP, "x, with a row for each label,", x, &[tokens, width])?;
+    match target {
+        HeadTarget::Labels { labels, weights } => {
+            if let Some(label) = labels.iter().find(|&&label| label as usize >= vocabulary) {
+                bail!("{OP}: label {label} is past the end of the vocabulary, which has {vocabulary} tokens")
+            }
+            weights.map_or(Ok(()), |own| check::typed(OP, "the weights", own, &[DType::F32], x))?;
+            weights.map_or(Ok(()), |own| check::like(OP, "the weights", own, &[tokens], own))?;
+        }
+        HeadTarget::Teacher { beta, .. } if !(0.0..=1.0).contains(&beta) => bail!("{OP}: beta must be from 0 to 1"),
+        HeadTarget::Teacher { .. } => {}
     }
     if let Some(cap) = options.logit_cap.filter(|cap| !(cap.is_normal() && *cap > 0.0)) {
         bail!("{OP}: a cap must be above 0, not {cap}")
@@ -131,7 +180,7 @@ fn check_inputs(x: &Tensor, weight: &Tensor, labels: &[u32], options: &HeadOptio
     if options.chunk_tokens == 0 {
         bail!("{OP}: chunk_tokens must be at least 1")
     }
-    Ok((labels.len(), width, vocabulary))
+    Ok((tokens, width, vocabulary))
 }
 
 /// Writes each row's loss. If any gradient is wanted, turns the first `vocabulary` columns into `grad_scale` times
@@ -139,7 +188,7 @@ fn check_inputs(x: &Tensor, weight: &Tensor, labels: &[u32], options: &HeadOptio
 fn cross_entropy(
     padded: &Tensor,
     vocabulary: usize,
-    labels: &Tensor,
+    (labels, weights): (&Tensor, Option<&Tensor>),
     losses: &Tensor,
     grad_scale: f32,
     options: &HeadOptions,
@@ -153,15 +202,17 @@ fn cross_entropy(
         let (name, cap) = options.logit_cap.map_or(("cross_entropy", 0.0), |cap| ("capped_cross_entropy", cap));
         return gpu.kernel("cross_entropy", name, [padded]).launch(
             crate::cuda::Grid::new(padded.dim(0)?, threads),
-            &[padded, labels, losses, &scale, &cap, &grad_scale, &differentiate, &vocabulary, &stride],
+            &[padded, labels, &weights, losses, &scale, &cap, &grad_scale, &differentiate, &vocabulary, &stride],
         );
     }
-    let (labels, rows) = (&*host::span::<u32>(labels)?, cpu::task_rows(stride));
+    let weights = weights.map_or(Ok(vec![1.0; labels.elem_count()]), Tensor::to_vec1::<f32>)?;
+    let (labels, rows) = (Vec::from_iter(labels.to_vec1::<u32>()?.into_iter().zip(weights)), cpu::task_rows(stride));
     host::write(padded, |logits: &mut [f32]| {
         host::write(losses, |losses: &mut [f32]| {
             let tasks = (logits.par_chunks_mut(rows * stride), labels.par_chunks(rows), losses.par_chunks_mut(rows));
             tasks.into_par_iter().for_each(|(logits, labels, losses)| {
-                for ((logits, &label), loss) in logits.chunks_mut(stride).zip(labels).zip(losses) {
+                for ((logits, &(label, weight)), loss) in logits.chunks_mut(stride).zip(labels).zip(losses) {
+                    let grad_scale = grad_scale * weight;
                     *loss = cpu::vectorised(
                         #[inline(always)]
                         || {

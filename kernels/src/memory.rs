@@ -39,6 +39,18 @@ pub(crate) fn upload<T: WithDType>(values: &[T], device: &Device) -> Result<Tens
     Tensor::new(values, device)
 }
 
+/// Replaces the first elements of a u32 vector, which keeps its place in memory.
+pub fn overwrite(buffer: &Tensor, values: &[u32]) -> Result<()> {
+    let start = buffer.narrow(0, 0, values.len())?;
+    check::like("overwrite", "the buffer", &start, &[values.len()], &start)?;
+    check::typed("overwrite", "the buffer", &start, &[DType::U32], &start)?;
+    #[cfg(feature = "cuda")]
+    if let Some(gpu) = crate::cuda::Gpu::of(buffer.device())? {
+        return crate::cuda::overwrite(&gpu, &start, values);
+    }
+    host::write(&start, |start| start.copy_from_slice(values))
+}
+
 /// Sets every element of a contiguous view, in f32, bf16 or f16.
 pub fn fill(out: &Tensor, value: f32) -> Result<()> {
     let _span = profile::op("fill");

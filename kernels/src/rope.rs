@@ -55,6 +55,11 @@ impl Rotation {
         Ok(Self { table, pairs: Pairs::halves(pairs) })
     }
 
+    /// That of some of its tokens.
+    pub fn of_tokens(&self, tokens: &crate::Lookup) -> Result<Self> {
+        Ok(Self { table: crate::embedding(&self.table, tokens)?, ..*self })
+    }
+
     /// The same angles for other pairs than a whole head's two halves.
     pub fn with_pairs(self, pairs: Pairs) -> Self {
         Self { pairs, ..self }

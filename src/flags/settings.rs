@@ -1,6 +1,6 @@
 //! Every setting that is one field of a [`TrainConfig`].
 
-use candle_zero_models::LoraOptions;
+use candle_zero_models::{LoraOptions, Sampling};
 use candle_zero_train::{DataOptions, TrainConfig};
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, value_parser};
@@ -11,8 +11,10 @@ use super::values::{name, one_or_list, size};
 
 pub fn of_command(command: &str) -> Vec<Setting> {
     let groups: &[fn() -> Vec<Setting>] = match command {
-        "train" | "plan" => &[run, data, chat, step, memory, optimizer, lora, checkpoints, additions],
-        "bench" => &[step, memory, optimizer, lora],
+        "train" | "plan" => {
+            &[run, objective, sampling, data, chat, step, memory, optimizer, lora, checkpoints, additions]
+        }
+        "bench" => &[objective, step, memory, optimizer, lora],
         "generate" => &[chat],
         _ => &[],
     };
@@ -32,6 +34,48 @@ settings! { run, "Run":
     eval_steps "N" => eval_steps;
     /// Evaluate before the first step too
     eval_on_start => eval_on_start;
+}
+
+settings! { objective, "Objective":
+    /// What the model is trained for; the others than sft have TRL's losses, defaults and metrics
+    objective "OBJECTIVE" => alignment.objective;
+    /// How near the model stays to its reference; for orpo the weight of the odds, and for distill the teacher's share
+    beta "X" => alignment.beta or "0.1; 0.5 for distill; 0 for grpo";
+    /// The form of the loss of dpo or of grpo
+    loss_type "TYPE" => alignment.loss_type or "sigmoid; dapo";
+    /// For kto: the weight of the answers whose label is true
+    desirable_weight "X" => alignment.desirable_weight or 1;
+    /// For kto: that of the others
+    undesirable_weight "X" => alignment.undesirable_weight or 1;
+    /// Run the reference over all rows first, so that it takes no memory in training
+    precompute_ref_log_probs => alignment.precompute_ref_log_probs;
+    /// For distill: a model with the same vocabulary
+    teacher_model "DIR_OR_HUB_ID" => alignment.teacher_model, alias("teacher-model-name-or-path");
+    /// Hold the teacher in 4 bits
+    teacher_quantize "FORMAT" => alignment.teacher_quantize or "as it is stored";
+}
+
+settings! { sampling, "GRPO":
+    /// exact[:COLUMN], regex:PATTERN, length:TOKENS, model:DIR_OR_HUB_ID or program:COMMAND; several are added up
+    reward_funcs "REWARD" => alignment.rewards, num_args(1..);
+    /// A factor for each reward
+    reward_weights "X" => alignment.reward_weights or "1 each", num_args(1..), value_delimiter(','), allow_negative_numbers(true);
+    /// What a program may take for a step's completions
+    reward_timeout "SECONDS" => alignment.reward_timeout or 600;
+    /// Whose standard deviation the advantages are divided by
+    scale_rewards "SCOPE" => alignment.scale_rewards or "group";
+    /// Completions for each prompt; the batch size counts completions
+    num_generations "N" => alignment.num_generations or 8;
+    /// The most tokens of a completion
+    max_completion_length "TOKENS" => alignment.max_completion_length or 512;
+    /// What the logits are divided by
+    temperature "X" => alignment.temperature or 1;
+    /// Sample among so many of the likeliest tokens
+    top_k "N" => alignment.top_k or "all";
+    /// Sample among the likeliest tokens that have this share of the probability
+    top_p "SHARE" => alignment.top_p or 1;
+    /// The most completions that a rank samples at once
+    max_num_seqs "N" => alignment.max_num_seqs or Sampling::MAX_SEQUENCES;
 }
 
 settings! { data, "Data":
@@ -131,7 +175,7 @@ settings! { memory, "Memory":
 }
 
 settings! { optimizer, "Optimizer":
-    /// The peak rate
+    /// The peak rate; by default 0.000001 for dpo, kto, orpo and grpo, and 0.0001 for reward
     learning_rate "RATE" => zero.optimizer.learning_rate;
     /// Not applied to biases and norms
     weight_decay "X" => zero.optimizer.weight_decay;

@@ -61,6 +61,9 @@ impl StepFlags {
         given: &Given,
     ) -> Result<DeepSpeedReport> {
         given.apply(config);
+        if let Some(rate) = config.alignment.objective.learning_rate().filter(|_| !given.has("learning_rate")) {
+            config.zero.optimizer.learning_rate = rate;
+        }
         (config.ranks, config.on_gpu) = (launch.ranks, launch.device == DeviceKind::Cuda);
         config.model_options.implementation = compute.implementation;
         config.links = self.links(config);

@@ -7,7 +7,7 @@ use candle_core::DType;
 use candle_zero::optimizer::ParamGroup;
 use candle_zero::{Placement, Stage};
 use candle_zero_models::{BertTask, Implementation, Quantize};
-use candle_zero_train::{BestMetric, ChatTemplate};
+use candle_zero_train::{BestMetric, ChatTemplate, LossType, ObjectiveKind, Reward, ScaleRewards};
 use clap::builder::{PathBufValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgAction, value_parser};
 use serde_json::{Map, Value, json};
@@ -37,6 +37,7 @@ macro_rules! items {
 items! {
     usize: count, Clone::clone;
     u64: |text: &str| count(text).map(|count| count as u64), Clone::clone;
+    u32: value_parser!(u32), Clone::clone;
     f32: value_parser!(f32), Clone::clone;
     f64: value_parser!(f64), Clone::clone;
     String: value_parser!(String), Clone::clone;
@@ -52,6 +53,10 @@ items! {
     DType: one_of(DTYPES), |value| word_of(DTYPES, value);
     Quantize: one_of(QUANTIZED), |value| word_of(QUANTIZED, value);
     BertTask: one_of(TASKS), |value| word_of(TASKS, value);
+    ObjectiveKind: one_of(OBJECTIVES), |value| word_of(OBJECTIVES, value);
+    LossType: one_of(LOSS_TYPES), |value| word_of(LOSS_TYPES, value);
+    ScaleRewards: one_of(REWARD_SCALES), |value| word_of(REWARD_SCALES, value);
+    Reward: str::parse::<Reward>, Reward::to_string;
     BestMetric: one_of(METRICS), |value| word_of(METRICS, value);
 }
 
@@ -86,6 +91,28 @@ const TASKS: Words<BertTask> = &[
     (BertTask::Classification, &["classification"]),
     (BertTask::TokenClassification, &["token-classification", "ner"]),
     (BertTask::Regression, &["regression"]),
+];
+const OBJECTIVES: Words<ObjectiveKind> = &[
+    (ObjectiveKind::Sft, &["sft"]),
+    (ObjectiveKind::Dpo, &["dpo"]),
+    (ObjectiveKind::Kto, &["kto"]),
+    (ObjectiveKind::Orpo, &["orpo"]),
+    (ObjectiveKind::Reward, &["reward"]),
+    (ObjectiveKind::Distill, &["distill", "gkd"]),
+    (ObjectiveKind::Grpo, &["grpo"]),
+];
+const LOSS_TYPES: Words<LossType> = &[
+    (LossType::Sigmoid, &["sigmoid"]),
+    (LossType::Hinge, &["hinge"]),
+    (LossType::Ipo, &["ipo"]),
+    (LossType::Dapo, &["dapo"]),
+    (LossType::DrGrpo, &["dr_grpo", "dr-grpo"]),
+    (LossType::Grpo, &["grpo"]),
+];
+const REWARD_SCALES: Words<ScaleRewards> = &[
+    (ScaleRewards::Group, &["group", "true"]),
+    (ScaleRewards::Batch, &["batch"]),
+    (ScaleRewards::None, &["none", "false"]),
 ];
 const METRICS: Words<BestMetric> = &[
     (BestMetric::Loss, &["loss", "eval_loss", "eval-loss"]),

@@ -60,13 +60,21 @@ fn assert_losses_near(actual: &Trained, expected: &Trained, tolerance: f64, what
 #[test]
 fn every_update_reaches_the_weights_wherever_they_lie() {
     let disk = offload::disk();
-    for own in ["", "--optim adafactor", "--optim adamw_8bit", "--freeze q_proj,down_proj", "--lora-r 2 --quantize nf4"] {
+    for own in ["", "--optim adafactor", "--optim adamw_8bit", "--freeze q_proj,down_proj", "--lora-r 2 --quantize nf4"]
+    {
         let flags = format!("{own} --learning-rate 0.02 --max-steps 3");
         let alone = train("llama", &format!("{flags} --fp8 {}", layout(0, 1, false, false)));
         assert_losses_near(&alone, &train("llama", &format!("{flags} {}", layout(0, 1, false, false))), 0.02, own);
-        for (stage, optimizer, weights) in [(1, "nvme", "none"), (3, "none", "nvme"), (3, "nvme", "nvme"), (2, "none", "none")] {
+        for (stage, optimizer, weights) in
+            [(1, "nvme", "none"), (3, "none", "nvme"), (3, "nvme", "nvme"), (2, "none", "none")]
+        {
             let placed = format!("{} {}", layout(stage, 2, false, false), offload::flags(optimizer, weights, &disk));
-            assert_losses_near(&train("llama", &format!("{flags} --fp8 {placed}")), &alone, 1e-3, &format!("{own} {placed}"));
+            assert_losses_near(
+                &train("llama", &format!("{flags} --fp8 {placed}")),
+                &alone,
+                1e-3,
+                &format!("{own} {placed}"),
+            );
         }
     }
 }
@@ -74,7 +82,8 @@ fn every_update_reaches_the_weights_wherever_they_lie() {
 #[cfg(feature = "stock")]
 #[test]
 fn a_stock_model_multiplies_as_the_tuned_one_does() {
-    let flags = |implementation: &str| format!("--fp8 {} --implementation {implementation}", layout(3, 2, false, false));
+    let flags =
+        |implementation: &str| format!("--fp8 {} --implementation {implementation}", layout(3, 2, false, false));
     let [stock, tuned] = ["stock", "tuned"].map(|implementation| first_step("llama", &flags(implementation)).1);
     assert!(error(&stock, &tuned) < 1e-4);
 }
@@ -83,7 +92,9 @@ fn a_stock_model_multiplies_as_the_tuned_one_does() {
 fn checkpoints_move_between_runs_with_and_without_it() {
     let (flags, data) = (layout(3, 2, false, false), case("llama").join("train.jsonl"));
     let [plain, narrow] = ["", "--fp8"].map(|own| train("llama", &format!("{flags} {own}")));
-    for (first, second, whole, tolerance) in [("--fp8", "--fp8", &narrow, 0.0), ("", "--fp8", &plain, 0.02), ("--fp8", "", &plain, 0.02)] {
+    for (first, second, whole, tolerance) in
+        [("--fp8", "--fp8", &narrow, 0.0), ("", "--fp8", &plain, 0.02), ("--fp8", "", &plain, 0.02)]
+    {
         let Trained { folder, .. } = train("llama", &format!("{flags} {first} --max-steps 3 --save-steps 3"));
         let flags = format!("{RECIPE} {flags} {second} --resume");
         let exit = run(&mut train_command(&case("llama"), &data, folder.path(), &flags)).success();
@@ -95,7 +106,8 @@ fn checkpoints_move_between_runs_with_and_without_it() {
 /// What is saved comes from the master weights, and frozen ones are never kept in FP8.
 #[test]
 fn no_stored_weight_is_rounded() {
-    let (start, trained) = (crate::training::start("llama"), train("llama", "--fp8 --freeze q_proj --max-steps 1 --learning-rate 1e-9"));
+    let (start, trained) =
+        (crate::training::start("llama"), train("llama", "--fp8 --freeze q_proj --max-steps 1 --learning-rate 1e-9"));
     for (name, saved) in trained.weights() {
         assert!(distance(&saved, &start[&name]) <= if name.contains("q_proj") { 0.0 } else { 1e-6 }, "{name}");
     }
@@ -103,9 +115,13 @@ fn no_stored_weight_is_rounded() {
 
 #[test]
 fn the_weights_are_planned_and_sent_in_a_byte_each() {
-    let config = config_with("llama", json!({ "hidden_size": 256, "head_dim": 64, "intermediate_size": 512, "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 4 }));
+    let config = config_with(
+        "llama",
+        json!({ "hidden_size": 256, "head_dim": 64, "intermediate_size": 512, "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 4 }),
+    );
     let (model, each_layer) = (case_with_config("llama", &config), 256.0 * (4.0 * 256.0 + 3.0 * 512.0));
-    let workload = json!({ "rows": 1, "seq": 4, "accumulate": 1, "recompute": false, "offload": "none", "config": config });
+    let workload =
+        json!({ "rows": 1, "seq": 4, "accumulate": 1, "recompute": false, "offload": "none", "config": config });
     fs::write(model.path().join("workloads.json"), json!({ "own": workload }).to_string()).unwrap();
     let sent = |flags: &str| {
         let mut bench = command();
@@ -121,12 +137,22 @@ fn the_weights_are_planned_and_sent_in_a_byte_each() {
         plan["state_bytes"]["weights"]["device"].as_f64().unwrap()
     };
     // Beside room for the tiles of four equal matrices.
-    assert_close(planned("") - planned("--fp8"), 4.0 * each_layer * spared - 2.0 * 4.0 * 256.0 * 256.0, 1e-3, "the plan");
+    assert_close(
+        planned("") - planned("--fp8"),
+        4.0 * each_layer * spared - 2.0 * 4.0 * 256.0 * 256.0,
+        1e-3,
+        "the plan",
+    );
 }
 
 #[test]
 fn dora_is_refused() {
-    assert_refused(&case("llama"), &case("llama").join("train.jsonl"), "--fp8 --lora-r 2 --use-dora", &["--fp8", "--use-dora"]);
+    assert_refused(
+        &case("llama"),
+        &case("llama").join("train.jsonl"),
+        "--fp8 --lora-r 2 --use-dora",
+        &["--fp8", "--use-dora"],
+    );
 }
 
 #[cfg(feature = "cuda")]
@@ -155,13 +181,19 @@ mod gpu {
     fn offload_follows_the_resident_run() {
         let flags = format!("{ON_GPU} --learning-rate 0.02 --max-steps 3 {}", layout(3, 1, false, false));
         let resident = train("llama", &flags);
-        for placed in ["--offload-optimizer cpu", "--offload-param cpu", "--offload-optimizer cpu --offload-param cpu"] {
+        for placed in ["--offload-optimizer cpu", "--offload-param cpu", "--offload-optimizer cpu --offload-param cpu"]
+        {
             assert_losses_near(&train("llama", &format!("{flags} {placed}")), &resident, 1e-3, placed);
         }
     }
 
     #[test]
     fn another_compute_type_is_refused() {
-        assert_refused(&case("llama"), &case("llama").join("train.jsonl"), &format!("{ON_GPU} --dtype f16"), &["--dtype bf16"]);
+        assert_refused(
+            &case("llama"),
+            &case("llama").join("train.jsonl"),
+            &format!("{ON_GPU} --dtype f16"),
+            &["--dtype bf16"],
+        );
     }
 }

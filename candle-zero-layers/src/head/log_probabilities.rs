@@ -1,16 +1,19 @@
 //! Each label's log-probability, in two passes over the logits.
 //!
 //! The weight of a token's gradient is not known in the forward, nor its log-sum-exp before all tiles of the head have
-//! been seen. So the forward keeps that, and the backward computes the logits again.
+//! been seen. So the backward computes the logits again: in the fused kernel or, for a head in tiles, from the log-sum-exp
+//! that the forward has kept.
 
 use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor};
 use candle_zero::Param;
-use candle_zero_kernels::{self as kernels, Lookup, Target};
+use candle_zero_kernels::{self as kernels, HeadLoss, HeadOptions, HeadTarget, Lookup, Target};
 
 use super::{Head, Labels};
 use crate::embedding::{pick_rows, within};
+use crate::factor::Factor;
+use crate::required;
 
 /// The rows that have a label, in chunks.
 struct Chunks {
@@ -60,6 +63,29 @@ pub(super) fn apply(head: &Head, chunk: usize, hidden: &Tensor, labels: &Labels)
 }
 
 impl Chunks {
+    /// The log-probabilities as a column, and what [`backward`](Self::backward) needs.
+    fn forward(&self) -> Result<(Tensor, Vec<Tensor>)> {
+        if !self.head.takes_one_pass() {
+            return self.forward_in_tiles();
+        }
+        let target = HeadTarget::Labels { labels: &self.labels, weights: None };
+        let losses = self.head.against(&self.x, target, &self.head.options(self.len))?.0.losses;
+        Ok((Factor::new(-1.0).times(losses)?.unsqueeze(1)?, Vec::new()))
+    }
+
+    /// Writes the head's gradients, and returns that of the rows.
+    fn backward(&self, log_sums: &[Tensor], dy: &Tensor) -> Result<Tensor> {
+        if !self.head.takes_one_pass() {
+            return self.backward_in_tiles(log_sums, dy);
+        }
+        let (weights, weight_grad) = (Factor::new(-1.0).times(dy.flatten_all()?)?, self.head.weight.is_trainable());
+        let options = HeadOptions { input_grad: true, weight_grad, ..self.head.options(self.len) };
+        let target = HeadTarget::Labels { labels: &self.labels, weights: Some(&weights) };
+        let (HeadLoss { input_grad, weight_grad, .. }, bias_grad) = self.head.against(&self.x, target, &options)?;
+        self.head.store_gradients([weight_grad, bias_grad], None)?;
+        required(input_grad, "the gradient of its head's input")
+    }
+
     fn all(&self) -> impl Iterator<Item = Range<usize>> {
         (0..self.labels.len()).step_by(self.len).map(|first| first..self.labels.len().min(first + self.len))
     }
@@ -81,8 +107,8 @@ impl Chunks {
         Ok((Tensor::from_vec(columns, shape, device)?, Tensor::from_vec(is_there, shape, device)?))
     }
 
-    /// The log-probabilities as a column, and for each chunk a column of its log-sum-exps.
-    fn forward(&self) -> Result<(Tensor, Vec<Tensor>)> {
+    /// With a column of its log-sum-exps for each chunk.
+    fn forward_in_tiles(&self) -> Result<(Tensor, Vec<Tensor>)> {
         let outputs = self.head.weight.dims()[0];
         if let Some(label) = self.labels.iter().find(|&&label| label as usize >= outputs) {
             candle_core::bail!("label {label} is past the end of the vocabulary, which has {outputs} tokens");
@@ -106,8 +132,7 @@ impl Chunks {
         Ok((values, log_sums))
     }
 
-    /// Writes the head's gradients, and returns that of the rows.
-    fn backward(&self, log_sums: &[Tensor], dy: &Tensor) -> Result<Tensor> {
+    fn backward_in_tiles(&self, log_sums: &[Tensor], dy: &Tensor) -> Result<Tensor> {
         let (Self { head, x, .. }, (tokens, width)) = (self, self.x.dims2()?);
         let (dx, d_bias) = (zeros(tokens, width, x.device())?, zeros(1, head.weight.dims()[0], x.device())?);
         head.weight.for_tiles(|range, tile| {

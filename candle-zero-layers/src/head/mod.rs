@@ -3,13 +3,14 @@
 mod cross_entropy;
 mod labels;
 mod log_probabilities;
+mod on_host;
 mod prediction;
 mod transform;
 
 use candle_core::{DType, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use candle_zero::Param;
-use candle_zero_kernels::{self as kernels, Target};
+use candle_zero_kernels::{self as kernels, HeadLoss, HeadOptions, HeadTarget, Target};
 
 pub use self::labels::Labels;
 use self::prediction::Logits;
@@ -63,6 +64,28 @@ impl Head {
         let (logits, fewest): (usize, usize) = if on_gpu { (1 << 29, 2048) } else { (1 << 25, 256) };
         let limits = [tile, self.max_chunk, is_shared.then_some(fewest)].into_iter().flatten();
         limits.fold(1 << (logits / self.weight.dims()[0]).max(1).ilog2(), usize::min)
+    }
+
+    /// For the fused kernel, with no gradient asked for.
+    fn options(&self, chunk_tokens: usize) -> HeadOptions {
+        let Self { logit_scale, logit_cap, .. } = *self;
+        HeadOptions { logit_scale, logit_cap, chunk_tokens, input_grad: false, weight_grad: false }
+    }
+
+    /// The fused kernel's loss, and the bias's gradient.
+    fn against(&self, x: &Tensor, target: HeadTarget, options: &HeadOptions) -> Result<(HeadLoss, Option<Tensor>)> {
+        let bias = self.bias.as_ref().map(Param::weight).transpose()?;
+        kernels::head_loss_against(x, &self.weight.weight()?, bias.as_ref(), target, options)
+    }
+
+    /// Those of the weight and of the bias, times any `scale`.
+    fn store_gradients(&self, gradients: [Option<Tensor>; 2], scale: Option<&Tensor>) -> Result<()> {
+        for (param, gradient) in self.params().zip(gradients) {
+            if let Some((gradient, target)) = gradient.zip(param.gradient()?) {
+                kernels::store(&gradient, scale, &target)?;
+            }
+        }
+        Ok(())
     }
 
     /// Whether the fused kernel can compute its cross-entropy and that one's gradient in one pass over the logits.
@@ -127,6 +150,7 @@ impl Head {
         }
         match (f64::from(self.logit_scale), self.logit_cap.map(f64::from)) {
             (scale, Some(cap)) => (products * (scale / cap))?.tanh()? * cap,
+            (1.0, None) => Ok(products),
             (scale, None) => products * scale,
         }
     }

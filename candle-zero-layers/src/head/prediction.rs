@@ -1,8 +1,9 @@
 //! What a network hands to an objective.
 
 use candle_core::{DType, Result, Tensor, bail};
+use candle_zero_kernels::{self as kernels, HeadTarget, Lookup};
 
-use super::{Head, Labels, cross_entropy, log_probabilities};
+use super::{Head, Labels, cross_entropy, log_probabilities, on_host};
 
 /// Where a prediction's logits come from.
 pub(super) enum Logits {
@@ -21,6 +22,12 @@ pub struct Prediction {
     is_shared: bool,
 }
 
+impl std::fmt::Debug for Prediction {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "Prediction({:?})", self.hidden)
+    }
+}
+
 impl Prediction {
     pub(super) fn new(logits: Logits, hidden: Tensor, labels: Labels, is_shared: bool) -> Result<Self> {
         let ((rows, _), given) = (hidden.dims2()?, labels.rows.len());
@@ -33,6 +40,20 @@ impl Prediction {
     /// For a head that is not a [`Head`], and has made `[rows, outputs]` logits of `hidden` in candle's graph.
     pub fn of_logits(logits: Tensor, hidden: Tensor, labels: Labels) -> Result<Self> {
         Self::new(Logits::Whole(logits), hidden, labels, false)
+    }
+
+    /// With its logits divided by `temperature`.
+    pub fn at_temperature(self, temperature: f32) -> Result<Self> {
+        let logits = match self.logits {
+            unchanged if temperature == 1.0 => unchanged,
+            Logits::Chunked(head, chunk) => {
+                let (logit_scale, logit_cap) =
+                    (head.logit_scale / temperature, head.logit_cap.map(|cap| cap / temperature));
+                Logits::Chunked(Head { logit_scale, logit_cap, ..head }, chunk)
+            }
+            Logits::Whole(logits) => Logits::Whole((logits / f64::from(temperature))?),
+        };
+        Ok(Self { logits, ..self })
     }
 
     /// `[rows, width]`: what the head reads.
@@ -51,7 +72,7 @@ impl Prediction {
         if let Logits::Chunked(head, chunk) = &self.logits
             && head.takes_one_pass()
         {
-            return cross_entropy::apply(head, *chunk, &self.hidden, &self.labels, weight, sum);
+            return cross_entropy::apply(head, *chunk, &self.hidden, (&self.labels, None), weight, sum);
         }
         let own = (self.log_probabilities()?.to_dtype(DType::F64)?.sum_all()? * -f64::from(weight))?;
         sum.into_iter().try_fold(own.to_dtype(DType::F32)?, |own, sum| own + sum)
@@ -67,13 +88,72 @@ impl Prediction {
         }
     }
 
+    /// The log-probabilities of each sample's labels, outside the graph.
+    pub fn sample_log_probabilities(&self) -> Result<Vec<Vec<f32>>> {
+        self.check_whole_samples()?;
+        on_host::by_sample(&self.log_probabilities()?, &self.labels)
+    }
+
+    /// Any `loss` of those, as an f32 scalar. It gets an f64 vector on the CPU for each sample, and gives a scalar.
+    pub fn loss_of_log_probabilities(&self, loss: impl FnOnce(&[Tensor]) -> Result<Tensor>) -> Result<Tensor> {
+        self.check_whole_samples()?;
+        on_host::apply(&self.log_probabilities()?, &self.labels, loss)
+    }
+
+    /// For a head with one output: its values at each sample's labelled rows, outside the graph.
+    pub fn sample_values(&self) -> Result<Vec<Vec<f32>>> {
+        self.check_whole_samples()?;
+        on_host::by_sample(&self.values()?, &self.labels)
+    }
+
+    /// Any `loss` of those, as for [log-probabilities](Self::loss_of_log_probabilities).
+    pub fn loss_of_values(&self, loss: impl FnOnce(&[Tensor]) -> Result<Tensor>) -> Result<Tensor> {
+        self.check_whole_samples()?;
+        on_host::apply(&self.values()?, &self.labels, loss)
+    }
+
+    /// The generalised Jensen-Shannon divergence from what a `teacher` predicts for the same labels, summed over those:
+    /// an f32 scalar. `beta` is the teacher's share of the mixture; 0 stands for `KL(teacher‖student)`, and 1 for the reverse.
+    pub fn divergence(&self, teacher: &Self, beta: f32) -> Result<Tensor> {
+        let (Logits::Chunked(head, chunk), Logits::Chunked(teachers, _)) = (&self.logits, &teacher.logits) else {
+            bail!("a divergence needs heads that are plain matrices, with no adapter");
+        };
+        let (rows, labels) = teacher.labels.present();
+        if !head.takes_one_pass() || labels != self.labels.present().1 {
+            bail!("a divergence needs a head that is not in tiles, and a teacher with the same labels");
+        }
+        let hidden = kernels::embedding(&teacher.hidden, &Lookup::new(&rows, teacher.hidden.device())?)?;
+        // Now, since ranks have different numbers of chunks.
+        teachers.weight.expose()?;
+        let logits = &|first, count| teachers.logits(&hidden.narrow(0, first, count)?);
+        cross_entropy::apply(
+            head,
+            *chunk,
+            &self.hidden,
+            (&self.labels, Some(HeadTarget::Teacher { logits, beta })),
+            1.0,
+            None,
+        )
+    }
+
+    fn check_whole_samples(&self) -> Result<()> {
+        if self.is_shared {
+            bail!("a sum over a sample needs all of its tokens on one rank: leave sequence parallelism out");
+        }
+        Ok(())
+    }
+
+    fn values(&self) -> Result<Tensor> {
+        match &self.logits {
+            Logits::Chunked(head, _) => head.outputs(&self.hidden),
+            Logits::Whole(logits) => logits.to_dtype(DType::F32),
+        }
+    }
+
     /// For a head with one output: the summed squares of how far it is from the value of its sample, over the rows that
     /// have any label. An f32 scalar.
     pub fn squared_error(&self, of_samples: &[f32]) -> Result<Tensor> {
-        let outputs = match &self.logits {
-            Logits::Chunked(head, _) => head.outputs(&self.hidden)?,
-            Logits::Whole(logits) => logits.to_dtype(DType::F32)?,
-        };
+        let outputs = self.values()?;
         let of_row = |&((sample, _), label): &((usize, usize), Option<u32>)| match label.and(of_samples.get(sample)) {
             Some(&value) => (value, 1f32),
             None => (0.0, 0.0),
@@ -85,9 +165,7 @@ impl Prediction {
 
     /// From a value for each row, `[samples]`: their sums over each of the batch's `samples`.
     pub fn sums_by_sample(&self, values: &Tensor, samples: usize) -> Result<Tensor> {
-        if self.is_shared {
-            bail!("a sum over a sample needs all of its tokens on one rank: leave sequence parallelism out");
-        }
+        self.check_whole_samples()?;
         let of_rows = Tensor::from_iter(self.labels.places().map(|(sample, _)| sample as u32), values.device())?;
         Tensor::zeros(samples, values.dtype(), values.device())?.index_add(&of_rows, values, 0)
     }

@@ -36,7 +36,13 @@ impl Form {
     }
 
     /// The gradient of `x`, and the activation's result once more.
-    pub(crate) fn activate_backward(self, x: &Tensor, dy: Tensor, activation: Activation, is_gated: bool) -> Result<[Tensor; 2]> {
+    pub(crate) fn activate_backward(
+        self,
+        x: &Tensor,
+        dy: Tensor,
+        activation: Activation,
+        is_gated: bool,
+    ) -> Result<[Tensor; 2]> {
         match self {
             Self::Plain => Ok([kernels::activate_backward(x, &dy, activation, is_gated)?, dy]),
             Self::Fp8 => fp8::activate_backward(x, &dy, activation, is_gated),
@@ -50,7 +56,13 @@ impl Form {
         }
     }
 
-    pub(crate) fn combine_backward(self, order: &Dispatch, dy: &Tensor, rows: &Tensor, weights: &Tensor) -> Result<(Tensor, Tensor)> {
+    pub(crate) fn combine_backward(
+        self,
+        order: &Dispatch,
+        dy: &Tensor,
+        rows: &Tensor,
+        weights: &Tensor,
+    ) -> Result<(Tensor, Tensor)> {
         match self {
             Self::Plain => order.combine_backward(dy, rows, weights),
             Self::Fp8 => order.combine_backward_in_fp8(dy, rows, weights),

@@ -212,7 +212,7 @@ impl Linear {
         let multiply = |accumulate| self.weight.multiply(x, &Target { tensor: y.clone(), accumulate });
         // The GEMMs add to the biases or the adapters' outputs, and not the other way round, wherever those fill the
         // result: they hide the time that the read takes.
-        let is_all_adapted = self.adapters.as_ref().is_some_and(|all| all.outputs() == self.outputs());
+        let is_all_adapted = self.running_adapters().is_some_and(|all| all.outputs() == self.outputs());
         let saved = if self.biases.is_empty() && is_all_adapted {
             self.store_adapted(x, &y, false, keys).and_then(|saved| multiply(true).map(|()| saved))?
         } else {
@@ -233,7 +233,11 @@ impl Linear {
 
     fn store_adapted(&self, x: &Tensor, y: &Tensor, accumulate: bool, keys: &DropoutKeys) -> Result<LinearSaved> {
         let target = Target { tensor: y.clone(), accumulate };
-        self.adapters.as_ref().map_or(Ok(Vec::new()), |adapters| adapters.forward(x, &target, keys)).map(LinearSaved)
+        self.running_adapters().map_or(Ok(Vec::new()), |adapters| adapters.forward(x, &target, keys)).map(LinearSaved)
+    }
+
+    fn running_adapters(&self) -> Option<&Adapters> {
+        self.adapters.as_ref().filter(|adapters| !adapters.params().any(Param::skips_adapters))
     }
 
     /// Writes the gradients of its tensors, and returns that of `x`.

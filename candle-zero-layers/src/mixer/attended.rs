@@ -1,10 +1,10 @@
 //! Attention proper, from the projections' results on, and what its backward needs.
 
 use candle_core::{Result, Tensor};
-use candle_zero_kernels::{self as kernels, Attention, Qkv};
+use candle_zero_kernels::{self as kernels, Attention, Lookup, Qkv, Target};
 
 use super::exchange::Exchange;
-use crate::{Cost, Linear, Run, Size, Tokens, copy_of};
+use crate::{Cost, Linear, Run, Size, Tokens, copy_of, empty_like, write_rows};
 
 /// The heads of an attention.
 #[derive(Clone, Copy, Debug)]
@@ -69,6 +69,7 @@ impl Heads {
             working: size.hidden() + (1 + is_shared) * saved + on_cpu * 3 * output,
             waiting: u64::from(zero.recompute) * is_shared * output,
             kept: output,
+            cached: size.tokens * (self.key_value * (self.dim + self.value_dim)) as u64,
             spared_operations: 4.0 * seen as f64 * output as f64,
             ..Cost::default()
         }
@@ -89,6 +90,8 @@ pub struct Attended {
     /// What the exchange has collected.
     output: Option<Tensor>,
     exchange: Option<Exchange>,
+    /// Where samples share tokens: the rows that each sample's keys and values were copied from.
+    key_rows: Option<Lookup>,
     // The rest is of all tokens and this rank's heads.
     attention: Attention,
     qkv: Qkv,
@@ -98,7 +101,10 @@ pub struct Attended {
 
 impl Attended {
     pub(super) fn new(attention: Attention, qkv: Qkv, keys: &Tokens, run: &mut Run) -> Result<Self> {
-        let exchange = Exchange::new(&attention, run.tokens, keys);
+        let (exchange, key_rows) = (Exchange::new(&attention, run.tokens, keys), keys.key_rows().cloned());
+        let for_each_sample =
+            |all: Tensor| key_rows.as_ref().map_or(Ok(all.clone()), |rows| kernels::embedding(&copy_of(&all)?, rows));
+        let qkv = Qkv { q: qkv.q, k: for_each_sample(qkv.k)?, v: for_each_sample(qkv.v)? };
         let (attention, qkv) = match &exchange {
             Some(exchange) => (exchange.narrow(attention)?, exchange.spread_inputs(qkv)?),
             None => (attention, qkv),
@@ -107,9 +113,11 @@ impl Attended {
             Some((mixed, lse)) => (mixed.clone(), lse.clone()),
             // With more ranks than heads, some have no columns.
             None if attention.heads == 0 => (qkv.q.clone(), qkv.q.clone()),
+            // No backward follows.
+            None if let Some(caching) = &keys.caching => (caching.attend(&attention, &qkv, run.place)?, qkv.q.clone()),
             None => attention.forward(&qkv)?,
         };
-        Ok(Self { output: None, exchange, attention, qkv, mixed, lse })
+        Ok(Self { output: None, exchange, key_rows, attention, qkv, mixed, lse })
     }
 
     /// Of this rank's tokens and all heads.
@@ -138,11 +146,20 @@ impl Attended {
 
     /// The same from the gradient of its own output.
     pub(super) fn backward_from(self, d_output: Tensor, grads: &Qkv) -> Result<Option<Tensor>> {
-        let Self { output, exchange, attention, qkv, mixed, lse } = self;
+        let Self { output, exchange, key_rows, attention, qkv, mixed, lse } = self;
         drop(output);
+        let like = |of: &Tensor| kernels::empty(of.shape(), of.dtype(), of.device());
+        if let Some(rows) = key_rows {
+            let each = Qkv { q: grads.q.clone(), k: like(&qkv.k)?, v: like(&qkv.v)? };
+            let d_sinks = attention.backward(&qkv, &mixed, &lse, &d_output, &each)?;
+            for (each, out) in [(&each.k, &grads.k), (&each.v, &grads.v)] {
+                let sums = Target { tensor: empty_like(out, out.dim(0)?, out.dim(1)?)?, accumulate: false };
+                kernels::embedding_backward(each, &rows, None, &sums).and_then(|()| write_rows(&sums.tensor, out))?;
+            }
+            return Ok(d_sinks);
+        }
         let Some(exchange) = exchange else { return attention.backward(&qkv, &mixed, &lse, &d_output, grads) };
         let d_mixed = exchange.spread_output(d_output)?;
-        let like = |of: &Tensor| kernels::empty(of.shape(), of.dtype(), of.device());
         let own = Qkv { q: like(&qkv.q)?, k: like(&qkv.k)?, v: like(&qkv.v)? };
         let d_bias =
             if attention.heads == 0 { None } else { attention.backward(&qkv, &mixed, &lse, &d_mixed, &own)? };

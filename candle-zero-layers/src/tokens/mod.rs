@@ -1,17 +1,21 @@
 //! A batch's sequences, laid end to end, and the part of them that this rank holds.
 
+mod cache;
 mod dropout;
+mod generation;
 
 use std::any::{Any, TypeId};
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::{Device, Result};
+use candle_core::{Device, Result, bail};
 use candle_zero::Group;
 use candle_zero_kernels::{self as kernels, Lookup, Segments};
 use parking_lot::Mutex;
 
+use self::cache::Caching;
+pub use self::cache::KeyCache;
 pub(crate) use self::dropout::dropped;
 pub use self::dropout::{DropoutKeys, Site};
 use crate::ExpertLoad;
@@ -51,7 +55,11 @@ pub struct Tokens {
     ids: Lookup,
     lengths: Arc<[usize]>,
     total: usize,
-    past: usize,
+    /// For each sample, the tokens that come before these.
+    pasts: Arc<[usize]>,
+    /// If those are other samples' tokens: for each sample, the rows of all of its tokens.
+    key_rows: Option<Lookup>,
+    pub(crate) caching: Option<Caching>,
     longest_elsewhere: usize,
     load: Option<ExpertLoad>,
     pub(crate) split: TokenSplit,
@@ -68,8 +76,41 @@ impl Tokens {
         let (total, device) = (lengths.iter().sum(), split.sharers.device());
         let all = samples.iter().flat_map(|sample| sample.as_ref()).copied();
         let ids = Lookup::new(&select(all, part(total, split.sharers.rank(), split.sharers.size())), device)?;
-        let (past, longest_elsewhere, load, keys, derived) = Default::default();
-        Ok(Self { ids, lengths, total, past, longest_elsewhere, load, split: split.clone(), keys, derived })
+        let (key_rows, caching, longest_elsewhere, load, keys, derived) = Default::default();
+        let (pasts, split) = (vec![0; lengths.len()].into(), split.clone());
+        Ok(Self { ids, lengths, total, pasts, key_rows, caching, longest_elsewhere, load, split, keys, derived })
+    }
+
+    /// The same for a causal model, if so many of each sample's first tokens are `shared` with the sample before it. Those
+    /// then have no rows of their own, so they are computed once, forwards and backwards. Only attention may mix tokens.
+    pub fn sharing(samples: &[&[u32]], shared: &[usize], split: &TokenSplit) -> Result<Self> {
+        if shared.iter().all(|&count| count == 0) {
+            return Self::new(samples, split);
+        }
+        let (mut rests, mut key_rows, mut before, mut total) = (Vec::new(), Vec::new(), 0, 0);
+        for (index, (sample, &count)) in samples.iter().zip(shared).enumerate() {
+            let is_shared =
+                count == 0 || (index > 0 && count < sample.len() && samples[index - 1].starts_with(&sample[..count]));
+            if !is_shared || split.sharers.size() > 1 || samples.len() != shared.len() {
+                bail!("a sample can share only a start that the one before it has, on one rank, and must keep a token");
+            }
+            let first = key_rows.len();
+            key_rows.extend_from_within(before..before + count);
+            key_rows.extend((total..).take(sample.len() - count));
+            (before, total) = (first, total + (sample.len() - count) as u32);
+            rests.push(&sample[count..]);
+        }
+        let key_rows = Some(Lookup::new(&key_rows, split.sharers.device())?);
+        Ok(Self { pasts: shared.into(), key_rows, ..Self::new(&rests, split)? })
+    }
+
+    pub(crate) fn key_rows(&self) -> Option<&Lookup> {
+        self.key_rows.as_ref()
+    }
+
+    /// Of the samples, with the tokens before these.
+    fn whole_lengths(&self) -> impl Iterator<Item = usize> {
+        self.pasts.iter().zip(&*self.lengths).map(|(past, len)| past + len)
     }
 
     /// With dropout on, if there is a key for each sample. `stack` keeps an encoder's masks apart from its decoder's.
@@ -91,7 +132,7 @@ impl Tokens {
 
     /// For the one sample of a generation: they follow `past` tokens, whose keys and values are cached.
     pub fn after(self, past: usize) -> Self {
-        Self { past, ..self }
+        Self { pasts: vec![past; self.lengths.len()].into(), ..self }
     }
 
     /// As a part of a step whose `longest` sample may be in another micro-batch, or on another rank.
@@ -105,7 +146,7 @@ impl Tokens {
     }
 
     pub(crate) fn longest(&self) -> usize {
-        self.lengths.iter().map(|len| self.past + len).fold(self.longest_elsewhere, usize::max)
+        self.whole_lengths().fold(self.longest_elsewhere, usize::max)
     }
 
     /// A stand-in does not count.
@@ -148,7 +189,7 @@ impl Tokens {
 
     /// The position in its sample of each token that this rank holds.
     pub fn positions(&self) -> Vec<u32> {
-        select(self.lengths.iter().flat_map(|len| self.past as u32..(self.past + len) as u32), self.own())
+        select(self.pasts.iter().zip(self.whole_lengths()).flat_map(|(&past, end)| past as u32..end as u32), self.own())
     }
 
     /// From a row of some table for each of the batch's tokens, those of this rank's.
@@ -165,10 +206,11 @@ impl Tokens {
         make().inspect(|made| drop(self.derived.lock().insert(key, Box::new(made.clone()))))
     }
 
-    /// The samples' bounds among all of the batch's tokens, as queries or, with the cached ones, as keys.
+    /// The samples' bounds among all of the batch's tokens, as queries or, with the cached or shared ones, as keys.
     pub(crate) fn segments(&self, as_keys: bool) -> Result<Segments> {
-        let past = if as_keys { self.past } else { 0 };
-        self.derived(past, || Segments::new(&Vec::from_iter(self.lengths.iter().map(|len| past + len)), self.device()))
+        let has_past = as_keys && self.pasts.iter().any(|&past| past > 0);
+        let lengths = || if has_past { self.whole_lengths().collect() } else { self.lengths.to_vec() };
+        self.derived(has_past.into(), || Segments::new(&lengths(), self.device()))
     }
 }
 

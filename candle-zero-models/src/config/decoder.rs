@@ -4,7 +4,8 @@ use candle_core::Result;
 use candle_zero_layers::Heads;
 
 use super::{IS_A_PART, Keys};
-use crate::ModelOptions;
+use crate::networks::Output;
+use crate::{ModelOptions, Task};
 
 #[derive(Clone, Copy)]
 pub(crate) struct DecoderConfig {
@@ -19,6 +20,7 @@ pub(crate) struct DecoderConfig {
     pub init_std: f64,
     /// Whether it is the text model of a multimodal one.
     pub is_a_part: bool,
+    pub output: Output,
 }
 
 impl DecoderConfig {
@@ -45,6 +47,10 @@ impl DecoderConfig {
             padding_id: keys.padding_id(vocab_size)?,
             init_std: keys.or("initializer_range", 0.02)?,
             is_a_part: keys.or(IS_A_PART, false)?,
+            output: match Task::of(keys.0) {
+                Ok(Task::Regression) => Output::Score { padding_id: keys.padding_id(vocab_size)? },
+                _ => Output::NextTokens,
+            },
         })
     }
 

@@ -11,7 +11,7 @@ use candle_zero_layers::{
 use super::{Family, OTHER, Read};
 use crate::ModelOptions;
 use crate::config::Keys;
-use crate::networks::{Architecture, DecoderOnly, Network};
+use crate::networks::{Architecture, DecoderOnly, Network, Output};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "gpt2",
@@ -106,6 +106,8 @@ impl Architecture for Gpt2 {
             embedding,
             own_inputs: None,
             rope_context: None,
+            is_recurrent: false,
+            output: Output::NextTokens,
             split: TokenSplit::of_engine()?,
         }))
     }

@@ -12,7 +12,7 @@ use candle_zero_layers::{
 use super::{Family, OTHER, Read, decoder_modules};
 use crate::ModelOptions;
 use crate::config::{DecoderConfig, Keys, RopeConfig};
-use crate::networks::{Architecture, DecoderOnly, Network, Routing};
+use crate::networks::{Architecture, DecoderOnly, Network, Output, Routing};
 
 pub(super) const FAMILY: Family =
     Family { model_type: "llama", defaults: r#"{"max_position_embeddings": 2048}"#, tuned: Some(read), ..OTHER };
@@ -165,15 +165,20 @@ where
     L: Fn(&VarBuilder, usize) -> Result<Layer> + Send + Sync,
 {
     fn build(&self, vb: VarBuilder<'static>) -> Result<Box<dyn Network>> {
-        let Parts { config, embedding_scale, logit_scale, logit_cap, rope_context, .. } = self.parts;
-        let DecoderConfig { vocab_size, width, layers, tied, padding_id, init_std, .. } = config;
+        let Parts { config, embedding_scale, logit_scale, logit_cap, rope_context, is_recurrent, .. } = self.parts;
+        let DecoderConfig { vocab_size, width, layers, tied, padding_id, init_std, output, .. } = config;
         let [body, head] = decoder_modules(&vb, &self.parts.config).map(|module| vb.pp(module));
         let embedding = super::words(&[body.pp("embed_tokens"), head.clone()], (vocab_size, width), init_std, tied)?;
         Ok(Box::new(DecoderOnly {
             own_inputs: (self.own_inputs)(&body)?,
             layers: (0..layers).map(|at| (self.layer)(&body.pp("layers").pp(at), at)).collect::<Result<_>>()?,
             norm: self.parts.norm(&body, "norm")?,
-            head: Head { logit_scale, logit_cap, ..Head::load(&head, &embedding, init_std, tied)? },
+            head: match output {
+                Output::NextTokens => Head { logit_scale, logit_cap, ..Head::load(&head, &embedding, init_std, tied)? },
+                Output::Score { .. } => Output::load_scorer(&vb, width, init_std)?,
+            },
+            output,
+            is_recurrent,
             embedding: embedding.with_padding(padding_id).with_scale(embedding_scale),
             positions: None,
             rope_context,

@@ -92,7 +92,9 @@ impl Qwen {
         Ok(DeltaRule {
             qkv: parts.linear(vb, width, &[("in_proj_qkv", channels)], false)?,
             output_gate: parts.linear(vb, width, &[("in_proj_z", values)], false)?,
-            gates: parts.linear(vb, width, &[("in_proj_b", value_heads), ("in_proj_a", value_heads)], false)?.outside_fp8(),
+            gates: parts
+                .linear(vb, width, &[("in_proj_b", value_heads), ("in_proj_a", value_heads)], false)?
+                .outside_fp8(),
             convolution: Param::load(&vb.pp("conv1d"), (channels, 1, taps), "weight", init)?,
             norm: Norm::rms(&vb.pp("norm"), value_dim, parts.config.eps as f32)?,
             out: parts.linear(vb, values, &[("out_proj", width)], false)?,

@@ -1,13 +1,15 @@
 //! A decoder-only transformer.
 
 use candle_core::{Result, Tensor};
+use candle_nn::{Init, VarBuilder};
+use candle_zero::Param;
 use candle_zero_layers::{
     Activations, Carried, Embedding, Head, Labels, Lookup, Norm, OwnInputs, Pass, Prediction, Site, Stack, State,
     TokenSplit, Tokens, Workload,
 };
 
 use super::{Decoder, Network};
-use crate::Batch;
+use crate::{Batch, Sample};
 
 pub(crate) struct DecoderOnly {
     pub embedding: Embedding,
@@ -16,22 +18,56 @@ pub(crate) struct DecoderOnly {
     pub own_inputs: Option<OwnInputs>,
     /// The length past which its rope turns every token by other angles.
     pub rope_context: Option<usize>,
+    /// Whether some of its mixers are.
+    pub is_recurrent: bool,
     pub layers: Stack,
     pub norm: Norm,
     pub head: Head,
+    pub output: Output,
     pub split: TokenSplit,
 }
 
+/// What a decoder's head gives.
+#[derive(Clone, Copy)]
+pub(crate) enum Output {
+    NextTokens,
+    /// One number for a sample. As in transformers, it is that of the last token other than this one.
+    Score {
+        padding_id: Option<u32>,
+    },
+}
+
+impl Output {
+    /// The head of a [`Score`](Self::Score), which a language model's weights lack.
+    pub fn load_scorer(vb: &VarBuilder, width: usize, stdev: f64) -> Result<Head> {
+        let weight = Param::load(
+            &candle_zero::may_be_new(vb.pp("score")),
+            (1, width),
+            "weight",
+            Init::Randn { mean: 0.0, stdev },
+        );
+        Ok(Head::new(weight?))
+    }
+
+    fn labels(self, sample: &Sample) -> Vec<Option<u32>> {
+        let Self::Score { padding_id } = self else { return sample.next_tokens().collect() };
+        let last = sample.input_ids.iter().rposition(|&id| Some(id) != padding_id).unwrap_or(0);
+        (0..sample.input_ids.len()).map(|position| (position == last).then_some(0)).collect()
+    }
+}
+
 impl DecoderOnly {
-    fn hidden(&self, mut pass: Pass) -> Result<Tensor> {
+    pub fn hidden(&self, mut pass: Pass) -> Result<Tensor> {
         let tokens = &pass.tokens;
         let mut x = self.embedding.apply(tokens.ids(), None, None)?;
         if let Some((positions, dropout)) = &self.positions {
             // Only a rank whose answer is complete goes past the table, while it runs on for the others.
             let last = positions.table().dims()[0] as u32 - 1;
-            let rows: Vec<u32> = tokens.positions().into_iter().map(|position| position.min(last)).collect();
+            let rows = || {
+                Lookup::new(&Vec::from_iter(tokens.positions().into_iter().map(|own| own.min(last))), tokens.device())
+            };
             let dropout = tokens.dropout_keys().at(Site::First, *dropout)?;
-            x = positions.apply(&Lookup::new(&rows, tokens.device())?, Some(&x), dropout)?;
+            x = positions.apply(&tokens.step_positions().cloned().map_or_else(rows, Ok)?, Some(&x), dropout)?;
         }
         if let Some(own) = &self.own_inputs {
             pass.own_inputs = own.apply(&x, tokens)?;
@@ -42,9 +78,24 @@ impl DecoderOnly {
 
 impl Network for DecoderOnly {
     fn predict(&self, batch: &Batch) -> Result<Vec<Prediction>> {
-        let tokens = Tokens::new(&batch.inputs(), &self.split)?.with_dropout(batch.dropout_keys.as_deref(), 0);
+        let (inputs, labels) =
+            (batch.inputs(), Vec::from_iter(batch.samples.iter().map(|own| self.output.labels(own))));
+        // A row that has a label stays its sample's own, and so does the last.
+        let shared = |index: usize| {
+            let before = index
+                .checked_sub(1)
+                .filter(|_| batch.shares_starts && !self.is_recurrent)
+                .map_or(&[][..], |at| inputs[at]);
+            let rows = inputs[index][..inputs[index].len() - 1].iter().zip(before).zip(&labels[index]);
+            rows.take_while(|((own, other), label)| own == other && label.is_none()).count()
+        };
+        let shared = Vec::from_iter((0..inputs.len()).map(shared));
+        let tokens = Tokens::sharing(&inputs, &shared, &self.split)?.with_dropout(batch.dropout_keys.as_deref(), 0);
         let tokens = tokens.among_samples_up_to(batch.longest).counted_in(batch.load.clone());
-        let labels = Labels::of_samples(batch.samples.iter().map(|sample| sample.next_tokens()), tokens.own());
+        let placed = labels.into_iter().zip(shared).enumerate().flat_map(|(sample, (own, shared))| {
+            own.into_iter().enumerate().skip(shared).map(move |(position, label)| ((sample, position), label))
+        });
+        let labels = Labels::new(placed, tokens.own());
         Ok(vec![self.head.predict(self.hidden(Pass::new(&tokens))?, labels, &self.split)?])
     }
 
@@ -54,6 +105,10 @@ impl Network for DecoderOnly {
         all.kept += self.own_inputs.as_ref().map_or(0, |own| own.cost(&size));
         all.head = self.head.cost(&size);
         Some(all)
+    }
+
+    fn batched(&self) -> Option<&Self> {
+        (!self.is_recurrent && self.rope_context.is_none()).then_some(self)
     }
 
     fn decoder(&self) -> Result<Box<dyn Decoder + '_>> {

@@ -10,7 +10,7 @@ use candle_nn::VarBuilder;
 use candle_zero::{Group, ZeroConfig};
 use candle_zero_layers::{Activations, Prediction, Workload};
 
-pub(crate) use self::decoder::DecoderOnly;
+pub(crate) use self::decoder::{DecoderOnly, Output};
 pub(crate) use self::encoder::{Encoder, Positions, Predictor};
 pub(crate) use self::encoder_decoder::{EncoderDecoder, Half};
 pub(crate) use self::recurrent::Recurrent;
@@ -82,6 +82,11 @@ pub(crate) trait Network: Send + Sync {
     /// `None` unless the model is recurrent. All ranks call it, and get equally many.
     fn segments<'a>(&'a self, _batch: &'a Batch, _group: &Group) -> Result<Option<Box<dyn Segments + 'a>>> {
         Ok(None)
+    }
+
+    /// Itself, if it can write many answers at once.
+    fn batched(&self) -> Option<&DecoderOnly> {
+        None
     }
 
     fn decoder(&self) -> Result<Box<dyn Decoder + '_>> {

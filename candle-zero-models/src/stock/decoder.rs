@@ -12,7 +12,7 @@ use super::shape::Shape;
 use super::{id_matrix, init, prediction};
 use crate::Batch;
 use crate::families::{Read, decoder_modules};
-use crate::networks::{Decoder, DecoderOnly, Network};
+use crate::networks::{Decoder, DecoderOnly, Network, Output};
 
 /// A model with its KV cache. A clone of one whose cache is empty starts a new answer.
 pub(super) trait Stock: Clone + Send + Sync + 'static {
@@ -102,6 +102,8 @@ pub(super) fn family<M: Stock>(
                     positions: None,
                     own_inputs: None,
                     rope_context: None,
+                    is_recurrent: false,
+                    output: Output::NextTokens,
                     layers,
                     norm,
                     head,

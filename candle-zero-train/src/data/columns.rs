@@ -6,6 +6,7 @@ use candle_core::Result;
 use candle_zero_models::Task;
 use serde_json::Value;
 
+use super::aligned::AlignedColumns;
 use super::chat::{Chat, Message, REASONING, check_variables};
 use super::fields::{Fields, Learned, same};
 use super::read::{Purpose, Reader, Source, Wanted};
@@ -14,16 +15,16 @@ use super::value::{self, items, unpacked};
 use super::{DataOptions, Record, RowResult, classes, listed};
 
 /// Usual names of a prompt's column. Those of the second list also serve other purposes, so they give way to the first.
-const PROMPTS: [&[&str]; 2] = [
+pub(super) const PROMPTS: [&[&str]; 2] = [
     &["prompt", "instruction", "question", "query", "problem"],
     &["input", "inputs", "input_text", "source_text", "text", "article", "document", "dialogue"],
 ];
-const RESPONSES: [&[&str]; 2] = [
+pub(super) const RESPONSES: [&[&str]; 2] = [
     &["response", "completion", "answer", "output", "solution"],
     &["outputs", "output_text", "target", "targets", "target_text", "summary"],
 ];
 /// Material that belongs to a recognised prompt, as Alpaca's `input` and Dolly's `context` do.
-const CONTEXTS: [&str; 2] = ["input", "context"];
+pub(super) const CONTEXTS: [&str; 2] = ["input", "context"];
 const SYSTEMS: [&str; 3] = ["system", "system_prompt", "system_message"];
 const TOOLS: [&str; 2] = ["tools", "functions"];
 const VARIABLES: &str = "chat_template_kwargs";
@@ -49,6 +50,7 @@ const TEXT_PAIRS: [[&str; 2]; 7] = [
 /// The columns that every row of a file is read from.
 #[derive(PartialEq)]
 pub(super) enum Columns {
+    Aligned(AlignedColumns),
     Tokens {
         label: Option<Label>,
     },
@@ -97,6 +99,9 @@ impl Columns {
     }
 
     fn choose(first: &Fields<'_>, options: &DataOptions, task: Task) -> RowResult<Self> {
+        if let Some(kind) = options.rows {
+            return AlignedColumns::choose(first, options, kind).map(Self::Aligned);
+        }
         let label = match task {
             Task::TokenClassification { .. }
                 if first.find("input_ids").is_none() || !options.text_columns.is_empty() =>
@@ -216,6 +221,7 @@ impl Columns {
         let fields = Fields::new(record, &options.ignored_columns);
         let text = |name: &str| fields.require(name)?.map(|value| value::text(name, value)).transpose();
         let (row, learned) = match self {
+            Self::Aligned(columns) => return Ok(columns.read(record, options)?.map_or(Row::Incomplete, Row::Aligned)),
             Self::Tokens { label } => {
                 let is_the_class = |name: &str| label.as_ref().is_some_and(|label| same(&label.column, name));
                 let column = |name: &str| fields.take(name).filter(|_| !is_the_class(name));
@@ -277,7 +283,7 @@ fn tagged((words_column, words): (&str, &Value), (tags_column, tags): (&str, &Va
 }
 
 /// `None` if the row lacks one of the two.
-fn pair(fields: &Fields<'_>, prompt: &str, response: &str, with_context: bool) -> RowResult<Option<Chat>> {
+pub(super) fn pair(fields: &Fields<'_>, prompt: &str, response: &str, with_context: bool) -> RowResult<Option<Chat>> {
     let (mut question, answer) = (fields.require(prompt)?.cloned(), fields.require(response)?);
     // A first row without its `instruction` would otherwise make every row's `input` the prompt.
     if with_context
@@ -303,7 +309,7 @@ fn pair(fields: &Fields<'_>, prompt: &str, response: &str, with_context: bool) -
 }
 
 /// Adds the columns that may stand beside any chat.
-fn with_the_rest(chat: Option<Chat>, fields: &Fields<'_>) -> RowResult<Option<Row>> {
+pub(super) fn with_the_rest(chat: Option<Chat>, fields: &Fields<'_>) -> RowResult<Option<Row>> {
     let list = |names, what| fields.take_any(names).map_or(Ok(Vec::new()), |(name, value)| objects(name, value, what));
     let (mut tools, documents) = (list(&TOOLS[..], "tools")?, list(&["documents"], "documents")?);
     let (system, variables) = (fields.take_any(&SYSTEMS), fields.take_any(&[VARIABLES]));
@@ -340,7 +346,7 @@ fn objects(column: &str, value: &Value, what: &str) -> RowResult<Vec<Value>> {
 
 /// Whether one row may hold objects under this name, as opposed to a file that holds its rows there.
 pub(super) fn is_a_rows_list(name: &str) -> bool {
-    let pairs = PROMPTS[0].iter().chain(RESPONSES[0]).chain(&["chosen", "rejected"]);
+    let pairs = PROMPTS[0].iter().chain(RESPONSES[0]).chain(&["chosen", "rejected", "completions"]);
     pairs.chain(&CHATS).chain(&TOOLS).any(|known| same(name, known))
 }
 
@@ -352,6 +358,7 @@ pub(super) fn is_a_rows_field(name: &str) -> bool {
 impl fmt::Display for Columns {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Aligned(columns) => columns.fmt(f),
             Self::Tokens { .. } => write!(f, "`input_ids`"),
             Self::Messages(column) => write!(f, "`{column}`"),
             Self::Pair { prompt, response, .. } => {
@@ -369,7 +376,7 @@ impl fmt::Display for Columns {
 }
 
 /// The column that the user `named`, or else the only one with a usual name that is not `taken`.
-fn pick<'a>(
+pub(super) fn pick<'a>(
     fields: &Fields<'a>,
     named: Option<&str>,
     usual: [&[&str]; 2],

@@ -13,7 +13,7 @@ use super::masking::Masking;
 use super::read::Purpose;
 use super::store::{NONE, Sink, Store, Writer};
 use super::summary::Summary;
-use super::{DataOptions, RowCounts};
+use super::{DataOptions, Record, RowCounts, RowKind};
 use crate::order::shuffled;
 
 /// Sets the choice of held-out samples apart from every epoch's order.
@@ -65,6 +65,12 @@ impl Dataset {
         Loader::new(model, options)?.load(paths, Purpose::Training)
     }
 
+    /// Reads prompts to answer, from rows that have text or messages under `prompt` or another usual name. Each sample is
+    /// a prompt in the model's chat template, and has its row's [`fields`](Self::fields).
+    pub fn load_prompts(paths: &[impl AsRef<Path>], model: &ModelFolder, options: &DataOptions) -> Result<Self> {
+        Self::load_all(paths, model, &DataOptions { rows: Some(RowKind::Prompts), ..options.clone() })
+    }
+
     /// Keeps samples that are already tokenised. Each needs a token, and at least one a label, a class or a value.
     pub fn from_samples(samples: Vec<Sample>) -> Result<Self> {
         let (mut writer, mut counts) = (Writer::in_memory(), RowCounts::default());
@@ -88,6 +94,8 @@ impl Dataset {
 
     pub(super) fn new(store: Store, masking: Option<Masking>) -> Self {
         let fingerprint = mix(store.fingerprint(), masking.as_ref().map_or(0, |masking| masking.share.to_bits()));
+        let of_fields = |fields: &String| u64::from(crc32c::crc32c(fields.as_bytes()));
+        let fingerprint = store.summary().fields.iter().map(of_fields).fold(fingerprint, mix);
         Self { store: Arc::new(store), masking, part: Part::AllBut(Vec::new()), fingerprint }
     }
 
@@ -177,6 +185,27 @@ impl Dataset {
         let lengths = samples.into_iter().map(|index| self.store.lengths(self.stored(index)));
         let (inputs, labels) = lengths.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
         (inputs, if with_targets { labels } else { 0 })
+    }
+
+    /// The columns of a prompt's row, with the prompt under `prompt`. Other samples have none.
+    pub fn fields(&self, index: usize) -> Record {
+        let fields = self.store.summary().fields.get(self.stored(index));
+        fields.and_then(|fields| serde_json::from_str(fields).ok()).unwrap_or_default()
+    }
+
+    pub(crate) fn has_prompts(&self) -> bool {
+        self.store.summary().samples_a_row == Some(0)
+    }
+
+    /// Under an objective, so many samples in a row belong together.
+    pub(crate) fn samples_a_row(&self) -> usize {
+        self.store.summary().samples_a_row.unwrap_or(1).max(1)
+    }
+
+    /// The completions that each of GRPO's rows brings, unless they are prompts.
+    #[doc(hidden)]
+    pub fn stored_completions(&self) -> Option<usize> {
+        (!self.has_prompts()).then(|| self.samples_a_row())
     }
 
     /// The tokens that end an answer or a text, of those that the samples teach.

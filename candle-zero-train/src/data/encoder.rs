@@ -11,7 +11,7 @@ use super::columns::Columns;
 use super::masking::Masking;
 use super::row::{Row, Tokens};
 use super::tokenizer::Tokenised;
-use super::{ChatTemplate, DataOptions, RowCounts, RowResult, Tokenizer};
+use super::{ChatTemplate, DataOptions, RowCounts, RowResult, Tokenizer, aligned_tokens};
 
 /// The keys under which families state how many positions they were trained on.
 const LENGTH_KEYS: [&str; 2] = ["max_position_embeddings", "n_positions"];
@@ -47,6 +47,8 @@ pub(super) struct Encoded {
     pub counts: RowCounts,
     /// Those that it teaches.
     pub stop_tokens: Vec<u32>,
+    /// Of a prompt's row, as JSON.
+    pub fields: Option<String>,
 }
 
 impl Encoder {
@@ -166,6 +168,10 @@ impl Encoder {
             (Row::Incomplete, _) => {
                 return Ok(Encoded { counts: RowCounts { incomplete: 1, ..counts }, ..Encoded::default() });
             }
+            (Row::Aligned(row), _) => {
+                let encoded = aligned_tokens::encode(row, tokenizer()?, self.options.rows, self.fit.max_length)?;
+                return encoded.samples.iter().try_for_each(|sample| self.check(sample)).map(|()| encoded);
+            }
             (Row::Tokens(tokens), _) => one(self.cut(self.unpadded(tokens)?, 0)),
             (Row::Labelled { texts, label }, _) => {
                 let (sample, was_cut) = bert()?.sample(&texts)?;
@@ -205,7 +211,7 @@ impl Encoder {
         let stop_tokens = ends.copied().filter(is_taught).collect();
         [counts.cut, counts.nothing_to_learn, counts.empty_answers, counts.split] =
             [was_cut, !has_target, has_empty_answer, samples.len() > 1 && !are_pairs].map(u64::from);
-        Ok(Encoded { samples, are_pairs, counts, stop_tokens })
+        Ok(Encoded { samples, are_pairs, counts, stop_tokens, fields: None })
     }
 
     fn learns_masked_words(&self) -> bool {

@@ -166,7 +166,7 @@ pub(super) fn describes_a_file(name: &str) -> bool {
     has_word(name, METADATA) || is_among(name, own)
 }
 
-pub(super) fn same(one: &str, other: &str) -> bool {
+pub(crate) fn same(one: &str, other: &str) -> bool {
     one.trim().eq_ignore_ascii_case(other.trim())
 }
 
@@ -177,7 +177,7 @@ fn refusal(owner: &str, names: &[&str], has_verdict: bool) -> String {
         true => format!(
             "{owner} has {list}, so it may be labelled or one of a preference pair, and a bad answer would be learned as \
              a good one. Keep only what should be learned, and then add --ignore-columns {flag}. For a classifier, add \
-             --task classification"
+             --task classification, and for preferences --objective dpo or kto"
         ),
         false => format!(
             "{owner} has {list}, which the model would never see. Write that into the text to train on or, if it is \

@@ -78,11 +78,18 @@ impl Loader {
                 summary.notes.push(Note::Fact(file, format!("reading {columns}")));
                 summary.notes.extend(self.encoder.prepare(&columns)?.map(Note::Warning));
             }
-            has_chats |= matches!(columns, Columns::Messages(_) | Columns::Pair { .. });
+            has_chats |= matches!(columns, Columns::Messages(_) | Columns::Pair { .. } | Columns::Aligned(_));
+            if let Columns::Aligned(own) = &columns
+                && let count = own.samples_a_row(self.encoder.options().rows)
+                && summary.samples_a_row.replace(count).is_some_and(|before| before != count)
+            {
+                bail!("the rows of {source} have another number of completions than those of the file before it")
+            }
             let encoder = &self.encoder;
             let notes = reader.for_each(
                 |record| encoder.encode(columns.read(record, encoder.options())?),
-                |Encoded { samples, are_pairs, counts, stop_tokens }| {
+                |Encoded { samples, are_pairs, counts, stop_tokens, fields }| {
+                    summary.fields.extend(fields);
                     summary.counts.add(counts);
                     summary.stop_tokens.extend(stop_tokens);
                     // A run from a checkpoint of format 1 must hold out the single samples that it began with.

@@ -4,6 +4,7 @@
 //! | --- | --- |
 //! | `read` | Splits a file into records; `value` and `python_literal` read what a cell holds |
 //! | `columns` | Decides what the columns mean, and makes a `row` of each record; `fields` accounts for the others |
+//! | `aligned` | The same for pairs, labelled answers and prompts, which `aligned_tokens` makes into samples |
 //! | `chat` | Renders a conversation, and finds its answers |
 //! | `tokenizer` | Makes tokens and labels of text, and through `long_text` of any length |
 //! | `bert` | BERT's inputs; `masking` hides words, `sentences` makes pairs and `classes` numbers the labels |
@@ -12,6 +13,8 @@
 //! | `store` | The samples' bytes, in memory or in a file that is `mapped` |
 //! | `dataset` | The samples, or a share of them; `preview` shows one |
 
+mod aligned;
+mod aligned_tokens;
 mod bert;
 mod cache;
 mod chat;
@@ -36,9 +39,11 @@ mod summary;
 mod tokenizer;
 mod value;
 
+pub(crate) use aligned::RowKind;
 pub use classes::class_names;
 pub(crate) use classes::class_names_for;
 pub use dataset::Dataset;
+pub(crate) use fields::same;
 pub(crate) use loader::training_and_evaluation;
 pub use options::{ChatTemplate, DataOptions};
 pub use summary::RowCounts;

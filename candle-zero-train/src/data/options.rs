@@ -9,6 +9,7 @@ use candle_core::{Error, Result, bail};
 use candle_zero_models::{ModelFolder, Task};
 use serde_json::{Map, Value};
 
+use super::RowKind;
 use super::chat::check_variables;
 use super::read::unreadable;
 
@@ -56,6 +57,8 @@ pub struct DataOptions {
     /// For a run that began with a checkpoint of format 1, whose place in the data counts the samples of that time:
     /// a long `text` is cut, and the pieces of a paragraph share no token.
     pub(crate) cuts_text: bool,
+    /// What the objective needs of a row, unless that is a supervised sample.
+    pub(crate) rows: Option<RowKind>,
 }
 
 impl DataOptions {
@@ -81,7 +84,12 @@ impl DataOptions {
 
     /// A column that the task cannot use is an error, since the run would not learn what was meant.
     pub(super) fn check(&self, task: Task) -> Result<()> {
+        let task = if self.rows == Some(RowKind::WholePairs) { Task::Causal } else { task };
+        let is_labelled = self.rows == Some(RowKind::Labelled);
         let classifies = matches!(task, Task::Classification { .. } | Task::Regression);
+        if self.rows.is_some() && (!self.text_columns.is_empty() || (self.response_column.is_some() && !is_labelled)) {
+            bail!("--text-column and --response-column name no part of these rows: only --prompt-column does")
+        }
         if self.max_length == Some(0) {
             bail!("--max-length must be at least 1")
         }
@@ -97,7 +105,11 @@ impl DataOptions {
         if self.text_columns.len() > 1 + usize::from(classifies) {
             bail!("--text-column takes one column, or two for a classifier of pairs")
         }
-        if self.label_column.is_some() && !classifies && !matches!(task, Task::TokenClassification { .. }) {
+        if self.label_column.is_some()
+            && !classifies
+            && !is_labelled
+            && !matches!(task, Task::TokenClassification { .. })
+        {
             bail!("--label-column is for a classifier, which this model is not: add --task classification")
         }
         if matches!(self.chat_template, Some(ChatTemplate::File(_))) && task != Task::Causal {

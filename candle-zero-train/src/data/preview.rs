@@ -1,7 +1,7 @@
 //! One sample as the model sees it, for a person to check.
 
 use candle_core::{Error, Result};
-use candle_zero_models::{ModelFolder, Task};
+use candle_zero_models::{ModelFolder, Sample, Task};
 
 use super::classes::Classes;
 use super::{Dataset, Tokenizer};
@@ -10,7 +10,7 @@ use super::{Dataset, Tokenizer};
 const LONGEST_RUN: usize = 2000;
 
 impl Dataset {
-    /// The first sample that has something to learn, as text or, if `model` has no tokenizer, as ids.
+    /// The first sample that has something to learn, as text or, if `model` has no tokenizer, as ids. Of a pair, it is both.
     ///
     /// What is learned stands ⟦between these⟧. A masked word is shown with its label, as ⟦`[MASK]` → word⟧, and a
     /// target or a class comes after an arrow on a line of its own. Control characters other than the line feed are
@@ -19,8 +19,15 @@ impl Dataset {
         let task = Task::of(model.config())?;
         let sample = self.first_to_learn(task).ok_or_else(|| Error::msg("no sample has anything to learn"))?;
         let spelling = Spelling(Tokenizer::exists(model).then(|| Tokenizer::open(model)).transpose()?);
+        let samples = if self.samples_a_row() > 1 { vec![self.sample(0), self.sample(1)] } else { vec![sample] };
+        let shown = samples.iter().map(|sample| self.shown(sample, model, task, &spelling));
+        Ok(shown.collect::<Result<Vec<_>>>()?.join("\n\n"))
+    }
+
+    fn shown(&self, sample: &Sample, model: &ModelFolder, task: Task, spelling: &Spelling) -> Result<String> {
         let (ids, labels) = (&sample.input_ids, &sample.labels);
         let mut text = match task {
+            _ if self.has_prompts() => spelling.marked(ids, &[])?,
             Task::Classification { .. } | Task::Regression => spelling.marked(ids, &[])?,
             Task::TokenClassification { .. } => {
                 let Classes(names) = Classes::of(model.config(), task);

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::RowResult;
+use super::aligned::AlignedRow;
 use super::chat::Chat;
 use super::classes::Answer;
 use super::value::{describe, number, unpacked};
@@ -15,6 +16,7 @@ const LOSS_MASKS: [&str; 4] = ["completion_mask", "assistant_masks", "assistant_
 pub(super) enum Row {
     Tokens(Tokens),
     Chat(Chat),
+    Aligned(AlignedRow),
     Text(String),
     /// Of a file of plain text.
     Paragraph(String),

@@ -55,6 +55,11 @@ pub(super) struct Summary {
     pub stop_tokens: BTreeSet<u32>,
     /// The samples of each row that has several, in order.
     pub split_rows: Vec<Range<usize>>,
+    /// Under an objective: the samples that make one row of a step, or 0 if they are prompts.
+    pub samples_a_row: Option<usize>,
+    /// For each prompt, its row's columns as JSON.
+    #[serde(default)]
+    pub fields: Vec<String>,
 }
 
 impl Summary {

@@ -8,9 +8,9 @@ use candle_core::{Error, Result, bail};
 use candle_zero_models::{ModelFolder, Sample, Task};
 use tokenizers::ModelWrapper;
 
-use super::chat::{Chat, ChatFormat, Lesson, Marks, Templates};
+use super::chat::{Chat, ChatFormat, Lesson, Marks, Message, Templates};
 use super::long_text::{Token, for_each_token};
-use super::{ChatTemplate, DataOptions, RowResult, fields, listed};
+use super::{ChatTemplate, DataOptions, Record, RowResult, fields, listed};
 
 /// A model's tokenizer, with its chat template if it has one.
 pub struct Tokenizer {
@@ -203,6 +203,40 @@ impl Tokenizer {
             whole.sample.labels.fill(None);
         }
         Ok(vec![whole])
+    }
+
+    /// The ids that ask for an answer to `chat`.
+    pub(super) fn question(&self, chat: &Chat) -> RowResult<Vec<u32>> {
+        match (&self.chat, &chat.messages[..]) {
+            (Some(format), _) => format.is_formatted(chat).and_then(|_| self.ids(&format.prompt(chat)?)),
+            (None, [rest @ .., question])
+                if question.role == "user" && rest.iter().all(|own| own.role == "system") && rest.len() < 2 =>
+            {
+                self.prompt(rest.first().map(Message::text), question.text(), false)
+                    .map_err(|error| crate::run::text(&error))
+            }
+            _ => Err("there is no chat template, so a prompt can only be one user message: give --chat-template FILE"
+                .to_owned()),
+        }
+    }
+
+    /// The ids of a whole chat, as a reward model reads it.
+    pub(super) fn whole(&self, chat: Chat) -> RowResult<Vec<u32>> {
+        match &self.chat {
+            Some(format) => self.ids(&format.text(&chat, false)?),
+            None => Ok(self.chat_samples(chat, usize::MAX)?.swap_remove(0).sample.input_ids),
+        }
+    }
+
+    /// The same for the `prompt` among a row's `fields`, and an `answer` to it.
+    pub(crate) fn exchange(&self, fields: &Record, answer: &str) -> Result<Vec<u32>> {
+        let prompt = fields.get("prompt").unwrap_or_default();
+        let asked =
+            prompt.as_str().map_or_else(|| Chat::parse("prompt", prompt, &[]), |text| Ok(Chat::question(None, text)));
+        let mut chat = asked.map_err(Error::msg)?;
+        chat.default_system(fields.get("system").and_then(|system| system.as_str()).unwrap_or_default());
+        chat.messages.push(Message::new("assistant", answer));
+        self.whole(chat).map_err(Error::msg)
     }
 
     pub(super) fn for_each_token(&self, text: &str, take: impl FnMut(&Token) -> bool) -> RowResult<()> {

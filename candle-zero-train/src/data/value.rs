@@ -95,6 +95,18 @@ pub(super) fn number(value: &Value) -> Option<f64> {
     value.as_f64().or_else(|| typed_number(value)?.parse().ok())
 }
 
+/// `value` with its numbers as JSON's own, and its classes by their names.
+pub(super) fn plain(value: &Value) -> Value {
+    match (value, typed_number(value)) {
+        (_, Some(digits)) => {
+            class_name(value).map(Value::from).or_else(|| serde_json::from_str(digits).ok()).unwrap_or(digits.into())
+        }
+        (Value::Array(items), _) => items.iter().map(plain).collect(),
+        (Value::Object(fields), _) => fields.iter().map(|(name, field)| (name.clone(), plain(field))).collect(),
+        _ => value.clone(),
+    }
+}
+
 /// A list or an object, also where a string spells it in JSON or in Python, as a table's cell must.
 pub(super) fn unpacked(value: &Value) -> Cow<'_, Value> {
     let json = |text: &str| serde_json::from_str(&strict(text).ok()?).ok();

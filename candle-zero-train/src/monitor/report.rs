@@ -26,6 +26,17 @@ const SIGNATURE: &str = "Written by candle-zero";
 /// Far more than a page takes.
 const MAX_BYTES: u64 = 64 << 20;
 
+/// The titles of the metrics that get a chart, if a run has them.
+const OBJECTIVES_CHARTS: [(&str, &str); 7] = [
+    ("Reward", "reward"),
+    ("Margin of the rewards", "rewards/margins"),
+    ("Margin of the scores", "margin"),
+    ("Share of pairs in the right order", "rewards/accuracies"),
+    ("Share of pairs in the right order", "accuracy"),
+    ("Divergence from the reference", "kl"),
+    ("Tokens of a completion", "completions/mean_length"),
+];
+
 #[derive(Deserialize)]
 struct Line {
     step: u64,
@@ -91,6 +102,13 @@ fn render(
         (speed, chart(&[&throughput], true)),
         ("Gradient norm, before clipping", chart(&[&series(|line| line.grad_norm)], true)),
     ];
+    let named = |name: &str| -> Series {
+        lines.iter().filter_map(|line| Some((line.step as f64, line.others.get(name)?.as_f64()?))).collect()
+    };
+    let of_objective = OBJECTIVES_CHARTS.into_iter().filter(|(_, name)| !named(name).is_empty());
+    let of_objective =
+        of_objective.map(|(title, name)| (title, chart(&[&named(name), &named(&format!("eval_{name}"))], false)));
+    let charts = Vec::from_iter(charts.into_iter().chain(of_objective));
     let mut speeds: Vec<f64> = throughput.iter().map(|point| point.1.round()).collect();
     speeds.sort_by(f64::total_cmp);
     let figures = [

@@ -42,6 +42,9 @@ pub struct Metrics {
     /// If the model has experts. The file has its fields among the others.
     #[serde(flatten)]
     pub load: Option<Load>,
+    /// Those of the run's objective, under TRL's names. The file has them among the other fields.
+    #[serde(flatten)]
+    pub scores: BTreeMap<String, f64>,
     /// After a step that is followed by an evaluation.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_loss: Option<f64>,

@@ -126,12 +126,24 @@ pub struct Estimate {
     pub state_bytes: StateBytes,
 }
 
+/// What an objective needs beside the trained model.
+#[derive(Clone)]
+struct ObjectiveNeeds {
+    frozen: Vec<Outline>,
+    /// Whether the first of those has its logits beside the trained model's.
+    has_teacher: bool,
+    /// The tokens that sampling caches on a rank.
+    cached_tokens: u64,
+}
+
 /// A model on a machine.
 #[derive(Clone)]
 pub struct Planner {
     blueprint: Blueprint,
     /// Without it, all that is known of the activations is what the trials took.
     model: Option<Outline>,
+    /// Unless the training is supervised.
+    objective: Option<ObjectiveNeeds>,
     trials: Vec<measured::Trial>,
     on_gpu: bool,
     ranks: usize,
@@ -155,6 +167,7 @@ impl Planner {
         Self {
             blueprint,
             model: None,
+            objective: None,
             trials: Vec::new(),
             on_gpu,
             ranks,
@@ -162,6 +175,14 @@ impl Planner {
             limits,
             links: Links::default(),
             process_bytes,
+        }
+    }
+
+    /// For an objective that needs whole samples on each rank, these `frozen` models, and a cache for sampling.
+    pub(crate) fn with_objective(self, frozen: Vec<Outline>, has_teacher: bool, cached_tokens: usize) -> Self {
+        Self {
+            objective: Some(ObjectiveNeeds { frozen, has_teacher, cached_tokens: cached_tokens.min(1 << 32) as u64 }),
+            ..self
         }
     }
 
@@ -196,18 +217,34 @@ impl Planner {
         };
         let (input_tokens, target_tokens) =
             (tokens(self.rows.longest.0, others.0), tokens(self.rows.longest.1, others.1));
-        model.activations(Workload { rows, input_tokens, target_tokens, zero, on_gpu: self.on_gpu })
+        let workload = Workload { rows, input_tokens, target_tokens, zero, on_gpu: self.on_gpu };
+        let mut all = model.activations(workload)?;
+        if let Some(ObjectiveNeeds { frozen, has_teacher, cached_tokens }) = &self.objective {
+            all.head += frozen
+                .first()
+                .filter(|_| *has_teacher)
+                .and_then(|own| own.activations(workload))
+                .map_or(0, |own| own.head);
+            all.cached = model.activations(Workload { input_tokens: *cached_tokens, ..workload })?.cached;
+        }
+        Some(all)
     }
 
     fn estimate_with(&self, settings: &Settings, others: (usize, usize)) -> Estimate {
         let (Settings { zero, accumulation, .. }, known) = (settings, self.activations(settings, others));
         let activations = known.unwrap_or_default();
         let passes = accumulation.saturating_mul(activations.extra_passes as usize + 1);
-        let state = self.blueprint().state_bytes(zero, self.ranks, passes);
+        let mut state = self.blueprint().state_bytes(zero, self.ranks, passes);
+        for frozen in self.objective.iter().flat_map(|needs| &needs.frozen) {
+            let (all, own) = (&mut state.weights, frozen.blueprint.state_bytes(zero, self.ranks, 1).weights);
+            (all.device, all.host, all.disk) = (all.device + own.device, all.host + own.host, all.disk + own.disk);
+        }
 
         // Activations are at their most as the backward begins, and gradients as it ends.
         let most = activations.kept + activations.head.max(activations.layer);
         let passing = (state.early_gradients + most).max(state.gradients.device + activations.last_layer);
+        // Sampling has neither, beyond one layer's.
+        let passing = passing.max(self.objective.as_ref().map_or(0, |_| activations.cached + activations.last_layer));
         let device = state.weights.device + state.optimizer.device + passing;
         let kinds = [state.weights, state.gradients, state.optimizer];
         let (ranks, in_process) = self.limits.ranks_here(self.ranks);

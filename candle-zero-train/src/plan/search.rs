@@ -65,7 +65,8 @@ impl Planner {
         }
         all.retain(|settings| {
             let cuts = settings.zero.sequence_parallel > 1 || settings.zero.tile_tokens.is_some();
-            let can_share = self.model.as_ref().is_some_and(|model| model.spec().shares_tokens());
+            let can_share =
+                self.objective.is_none() && self.model.as_ref().is_some_and(|model| model.spec().shares_tokens());
             (!cuts || self.activations(settings, self.rows.mean).is_some())
                 && (can_share || settings.zero.sequence_parallel == 1)
         });

@@ -112,6 +112,8 @@ impl Recipe {
             setting("weights", "the model's weights (--model)", fingerprint(weights)),
             setting("dataset", "the dataset (--data)", dataset),
             setting("global_batch", "the global batch", json!(config.global_batch())),
+            setting("objective", "--objective", json!(config.alignment.objective)),
+            setting("completions", "the completions of a prompt", json!(opened.units_a_row)),
             setting("optimizer", "--optim", json!(zero.optimizer.algorithm.name())),
             setting("lora_r", "--lora-r", json!(lora.map(|lora| lora.rank))),
             setting("lora_alpha", "--lora-alpha", json!(lora.map(|lora| lora.alpha))),
@@ -146,6 +148,11 @@ impl Recipe {
             setting("freeze", "--freeze", json!(zero.freeze)),
             setting("no_decay", "the tensors without decay", json!(zero.no_decay)),
         ];
+        if config.alignment.objective != Default::default() {
+            adjustable.extend(
+                config.alignment.adjustable().into_iter().map(|(key, label, value)| setting(key, label, value)),
+            );
+        }
         let of_optimizer = zero.optimizer.algorithm.settings();
         adjustable.extend(of_optimizer.map(|own| setting("optimizer_settings", "the optimizer's settings", own)));
         Self {

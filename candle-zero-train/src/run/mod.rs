@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering;
 use candle_core::{DType, Error, Result};
 use candle_zero::{Engine, Group, Step, Unread};
 use rescue::Failure;
+pub(crate) use rescue::text;
 
 use crate::base::Base;
 use crate::checkpoints::Checkpoints;
@@ -71,8 +72,8 @@ impl<'a> Run<'a> {
         group.sum(&[])?;
         let mut checkpoints = Checkpoints::new(folder, &setup.recipe, config, group.clone());
         let checkpoint = if config.resume { checkpoints.open_newest()? } else { None };
+        let build = setup.subject.start(setup, &group)?;
         let mut engine = Engine::new(config.zero.clone(), group.clone())?;
-        let build = |vb| setup.subject.learner(vb);
         let model = match &checkpoint {
             Some(checkpoint) => engine.resume(checkpoint, &setup.opened.weights, build)?,
             None => engine.load(&setup.opened.weights, build)?,
@@ -159,6 +160,7 @@ impl<'a> Run<'a> {
 
     fn step(&mut self, number: u64, is_profiled: bool) -> std::result::Result<(Step, Metrics), Failure> {
         match self.setup.step(&mut self.engine, &mut *self.model, number, is_profiled) {
+            Err(error) if self.model.has_failed_together() => Err(Failure::Shared(error)),
             Err(error) if self.engine.steps_done() < number => Err(Failure::InStep(error)),
             // The engine has ended the step on all ranks, whatever has failed since.
             outcome => self.engine.group().share_outcome(outcome).map_err(Failure::Shared),
@@ -224,8 +226,9 @@ impl<'a> Run<'a> {
         Err(Failure::Shared(Error::Msg(format!("the model was not saved: {reason}"))))
     }
 
-    fn evaluate(&mut self, is_due: bool) -> Result<Option<Scores>> {
-        if is_due { self.model.evaluate(&self.engine, &self.setup.config) } else { Ok(None) }
+    fn evaluate(&mut self, is_due: bool) -> std::result::Result<Option<Scores>, Failure> {
+        let scores = if is_due { self.model.evaluate(&self.engine, &self.setup.config) } else { Ok(None) };
+        scores.map_err(if self.model.has_failed_together() { Failure::Shared } else { Failure::Own })
     }
 
     fn is_sound(&mut self) -> Result<bool> {

@@ -25,7 +25,7 @@ impl From<Error> for Failure {
 }
 
 /// Without the backtrace that candle attaches when `RUST_BACKTRACE` is set.
-pub(super) fn text(error: &Error) -> String {
+pub(crate) fn text(error: &Error) -> String {
     if let Error::WithBacktrace { inner, .. } = error { text(inner) } else { error.to_string() }
 }
 

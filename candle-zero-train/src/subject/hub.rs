@@ -4,24 +4,28 @@ use std::sync::Arc;
 
 use candle_core::{DType, Result, bail};
 use candle_nn::VarBuilder;
-use candle_zero::{Engine, Step, Weights};
+use candle_zero::{Engine, Group, Step, Weights};
 use candle_zero_kernels::mix;
-use candle_zero_models::{Model, ModelFolder, ModelSource, ModelSpec};
+use candle_zero_models::{Model, ModelFolder, ModelSource, ModelSpec, Task};
 
-use super::{ACCURACY, Learner, Scores, Subject, TRIES};
+use super::aligned::{self, Aligned};
+use super::{ACCURACY, Build, Learner, Scores, Subject, TRIES};
+use crate::alignment::{Aligner, Prepared};
 use crate::data::training_and_evaluation;
-use crate::order::{self, Row};
+use crate::order::{self, Row, Rows};
 use crate::output::{self, Folder, ModelFiles};
 use crate::setup::{Opened, Outset, Setup};
 use crate::step::step_with_load;
-use crate::{BestMetric, Dataset, Evaluation, Load, Planner, RowTokens, TrainConfig, evaluate};
+use crate::{BestMetric, Dataset, Evaluation, Load, ObjectiveKind, Planner, RowTokens, TrainConfig, evaluate};
 
 /// What [`Trainer::new`](crate::Trainer::new) trains: the model and the data that a [`TrainConfig`] names.
 pub struct HubModel {
     pub(crate) folder: ModelFolder,
     pub(crate) spec: ModelSpec,
     pub(crate) data: Dataset,
-    eval_data: Option<Dataset>,
+    pub(super) eval_data: Option<Dataset>,
+    /// Unless the training is supervised.
+    objective: Option<Prepared>,
 }
 
 impl HubModel {
@@ -30,7 +34,8 @@ impl HubModel {
             bail!("`zero.lora` would be replaced: set `additions` instead");
         }
         let mut output = Folder::new(&config.output_dir);
-        output.add_inputs(config.additions.adapter.iter().chain([&config.model]));
+        output
+            .add_inputs(config.additions.adapter.iter().chain([&config.model]).chain(&config.alignment.teacher_model));
         output.add_data(config.data.iter().chain(&config.eval_data));
         let mut outset = Outset::new(config, output)?;
         let Outset { config, output, earlier, limits } = &mut outset;
@@ -44,7 +49,10 @@ impl HubModel {
         // Only now is it known where an adapter's base or a Hub model is.
         output.add_inputs(folder.folders());
         output::check(output, config.resume)?;
-        if config.best_metric() == BestMetric::Accuracy && !spec.task().has_classes() {
+        if config.best_metric() == BestMetric::Accuracy
+            && !spec.task().has_classes()
+            && !config.alignment.objective.takes_pairs()
+        {
             bail!("--metric-for-best-model accuracy needs a model with classes: this one has only a loss");
         }
         if lora.is_some() {
@@ -59,17 +67,30 @@ impl HubModel {
         let adapter = config.additions.adapter.as_ref().unwrap_or(&config.model);
         let adapter = (lora.is_some() && !config.from_scratch).then(|| adapter.into());
         config.zero.lora = lora;
+        Prepared::check(config, &spec)?;
         let outline = spec.outline(&config.zero, &weights)?;
         let (data, eval_data) = training_and_evaluation(config, &mut folder)?;
 
         let lengths = (0..data.len()).map(|sample| data.tokens(sample..sample + 1, false).0);
         let capacity = config.data_options.max_length.filter(|_| config.packing);
-        let rows = order::rows(lengths, capacity, config.data_options.cuts_text);
-        let tokens = RowTokens::of(rows.iter().map(|row| data.tokens(row, spec.is_encoder_decoder())));
+        let rows = match config.data_options.rows {
+            Some(_) => Rows::in_groups(data.len(), data.samples_a_row()),
+            None => order::rows(lengths, capacity, config.data_options.cuts_text),
+        };
+        aligned::check_rows(config, &data, eval_data.as_ref())?;
+        let prepare = || Prepared::open(config, (&spec, &weights, Some(&folder)), data.stored_completions(), true);
+        let objective = (config.alignment.objective != ObjectiveKind::Sft).then(prepare).transpose()?;
+        let (tokens, longest) = match objective.as_ref().filter(|_| config.data_options.rows.is_some()) {
+            Some(prepared) => aligned::row_tokens(&data, prepared, config, &spec),
+            None => (RowTokens::of(rows.iter().map(|row| data.tokens(row, spec.is_encoder_decoder()))), 0),
+        };
         let planner = Planner::new(outline, config.on_gpu, config.ranks, tokens, *limits);
+        let planner =
+            objective.iter().try_fold(planner, |planner, prepared| prepared.planned(planner, config, longest))?;
         let opened = Opened {
             weights,
             rows,
+            units_a_row: objective.as_ref().map_or(1, |prepared| prepared.completions),
             samples: data.len(),
             fingerprint: data.fingerprint(),
             eval_fingerprint: eval_data.as_ref().map(Dataset::fingerprint),
@@ -78,7 +99,7 @@ impl HubModel {
             adapter,
             planner,
         };
-        let model = Arc::new(Self { folder, spec, data, eval_data });
+        let model = Arc::new(Self { folder, spec, data, eval_data, objective });
         Ok((outset.finish(model.clone(), opened)?, model))
     }
 }
@@ -90,6 +111,15 @@ impl Subject for HubModel {
 
     fn learner(&self, vb: VarBuilder<'static>) -> Result<Box<dyn Learner + '_>> {
         Ok(Box::new(Loaded { subject: self, model: self.spec.build(vb)?, load: None }))
+    }
+
+    fn start<'a>(&'a self, setup: &Setup, group: &Group) -> Result<Build<'a>> {
+        let Some(prepared) = &self.objective else { return Ok(Box::new(|vb| self.learner(vb))) };
+        let aligner = Aligner::start(prepared, &setup.config, group, aligned::all_rounds(self, setup))?;
+        let (rows_a_step, scores) = (setup.rows_a_step(), Default::default());
+        Ok(Box::new(move |vb| {
+            Ok(Box::new(Aligned { subject: self, model: self.spec.build(vb)?, aligner, rows_a_step, scores }))
+        }))
     }
 
     fn source(&self) -> Result<Weights> {
@@ -114,8 +144,8 @@ impl Learner for Loaded<'_> {
             let key = mix(key, index as u64);
             (self.subject.data.training_sample(index, key), key)
         };
-        let (objective, samples_of) =
-            (self.model.spec().task().objective(), |row: &Row| row.clone().into_iter().map(keyed));
+        let objective = config.alignment.own_loss.as_ref().map_or(self.model.spec().task().objective(), |own| &*own.0);
+        let samples_of = |row: &Row| row.clone().into_iter().map(keyed);
         let step;
         (step, self.load) = step_with_load(objective, engine, &self.model, rows, config.batch_size, samples_of)?;
         Ok(step)
@@ -132,14 +162,19 @@ impl Learner for Loaded<'_> {
     }
 
     fn is_sound(&mut self, engine: &Engine, _: &TrainConfig) -> Result<bool> {
-        let (data, task) = (&self.subject.data, self.model.spec().task());
-        let spread = (0..data.len()).step_by(data.len().div_ceil(TRIES));
-        let next_with_targets = |first| (first..data.len()).map(|at| data.sample(at)).find(|one| task.targets(one) > 0);
-        for sample in spread.filter_map(next_with_targets) {
-            if evaluate(engine, &self.model, &Dataset::from_samples(vec![sample])?, 1)?.loss.is_finite() {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+        is_sound(engine, &self.model, &self.subject.data)
     }
+}
+
+/// By the task's own loss, whatever the run's objective is.
+pub(super) fn is_sound(engine: &Engine, model: &Model, data: &Dataset) -> Result<bool> {
+    let (task, spread) = (model.spec().task(), (0..data.len()).step_by(data.len().div_ceil(TRIES)));
+    let next_with_targets = |first| (first..data.len()).map(|at| data.sample(at)).find(|one| task.targets(one) > 0);
+    for sample in spread.filter_map(next_with_targets) {
+        let sample = sample.with_value((task == Task::Regression).then_some(0.0));
+        if evaluate(engine, model, &Dataset::from_samples(vec![sample])?, 1)?.loss.is_finite() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }

@@ -1,25 +1,30 @@
 //! What the training loop needs of a model and its data, whoever wrote them.
 
+mod aligned;
 mod hub;
 mod own;
 mod trainable;
 
 use std::collections::BTreeMap;
 
+pub use aligned::row_tokens;
 use candle_core::Result;
 use candle_nn::VarBuilder;
-use candle_zero::{Engine, Step, Weights};
+use candle_zero::{Engine, Group, Step, Weights};
 pub use hub::HubModel;
 pub(crate) use own::{OWN, open as open_own};
 pub use trainable::{Pass, RowsLoss, Trainable};
 
 use crate::order::Row;
+use crate::setup::Setup;
 use crate::{Evaluation, Load, TrainConfig};
 
 /// The score that can choose the best model.
 pub(crate) const ACCURACY: &str = "accuracy";
 /// How many parts of the data are tried to tell broken weights from a bad row.
 const TRIES: usize = 4;
+
+pub(crate) type Build<'a> = Box<dyn FnOnce(VarBuilder<'static>) -> Result<Box<dyn Learner + 'a>> + 'a>;
 
 /// A model and its data, which the ranks of a process share.
 pub(crate) trait Subject: Send + Sync {
@@ -28,6 +33,11 @@ pub(crate) trait Subject: Send + Sync {
 
     /// Inside [`Engine::load`].
     fn learner(&self, vb: VarBuilder<'static>) -> Result<Box<dyn Learner + '_>>;
+
+    /// Does what must come before a run's model is loaded, and returns what then makes its learner.
+    fn start<'a>(&'a self, _setup: &Setup, _group: &Group) -> Result<Build<'a>> {
+        Ok(Box::new(|vb| self.learner(vb)))
+    }
 
     /// The weights that a checkpoint's frozen tensors came from.
     fn source(&self) -> Result<Weights>;
@@ -46,6 +56,21 @@ pub(crate) trait Learner {
         None
     }
 
+    /// Those that its objective gave the last step.
+    fn scores(&self) -> BTreeMap<String, f64> {
+        BTreeMap::new()
+    }
+
+    /// Of the last step, if its rows do not tell.
+    fn tokens(&self) -> Option<u64> {
+        None
+    }
+
+    /// Whether all ranks have the last call's error, and it has changed nothing.
+    fn has_failed_together(&self) -> bool {
+        false
+    }
+
     /// `None` if there is no evaluation data.
     fn evaluate(&mut self, engine: &Engine, config: &TrainConfig) -> Result<Option<Scores>>;
 
@@ -62,6 +87,9 @@ pub(crate) struct Scores {
 impl Scores {
     /// The part that the search for the best model reads.
     pub fn evaluation(&self) -> Evaluation {
-        Evaluation { loss: self.loss, accuracy: self.named.get(ACCURACY).copied() }
+        Evaluation {
+            loss: self.loss,
+            accuracy: self.named.get(ACCURACY).or(self.named.get("rewards/accuracies")).copied(),
+        }
     }
 }

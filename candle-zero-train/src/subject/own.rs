@@ -42,6 +42,7 @@ pub(crate) fn open<T: Trainable>(mut config: TrainConfig, own: Arc<T>) -> Result
     let opened = Opened {
         weights,
         rows: Rows::unpacked(rows),
+        units_a_row: 1,
         samples: rows,
         fingerprint: own.fingerprint(),
         eval_fingerprint: config.has_eval_rows.then(|| mix(own.fingerprint(), eval_rows as u64)),
@@ -66,6 +67,11 @@ fn check_settings(config: &TrainConfig, eval_rows: usize) -> Result<()> {
         ("eval_share", config.eval_share.is_some(), EVALUATION),
         ("model_options", config.model_options != Default::default(), "`Trainable::build` decides what it is"),
         ("additions", config.additions != Default::default(), "for LoRA, set `zero.lora`"),
+        (
+            "alignment",
+            config.alignment.objective != Default::default() || config.alignment.own_loss.is_some(),
+            "`Trainable::loss` is its objective",
+        ),
         ("from_scratch", config.from_scratch, "let `Trainable::weights` give `Weights::random()`"),
         without_rows("eval_steps", config.eval_steps.is_some()),
         without_rows("eval_on_start", config.eval_on_start),

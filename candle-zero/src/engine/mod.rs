@@ -9,6 +9,7 @@ mod step;
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::VarBuilder;
@@ -24,7 +25,7 @@ use crate::error;
 use crate::graph::{Runtime, chain, loading};
 use crate::offload::Content;
 use crate::parameters::{Blueprint, blueprint};
-use crate::shards::{Backward, Shards};
+use crate::shards::{Backward, Flat, Shards};
 use crate::weights::{PART_BYTES, Weights};
 
 /// What this rank's backwards have added since the last step.
@@ -110,6 +111,27 @@ impl Engine {
     /// Runs `work` without keeping anything for a backward: for evaluation and generation.
     pub fn no_grad<T>(&self, work: impl FnOnce() -> T) -> T {
         self.runtime.evaluate(work)
+    }
+
+    /// [`no_grad`](Self::no_grad) on the base of a [LoRA](crate::Lora) model, which can so serve as its own reference.
+    /// Modules that are trained whole keep their training. It fails under DoRA, whose layers have no base of their own.
+    pub fn without_adapters<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        if self.runtime.config.lora.as_ref().is_some_and(|lora| lora.use_dora) {
+            bail!("a DoRA adapter cannot be switched off");
+        }
+        let before = self.runtime.skips_adapters.swap(true, Ordering::Relaxed);
+        let result = self.no_grad(work);
+        self.runtime.skips_adapters.store(before, Ordering::Relaxed);
+        result
+    }
+
+    /// Whether a forward finds all weights whole at one place on the device, and needs no other rank.
+    #[doc(hidden)]
+    pub fn keeps_weights_in_place(&self) -> Result<bool> {
+        let config = &self.runtime.config;
+        Ok(config.expert_parallel == 1
+            && config.tile_rows.is_none()
+            && self.runtime.shards()?.flats.iter().all(Flat::is_resident))
     }
 
     /// Adds the gradient of one micro-batch. `loss_sum` is the *sum* of the loss over its `targets` targets: the step

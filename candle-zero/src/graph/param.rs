@@ -230,6 +230,11 @@ impl Param {
         Ok(())
     }
 
+    /// Whether its engine is running [without adapters](crate::Engine::without_adapters).
+    pub fn skips_adapters(&self) -> bool {
+        self.runtime.skips_adapters.load(std::sync::atomic::Ordering::Relaxed)
+    }
+
     /// The tensor's dimensions.
     pub fn dims(&self) -> &[usize] {
         self.shape.dims()

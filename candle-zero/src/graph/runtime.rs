@@ -33,6 +33,7 @@ pub(crate) struct Runtime {
     tracking: AtomicBool,
     /// Unlike `tracking`, it does not change for a forward that will be recomputed.
     evaluating: AtomicBool,
+    pub skips_adapters: AtomicBool,
     pub recompute: Recompute,
     /// So that a later engine on the same GPU leaves its pool, limit and peak alone.
     #[cfg(feature = "cuda")]
@@ -62,6 +63,7 @@ impl Runtime {
             shards,
             tracking,
             evaluating: false.into(),
+            skips_adapters: false.into(),
             recompute,
             mesh,
         }))

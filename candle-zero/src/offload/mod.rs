@@ -106,7 +106,13 @@ impl Offload {
         self.array_in_chunks(placement, [len, self.chunk_len].map(Records::bytes_of), DType::U8, true)
     }
 
-    fn array_in_chunks(&self, placement: Placement, [len, chunk_len]: [usize; 2], dtype: DType, travels: bool) -> Result<Arc<Array>> {
+    fn array_in_chunks(
+        &self,
+        placement: Placement,
+        [len, chunk_len]: [usize; 2],
+        dtype: DType,
+        travels: bool,
+    ) -> Result<Arc<Array>> {
         #[cfg(target_os = "linux")]
         if let (Placement::Disk, Some(disk)) = (placement, &self.disk) {
             return Array::on_disk(disk, len, chunk_len, dtype).map(Arc::new);

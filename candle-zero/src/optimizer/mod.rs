@@ -31,7 +31,6 @@ use std::fmt::Debug;
 
 pub use adafactor::Adafactor;
 pub use adam::{Adam, AdamW, AdamW8bit, Moments};
-pub(crate) use weight_copy::WeightCopy;
 use candle_core::{DType, Result, Shape, Tensor, bail};
 pub use config::{OptimizerConfig, ParamGroup};
 pub(crate) use config::{check_not_negative, check_positive};
@@ -43,6 +42,7 @@ pub use momentum::{Lion, Sgd};
 pub use muon::{Muon, MuonScaling};
 pub(crate) use plan::StatePlan;
 pub(crate) use state::{ShardState, StateArray, WEIGHT};
+pub(crate) use weight_copy::WeightCopy;
 pub(crate) use work::{Window, Work};
 
 /// A rule that updates sharded tensors. The engine keeps its state, and shards, offloads and saves it.

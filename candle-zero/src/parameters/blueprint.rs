@@ -82,7 +82,11 @@ impl FlatPlan {
                 }
                 None => (id, self.first..self.first + len),
             };
-            Layout::new(self.sizes.iter().enumerate().map(part), Partition { index, count }, self.state.alignment().max(block))
+            Layout::new(
+                self.sizes.iter().enumerate().map(part),
+                Partition { index, count },
+                self.state.alignment().max(block),
+            )
         };
         let mut all: Vec<Layout> = (0..keepers).map(layout).collect();
         let longest = all.iter().map(|layout| layout.shard_len).max().unwrap_or(0);
@@ -180,7 +184,8 @@ impl Blueprint {
             (flat.elements, flat.widened) = (runs.clone().sum(), runs.max().unwrap_or(0));
         }
         for flat in flats.iter_mut().filter(|flat| config.fp8 && flat.nf4().is_none()) {
-            let multiplied = flat.sizes.iter().map(|&(id, _)| &params[id]).filter(|own| own.is_multiplied_in_fp8(config));
+            let multiplied =
+                flat.sizes.iter().map(|&(id, _)| &params[id]).filter(|own| own.is_multiplied_in_fp8(config));
             let shapes: Vec<_> = multiplied.map(|param| &param.shape).collect();
             let longest = shapes.chunk_by(|a, b| a == b).map(|run| run.len() * run[0].elem_count()).max();
             // A byte for each in tiles, and another in records if those are not kept.

@@ -172,6 +172,11 @@ impl Flat {
         !matches!(self.training, Training::Frozen)
     }
 
+    /// Whether the device keeps all of its weights between uses.
+    pub fn is_resident(&self) -> bool {
+        self.weights.is_resident()
+    }
+
     /// Whether its gradients must leave the device after each backward.
     pub fn is_offloaded(&self) -> bool {
         matches!(self.training, Training::Offloaded(_))

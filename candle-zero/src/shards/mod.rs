@@ -244,7 +244,8 @@ impl Shards {
 
     fn reduce(&mut self, index: usize, backward: Option<Backward>) -> Result<()> {
         if self.flats[index].is_trainable() {
-            let is_sibling = |&(other, _): &(usize, _)| other != index && self.flats[other].unit == self.flats[index].unit;
+            let is_sibling =
+                |&(other, _): &(usize, _)| other != index && self.flats[other].unit == self.flats[index].unit;
             if !self.reductions.iter().all(is_sibling) {
                 self.finish_reductions()?;
             }

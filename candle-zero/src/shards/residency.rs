@@ -67,6 +67,10 @@ impl Residency {
         Ok(Self { subject, dtype, layout, shard, resident, refresh: None, offloaded: None, now: State::Sharded })
     }
 
+    pub fn is_resident(&self) -> bool {
+        self.resident.is_some()
+    }
+
     pub fn shard(&self) -> Option<&Tensor> {
         self.shard.as_ref()
     }
@@ -126,7 +130,8 @@ impl Residency {
     fn gather_fetched(&mut self, group: &Group) -> Result<()> {
         if let State::Fetching { whole, own, ticket } = &self.now {
             ticket.wait("waiting for an upload")?;
-            let whole = whole.clone().map_or_else(|| kernels::empty(self.layout.len(), self.dtype, group.device()), Ok)?;
+            let whole =
+                whole.clone().map_or_else(|| kernels::empty(self.layout.len(), self.dtype, group.device()), Ok)?;
             self.now = State::Arriving { pending: self.gather(own, &whole, group)?, whole };
         }
         Ok(())

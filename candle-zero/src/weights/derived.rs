@@ -38,7 +38,8 @@ impl Weights {
         self.before_checkpoint.as_deref().unwrap_or(self)
     }
 
-    pub(crate) fn has_adapter(&self) -> bool {
+    /// Whether a stored adapter lies over them.
+    pub fn has_adapter(&self) -> bool {
         self.at_start().adapter.is_some()
     }
 

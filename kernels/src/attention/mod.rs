@@ -6,6 +6,7 @@
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod decode;
 mod matrix;
 mod segments;
 #[cfg(feature = "cuda")]
@@ -16,6 +17,7 @@ use std::ops::Range;
 
 use candle_core::{DType, Result, Tensor, bail};
 
+pub use self::decode::{Span, Spans};
 pub use self::segments::Segments;
 use crate::{Dropout, check};
 

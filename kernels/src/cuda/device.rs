@@ -109,3 +109,9 @@ pub(crate) fn uninitialised(shape: Shape, dtype: DType, device: &Device) -> Resu
     // SAFETY: the memory is the GPU's, and every bit pattern is a value of every element type.
     unsafe { Tensor::empty(shape, dtype, device) }
 }
+
+/// Queues a copy of `values` into the start of the contiguous u32 `buffer`, which has room for them.
+pub(crate) fn overwrite(gpu: &Gpu, buffer: &Tensor, values: &[u32]) -> Result<()> {
+    // SAFETY: the caller has checked the room, and the driver stages pageable memory before it returns.
+    unsafe { result::memcpy_htod_async(address(buffer)?, values, gpu.stream.cu_stream()) }.w()
+}

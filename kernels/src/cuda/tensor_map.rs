@@ -1,12 +1,12 @@
 //! Descriptions of operands for Hopper's tensor copy engine.
 #![allow(unsafe_code)]
 
-use candle_core::{DType, Result};
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::sys::{
     CUtensorMap, CUtensorMapDataType, CUtensorMapFloatOOBfill, CUtensorMapInterleave, CUtensorMapL2promotion,
     CUtensorMapSwizzle, cuTensorMapEncodeTiled,
 };
+use candle_core::{DType, Result};
 
 /// `TensorMap` of `cuda/hopper.cuh`. Making one is arithmetic on the host: nothing is planned or allocated.
 #[derive(Clone, Copy)]
@@ -25,7 +25,13 @@ impl TensorMap {
     }
 
     /// The same for bf16 or f32, of which a copy takes 128 bytes.
-    pub fn of_type(dtype: DType, address: u64, columns: usize, axes: [(usize, usize); 2], at_once: [u32; 2]) -> Result<Self> {
+    pub fn of_type(
+        dtype: DType,
+        address: u64,
+        columns: usize,
+        axes: [(usize, usize); 2],
+        at_once: [u32; 2],
+    ) -> Result<Self> {
         let (size, kind) = match dtype {
             DType::F32 => (4, CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT32),
             _ => (2, CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16),

@@ -126,8 +126,19 @@ impl Launch<'_> {
         };
         let maps = Maps([
             // In pairs of bytes, and without the scales.
-            TensorMap::new(product.a.data, (bytes - BLOCK) / 2, [(tokens, bytes / 2), (1, tokens * bytes / 2)], [128, 1])?,
-            TensorMap::of_type(dtype, address(&out.tensor)?, width, [(rows, stride), (results, rows * stride)], [16, 1])?,
+            TensorMap::new(
+                product.a.data,
+                (bytes - BLOCK) / 2,
+                [(tokens, bytes / 2), (1, tokens * bytes / 2)],
+                [128, 1],
+            )?,
+            TensorMap::of_type(
+                dtype,
+                address(&out.tensor)?,
+                width,
+                [(rows, stride), (results, rows * stride)],
+                [16, 1],
+            )?,
         ]);
         let clusters = (results * rows.div_ceil(256) * width.div_ceil(256)).min(gpu.multiprocessors() / 2);
         let kernel = gpu.kernel("fp8_product_sm90", if *over_rows { "over_rows" } else { "along" }, []);

@@ -140,7 +140,7 @@ impl Records {
     #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
     fn fused_adamw(&self, state: [&Tensor; 3], grad: &Tensor, step: &AdamWStep) -> Result<usize> {
         crate::adamw::check_operands(state, grad, None)?;
-        self.check_for_writing(grad)?;
+        self.check_for_writing(state[0])?;
         #[cfg(feature = "cuda")]
         if let Some(gpu) = crate::cuda::Gpu::of(grad.device())?
             && let mut all = state.into_iter().chain([grad]).map(crate::cuda::address)

@@ -197,7 +197,8 @@ pub(super) mod cuda {
         let _span = crate::profile::op("fp8_spread");
         let Dispatch { tokens, each, rows, row_of_pair, pair_of_row, .. } = order;
         let (width, pairs) = (order.check("x", x, *tokens)?, tokens * each);
-        let (out, [weights, others, dots]) = (new_rows(x, *rows, width)?, [0, 1, 2].map(|at| weighting.map(|all| all[at])));
+        let (out, [weights, others, dots]) =
+            (new_rows(x, *rows, width)?, [0, 1, 2].map(|at| weighting.map(|all| all[at])));
         let arguments: [&dyn Argument; 9] =
             [x, row_of_pair, pair_of_row, &weights, &others, &dots, &Rows::of(&out)?, &pairs, each];
         launch(gpu, "spread", (*rows, width, 0), &arguments).map(|()| out)

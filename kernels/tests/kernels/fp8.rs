@@ -98,14 +98,18 @@ fn a_layers_three_products_match_the_definition() -> Result<()> {
             let x = awkward(backend, (tokens, inputs), 2, has_outliers)?;
             let dy = among_columns(backend, &awkward(backend, (tokens, outputs), 3, has_outliers)?, 8 + case % 2)?;
 
-            let (residual, y) = (backend.random((tokens, outputs), 4)?, Output::new(backend, (tokens, outputs), 0, false)?);
+            let (residual, y) =
+                (backend.random((tokens, outputs), 4)?, Output::new(backend, (tokens, outputs), 0, false)?);
             own.multiply(&fp8::quantize(&x)?, true, None, Some(&residual), &y.target)?;
             let product = (as_rows(&x)?.matmul(&expected[0].t()?)? + on_host(&residual)?)?;
             y.assert_got(&what, &product, tolerance(backend, backend.dtype))?;
             assert_rows_close(&what, &y.target.tensor, &product, tolerance(backend, backend.dtype))?;
 
-            for (of_out, offset, accumulate) in [(backend, 8, true), (&backend.f32(), 8, false), (&backend.f32(), 3, true)] {
-                let (dx, allowed) = (Output::new(of_out, (tokens, inputs), offset, accumulate)?, tolerance(backend, of_out.dtype));
+            for (of_out, offset, accumulate) in
+                [(backend, 8, true), (&backend.f32(), 8, false), (&backend.f32(), 3, true)]
+            {
+                let (dx, allowed) =
+                    (Output::new(of_out, (tokens, inputs), offset, accumulate)?, tolerance(backend, of_out.dtype));
                 own.multiply(&dy, false, None, None, &dx.target)?;
                 dx.assert_got(&format!("{what}: dx"), &as_rows(&dy)?.matmul(&expected[0])?, allowed)?;
                 let dw = Output::new(of_out, (1, outputs, inputs), offset, accumulate)?;
@@ -125,8 +129,10 @@ fn the_experts_products_match_the_definition() -> Result<()> {
         for (tokens, inputs, outputs) in [(5, 20, 13), (900, 264, 392)] {
             // Expert 2 gets no token, and expert 0 three times its share.
             let of_tokens = Vec::from_iter((0..tokens).map(|token| [0, 1, 0, 3, 0, 4][token % 6]));
-            let (order, what) = (Dispatch::of_experts(&of_tokens, 5, &backend.device)?, format!("{backend:?} {tokens}"));
-            let ((own, expected), biases) = (matrices(backend, (5, outputs, inputs), true)?, backend.random((5, outputs), 4)?);
+            let (order, what) =
+                (Dispatch::of_experts(&of_tokens, 5, &backend.device)?, format!("{backend:?} {tokens}"));
+            let ((own, expected), biases) =
+                (matrices(backend, (5, outputs, inputs), true)?, backend.random((5, outputs), 4)?);
             let (x, dy) = (awkward(backend, (tokens, inputs), 2, true)?, awkward(backend, (tokens, outputs), 3, true)?);
             let (spread, d_spread) = (order.spread_in_fp8(&x)?, order.spread_in_fp8(&dy)?);
             let product = |rows: &Tensor, transposed, biases, width| {
@@ -144,7 +150,8 @@ fn the_experts_products_match_the_definition() -> Result<()> {
                     continue;
                 }
                 let own = |all: &Tensor| on_host(all)?.index_select(&picked, 0);
-                let forward = as_rows(&own(&x)?)?.matmul(&matrix.t()?)?.broadcast_add(&on_host(&biases)?.get(expert)?)?;
+                let forward =
+                    as_rows(&own(&x)?)?.matmul(&matrix.t()?)?.broadcast_add(&on_host(&biases)?.get(expert)?)?;
                 assert_rows_close(&what, &own(&y)?, &forward, allowed)?;
                 assert_rows_close(&what, &own(&dx)?, &as_rows(&own(&dy)?)?.matmul(matrix)?, allowed)?;
                 gradients.push(weight_gradient(&own(&dy)?, &own(&x)?)?);
@@ -171,7 +178,8 @@ fn fused_kernels_write_what_quantizing_their_plain_forms_gives() -> Result<()> {
             let (x, weight) = (awkward(backend, (tokens, width), 1, true)?, backend.random(width, 2)?);
             same("rows", &fp8::quantize(&x)?, &x, 0.0)?;
             // Its sum has another order, which may change the rounding of a few.
-            let (own, plain) = (fp8::rms_norm(&x, &weight, 1e-5, 1.0)?, kernels::shifted_rms_norm(&x, &weight, 1e-5, 1.0, None)?);
+            let (own, plain) =
+                (fp8::rms_norm(&x, &weight, 1e-5, 1.0)?, kernels::shifted_rms_norm(&x, &weight, 1e-5, 1.0, None)?);
             same("the norm", &own.0, &plain.0, 2e-3)?;
             assert_close("the moments", &own.1, &plain.1, 1e-6)?;
             for (activation, gated) in [(Activation::Silu, true), (Activation::Gelu, false)] {
@@ -188,7 +196,12 @@ fn fused_kernels_write_what_quantizing_their_plain_forms_gives() -> Result<()> {
             let rows = backend.random((order.rows(), width), 6)?;
             let own = order.combine_backward_in_fp8(&x, &rows, routes.weights())?;
             let plain = order.combine_backward(&x, &rows, routes.weights())?;
-            same("the rows' gradient", &own.0, &plain.0, 0.0).and(assert_close("the weights'", &own.1, &plain.1, 1e-5))?;
+            same("the rows' gradient", &own.0, &plain.0, 0.0).and(assert_close(
+                "the weights'",
+                &own.1,
+                &plain.1,
+                1e-5,
+            ))?;
         }
     }
     Ok(())
@@ -196,9 +209,19 @@ fn fused_kernels_write_what_quantizing_their_plain_forms_gives() -> Result<()> {
 
 #[test]
 fn adamw_writes_the_records_of_its_result() -> Result<()> {
-    let step = AdamWStep { learning_rate: 0.1, beta1: 0.9, beta2: 0.99, eps: 1e-8, weight_decay: 0.1, step: 3, grad_scale: 0.5 };
+    let step = AdamWStep {
+        learning_rate: 0.1,
+        beta1: 0.9,
+        beta2: 0.99,
+        eps: 1e-8,
+        weight_decay: 0.1,
+        step: 3,
+        grad_scale: 0.5,
+    };
     for backend in &fp8_backends()? {
-        for (count, of_grad) in [(77, backend), (9000, backend), (4096, &backend.f32())] {
+        // The host's update gets a GPU's gradients.
+        let narrow = &Backend { dtype: DType::BF16, ..backend.clone() };
+        for (count, of_grad) in [(77, narrow), (9000, narrow), (4096, &backend.f32())] {
             let state = || [1, 2, 3].map(|seed| backend.f32().place(&random(count, seed)?.abs()?)).map(Result::unwrap);
             let (own, plain, grad) = (state(), state(), of_grad.random(count, 4)?);
             let before = Records::of(&backend.random(count + 384, 5)?)?;

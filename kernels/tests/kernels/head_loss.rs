@@ -1,5 +1,5 @@
 use candle_core::{DType, Device, Result, Tensor, Var};
-use candle_zero_kernels::{HeadOptions, head_loss, head_loss_with_bias, mix, twin};
+use candle_zero_kernels::{HeadOptions, HeadTarget, head_loss, head_loss_against, mix, twin};
 
 use crate::support::*;
 
@@ -63,7 +63,13 @@ fn a_bias_acts_as_one_more_column() -> Result<()> {
             let wide_weight = Tensor::cat(&[&*inputs[1], &inputs[2].unsqueeze(1)?], 1)?;
             let loss = twin::head_loss(&wide_x, &wide_weight, &labels, &options(0.7, 4))?;
             let (grads, what) = (loss.backward()?, format!("{backend:?}, {tokens} x {vocabulary}"));
-            let (got, bias_grad) = head_loss_with_bias(&x, &weight, Some(&bias), &labels, &options(0.7, 4))?;
+            let (got, bias_grad) = head_loss_against(
+                &x,
+                &weight,
+                Some(&bias),
+                HeadTarget::Labels { labels: &labels, weights: None },
+                &options(0.7, 4),
+            )?;
             assert_close(&what, &got.loss_sum, &loss, tolerance)?;
             for (got, input) in [got.input_grad, got.weight_grad, bias_grad].into_iter().zip(&inputs) {
                 assert_close(&what, &got.unwrap(), grads.get(input).unwrap(), tolerance)?;

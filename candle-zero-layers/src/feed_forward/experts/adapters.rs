@@ -7,9 +7,9 @@ use candle_zero::{Adapter, Param, StackedAdapter};
 use candle_zero_kernels::{Dispatch, Target};
 
 use super::ExpertShare;
-use crate::linear::{Matrices, written};
 use crate::empty_like;
 use crate::factor::Factor;
+use crate::linear::{Matrices, written};
 
 /// Adds `scale · B·A·x` to some of each expert's outputs.
 pub(super) struct ExpertAdapter {

@@ -101,8 +101,11 @@ impl ExpertLinear {
     }
 
     pub(super) fn forward(&self, x: &Tensor, order: &Dispatch) -> Result<Tensor> {
-        let y = self.multiply(x, !self.transposed, self.biases.as_ref().map(Param::weight).transpose()?.as_ref(), order)?;
-        self.adapters.iter().try_for_each(|adapter| adapter.forward(x, &y, order)).map(|()| y)
+        let y =
+            self.multiply(x, !self.transposed, self.biases.as_ref().map(Param::weight).transpose()?.as_ref(), order)?;
+        let mut running =
+            self.adapters.iter().filter(|_| !self.matrices.parts.iter().take(1).any(Param::skips_adapters));
+        running.try_for_each(|adapter| adapter.forward(x, &y, order)).map(|()| y)
     }
 
     pub(super) fn input_gradient(&self, dy: &Tensor, order: &Dispatch) -> Result<Tensor> {

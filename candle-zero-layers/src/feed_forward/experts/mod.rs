@@ -95,12 +95,15 @@ impl Branch for Experts {
     fn backward(&self, saved: ExpertsSaved, _: &Tensor, dy: &Tensor, run: &mut Run) -> Result<Tensor> {
         let ExpertsSaved { routed, way, normed: (normed, of_norm), arrived, up, outputs } = saved;
         let (form, weights) = (self.down.gradient_form(), routed.routes.weights());
-        let (d_outputs, d_weights) = form.only_if(!way.has_travelled()).combine_backward(&way.order, dy, &outputs, weights)?;
+        let (d_outputs, d_weights) =
+            form.only_if(!way.has_travelled()).combine_backward(&way.order, dy, &outputs, weights)?;
         drop(outputs);
         let (d_outputs, order) = (form.convert(&way.to_experts(d_outputs)?)?, way.of_products());
         let d_hidden = self.down.input_gradient(&d_outputs, order)?;
         let [d_up, hidden] = match self.activation {
-            ExpertActivation::Gated(activation) => self.inner_form().activate_backward(&up, d_hidden, activation, true)?,
+            ExpertActivation::Gated(activation) => {
+                self.inner_form().activate_backward(&up, d_hidden, activation, true)?
+            }
             ExpertActivation::Clamped(gate) => [gate.backward(&up, &d_hidden)?, d_hidden],
         };
         drop(up);

@@ -75,10 +75,15 @@ impl ChatFormat {
 
     /// The text that asks the model to answer `chat`.
     pub fn prompt(&self, chat: &Chat) -> RowResult<String> {
+        self.text(chat, true)
+    }
+
+    /// The chat as the template writes it, and if it `asks` the start of an answer.
+    pub fn text(&self, chat: &Chat, asks: bool) -> RowResult<String> {
         let ((template, _), len) = (self.choose(chat)?, chat.messages.len());
         let variables = self.variables_of(chat);
         first_that_works(Shape::all(chat, false), |shape| {
-            Ok(template.render(&shape.input(chat, len, &mut Marker::none())?, len, &variables, true)?.text)
+            Ok(template.render(&shape.input(chat, len, &mut Marker::none())?, len, &variables, asks)?.text)
         })
     }
 

@@ -58,6 +58,11 @@ impl Chat {
         chat
     }
 
+    /// Whether `value` is messages, or text that is meant for them.
+    pub fn is_meant(value: &Value) -> bool {
+        first_role(value).is_some()
+    }
+
     /// The keys of a message that are `ignored` are left out.
     pub fn parse(column: &str, value: &Value, ignored: &[String]) -> RowResult<Self> {
         let mut given = if value.is_object() { vec![value.clone()] } else { items(column, value, "messages")? };

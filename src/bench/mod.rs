@@ -1,19 +1,23 @@
 //! `candle-zero bench`.
 
+mod workload;
+
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use candle_core::{Error, Result, bail};
-use candle_zero::{Engine, Group, Lora, LrSchedule, Placement, Weights};
+use candle_core::{Result, bail};
+use candle_zero::{Engine, Group, LrSchedule, Weights};
 use candle_zero_kernels::mix;
-use candle_zero_models::{ModelSpec, Quantize, Sample, Task};
+use candle_zero_models::ModelSpec;
 use candle_zero_train::{
-    Limits, Planner, Profile, RowTokens, Settings, TrainConfig, host_peak_bytes, peak_bytes, train_step,
+    Aligner, Limits, ObjectiveKind, Planner, Prepared, Profile, RowTokens, Settings, TrainConfig, host_peak_bytes,
+    peak_bytes, train_step,
 };
 use clap::Args;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
+use self::workload::Workload;
 use crate::console::print_result;
 use crate::failure::Failure;
 use crate::flags::values::count;
@@ -49,57 +53,13 @@ pub struct Flags {
     step: StepFlags,
 }
 
-/// What a workload keeps in host memory.
-#[derive(Clone, Copy, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Offload {
-    None,
-    Optimizer,
-    All,
-}
-
-#[derive(serde::Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Workload {
-    /// Of one rank's micro-batch.
-    rows: NonZeroUsize,
-    seq: NonZeroUsize,
-    /// An encoder-decoder's target length.
-    target: Option<NonZeroUsize>,
-    accumulate: NonZeroUsize,
-    recompute: bool,
-    offload: Offload,
-    device: Option<DeviceKind>,
-    /// The rank of adapters on every projection.
-    lora: Option<NonZeroUsize>,
-    base: Option<Quantize>,
-    config: Value,
-}
-
-impl Workload {
-    fn tokens_a_row(&self) -> usize {
-        self.seq.get().saturating_add(self.target.map_or(0, NonZeroUsize::get))
-    }
-
-    fn read(Flags { workloads, name, set, .. }: &Flags) -> Result<Self> {
-        let in_file = |error: &dyn std::fmt::Display| Error::Msg(format!("{}: {error}", workloads.display()));
-        let text = std::fs::read_to_string(workloads).map_err(|error| in_file(&error))?;
-        let all: Map<String, Value> =
-            serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| in_file(&error))?;
-        let Some(Value::Object(mut fields)) = all.get(name).cloned() else {
-            let names: Vec<&str> = all.keys().map(String::as_str).collect();
-            return Err(in_file(&format!("no workload is called {name}; there are {}", names.join(", "))));
-        };
-        fields.extend(serde_json::from_str::<Map<_, _>>(set).map_err(|error| Error::Msg(format!("--set: {error}")))?);
-        serde_json::from_value(fields.into()).map_err(|error| in_file(&format!("{name}: {error}")))
-    }
-}
-
 struct Bench<'a> {
     flags: &'a Flags,
     workload: Workload,
     launch: Launch,
     settings: Settings,
+    /// With the run's other settings, unless the training is supervised.
+    objective: Option<(Prepared, TrainConfig)>,
     spec: ModelSpec,
     weights: Weights,
     planner: Planner,
@@ -107,27 +67,14 @@ struct Bench<'a> {
     profile: Option<PathBuf>,
     /// Of all ranks and micro-batches.
     rows: usize,
+    steps: usize,
     started: Instant,
 }
 
 impl<'a> Bench<'a> {
     fn new(flags: &'a Flags, given: &Given, mut workload: Workload, launch: Launch, started: Instant) -> Result<Self> {
         let mut run = TrainConfig::new("", "", "");
-        (run.batch_size, run.accumulation) = (workload.rows.get(), workload.accumulate.get());
-        [run.zero.offload_optimizer, run.zero.offload_weights] = match workload.offload {
-            Offload::None => [Placement::Device; 2],
-            Offload::Optimizer => [Placement::Host, Placement::Device],
-            Offload::All => [Placement::Host; 2],
-        };
-        if let Some(rank) = workload.lora {
-            // Experts are adapted only by name.
-            let has_experts =
-                ModelSpec::new(&workload.config, &run.model_options).is_ok_and(|own| own.routing().is_some());
-            let named = ["q", "k", "v", "o", "gate", "up", "down"].map(|name| format!("{name}_proj")).to_vec();
-            run.additions.lora.target_modules = if has_experts { named } else { vec![Lora::ALL_LINEAR.into()] };
-            run.additions.lora.rank = Some(rank.get());
-        }
-        run.additions.quantize.format = workload.base;
+        workload.apply(&mut run)?;
         flags.step.apply(&mut run, &flags.compute, launch, given)?;
         run.zero.recompute |= workload.recompute && !given.has("gradient_checkpointing");
         run.adapt()?;
@@ -137,6 +84,11 @@ impl<'a> Bench<'a> {
         let rows = run.global_batch();
         if rows.saturating_mul(workload.tokens_a_row()) > MAX_TOKENS {
             bail!("{}: a step can have at most {MAX_TOKENS} tokens", flags.name);
+        }
+        if run.alignment.objective != workload.objective.unwrap_or_default() {
+            bail!(
+                "give the objective as a field of the workload, with the tokens of its prompt: --set '{{\"objective\": \"dpo\", \"prompt\": 512}}'"
+            );
         }
         run.zero.lora = run.additions.lora.resolve(&mut workload.config)?;
         let spec = ModelSpec::new(&workload.config, &run.model_options)
@@ -156,12 +108,29 @@ impl<'a> Bench<'a> {
             bail!("--save-to needs a new folder, but {} exists already", taken.display());
         }
         run.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
-        let tokens = RowTokens::of([(workload.seq.get(), workload.target.map_or(0, NonZeroUsize::get))]);
         let limits = Limits::of_machine(&run.zero, run.on_gpu, run.ranks, run.host_memory_limit)?;
         let weights = run.additions.quantize.resolve(None)?.into_iter().fold(Weights::random(), Weights::quantized);
         let outline = spec.outline(&run.zero, &weights)?;
-        let planner = Planner::new(outline, run.on_gpu, run.ranks, tokens, limits).with_links(run.links);
+        let kind = run.alignment.objective;
+        if (kind == ObjectiveKind::Reward) != spec.is_scorer() {
+            bail!("{}: the objective reward goes with the config of a reward model, and no other does", flags.name);
+        }
+        Prepared::check(&run, &spec)?;
+        let prepared = (kind != ObjectiveKind::Sft)
+            .then(|| Prepared::open(&run, (&spec, &weights, None), None, false))
+            .transpose()?;
+        let of_unit = |own: &Prepared| {
+            own.tokens_a_unit(Aligner::tokens_of(&workload.random_example(&spec, kind, 0).samples, &spec), &run)
+        };
+        let tokens =
+            (prepared.as_ref().map_or(workload.seq.get(), of_unit), workload.target.map_or(0, NonZeroUsize::get));
+        let planner =
+            Planner::new(outline, run.on_gpu, run.ranks, RowTokens::of([tokens]), limits).with_links(run.links);
+        let planner =
+            prepared.iter().try_fold(planner, |planner, own| own.planned(planner, &run, workload.prompt_tokens()))?;
         let settings = planner.resolve(run.settings(), run.auto)?;
+        (run.zero, run.batch_size, run.accumulation) =
+            (settings.zero.clone(), settings.batch_size, settings.accumulation);
         Ok(Self {
             flags,
             workload,
@@ -171,28 +140,12 @@ impl<'a> Bench<'a> {
             weights,
             planner,
             limits,
-            profile: run.profile,
+            profile: run.profile.clone(),
+            objective: prepared.map(|own| (own, run)),
             rows,
+            steps,
             started,
         })
-    }
-
-    fn random_sample(&self, key: u64) -> Sample {
-        let tokens = |key, len: NonZeroUsize| -> Vec<u32> {
-            (0..len.get() as u64).map(|at| (mix(key, at) % self.spec.vocab_size() as u64) as u32).collect()
-        };
-        let input_ids = tokens(key, self.workload.seq);
-        let labels = self.workload.target.map_or_else(|| input_ids.clone(), |len| tokens(!key, len));
-        let task = self.spec.task();
-        let kinds = if let Task::TokenClassification { classes } = task { classes as u32 } else { u32::MAX };
-        // About the 15% of the words that it is the custom to mask.
-        let every = if task.masks_words() { 7 } else { 1 };
-        let labels = labels.into_iter().enumerate().map(|(at, label)| (at % every == 0).then_some(label % kinds));
-        let labels = if task.labels_samples() && !task.masks_words() { Vec::new() } else { labels.collect() };
-        let class = task.classes().map(|classes| (key % classes as u64) as u32);
-        Sample::new(input_ids, labels)
-            .with_class(class)
-            .with_value((task == Task::Regression).then_some((key % 5) as f32))
     }
 
     /// Training would wait for the two calls, and go on between them.
@@ -221,17 +174,37 @@ impl<'a> Bench<'a> {
     fn run(&self, group: Group) -> Result<()> {
         let (flags, rows_each, rows) = (self.flags, self.settings.batch_size, self.rows);
         self.planner.check_free_memory(&self.settings, &group)?;
+        let keys_of = |step: usize, rows: usize| {
+            Vec::from_iter((step * rows..).take(rows).map(|row| mix(self.settings.zero.seed, row as u64)))
+        };
+        let examples = |step: usize, (prepared, run): &(Prepared, TrainConfig)| {
+            let keys = keys_of(step, prepared.rows_a_step(run)).into_iter();
+            Vec::from_iter(keys.map(|key| self.workload.random_example(&self.spec, run.alignment.objective, key)))
+        };
+        let start = |own| -> Result<_> {
+            let (prepared, run): &(Prepared, TrainConfig) = own;
+            Ok((Aligner::start(prepared, run, &group, (0..self.steps).map(|step| examples(step, own)))?, own))
+        };
+        let mut aligner = self.objective.as_ref().map(start).transpose()?;
         let mut engine = Engine::new(self.settings.zero.clone(), group.clone())?;
         let model = engine.load(&self.weights, |vb| self.spec.build(vb))?;
 
-        let (mut next_row, mut first_step_after) = (0, None);
+        let (mut done, mut first_step_after, mut sampling_rates) = (0, None, Vec::new());
         // Returns the step's seconds and loss.
         let mut step = || {
-            let keys: Vec<u64> =
-                (next_row..next_row + rows).map(|row| mix(self.settings.zero.seed, row as u64)).collect();
-            next_row += rows;
             let before = Instant::now();
-            let step = train_step(&mut engine, &model, &keys, rows_each, |&key| [(self.random_sample(key), key)])?;
+            let step = match &mut aligner {
+                Some((aligner, own)) => {
+                    let (step, scores) = aligner.step(&mut engine, &model, examples(done, own), done as u64)?;
+                    sampling_rates.extend(scores.get("sampled_tokens_per_s").copied());
+                    step
+                }
+                None => {
+                    let sample = |&key: &u64| [(self.workload.random_sample(&self.spec, key), key)];
+                    train_step(&mut engine, &model, &keys_of(done, rows), rows_each, sample)?
+                }
+            };
+            done += 1;
             // The step returns while the update is still running. The host's part of it falls into the next step.
             group.device().synchronize()?;
             self.planner.check_peak(&self.settings)?;
@@ -251,7 +224,8 @@ impl<'a> Bench<'a> {
         let profile = profile.transpose()?.map(|(_, profile)| profile);
         let phase_seconds = |phase| profile.as_ref().map(|profile| profile.phase_seconds(phase));
 
-        let tokens = rows * self.workload.tokens_a_row();
+        let sides = 1 + usize::from(self.workload.objective.is_some_and(ObjectiveKind::takes_pairs));
+        let tokens = rows * sides * self.workload.tokens_a_row();
         let largest_gib = |bytes: Option<u64>| bytes.map(|own| group.max(gib(own))).transpose();
         let peak = gpu_peak(&group)?;
         let mut result = json!({
@@ -260,6 +234,7 @@ impl<'a> Bench<'a> {
             "ranks": group.size(),
             "step_s": step_s,
             "tokens_per_s": (tokens as f64 / step_s).round(),
+            "sampled_tokens_per_s": sampling_rates.get(usize::from(flags.warmup) + flags.steps - 1).map(|rate| rate.round()),
             "loss": loss,
             "gpu_peak_gib": largest_gib(peak)?,
             "planned_peak_gib": gib(self.planner.estimate(&self.settings).peak_bytes),

@@ -1,8 +1,17 @@
 //! What a model is trained for, apart from how it computes.
 
+mod distillation;
+mod grpo;
+mod measures;
+mod preference;
+
 use candle_core::{Result, bail};
 use candle_zero_layers::Prediction;
 
+pub use self::distillation::Distillation;
+pub use self::grpo::{Grpo, GrpoMean};
+pub use self::measures::Measures;
+pub use self::preference::{Dpo, DpoLoss, Kto, Orpo, RewardRanking};
 use crate::{Batch, Loss, Task};
 
 /// Makes a loss of a model's predictions: a sum, and the count that a step divides all such sums by.
@@ -15,6 +24,11 @@ pub trait Objective {
     fn is_sum_over_tokens(&self) -> bool {
         false
     }
+}
+
+fn only(predictions: &[Prediction]) -> Result<&Prediction> {
+    let [only] = predictions else { bail!("this objective needs a model with one head") };
+    Ok(only)
 }
 
 /// The cross-entropy of the labels: supervised training.
