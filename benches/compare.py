@@ -3,7 +3,8 @@
     python benches/compare.py llama-1b t5-3b --binary target/release/candle-zero --json results.json
 
 Further flags go to `candle-zero bench`.
-The peers need PyTorch and transformers, on a GPU liger-kernel, for offload deepspeed, and for QLoRA unsloth.
+The peers need PyTorch and transformers, on a GPU liger-kernel, for offload deepspeed, for QLoRA unsloth, for
+--fp8 torchao, and for DPO and GRPO trl.
 """
 
 import argparse
@@ -29,7 +30,10 @@ STRONGEST_PEER = {
     "llama-8b-qlora": "unsloth",
     "llama-3b-offload": "deepspeed --liger --reflow",
     "llama-135m-cpu": "torch",
+    "llama-1b-dpo": "trl --liger",
+    "llama-1b-grpo": "trl",
 }
+STRONGEST_FP8_PEER = "fsdp2 --liger --compile --fp8 tensorwise"
 
 Result = dict[str, Any]
 
@@ -101,13 +105,15 @@ def main() -> None:
     args, our_flags = parser.parse_known_args()
     results = {}
     for name in args.workloads:
-        work, peer = json.loads(WORKLOADS.read_text())[name], STRONGEST_PEER[name]
+        work = json.loads(WORKLOADS.read_text())[name]
+        peer = STRONGEST_FP8_PEER if "--fp8" in our_flags else STRONGEST_PEER[name]
         on_gpu = work.get("device") != "cpu"
         run = [name, "--steps", args.steps]
         ours = measure([args.binary, "bench", str(WORKLOADS), *run, "--ranks", "1", *our_flags], on_gpu)
         if name in args.mixed:
             ours["mixed_tokens_per_s"] = train_on_mixed_lengths(args.binary, work)
-        theirs = measure([sys.executable, str(PEERS / "bench.py"), *run, *peer.split()], on_gpu)
+        script, flags = ("bench_trl.py", peer.split()[1:]) if "objective" in work else ("bench.py", peer.split())
+        theirs = measure([sys.executable, str(PEERS / script), *run, *flags], on_gpu)
         results[name] = {"candle-zero": ours, peer: theirs}
     print_table(results)
     if args.json:

@@ -2,6 +2,7 @@
 
 mod activations;
 mod additions;
+mod alignment;
 mod all_gather;
 mod bad_input;
 mod checkpoint;

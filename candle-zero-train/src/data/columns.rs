@@ -184,6 +184,10 @@ impl Columns {
             }),
             _ if !named && first.find("text").is_some() => Ok(Self::Text("text".to_owned())),
             _ if !named && first.find(CHATS[0]).is_some() => Ok(Self::Messages(CHATS[0])),
+            _ if !named && ["chosen", "completions"].iter().any(|name| first.find(name).is_some()) => Err(format!(
+                "{}: these are rows for another --objective than sft. To learn one answer, name it with --response-column",
+                first.listing()
+            )),
             _ => Err(format!(
                 "{}: name the two to train on with --prompt-column and --response-column, or one with \
                  --text-column, or give each row `messages`, `text` or `input_ids`",

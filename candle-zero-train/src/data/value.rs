@@ -141,7 +141,8 @@ pub(super) fn text(column: &str, value: &Value) -> RowResult<String> {
 pub(super) fn flag(value: &Value) -> Option<bool> {
     let word = text("", value).ok()?.trim().to_lowercase();
     let bit = word.parse::<f64>().ok().filter(|number| [0.0, 1.0].contains(number));
-    word.parse().ok().or(bit.map(|bit| bit == 1.0))
+    let spoken = ["no", "yes"].iter().position(|own| *own == word).map(|at| at == 1);
+    word.parse().ok().or(spoken).or(bit.map(|bit| bit == 1.0))
 }
 
 /// Whether leaving the value out would lose nothing.

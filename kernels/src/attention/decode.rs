@@ -142,7 +142,7 @@ mod cuda {
         spans: &Spans,
         out: &Tensor,
     ) -> Result<()> {
-        let (Attention { heads, kv_heads, head_dim, value_dim, .. }, sequences) = (*own, out.dim(0)?);
+        let (&Attention { heads, kv_heads, head_dim, value_dim, .. }, sequences) = (own, out.dim(0)?);
         let (key, value) = (|of| HeadView::of(of, head_dim), |of| HeadView::of(of, value_dim));
         let window = own.window.unwrap_or(usize::MAX).min(i32::MAX as usize);
         let problem = Decode {

@@ -156,3 +156,56 @@ fn takes_no_tokens_and_refuses_bad_labels() -> Result<()> {
     }
     Ok(())
 }
+
+fn log_softmax(logits: &Tensor) -> Result<Tensor> {
+    logits.broadcast_sub(&logits.log_sum_exp(1)?.unsqueeze(1)?)
+}
+
+#[test]
+fn each_tokens_weight_multiplies_its_gradients() -> Result<()> {
+    for backend in backends()? {
+        let (x, weight, labels) = (backend.random((13, 24), 1)?, backend.random((101, 24), 2)?, labels(13, 101));
+        let (inputs, weights) = ([tracked(&x)?, tracked(&weight)?], backend.f32().random(13, 3)?);
+        let all = log_softmax(&(inputs[0].matmul(&inputs[1].t()?)? * 0.7)?)?;
+        let losses = all.gather(&Tensor::new(&labels[..], &Device::Cpu)?.unsqueeze(1)?, 1)?.squeeze(1)?.neg()?;
+        let target = HeadTarget::Labels { labels: &labels, weights: Some(&weights) };
+        let (got, what) = (head_loss_against(&x, &weight, None, target, &options(0.7, 4))?.0, format!("{backend:?}"));
+        assert_close(&what, &got.losses, &losses, tolerance(&backend))?;
+        for (got, expected) in [got.input_grad, got.weight_grad].into_iter().zip(gradients(&losses, &weights, inputs.each_ref())?) {
+            assert_close(&what, &got.unwrap(), &expected, tolerance(&backend))?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_divergence_from_a_teacher_matches_its_definition() -> Result<()> {
+    for backend in backends()? {
+        for (vocabulary, beta, logit_cap) in [(101, 0.3, None), (1024, 0.0, None), (49_157, 1.0, None), (101, 0.9, Some(1.5))] {
+            let (x, weight) = (backend.random((7, 16), 1)?, backend.random((vocabulary, 16), 2)?);
+            let teacher = backend.place(&(random((7, vocabulary), 3)? * 4.0)?)?;
+            let exact = |tensor| on_host(tensor)?.to_dtype(DType::F64);
+            let inputs = [Var::from_tensor(&exact(&x)?)?, Var::from_tensor(&exact(&weight)?)?];
+            let mut logits = (inputs[0].matmul(&inputs[1].t()?)? * 0.75)?;
+            if let Some(cap) = logit_cap.map(f64::from) {
+                logits = ((logits / cap)?.tanh()? * cap)?;
+            }
+            let (own, other, share) = (log_softmax(&logits)?, log_softmax(&exact(&teacher)?)?, f64::from(beta));
+            let divergence = |from: &Tensor, to: &Tensor| (from.exp()? * (from - to)?)?.sum_all();
+            let mixture = ((other.exp()? * share)? + (own.exp()? * (1.0 - share))?)?.log()?;
+            let loss = match beta {
+                0.0 => divergence(&other, &own),
+                1.0 => divergence(&own, &other),
+                _ => (divergence(&other, &mixture)? * share)? + divergence(&own, &mixture)? * (1.0 - share),
+            }?;
+            let target = HeadTarget::Teacher { logits: &|first, count| teacher.narrow(0, first, count), beta };
+            let got = head_loss_against(&x, &weight, None, target, &HeadOptions { logit_cap, ..options(0.75, 3) })?.0;
+            let (grads, what) = (loss.backward()?, format!("{backend:?}, {vocabulary}, {beta}"));
+            assert_close(&what, &got.loss_sum, &loss, tolerance(&backend))?;
+            for (got, input) in [got.input_grad, got.weight_grad].into_iter().zip(&inputs) {
+                assert_close(&what, &got.unwrap(), grads.get(input).unwrap(), tolerance(&backend))?;
+            }
+        }
+    }
+    Ok(())
+}

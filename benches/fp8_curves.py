@@ -1,0 +1,90 @@
+"""Train with and without --fp8, and compare the evaluation losses.
+
+    python benches/fp8_curves.py scratch.json --binary target/release/candle-zero
+    python benches/fp8_curves.py real.json -- --model MODEL --data FILE --eval-data FILE --max-steps 300
+    python benches/fp8_curves.py curves.svg --plot real.json scratch.json
+
+With no flags for `train`, a small LLaMA learns the bytes of this Python's standard library from scratch.
+Plotting needs matplotlib.
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
+
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 256,
+    "hidden_size": 512,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 8,
+    "max_position_embeddings": 1024,
+}
+RECIPE = "--from-scratch --max-steps 600 --per-device-train-batch-size 16 --learning-rate 1e-3 --warmup-steps 60"
+
+
+def from_scratch(folder: Path) -> list[str]:
+    files = sorted(Path(sysconfig.get_path("stdlib")).rglob("*.py"))
+    text = b"".join(file.read_bytes() for file in files if not any("-packages" in part for part in file.parts))
+    rows = [json.dumps({"input_ids": list(text[at : at + 1024])}) + "\n" for at in range(0, len(text) - 1024, 1024)]
+    random.Random(0).shuffle(rows)
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "eval.jsonl").write_text("".join(rows[:256]))
+    (folder / "train.jsonl").write_text("".join(rows[256:9856]))
+    return [*RECIPE.split(), f"--model={folder}", f"--data={folder}/train.jsonl", f"--eval-data={folder}/eval.jsonl"]
+
+
+def train(binary: str, flags: list[str], output: Path) -> list[tuple[int, float]]:
+    command = [binary, "train", "--ranks=1", "--eval-steps=50", *flags, f"--output-dir={output}"]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    lines = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
+    return [(line["step"], line["eval_loss"]) for line in lines if "eval_loss" in line]
+
+
+def run(binary: str, flags: list[str], output: Path, fp8: bool) -> dict[str, Any]:
+    """The run's own evaluations, and one of the saved model without FP8."""
+    curve = train(binary, flags + ["--fp8"] * fp8, output)
+    unchanged = [f"--model={output}", "--max-steps=1", "--warmup-steps=0", "--learning-rate=0"]
+    again = [flag for flag in flags if flag != "--from-scratch"] + unchanged
+    return {"curve": curve, "saved": train(binary, again, output.with_suffix(".again"))[-1][1]}
+
+
+def plot(path: Path, files: list[Path]) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, (panels,) = pyplot.subplots(1, len(files), squeeze=False, figsize=(8, 2.8), layout="constrained")
+    for panel, file in zip(panels, files, strict=True):
+        for (name, result), style in zip(json.loads(file.read_text()).items(), ["-", "--"], strict=True):
+            panel.plot(*zip(*result["curve"]), style, label=name, color="#c2571a" if name == "FP8" else "#5f6368")
+        panel.set(title=file.stem, xlabel="step", ylabel="evaluation loss")
+        panel.legend(frameon=False)
+    figure.savefig(path, metadata={"Date": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--binary", default="target/release/candle-zero")
+    parser.add_argument("--seed", default="42")
+    parser.add_argument("--plot", type=Path, nargs="+", help="draw these results instead")
+    end = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+    args = parser.parse_args(sys.argv[1:end])
+    if args.plot:
+        return plot(args.output, args.plot)
+    with tempfile.TemporaryDirectory() as scratch:
+        flags = [*(sys.argv[end + 1 :] or from_scratch(Path(scratch))), f"--seed={args.seed}"]
+        results = {name: run(args.binary, flags, Path(scratch) / name, name == "FP8") for name in ["without", "FP8"]}
+    args.output.write_text(json.dumps(results) + "\n")
+    print({name: {"last": own["curve"][-1][1], "saved": own["saved"]} for name, own in results.items()})
+
+
+if __name__ == "__main__":
+    main()
