@@ -4,40 +4,48 @@
     python benches/fp8_curves.py real.json -- --model MODEL --data FILE --eval-data FILE --max-steps 300
     python benches/fp8_curves.py curves.svg --plot real.json scratch.json
 
-With no flags for `train`, a small LLaMA learns the bytes of this Python's standard library from scratch.
+With no flags for `train`, a small Qwen3 learns the bytes of the installed PyTorch's Python files from scratch.
 Plotting needs matplotlib.
 """
 
 import argparse
+import importlib.util
 import json
 import random
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from pathlib import Path
 from typing import Any
 
 CONFIG = {
-    "model_type": "llama",
+    "model_type": "qwen3",
     "vocab_size": 256,
     "hidden_size": 512,
     "intermediate_size": 1536,
     "num_hidden_layers": 8,
     "num_attention_heads": 8,
-    "max_position_embeddings": 1024,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "max_position_embeddings": 512,
 }
-RECIPE = "--from-scratch --max-steps 600 --per-device-train-batch-size 16 --learning-rate 1e-3 --warmup-steps 60"
+# A shorter run ends while the loss still falls steeply, where two seeds differ by a tenth.
+STEPS, ROWS, LENGTH = 2400, 32, 512
+RECIPE = f"--from-scratch --max-steps={STEPS} --per-device-train-batch-size={ROWS}"
+RECIPE += " --learning-rate=1e-3 --warmup-steps=100"
 
 
 def from_scratch(folder: Path) -> list[str]:
-    files = sorted(Path(sysconfig.get_path("stdlib")).rglob("*.py"))
-    text = b"".join(file.read_bytes() for file in files if not any("-packages" in part for part in file.parts))
-    rows = [json.dumps({"input_ids": list(text[at : at + 1024])}) + "\n" for at in range(0, len(text) - 1024, 1024)]
-    random.Random(0).shuffle(rows)
+    package = importlib.util.find_spec("torch")
+    if not (package and package.origin):
+        sys.exit("PyTorch is not installed")
+    text = b"".join(file.read_bytes() for file in sorted(Path(package.origin).parent.rglob("*.py")))
+    starts = list(range(0, len(text) - LENGTH, LENGTH))
+    random.Random(0).shuffle(starts)
+    rows = [json.dumps({"input_ids": list(text[at : at + LENGTH])}) + "\n" for at in starts[: 512 + STEPS * ROWS]]
     (folder / "config.json").write_text(json.dumps(CONFIG))
-    (folder / "eval.jsonl").write_text("".join(rows[:256]))
-    (folder / "train.jsonl").write_text("".join(rows[256:9856]))
+    (folder / "eval.jsonl").write_text("".join(rows[:512]))
+    (folder / "train.jsonl").write_text("".join(rows[512:]))
     return [*RECIPE.split(), f"--model={folder}", f"--data={folder}/train.jsonl", f"--eval-data={folder}/eval.jsonl"]
 
 

@@ -20,7 +20,8 @@ impl Objective for DpoPositive {
         // The closure gets each answer's log-probabilities, a chosen one's and its rejected one's in turn.
         let sum = predictions[0].loss_of_log_probabilities(|answers| {
             let gain = |at: usize| (&answers[at] - batch.guidance().reference(at)?)?.sum_all();
-            let side = |first| Tensor::stack(&(first..answers.len()).step_by(2).map(gain).collect::<Result<Vec<_>>>()?, 0);
+            let side =
+                |first| Tensor::stack(&(first..answers.len()).step_by(2).map(gain).collect::<Result<Vec<_>>>()?, 0);
             let (chosen, rejected) = (side(0)?, side(1)?);
             let shortfall = chosen.neg()?.relu()?;
             measures.add("shortfall", shortfall.to_vec1()?);
@@ -45,7 +46,9 @@ fn main() -> Result<()> {
     config.zero.optimizer.learning_rate = 1e-5;
 
     let trainer = Trainer::new(config)?;
-    Group::threads(1, |group| trainer.run(group, |step| println!("step {}: loss {:.4?}, {:.3?}", step.step, step.loss, step.scores)))?;
+    Group::threads(1, |group| {
+        trainer.run(group, |step| println!("step {}: loss {:.4?}, {:.3?}", step.step, step.loss, step.scores))
+    })?;
     println!("saved the model to {output}");
     Ok(())
 }

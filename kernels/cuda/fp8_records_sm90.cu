@@ -1,9 +1,18 @@
 // Writes and reads weights in FP8. A warp takes a block of them, and `offset` is where the first lies in the records.
 #include "adamw.cuh"
+#include "dropout.cuh"
 #include "fp8.cuh"
 #include "warp.cuh"
 
-INLINE void write_block(uint8_t* records, size_t element, const Pack<4>& values) {
+// As `dithered` of `src/fp8/code.rs`.
+INLINE float dithered(float value, uint32_t place, uint32_t turn) {
+    const uint32_t bits = __float_as_uint(value);
+    const uint32_t threshold = dropout_scramble(((bits >> 20) << 7 | place) ^ dropout_scramble(turn)) >> 12;
+    return turn == 0 || (bits & 0x7f800000) == 0x7f800000 ? value : __uint_as_float((bits + threshold) & ~0xfffffu);
+}
+
+INLINE void write_block(uint8_t* records, size_t element, uint32_t turn, Pack<4> values) {
+    FOR_LANES(i, 4) values[i] = dithered(values[i], element % FP8_BLOCK + i, turn);
     uint32_t largest = 0;
     FOR_LANES(i, 4) largest = max(largest, __float_as_uint(values[i]) & 0x7fffffff);
     largest = __reduce_max_sync(WARP, largest);
@@ -14,30 +23,30 @@ INLINE void write_block(uint8_t* records, size_t element, const Pack<4>& values)
 }
 
 template <typename T>
-INLINE void write_records(const T* values, uint8_t* records, size_t offset, size_t count) {
+INLINE void write_records(const T* values, uint8_t* records, size_t offset, uint32_t turn, size_t count) {
     const size_t index = 4 * grid_thread();
     if (index / FP8_BLOCK * FP8_BLOCK >= count) return;
     Pack<4> own;
     if (aligned(values) && index + 4 <= count) own = load<4>(values + index);
     else FOR_LANES(i, 4) own[i] = index + i < count ? load<1>(values + index + i)[0] : 0.f;
-    write_block(records, offset + index, own);
+    write_block(records, offset + index, turn, own);
 }
 
 // The arrays are aligned, and hold whole blocks.
 template <typename G>
-INLINE void adamw(float* master, float* first, float* second, const G* grad, uint8_t* records, size_t offset, Factors f,
-                  size_t count) {
+INLINE void adamw(float* master, float* first, float* second, const G* grad, uint8_t* records, size_t offset,
+                  uint32_t turn, Factors f, size_t count) {
     const size_t index = 4 * grid_thread();
-    if (index < count) write_block(records, offset + index, update<4>(master, first, second, grad, f, index));
+    if (index < count) write_block(records, offset + index, turn, update<4>(master, first, second, grad, f, index));
 }
 
 #define RECORDS(T)                                                                                                   \
-    KERNEL write_records_##T(const T* values, uint8_t* records, size_t offset, size_t count) {                       \
-        write_records(values, records, offset, count);                                                               \
+    KERNEL write_records_##T(const T* values, uint8_t* records, size_t offset, uint32_t turn, size_t count) {        \
+        write_records(values, records, offset, turn, count);                                                         \
     }                                                                                                                \
     KERNEL adamw_##T(float* master, float* first, float* second, const T* grad, uint8_t* records, size_t offset,     \
-                     Factors factors, size_t count) {                                                                \
-        adamw(master, first, second, grad, records, offset, factors, count);                                         \
+                     uint32_t turn, Factors factors, size_t count) {                                                 \
+        adamw(master, first, second, grad, records, offset, turn, factors, count);                                   \
     }
 RECORDS(f32)
 RECORDS(bf16)

@@ -78,7 +78,8 @@ fn answers(name: &str, group: Group, max_sequences: usize) -> Result<Vec<Vec<u32
         (1, _) => &requests[..],
         (_, rank) => [&requests[..1], &requests[1..], &[]][rank],
     };
-    let ((engine, model), mut sampling) = (load(name, ZeroConfig::inference(), group)?, Sampling::greedy(30, &[7, 11, 13]));
+    let ((engine, model), mut sampling) =
+        (load(name, ZeroConfig::inference(), group)?, Sampling::greedy(30, &[7, 11, 13]));
     // The cases' logits differ widely in their spread.
     let [cold, hot] = [0.3, 3.0].map(|temperature| {
         (sampling.draw, sampling.max_sequences) = (Draw { temperature, top_p: 0.95, top_k: 40 }, max_sequences);
@@ -88,7 +89,10 @@ fn answers(name: &str, group: Group, max_sequences: usize) -> Result<Vec<Vec<u32
 }
 
 fn decoders() -> impl Iterator<Item = &'static str> {
-    ["llama_tied", "mistral", "qwen3", "gpt2", "rwkv"].into_iter().chain(crate::reference::LLAMA_LINE).chain(crate::decoders::families())
+    ["llama_tied", "mistral", "qwen3", "gpt2", "rwkv"]
+        .into_iter()
+        .chain(crate::reference::LLAMA_LINE)
+        .chain(crate::decoders::families())
 }
 
 #[test]
@@ -136,8 +140,13 @@ fn sampled_answers_follow_the_models_distribution() -> Result<()> {
     let (mut sampling, mut counts) = (Sampling::greedy(2, &[]), std::collections::BTreeMap::<_, f64>::new());
     sampling.draw.temperature = 0.1;
     let requests = Vec::from_iter((0..ANSWERS as u64).map(|key| Request { prompt: &prompt, key }));
-    model.sample(&engine, &requests, &sampling)?.into_iter().for_each(|answer| *counts.entry(answer).or_default() += 1.0);
-    let sample = |answer: &Vec<u32>| Sample::new([&prompt[..], answer].concat(), vec![None, None, None, Some(answer[0]), Some(answer[1])]);
+    model
+        .sample(&engine, &requests, &sampling)?
+        .into_iter()
+        .for_each(|answer| *counts.entry(answer).or_default() += 1.0);
+    let sample = |answer: &Vec<u32>| {
+        Sample::new([&prompt[..], answer].concat(), vec![None, None, None, Some(answer[0]), Some(answer[1])])
+    };
     let batch = Batch::evaluation(counts.keys().map(sample)).at_temperature(0.1);
     let logs = engine.no_grad(|| model.predict(&batch)?[0].sample_log_probabilities())?;
     let expected = logs.iter().map(|own| ANSWERS as f64 * f64::from(own[0] + own[1]).exp());

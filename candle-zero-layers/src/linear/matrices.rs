@@ -23,7 +23,8 @@ impl Matrices {
     }
 
     pub fn in_fp8(&self) -> Result<fp8::Matrices> {
-        let records = if let [all] = &self.runs()?[..] { all.records() } else { fp8::Records::of(&self.values()?) };
+        let records =
+            if let [all] = &self.runs()?[..] { all.records() } else { self.parts[0].as_records(&self.values()?) };
         Ok(fp8::Matrices { records: records?, shape: self.shape })
     }
 

@@ -206,14 +206,18 @@ impl Engine {
         if optimizer != own {
             bail!("{folder} has the state of the optimizer {optimizer}, which {own} cannot take up");
         }
-        let model = self.load(&checkpoint.checked_weights(source, self.group())?, build)?;
+        let updates_of = |name: &str| tensors.get(name)?.updates;
+        let model = self.load_after(
+            |name| updates_of(name).unwrap_or(0),
+            &checkpoint.checked_weights(source, self.group())?,
+            build,
+        )?;
         let runtime = self.runtime.clone();
         let params = &runtime.registry.lock().params;
-        let updates: Vec<_> = params.iter().map(|param| tensors.get(&param.name)?.updates).collect();
         for flat in &runtime.shards()?.flats {
             for StateArray { name, buffer, pieces } in flat.state_arrays()?.iter().filter(|array| array.name != WEIGHT)
             {
-                for piece in pieces.iter().filter(|piece| updates[piece.param].is_some()) {
+                for piece in pieces.iter().filter(|piece| updates_of(&params[piece.param].name).is_some()) {
                     let (tensor, end) = (&params[piece.param].name, piece.in_tensor + piece.len);
                     let saved = checkpoint.arrays.get(&array_name(name, tensor));
                     let fits = |(dtype, len)| dtype == buffer.dtype() && len >= end;
@@ -226,7 +230,6 @@ impl Engine {
                 }
             }
         }
-        self.updates = updates.into_iter().map(Option::unwrap_or_default).collect();
         self.progress = progress.clone();
         runtime
             .masks

@@ -72,6 +72,16 @@ impl Engine {
     /// Inside `build` the tensors have shapes but no values, so it may take views of them but not compute with them.
     /// A name stands for one tensor, so a second model, such as a frozen reference, needs an engine of its own.
     pub fn load<M>(&mut self, weights: &Weights, build: impl FnOnce(VarBuilder<'static>) -> Result<M>) -> Result<M> {
+        self.load_after(|_| 0, weights, build)
+    }
+
+    /// `updates` counts each tensor's so far.
+    pub(crate) fn load_after<M>(
+        &mut self,
+        updates: impl Fn(&str) -> u64,
+        weights: &Weights,
+        build: impl FnOnce(VarBuilder<'static>) -> Result<M>,
+    ) -> Result<M> {
         let model = loading::declare(&self.runtime, weights, build)?;
         let Runtime { config, group, mesh, registry, .. } = &*self.runtime;
         let params = &registry.lock().params;
@@ -80,10 +90,10 @@ impl Engine {
         if group.rank() == 0 {
             blueprint::notices(params, config, weights)?.iter().for_each(|notice| tracing::warn!("{notice}"));
         }
-        let shards = Shards::load(&blueprint, params, weights, config, mesh)?;
+        self.updates = params.iter().map(|param| updates(&param.name)).collect();
+        let shards = Shards::load(&blueprint, params, weights, &self.updates, config, mesh)?;
         comparison::of_replicas(params, &shards, group)?;
         self.runtime.install(shards);
-        self.updates = vec![0; params.len()];
         Ok(model)
     }
 

@@ -88,7 +88,7 @@ impl Engine {
             let clipping = config.max_grad_norm.map_or(1.0, |limit| (limit / (norm + 1e-6)).min(1.0));
             let grad_scale = clipping / (targets * loss_factor);
             self.updates.iter_mut().zip(users).for_each(|(count, &users)| *count += u64::from(users > 0.0));
-            shards.update(|id| {
+            shards.update(&self.updates, |id| {
                 let (param @ Declared { name, .. }, optimizer) = (&registry.params[id], &config.optimizer);
                 let own_rate = optimizer.grouped(name, |group| group.learning_rate);
                 let own_decay = optimizer.grouped(name, |group| group.weight_decay);

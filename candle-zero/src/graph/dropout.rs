@@ -126,6 +126,10 @@ impl Masks {
         self.position.lock().running
     }
 
+    pub fn steps(&self) -> u64 {
+        self.position.lock().steps
+    }
+
     /// Starts the step that follows so many.
     pub fn start_step(&self, steps: u64) {
         self.resume(steps, self.unkeyed());

@@ -254,7 +254,13 @@ impl Param {
     /// The same in FP8: as they are kept, or else quantized by each call.
     pub fn records(&self) -> Result<Records> {
         let kept = self.runtime.shards()?.records(self.ids.start)?;
-        kept.map_or_else(|| Records::of(&self.weight()?), Ok)
+        kept.map_or_else(|| self.as_records(&self.weight()?), Ok)
+    }
+
+    /// Any of the model's `values` in FP8, rounded as in all of the present step.
+    #[doc(hidden)]
+    pub fn as_records(&self, values: &Tensor) -> Result<Records> {
+        Records::of(values, self.runtime.masks.steps())
     }
 
     /// In a block's backward: where the gradient goes, which the caller must then write whole. `None` if frozen.

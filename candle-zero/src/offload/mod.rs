@@ -162,12 +162,6 @@ impl Offload {
         Ok(ticket)
     }
 
-    /// Starts to replace `array` by the weights `values`. Numbers that go into bytes become FP8 records.
-    pub fn deposit_weights(&self, values: &Tensor, array: &Arc<Array>) -> Result<Ticket<f64>> {
-        let is_quantized = values.dtype().is_float() && array.dtype() == DType::U8;
-        self.deposit(&if is_quantized { Records::of(values)?.bytes } else { values.clone() }, array, false)
-    }
-
     /// Starts to fill the device's `values` from `array`, as soon as `written` is done.
     pub fn fetch(&self, array: &Arc<Array>, written: &Ticket<f64>, values: &Tensor) -> Result<Ticket<()>> {
         let (transfer, array, written, values) = (self.transfer()?, array.clone(), written.clone(), values.clone());

@@ -142,7 +142,7 @@ impl Work {
             self.for_parts(job, window, |mut part| {
                 let copy = part.copy.take_if(|_| !optimizer.is_fused());
                 optimizer.update(&job.update, &part)?;
-                copy.map_or(Ok(()), |copy| copy.write(&part.weights))
+                copy.map_or(Ok(()), |copy| copy.write(&part.weights, job.update.number))
             })
         })
     }

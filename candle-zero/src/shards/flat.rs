@@ -35,6 +35,8 @@ enum Training {
 pub(crate) struct Loader<'a> {
     pub params: &'a [Declared],
     pub source: &'a Weights,
+    /// How often each tensor has been updated.
+    pub updates: &'a [u64],
     pub config: &'a ZeroConfig,
     pub mesh: &'a Mesh,
     pub offload: Option<Arc<Offload>>,
@@ -67,7 +69,7 @@ pub(crate) struct Flat {
 impl Flat {
     /// Reads this rank's shard, and no more.
     pub fn load(plan: &FlatPlan, places: Placements, unit_name: &str, loader: &Loader) -> Result<Self> {
-        let Loader { params, source, config, mesh, .. } = *loader;
+        let Loader { params, source, updates, config, mesh, .. } = *loader;
         let (stage, dtype) = (plan.stage(config), plan.dtype(config));
         let grids = if plan.is_shared_out() { &mesh.of_experts } else { &mesh.common };
         let grid = if stage == Stage::Replicated { &grids.replicated } else { &grids.sharded };
@@ -86,7 +88,7 @@ impl Flat {
         let values = weights.shard().filter(|shard| shard.dtype() == read_as).cloned().map_or_else(zeros, Ok)?;
         read_shard(source, params, config, &layout, &values)?;
         if let Some(narrow) = weights.shard().filter(|shard| shard.id() != values.id()) {
-            WeightCopy::within(narrow, 0..layout.shard_len)?.write(&values)?;
+            WeightCopy::write_shard(narrow, &values, &layout, updates)?;
         }
         weights.publish(group)?;
 
@@ -113,7 +115,8 @@ impl Flat {
                         true => offload.records(places.updated_weights(), layout.shard_len)?,
                         false => offload.array(places.updated_weights(), layout.shard_len, dtype, true)?,
                     };
-                    (offloaded.clone(), offload.deposit_weights(&values, &offloaded)?)
+                    let kept = WeightCopy::for_array(dtype, &values, &layout, updates)?;
+                    (offloaded.clone(), offload.deposit(&kept, &offloaded, false)?)
                 }
             };
             written.wait("loading")?;
@@ -312,7 +315,7 @@ impl Flat {
     }
 
     /// Applies the gradient to the released weights, and sends the result to where the next gather takes it from.
-    pub fn update(&mut self, update_of: impl Fn(usize) -> Option<Update>) -> Result<()> {
+    pub fn update(&mut self, updates: &[u64], update_of: impl Fn(usize) -> Option<Update>) -> Result<()> {
         let Some(state) = &self.state else { return Ok(()) };
         let mut work = Work::new(state, &self.layout, self.expert_layouts.as_ref().map(|(group, _)| group), update_of);
         match (&mut self.training, &self.offloaded) {
@@ -328,7 +331,8 @@ impl Flat {
                 work.apply(&window)?;
                 match offloaded {
                     Some((offload, offloaded)) => {
-                        self.weights.note_offloaded(offloaded, &offload.deposit_weights(master, offloaded)?)
+                        let kept = WeightCopy::for_array(self.dtype, master, &self.layout, updates)?;
+                        self.weights.note_offloaded(offloaded, &offload.deposit(&kept, offloaded, false)?)
                     }
                     None => self.weights.publish(&self.grid.shards)?,
                 }

@@ -99,6 +99,7 @@ impl Shards {
         blueprint: &Blueprint,
         params: &[Declared],
         source: &Weights,
+        updates: &[u64],
         config: &ZeroConfig,
         mesh: &Mesh,
     ) -> Result<Self> {
@@ -106,7 +107,7 @@ impl Shards {
         let places = blueprint.places(config);
         let offloads = places.iter().any(|places| places.updated_weights() != Placement::Device);
         let offload = offloads.then(|| Offload::new(config, mesh.sequence.device()).map(Arc::new)).transpose()?;
-        let loader = Loader { params, source, config, mesh, offload };
+        let loader = Loader { params, source, updates, config, mesh, offload };
         let load = |(plan, places): (&FlatPlan, _)| Flat::load(plan, places, &unit_names[plan.unit], &loader);
         let flats = plans.iter().zip(places).map(load).collect::<Result<Vec<Flat>>>()?;
         let mut locations = vec![Location::default(); params.len()];
@@ -274,10 +275,10 @@ impl Shards {
     }
 
     /// Updates the weights. All blocks must have been released on all ranks.
-    pub fn update(&mut self, update_of: impl Fn(usize) -> Option<Update>) -> Result<()> {
+    pub fn update(&mut self, updates: &[u64], update_of: impl Fn(usize) -> Option<Update>) -> Result<()> {
         self.release(ROOT)?;
         for unit in 0..self.units.len() {
-            self.flats_of(unit).iter_mut().try_for_each(|flat| flat.update(&update_of))?;
+            self.flats_of(unit).iter_mut().try_for_each(|flat| flat.update(updates, &update_of))?;
             if unit == ROOT {
                 self.request(ROOT)?;
             }

@@ -1,5 +1,7 @@
 //! E4M3 on the CPU, without branches, so that loops over it vectorise. `cuda/fp8.cuh` rounds alike.
 
+use crate::dropout::scramble;
+
 /// The difference between the biases of f32's and E4M3's exponents, in f32's bits.
 const REBIAS: u32 = (127 - 7) << 23;
 const NAN: u32 = 0x7f;
@@ -25,6 +27,17 @@ pub(super) fn decode(code: u8) -> f32 {
     let (sign, size) = (u32::from(code & 0x80) << 24, u32::from(code & 0x7f));
     let finite = if size < 8 { (size as i32 as f32 / 512.0).to_bits() } else { (size << 20) + REBIAS };
     f32::from_bits(if size == NAN { f32::NAN.to_bits() } else { sign | finite })
+}
+
+/// The weight at `place` in its block, taken up or down to four leading bits with the odds that keep its mean.
+///
+/// The threshold is a hash of the `turn`, the place and the bits that stay. So it needs no more of the layout than the
+/// block, and weights that differ in their last bits almost always round alike.
+#[inline(always)]
+pub(super) fn dithered(value: f32, place: usize, turn: u32) -> f32 {
+    let bits = value.to_bits();
+    let threshold = scramble(((bits >> 20) << 7 | place as u32) ^ scramble(turn)) >> 12;
+    if turn == 0 || !value.is_finite() { value } else { f32::from_bits((bits + threshold) & !0xf_ffff) }
 }
 
 /// Writes the codes of `values`, and returns their scale's biased exponent. Beside an infinity all become NaN, where

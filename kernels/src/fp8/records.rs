@@ -1,4 +1,8 @@
 //! Weights in FP8. A block's scale depends on that block alone, so any rank or thread can write its own part.
+//!
+//! Each write has a turn: the number of updates so far. Turn 0 rounds to the nearest code, and later ones up or down at
+//! random. An error that stayed the same would be learned: the master weights would take on its opposite, and keep that
+//! when they are saved.
 
 use candle_core::{DType, Result, Tensor, bail};
 
@@ -28,10 +32,10 @@ impl Records {
     }
 
     /// New records of the contiguous `values`.
-    pub fn of(values: &Tensor) -> Result<Self> {
+    pub fn of(values: &Tensor, turn: u64) -> Result<Self> {
         let bytes = empty(Self::bytes_of(values.elem_count()), DType::U8, values.device())?;
         let own = Self { bytes, first: 0 };
-        own.write(values).map(|()| own)
+        own.write(values, turn).map(|()| own)
     }
 
     pub(super) fn check(&self, count: usize, beside: &Tensor) -> Result<()> {
@@ -54,13 +58,13 @@ impl Records {
     }
 
     /// Stores the contiguous `values`, and zeros in the rest of their last block.
-    pub fn write(&self, values: &Tensor) -> Result<()> {
+    pub fn write(&self, values: &Tensor, turn: u64) -> Result<()> {
         let (_span, count) = (crate::profile::op("fp8_records"), values.elem_count());
         self.check_for_writing(values)?;
         #[cfg(feature = "cuda")]
         if let Some(gpu) = crate::cuda::Gpu::of(values.device())? {
             let kernel = gpu.kernel("fp8_records_sm90", "write_records", [values]);
-            return kernel.over(2 * count, &[values, &self.bytes, &self.first, &count]);
+            return kernel.over(2 * count, &[values, &self.bytes, &self.first, &(turn as u32), &count]);
         }
         let (values, skipped) = (&*host::span::<f32>(values)?, self.first % CODES);
         let records = self.bytes.narrow(0, self.first / CODES * BYTES, Self::bytes_of(skipped + count))?;
@@ -74,8 +78,11 @@ impl Records {
                     for (block, (codes, exponent)) in codes.chunks_mut(BLOCK).zip(exponents).enumerate() {
                         let start = (record * CODES + block * BLOCK).wrapping_sub(skipped);
                         if start < count {
-                            codes.fill(0);
-                            *exponent = code::encode_all(&values[start..count.min(start + BLOCK)], codes) as u8;
+                            let mut own = [0.0; BLOCK];
+                            for (place, (own, &value)) in own.iter_mut().zip(&values[start..]).enumerate() {
+                                *own = code::dithered(value, place, turn as u32);
+                            }
+                            *exponent = code::encode_all(&own, codes) as u8;
                         }
                     }
                 },
@@ -133,7 +140,7 @@ impl Records {
         }
         let rest = |all: &Tensor| all.flatten_all()?.narrow(0, fused, count - fused);
         crate::adamw(&rest(state[0])?, &rest(state[1])?, &rest(state[2])?, &rest(grad)?, None, step)?;
-        Self { first: self.first + fused, ..self.clone() }.write(&rest(state[0])?)
+        Self { first: self.first + fused, ..self.clone() }.write(&rest(state[0])?, step.step)
     }
 
     /// Returns how many elements it has updated: on a GPU, all whole blocks of aligned arrays.
@@ -149,7 +156,9 @@ impl Records {
             let (_span, count) = (crate::profile::op("adamw"), grad.elem_count() / BLOCK * BLOCK);
             let ([master, first, second], factors) = (state, crate::adamw::Factors::new(step)?);
             let kernel = gpu.kernel("fp8_records_sm90", "adamw", [grad]);
-            kernel.over(2 * count, &[master, first, second, grad, &self.bytes, &self.first, &factors, &count])?;
+            let turn = step.step as u32;
+            kernel
+                .over(2 * count, &[master, first, second, grad, &self.bytes, &self.first, &turn, &factors, &count])?;
             return Ok(count);
         }
         Ok(0)

@@ -20,7 +20,8 @@ fn drawn(draw: Draw, logits: &Tensor) -> Result<Vec<u32>> {
 fn probabilities(logits: &[f32], Draw { temperature, top_p, top_k }: Draw) -> Vec<f64> {
     let mut all = Vec::from_iter(logits.iter().map(|&logit| f64::from(logit / temperature).exp()));
     let above = |all: &[f64], own: f64| Vec::from_iter(all.iter().copied().filter(|&other| other > own));
-    all = all.iter().map(|&own| if top_k == 0 || above(&all, own).len() < top_k as usize { own } else { 0.0 }).collect();
+    all =
+        all.iter().map(|&own| if top_k == 0 || above(&all, own).len() < top_k as usize { own } else { 0.0 }).collect();
     let allowed = f64::from(top_p) * all.iter().sum::<f64>();
     all = all.iter().map(|&own| if above(&all, own).iter().sum::<f64>() < allowed { own } else { 0.0 }).collect();
     let total: f64 = all.iter().sum();
@@ -34,14 +35,21 @@ fn draws_follow_the_filtered_softmax() -> Result<()> {
     for backend in backends()? {
         let logits = values(&backend.place(&(random(53, 1)? * 2.0)?)?)?;
         let rows = backend.place(&Tensor::new(vec![logits.clone(); DRAWS], &Device::Cpu)?)?;
-        for (temperature, top_p, top_k) in [(1.0, 1.0, 0), (0.7, 1.0, 0), (1.5, 1.0, 9), (1.0, 0.6, 0), (0.8, 0.8, 20), (1.0, 1.0, 999)] {
+        for (temperature, top_p, top_k) in
+            [(1.0, 1.0, 0), (0.7, 1.0, 0), (1.5, 1.0, 9), (1.0, 0.6, 0), (0.8, 0.8, 20), (1.0, 1.0, 999)]
+        {
             let (draw, mut counts) = (Draw { temperature, top_p, top_k }, vec![0.0; logits.len()]);
             drawn(draw, &rows)?.into_iter().for_each(|token| counts[token as usize] += 1.0);
             let expected = Vec::from_iter(probabilities(&logits, draw).into_iter().map(|share| share * DRAWS as f64));
-            let term = |(count, expected): (&f64, &f64)| if count == expected { 0.0 } else { (count - expected).powi(2) / expected };
+            let term = |(count, expected): (&f64, &f64)| {
+                if count == expected { 0.0 } else { (count - expected).powi(2) / expected }
+            };
             let statistic: f64 = counts.iter().zip(&expected).map(term).sum();
             let freedom = expected.iter().filter(|&&own| own > 0.0).count() as f64 - 1.0;
-            assert!(statistic < freedom + 4.0 * (2.0 * freedom).sqrt(), "{draw:?} on {backend:?}: {statistic} for {freedom}");
+            assert!(
+                statistic < freedom + 4.0 * (2.0 * freedom).sqrt(),
+                "{draw:?} on {backend:?}: {statistic} for {freedom}"
+            );
         }
     }
     Ok(())
@@ -52,9 +60,15 @@ fn every_device_draws_the_same_tokens_from_a_large_vocabulary() -> Result<()> {
     for backend in backends()? {
         for vocabulary in [1, 4096, 128_257] {
             let logits = backend.place_at(&(random((12, vocabulary), 2)? * 9.0)?, vocabulary % 8)?;
-            for (temperature, top_p, top_k) in [(0.0, 1.0, 0), (1.0, 1.0, 0), (0.6, 0.9, 0), (1.0, 1.0, 50), (1.3, 0.5, 700)] {
+            for (temperature, top_p, top_k) in
+                [(0.0, 1.0, 0), (1.0, 1.0, 0), (0.6, 0.9, 0), (1.0, 1.0, 50), (1.3, 0.5, 700)]
+            {
                 let draw = Draw { temperature, top_p, top_k };
-                assert_eq!(drawn(draw, &logits)?, drawn(draw, &on_host(&logits)?)?, "{draw:?}, {vocabulary} on {backend:?}");
+                assert_eq!(
+                    drawn(draw, &logits)?,
+                    drawn(draw, &on_host(&logits)?)?,
+                    "{draw:?}, {vocabulary} on {backend:?}"
+                );
             }
         }
     }
@@ -68,7 +82,10 @@ fn the_first_of_the_likeliest_is_greedy_and_broken_logits_give_no_token() -> Res
         let rows = [[1.0, 3.0, 3.0], [low, low, -9.0], [1.0, f32::NAN, 2.0], [high, 0.0, 0.0], [low; 3]];
         let logits = backend.place(&Tensor::new(&rows, &Device::Cpu)?)?;
         assert_eq!(drawn(Draw::GREEDY, &logits)?, [1, 2, Draw::NO_TOKEN, Draw::NO_TOKEN, Draw::NO_TOKEN]);
-        assert_eq!(drawn(Draw { temperature: 1.0, top_p: 0.9, top_k: 2 }, &logits)?[1..], drawn(Draw::GREEDY, &logits)?[1..]);
+        assert_eq!(
+            drawn(Draw { temperature: 1.0, top_p: 0.9, top_k: 2 }, &logits)?[1..],
+            drawn(Draw::GREEDY, &logits)?[1..]
+        );
     }
     Ok(())
 }

@@ -81,7 +81,7 @@ fn matrices(backend: &Backend, shape: (usize, usize, usize), has_outliers: bool)
     // They start within a record, as all but a buffer's first do.
     let bytes = Tensor::zeros(Records::bytes_of(3968 + all.elem_count()), DType::U8, &backend.device)?;
     let (records, [kept, scales]) = (Records { bytes, first: 3968 }, in_blocks(&all)?);
-    records.write(&all)?;
+    records.write(&all, 0)?;
     assert_close("the records", &records.read(all.elem_count())?, &kept.flatten_all()?, 0.0)?;
     let each = (0..shape.0).map(|own| in_tiles(&kept.get(own)?, &scales.get(own)?));
     Ok((Matrices { records, shape }, each.collect::<Result<_>>()?))
@@ -224,14 +224,33 @@ fn adamw_writes_the_records_of_its_result() -> Result<()> {
         for (count, of_grad) in [(77, narrow), (9000, narrow), (4096, &backend.f32())] {
             let state = || [1, 2, 3].map(|seed| backend.f32().place(&random(count, seed)?.abs()?)).map(Result::unwrap);
             let (own, plain, grad) = (state(), state(), of_grad.random(count, 4)?);
-            let before = Records::of(&backend.random(count + 384, 5)?)?;
+            let before = Records::of(&backend.random(count + 384, 5)?, 0)?;
             let (around, records) = (on_host(&before.read(count + 384)?)?, Records { first: 128, ..before.clone() });
             records.adamw(own.each_ref(), &grad, &step)?;
             kernels::adamw(&plain[0], &plain[1], &plain[2], &grad, None, &step)?;
             own.iter().zip(&plain).try_for_each(|(own, plain)| assert_close("the state", own, plain, 0.0))?;
-            let block = in_blocks(&plain[0])?[0].pad_with_zeros(0, 0, count.next_multiple_of(128) - count)?;
+            let block = Records::of(&on_host(&plain[0])?, 3)?.read(count)?.pad_with_zeros(
+                0,
+                0,
+                count.next_multiple_of(128) - count,
+            )?;
             assert_close("the weights", &before.read(count + 384)?, &around.slice_scatter0(&block, 128)?, 0.0)?;
         }
+    }
+    Ok(())
+}
+
+#[test]
+fn the_turns_round_a_weight_to_its_neighbours_without_bias() -> Result<()> {
+    for backend in &fp8_backends()? {
+        let weights = backend.random(1000, 1)?;
+        let in_turn = |values: &Tensor, turn| on_host(&Records::of(values, turn)?.read(1000)?);
+        let (exact, turns) =
+            (on_host(&weights)?, (1..=400).map(|turn| in_turn(&weights, turn)).collect::<Result<Vec<_>>>()?);
+        assert_close("the twin's", &turns[6], &in_turn(&exact, 7)?, 0.0)?;
+        assert!(values(&(&turns[6] / &exact)?)?.into_iter().all(|ratio| (ratio - 1.0).abs() < 0.125));
+        // The nearest codes are off by 0.025.
+        assert_close("the mean", &Tensor::stack(&turns, 0)?.mean(0)?, &exact, 0.003)?;
     }
     Ok(())
 }
@@ -257,7 +276,7 @@ fn operands_that_do_not_fit_are_refused() -> Result<()> {
         let (own, out) = (matrices(backend, (1, 8, 8), false)?.0, Output::new(backend, (2, 8), 0, false)?);
         assert_refused(own.multiply(&backend.random((2, 200), 1)?, true, None, None, &out.target), "rows of 8 values");
         assert_refused(own.records.read(5000), "reach past");
-        assert_refused(Records { first: 8, ..own.records }.write(&backend.random(8, 1)?), "start with a block");
+        assert_refused(Records { first: 8, ..own.records }.write(&backend.random(8, 1)?, 0), "start with a block");
         #[cfg(feature = "cuda")]
         if backend.device.is_cuda() {
             let check = || fp8::check_device(&backend.device, backend.dtype);

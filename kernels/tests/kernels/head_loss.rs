@@ -171,7 +171,9 @@ fn each_tokens_weight_multiplies_its_gradients() -> Result<()> {
         let target = HeadTarget::Labels { labels: &labels, weights: Some(&weights) };
         let (got, what) = (head_loss_against(&x, &weight, None, target, &options(0.7, 4))?.0, format!("{backend:?}"));
         assert_close(&what, &got.losses, &losses, tolerance(&backend))?;
-        for (got, expected) in [got.input_grad, got.weight_grad].into_iter().zip(gradients(&losses, &weights, inputs.each_ref())?) {
+        for (got, expected) in
+            [got.input_grad, got.weight_grad].into_iter().zip(gradients(&losses, &weights, inputs.each_ref())?)
+        {
             assert_close(&what, &got.unwrap(), &expected, tolerance(&backend))?;
         }
     }
@@ -181,7 +183,9 @@ fn each_tokens_weight_multiplies_its_gradients() -> Result<()> {
 #[test]
 fn a_divergence_from_a_teacher_matches_its_definition() -> Result<()> {
     for backend in backends()? {
-        for (vocabulary, beta, logit_cap) in [(101, 0.3, None), (1024, 0.0, None), (49_157, 1.0, None), (101, 0.9, Some(1.5))] {
+        for (vocabulary, beta, logit_cap) in
+            [(101, 0.3, None), (1024, 0.0, None), (49_157, 1.0, None), (101, 0.9, Some(1.5))]
+        {
             let (x, weight) = (backend.random((7, 16), 1)?, backend.random((vocabulary, 16), 2)?);
             let teacher = backend.place(&(random((7, vocabulary), 3)? * 4.0)?)?;
             let exact = |tensor| on_host(tensor)?.to_dtype(DType::F64);

@@ -39,7 +39,11 @@ fn assert_follows(name: &str, trained: &Trained, what: &str) {
         assert_eq!(actual.len(), wanted.len(), "{what}: steps");
         // Before DPO's first update all pairs are ties.
         let ties = usize::from(name.starts_with("dpo") && field == "rewards/accuracies");
-        let is_near = actual.iter().zip(&wanted).skip(ties).all(|(actual, wanted)| (actual - wanted).abs() <= allowed(wanted.abs()));
+        let is_near = actual
+            .iter()
+            .zip(&wanted)
+            .skip(ties)
+            .all(|(actual, wanted)| (actual - wanted).abs() <= allowed(wanted.abs()));
         assert!(is_near, "{what}: {field} is {actual:?}, expected {wanted:?}");
     };
     compare("loss", &expected["losses"], &|size| number("loss_rtol") * size + number("loss_atol"));
@@ -72,7 +76,10 @@ fn each_follows_trl_at_stages_1_and_2_and_on_disk_in_tiles() {
     let disk = offload::disk();
     for (index, name) in CASES.into_iter().enumerate() {
         check(name, &layout(1 + index as u8 % 2, 2 + 2 * (index / 5), index % 3 == 0, false));
-        check(name, &format!("{} {} --tile-tokens 29", layout(3, 1, true, true), offload::flags("nvme", "nvme", &disk)));
+        check(
+            name,
+            &format!("{} {} --tile-tokens 29", layout(3, 1, true, true), offload::flags("nvme", "nvme", &disk)),
+        );
     }
 }
 
@@ -81,7 +88,9 @@ fn a_precomputed_reference_and_a_planned_layout_change_nothing() {
     for name in ["dpo", "dpo_chat", "kto", "grpo_kl"] {
         check(name, &format!("{} --precompute-ref-log-probs", layout(3, 2, true, false)));
     }
-    CASES.into_iter().for_each(|name| check(name, "--ranks 2 --per-device-train-batch-size 6 --auto --memory-limit 1GiB"));
+    CASES
+        .into_iter()
+        .for_each(|name| check(name, "--ranks 2 --per-device-train-batch-size 6 --auto --memory-limit 1GiB"));
 }
 
 #[cfg(feature = "stock")]
@@ -95,7 +104,8 @@ fn a_stock_model_follows_trl_without_sharing_prompts() {
 #[test]
 fn under_new_adapters_the_base_gives_what_a_second_model_gives() {
     for name in ["dpo", "kto", "grpo_kl"] {
-        let flags = format!("{} --lora-r 4 --lora-target-modules all-linear --learning-rate 1e-2", layout(3, 2, true, true));
+        let flags =
+            format!("{} --lora-r 4 --lora-target-modules all-linear --learning-rate 1e-2", layout(3, 2, true, true));
         let [base, second] = ["", "--precompute-ref-log-probs"].map(|how| output(name, &flags).finish(how));
         base.assert_series(&second.series("loss"), &second.series("grad_norm"), name);
         let gain = base.series(if name == "grpo_kl" { "kl" } else { "rewards/chosen" });
@@ -114,7 +124,12 @@ fn each_resumes_exactly_and_on_another_layout() {
         cut_back(&output, 5);
         let elsewhere = output.copy().finish(&layout(1, 3, false, false));
         assert_follows(name, &elsewhere, "resumed");
-        assert_close(elsewhere.series("eval_loss")[7], unbroken.series("eval_loss")[7], if name.contains("grpo") { 1e-3 } else { 1e-4 }, name);
+        assert_close(
+            elsewhere.series("eval_loss")[7],
+            unbroken.series("eval_loss")[7],
+            if name.contains("grpo") { 1e-3 } else { 1e-4 },
+            name,
+        );
         assert_same_run(&output.finish(""), &unbroken, name);
     }
 }
@@ -125,28 +140,54 @@ fn an_evaluation_of_a_steps_rows_is_that_steps_loss() {
         let rows = read_lines(folder(name).join("train.jsonl"));
         let each = if name.contains("grpo") { 3 } else { 12 };
         let second = Data::new(&rows[each..2 * each]);
-        let flags = format!("{} --max-steps 2 --eval-steps 1 --eval-data {}", layout(3, 3, true, false), second.path().display());
+        let flags = format!(
+            "{} --max-steps 2 --eval-steps 1 --eval-data {}",
+            layout(3, 3, true, false),
+            second.path().display()
+        );
         let trained = output(name, &flags).finish("");
-        let named = trained.metrics[0].as_object().unwrap().iter().filter_map(|(key, own)| Some((key.strip_prefix("eval_")?, own)));
-        let both = Vec::from_iter(named.filter_map(|(key, own)| Some((key, own.as_f64()?, trained.metrics[1][key].as_f64()?))));
+        let named = trained.metrics[0]
+            .as_object()
+            .unwrap()
+            .iter()
+            .filter_map(|(key, own)| Some((key.strip_prefix("eval_")?, own)));
+        let both = Vec::from_iter(
+            named.filter_map(|(key, own)| Some((key, own.as_f64()?, trained.metrics[1][key].as_f64()?))),
+        );
         assert!(both.len() >= if name == "distill" { 1 } else { 4 }, "{name}: {both:?}");
         assert!(both.iter().all(|(_, own, next)| (own - next).abs() < 1e-5 * next.abs().max(1.0)), "{name}: {both:?}");
         let report = fs::read_to_string(trained.folder.path().join("report.html")).unwrap();
-        assert_eq!(report.contains("Margin of the") || report.contains("Tokens of a completion"), name != "distill", "{name}");
+        assert_eq!(
+            report.contains("Margin of the") || report.contains("Tokens of a completion"),
+            name != "distill",
+            "{name}"
+        );
     }
 }
 
 #[test]
 fn pairs_give_one_result_in_each_of_their_forms() {
     let rows = read_lines(folder("dpo").join("train.jsonl"));
-    let with_data = |name: &str, data: &Path| Output { data: data.to_owned(), ..output(name, &layout(0, 1, false, false)) }.finish("");
+    let with_data = |name: &str, data: &Path| {
+        Output { data: data.to_owned(), ..output(name, &layout(0, 1, false, false)) }.finish("")
+    };
     let (folder, text) = (TempDir::new().unwrap(), |row: &Value, key: &str| row[key].as_str().unwrap().to_owned());
-    let lines = rows.iter().map(|row| format!("\"{}\";{};\"{}\"\r\n", text(row, "rejected"), text(row, "prompt"), text(row, "chosen")));
-    fs::write(folder.path().join("pairs.csv"), format!("\u{feff}Rejected;Question;CHOSEN\r\n\r\n{}", lines.collect::<String>())).unwrap();
+    let lines = rows
+        .iter()
+        .map(|row| format!("\"{}\";{};\"{}\"\r\n", text(row, "rejected"), text(row, "prompt"), text(row, "chosen")));
+    fs::write(
+        folder.path().join("pairs.csv"),
+        format!("\u{feff}Rejected;Question;CHOSEN\r\n\r\n{}", lines.collect::<String>()),
+    )
+    .unwrap();
     assert_follows("dpo", &with_data("dpo", &folder.path().join("pairs.csv")), "from a spreadsheet");
 
-    let unpaired = |row: &Value| [("chosen", "yes"), ("rejected", "0")].map(|(side, label)| json!({ "prompt": row["prompt"], "completion": row[side], "label": label }));
-    let [pairs, singles] = [rows.clone(), rows.iter().flat_map(unpaired).collect()].map(|rows| with_data("kto", &Data::new(&rows).path()));
+    let unpaired = |row: &Value| {
+        [("chosen", "yes"), ("rejected", "0")]
+            .map(|(side, label)| json!({ "prompt": row["prompt"], "completion": row[side], "label": label }))
+    };
+    let [pairs, singles] =
+        [rows.clone(), rows.iter().flat_map(unpaired).collect()].map(|rows| with_data("kto", &Data::new(&rows).path()));
     assert_same_run(&pairs, &singles, "KTO on pairs");
 }
 
@@ -156,13 +197,22 @@ fn every_family_gives_one_result_with_and_without_shared_prompts() {
     for name in crate::reference::LLAMA_LINE.into_iter().chain(crate::decoders::families()).chain(["gpt2", "rwkv"]) {
         let model = sampled::with_tokenizer(name);
         let flags = format!("{RECIPE} --max-steps 2 --objective grpo --beta 0.1 --temperature 0.8");
-        let words = |count: usize, seed: usize| String::from_iter((0..count).map(|at| format!(" w{}", 8 + (seed * 7 + at * at) % 40)));
+        let words = |count: usize, seed: usize| {
+            String::from_iter((0..count).map(|at| format!(" w{}", 8 + (seed * 7 + at * at) % 40)))
+        };
         let row = |row| json!({ "prompt": words(9 + row * 4, row).trim(), "completions": [words(3, 1), words(12, row), words(7, 3)], "rewards": [1, 0, row] });
         let data = Data::new(&Vec::from_iter((0..4).map(row)));
-        let [shared, apart] = ["--ranks 1 --per-device-train-batch-size 6 --gradient-checkpointing", "--ranks 2 --per-device-train-batch-size 1 --gradient-accumulation-steps 3"]
-            .map(|layout| Trained::new(model.path(), &data.path(), &format!("{flags} {layout}")));
+        let [shared, apart] = [
+            "--ranks 1 --per-device-train-batch-size 6 --gradient-checkpointing",
+            "--ranks 2 --per-device-train-batch-size 1 --gradient-accumulation-steps 3",
+        ]
+        .map(|layout| Trained::new(model.path(), &data.path(), &format!("{flags} {layout}")));
         for (field, tolerance) in [("grad_norm", 5e-5), ("loss", 1e-4)] {
-            shared.series(field).into_iter().zip(apart.series(field)).for_each(|(one, other)| assert_close(one, other, tolerance, name));
+            shared
+                .series(field)
+                .into_iter()
+                .zip(apart.series(field))
+                .for_each(|(one, other)| assert_close(one, other, tolerance, name));
         }
     }
 }
@@ -185,7 +235,9 @@ mod gpu {
 
     #[test]
     fn each_follows_trl_in_f32() {
-        CASES.into_iter().for_each(|name| check(name, &format!("--device cuda --dtype f32 {}", layout(3, 1, true, true))));
+        CASES
+            .into_iter()
+            .for_each(|name| check(name, &format!("--device cuda --dtype f32 {}", layout(3, 1, true, true))));
     }
 
     #[test]
@@ -198,7 +250,8 @@ mod gpu {
     #[test]
     fn sixteen_bits_stay_near_trl() {
         for (name, dtype) in CASES.into_iter().zip(["bf16", "f16"].into_iter().cycle()) {
-            let flags = format!("--device cuda --dtype {dtype} --loss-scale 64 --max-steps 1 {}", layout(3, 1, false, false));
+            let flags =
+                format!("--device cuda --dtype {dtype} --loss-scale 64 --max-steps 1 {}", layout(3, 1, false, false));
             let expected = read_json(folder(name).join("expected.json"))["grad_norms"][0].as_f64().unwrap();
             assert_close(output(name, &flags).finish("").series("grad_norm")[0], expected, 0.03, name);
         }

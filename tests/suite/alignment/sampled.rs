@@ -40,7 +40,9 @@ fn output(data: &Data, flags: &str) -> Output {
 fn assert_same_samples(flags: &str, layouts: &[String]) {
     let (data, scorer) = (prompts(), folder("reward"));
     let rewards = format!("--reward-funcs regex:w1 length:4 model:{} --reward-weights 1 0.5 2", scorer.display());
-    let train = |flags: &str| output(&data, &format!("{rewards} --beta 0.1 --top-k 60 --top-p 0.9 --temperature 1.2")).finish(flags);
+    let train = |flags: &str| {
+        output(&data, &format!("{rewards} --beta 0.1 --top-k 60 --top-p 0.9 --temperature 1.2")).finish(flags)
+    };
     let expected = train(&layout(0, 1, false, false));
     for layout in layouts {
         let actual = train(&format!("{flags} {layout}"));
@@ -48,23 +50,39 @@ fn assert_same_samples(flags: &str, layouts: &[String]) {
             assert_eq!(actual.series(field), expected.series(field), "{layout}: {field}");
         }
         for (field, tolerance) in [("grad_norm", 5e-5), ("reward", 1e-4)] {
-            actual.series(field).into_iter().zip(expected.series(field)).for_each(|(one, other)| assert_close(one, other, tolerance, layout));
+            actual
+                .series(field)
+                .into_iter()
+                .zip(expected.series(field))
+                .for_each(|(one, other)| assert_close(one, other, tolerance, layout));
         }
-        assert_weights(&actual.weights(), &expected.weights(), &read_tensors(folder("grpo").join("model.safetensors")), layout);
+        assert_weights(
+            &actual.weights(),
+            &expected.weights(),
+            &read_tensors(folder("grpo").join("model.safetensors")),
+            layout,
+        );
     }
-    assert_ne!(train("--per-device-train-batch-size 12 --ranks 1 --seed 7").series("reward"), expected.series("reward"));
+    assert_ne!(
+        train("--per-device-train-batch-size 12 --ranks 1 --seed 7").series("reward"),
+        expected.series("reward")
+    );
 }
 
 #[test]
 fn the_layout_changes_no_sample() {
-    let offloaded = format!("{} --offload-param cpu --offload-optimizer cpu --max-num-seqs 5", layout(3, 1, true, false));
+    let offloaded =
+        format!("{} --offload-param cpu --offload-optimizer cpu --max-num-seqs 5", layout(3, 1, true, false));
     assert_same_samples("", &[layout(3, 3, true, true), layout(2, 2, false, false), offloaded]);
 }
 
 #[test]
 fn it_raises_its_reward_and_resumes_exactly() {
     let data = prompts();
-    let flags = format!("--reward-funcs regex:^w1 --learning-rate 1e-2 --num-train-epochs 4 --save-steps 20 --resume --eval-steps 1 --eval-data {}", data.path().display());
+    let flags = format!(
+        "--reward-funcs regex:^w1 --learning-rate 1e-2 --num-train-epochs 4 --save-steps 20 --resume --eval-steps 1 --eval-data {}",
+        data.path().display()
+    );
     let output = output(&data, &format!("{} {flags}", layout(3, 2, false, false)));
     output.train("").success();
     let unbroken = output.copy().finish("");
@@ -119,7 +137,8 @@ fn a_closure_scores_the_completions_that_are_trained_on() -> Result<()> {
 fn a_program_that_fails_stalls_or_gives_no_number_stops_the_run_with_a_checkpoint() {
     let (data, scripts) = (prompts(), TempDir::new().unwrap());
     let (script, marks) = (scripts.path().join("score.sh"), scripts.path().join("calls"));
-    let good = "while read -r line; do case $line in *'\"completion\":\"w1'*) echo '{\"reward\": 1}';; *) echo 0;; esac; done";
+    let good =
+        "while read -r line; do case $line in *'\"completion\":\"w1'*) echo '{\"reward\": 1}';; *) echo 0;; esac; done";
     let train = |output: &Output, third_call: &str| {
         fs::write(&marks, "").unwrap();
         let count = format!("echo >>{0}; if [ $(wc -l <{0}) = 3 ]; then {third_call}; exit; fi", marks.display());
@@ -137,7 +156,11 @@ fn a_program_that_fails_stalls_or_gives_no_number_stops_the_run_with_a_checkpoin
     ] {
         let output = output(&data, &format!("{flags} --reward-timeout {timeout}"));
         let exit = train(&output, third_call);
-        assert!(exit.code == Some(1) && exit.stderr.contains(cause) && exit.stderr.contains("program:sh"), "{}", exit.stderr);
+        assert!(
+            exit.code == Some(1) && exit.stderr.contains(cause) && exit.stderr.contains("program:sh"),
+            "{}",
+            exit.stderr
+        );
         assert_eq!(output.checkpoints(), ["checkpoint-2"], "{}", exit.stderr);
         let exit = train(&output, good).success();
         assert_same_run(&Trained::of(output.folder, exit), &expected, cause);
@@ -147,9 +170,13 @@ fn a_program_that_fails_stalls_or_gives_no_number_stops_the_run_with_a_checkpoin
 #[test]
 fn a_trained_reward_model_starts_from_a_language_model_and_scores_for_grpo() {
     let pairs = folder("reward").join("train.jsonl");
-    let scorer = Trained::new(&folder("dpo"), &pairs, "--objective reward --learning-rate 3e-3 --num-train-epochs 6 --ranks 2");
+    let scorer =
+        Trained::new(&folder("dpo"), &pairs, "--objective reward --learning-rate 3e-3 --num-train-epochs 6 --ranks 2");
     assert!(scorer.series("accuracy").last() > Some(&0.9), "{:?}", scorer.series("accuracy"));
-    assert_eq!(read_json(scorer.folder.path().join("config.json"))["architectures"], json!(["LlamaForSequenceClassification"]));
+    assert_eq!(
+        read_json(scorer.folder.path().join("config.json"))["architectures"],
+        json!(["LlamaForSequenceClassification"])
+    );
     assert!(scorer.weights().contains_key("score.weight") && !scorer.weights().contains_key("lm_head.weight"));
     let flags = format!("--max-steps 1 --reward-funcs model:{}", scorer.folder.path().display());
     assert!(output(&prompts(), &flags).finish("").series("reward_std")[0] > 0.0);
