@@ -16,7 +16,6 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 CONFIG = {
     "model_type": "qwen3",
@@ -56,22 +55,14 @@ def train(binary: str, flags: list[str], output: Path) -> list[tuple[int, float]
     return [(line["step"], line["eval_loss"]) for line in lines if "eval_loss" in line]
 
 
-def run(binary: str, flags: list[str], output: Path, fp8: bool) -> dict[str, Any]:
-    """The run's own evaluations, and one of the saved model without FP8."""
-    curve = train(binary, flags + ["--fp8"] * fp8, output)
-    unchanged = [f"--model={output}", "--max-steps=1", "--warmup-steps=0", "--learning-rate=0"]
-    again = [flag for flag in flags if flag != "--from-scratch"] + unchanged
-    return {"curve": curve, "saved": train(binary, again, output.with_suffix(".again"))[-1][1]}
-
-
 def plot(path: Path, files: list[Path]) -> None:
     from matplotlib import pyplot
 
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, (panels,) = pyplot.subplots(1, len(files), squeeze=False, figsize=(8, 2.8), layout="constrained")
     for panel, file in zip(panels, files, strict=True):
-        for (name, result), style in zip(json.loads(file.read_text()).items(), ["-", "--"], strict=True):
-            panel.plot(*zip(*result["curve"]), style, label=name, color="#c2571a" if name == "FP8" else "#5f6368")
+        for (name, curve), style in zip(json.loads(file.read_text()).items(), ["-", "--"], strict=True):
+            panel.plot(*zip(*curve), style, label=name, color="#c2571a" if name == "FP8" else "#5f6368")
         panel.set(title=file.stem, xlabel="step", ylabel="evaluation loss")
         panel.legend(frameon=False)
     figure.savefig(path, metadata={"Date": None})
@@ -89,9 +80,10 @@ def main() -> None:
         return plot(args.output, args.plot)
     with tempfile.TemporaryDirectory() as scratch:
         flags = [*(sys.argv[end + 1 :] or from_scratch(Path(scratch))), f"--seed={args.seed}"]
-        results = {name: run(args.binary, flags, Path(scratch) / name, name == "FP8") for name in ["without", "FP8"]}
+        both = {"without": flags, "FP8": [*flags, "--fp8"]}
+        results = {name: train(args.binary, own, Path(scratch) / name) for name, own in both.items()}
     args.output.write_text(json.dumps(results) + "\n")
-    print({name: {"last": own["curve"][-1][1], "saved": own["saved"]} for name, own in results.items()})
+    print({name: curve[-1][1] for name, curve in results.items()})
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ use crate::flags::values::{DTYPES, one_of};
 
 #[derive(Args)]
 pub struct Flags {
-    /// A checkpoint of `train`, such as OUTPUT_DIR/checkpoint-500, or an adapter's folder
+    /// A checkpoint of `train`, such as OUTPUT_DIR/checkpoint-500, one of DeepSpeed's ZeRO, or an adapter's folder
     checkpoint: PathBuf,
     /// Gets the model; it must not hold one already
     #[arg(long, value_name = "DIR")]
@@ -19,7 +19,7 @@ pub struct Flags {
     /// The type of the weights [default: the one that the run saves in]
     #[arg(long, ignore_case = true, value_parser = one_of(DTYPES))]
     dtype: Option<candle_core::DType>,
-    /// The model that the run started from, if it had frozen tensors and that model has moved
+    /// The model that the run started from, if it had frozen tensors and that model has moved; for DeepSpeed's, its config.json
     #[arg(long, value_name = "DIR_OR_HUB_ID")]
     model: Option<String>,
     /// Add a LoRA adapter to its base's weights, and write a whole model

@@ -37,8 +37,8 @@ enum Command {
     Bench(bench::Flags),
     /// Print what a run would take of memory and disk, from config.json alone
     Plan(plan::Flags),
-    /// Print the features of this build, the GPUs and libraries that it finds, and what is missing
-    Doctor,
+    /// Print the features of this build, the GPUs and libraries that it finds, and what is missing; check several ranks
+    Doctor(doctor::Flags),
     /// Print a script that completes commands and flags in a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -77,7 +77,7 @@ fn run() -> Result<(), Failure> {
         Command::Generate(flags) => generate::run(flags, &given),
         Command::Bench(flags) => bench::run(flags, &given),
         Command::Plan(flags) => plan::run(flags, &given),
-        Command::Doctor => doctor::run().map_err(Failure::WhileRunning),
+        Command::Doctor(flags) => doctor::run(&flags),
         Command::Completions { shell } => print_completions(shell, program).map_err(Failure::WhileRunning),
     }
 }

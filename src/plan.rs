@@ -84,6 +84,7 @@ impl Plan {
         let launch = Launch::new(device, ranks).or_else(as_if_gpus)?;
         let mut config = TrainConfig::new(&flags.model, "", "");
         flags.run.step.apply(&mut config, &flags.run.compute, launch, given)?;
+        flags.run.step.note_idle_links(&mut config, true);
         let ranks_here = flags.ranks_per_host.unwrap_or(launch.ranks);
         if ranks_here > launch.ranks {
             bail!("--ranks-per-host is {ranks_here}, but there are only {} rank(s): give --ranks", launch.ranks);
@@ -162,6 +163,8 @@ impl Plan {
             fields["stage"] = json!(settings.zero.stage as u8);
             fields["offload_optimizer"] = json!(word_of(PLACEMENTS, &settings.zero.offload_optimizer));
             fields["offload_param"] = json!(word_of(PLACEMENTS, &settings.zero.offload_weights));
+            let time = planner.time(settings);
+            (fields["step_s"], fields["exposed_s"]) = (json!(time.step_s), json!(time.exposed_s));
             fields["flags"] = json!(settings.to_string());
             Result::<Value>::Ok(fields)
         };
@@ -178,6 +181,14 @@ impl Plan {
         let target = if target > 0 { format!(" and {target}") } else { String::new() };
         print_result(format_args!("{} rank(s), rows of up to {input}{target} tokens, {settings}\n", launch.ranks))?;
         print_estimate(&planner.estimate(settings))?;
+        let (time, on) =
+            (planner.time(settings), if launch.device == DeviceKind::Cuda { "H100s" } else { "a few cores" });
+        let waiting = format!(", and waits {:.0}% of that for collectives", 100.0 * time.exposed_s / time.step_s);
+        print_result(format_args!(
+            "\nOn {on} a step takes about {:.2} s{}.",
+            time.step_s,
+            if launch.ranks > 1 { &waiting } else { "" }
+        ))?;
         print_result(format_args!(
             "\n{:6}{:10}{:8}{:>12}{:>12}{:>12}",
             "stage", "optimizer", "param", "peak", "host", "disk"

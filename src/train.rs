@@ -49,6 +49,7 @@ pub fn run(flags: Flags, given: &Given) -> std::result::Result<(), Failure> {
     let mut config = TrainConfig::new(&flags.model, "", &flags.output_dir);
     (config.data, config.shuffle) = (flags.data.clone(), !flags.run.no_shuffle);
     let deepspeed = flags.run.step.apply(&mut config, &flags.run.compute, launch, given).map_err(Failure::BadInput)?;
+    flags.run.step.note_idle_links(&mut config, false);
     let is_stream = |file: &&PathBuf| launch.has_processes() && file.exists() && !file.is_file() && !file.is_dir();
     if let Some(stream) = config.data.iter().chain(&config.eval_data).find(is_stream) {
         let message =

@@ -71,6 +71,8 @@ pub struct Cost {
     pub operations: f64,
     /// Those that it adds if nothing was kept.
     pub spared_operations: f64,
+    /// Those of its last product, which a second run leaves out.
+    pub last_operations: f64,
     /// The bytes of the state that it leaves of one sample, if it is recurrent.
     pub state_bytes: u64,
 }
@@ -86,9 +88,22 @@ impl Cost {
             cached: self.cached + later.cached,
             operations: self.operations + later.operations,
             spared_operations: self.spared_operations + later.spared_operations,
+            last_operations: self.last_operations + later.last_operations,
             state_bytes: self.state_bytes + later.state_bytes,
         }
     }
+}
+
+/// What one rank does in a forward.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Work {
+    /// Arithmetic operations in products with weights.
+    pub products: f64,
+    /// Those in attention.
+    pub attention: f64,
+    /// What it would save without recompute, which is about what its other kernels write.
+    pub saved_bytes: f64,
 }
 
 /// One rank's bytes. The peak is `kept` plus the larger of `head` and `layer`.
@@ -109,6 +124,8 @@ pub struct Activations {
     pub cached: u64,
     /// The number of layers that can be recomputed.
     pub layers: usize,
+    /// For the time that they take.
+    pub forward: Work,
     /// The price of the saving: the arithmetic operations that the backward does again.
     pub redone_operations: f64,
     /// The backwards beyond one that a recurrent model's segments take. The bytes are those of one segment.

@@ -147,6 +147,9 @@ impl Stack {
             if all.layers == 0 {
                 all.last_layer = workload.bytes(cost.working + cost.saved);
             }
+            all.forward.products += cost.operations + cost.last_operations;
+            all.forward.attention += cost.spared_operations;
+            all.forward.saved_bytes += workload.bytes(cost.saved) as f64;
             all.cached += workload.bytes(cost.cached);
             all.layers += 1;
         }

@@ -33,7 +33,10 @@ impl Export {
             bail!("there is no folder {}: give a checkpoint, such as OUTPUT_DIR/checkpoint-500", checkpoint.display());
         }
         let is_adapter = checkpoint.join(Lora::CONFIG).exists();
-        if let Some(newest) = checkpoints::list(checkpoint)?.first().filter(|_| !is_adapter) {
+        if let Some(newest) = checkpoints::list(checkpoint)?
+            .first()
+            .filter(|_| !is_adapter && Weights::deepspeed_folder(checkpoint).is_none())
+        {
             let newest = checkpoint.join(&newest.name);
             bail!("{} is the folder of a run: give a checkpoint, such as {}", checkpoint.display(), newest.display());
         }
@@ -44,6 +47,9 @@ impl Export {
         Lock::check(&output)?;
         model::check_absent(&output)?;
         output.check_is_no_input()?;
+        if Weights::deepspeed_folder(checkpoint).is_some() && !merge_adapter {
+            return Self::of_deepspeed(checkpoint, model, output);
+        }
         if is_adapter {
             return match own_files {
                 Some(files) => Self::of_own_adapter(checkpoint, files, merge_adapter || model.is_some(), output),
@@ -78,6 +84,30 @@ impl Export {
             tracing::warn!("only the weights are written: {} has no {}", checkpoint.display(), output::CONFIG);
         }
         Ok(Self { weights, default_dtype: files.as_ref().and_then(ModelFiles::dtype), files, base: None, output })
+    }
+
+    /// transformers' `Trainer` leaves the configuration and the tokenizer beside DeepSpeed's folder.
+    fn of_deepspeed(checkpoint: &Path, model: Option<&str>, output: Folder) -> Result<Self> {
+        let weights = Weights::of_deepspeed(checkpoint)?;
+        if let Some(name) = weights.names().find(|name| name.contains(".lora_")) {
+            bail!(
+                "{} is of a run with PEFT, as {name} shows: export the adapter that PEFT saved",
+                checkpoint.display()
+            );
+        }
+        let beside =
+            [checkpoint.to_owned(), checkpoint.join("..")].into_iter().find(|own| own.join(output::CONFIG).exists());
+        let Some(source) = model.map(str::to_owned).or(beside.map(|own| own.to_string_lossy().into_owned())) else {
+            bail!("{} has no {}: give the model that was trained as --model", checkpoint.display(), output::CONFIG)
+        };
+        let folder = ModelFolder::open(&source, false)?;
+        // Any family can be exported. One that is known is checked too.
+        if let Ok(spec) = folder.spec(&Default::default()) {
+            spec.outline(&ZeroConfig::inference(), &weights)
+                .map_err(|error| error.context(format!("{source} is another model")))?;
+        }
+        let files = ModelFiles::read(&folder, None)?;
+        Ok(Self { weights, default_dtype: files.dtype(), files: Some(files), base: None, output })
     }
 
     fn of_own_adapter(checkpoint: &Path, files: ModelFiles, needs_base: bool, output: Folder) -> Result<Self> {

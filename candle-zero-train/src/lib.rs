@@ -56,7 +56,7 @@ pub use self::{
     machine::Limits,
     memory::{host_peak_bytes, peak_bytes},
     output::is_address,
-    plan::{Estimate, Links, Planner, RowTokens, Settings},
+    plan::{Estimate, Links, Planner, RowTokens, Settings, StepTime},
     profile::Profile,
     subject::row_tokens,
 };

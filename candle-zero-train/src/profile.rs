@@ -32,6 +32,12 @@ impl Profile {
         (self.ops().iter().map(|op| op.2).sum::<f64>() - waiting) / self.step_seconds()
     }
 
+    /// The share of the step that the device waited for collectives.
+    pub fn exposed_share(&self) -> f64 {
+        self.of(Kind::Wait).filter(|span| span.name == "waiting for collectives").map(seconds).sum::<f64>()
+            / self.step_seconds()
+    }
+
     fn step_seconds(&self) -> f64 {
         self.of(Kind::Phase).map(|span| span.seconds.end).fold(0.0, f64::max)
     }

@@ -2,8 +2,8 @@
 
 use candle_core::{Result, bail};
 use candle_zero::{Engine, MicroBatch, Step};
-use candle_zero_kernels::profile::{self, Kind};
 use candle_zero_models::{Batch, Model, Objective, Sample};
+use parking_lot::Mutex;
 
 use crate::Dataset;
 use crate::balance::{Balance, Load};
@@ -45,39 +45,50 @@ pub(crate) fn step_with_load<Row: Clone, Samples: IntoIterator<Item = (Sample, u
 ) -> Result<(Step, Option<Load>)> {
     let all = || rows.iter().flat_map(&samples_of).map(|(sample, _)| sample);
     let (word_weight, longest) = (model.spec().task().word_weight(all()), model.spec().longest(all()));
-    let (micro_batches, mut balance) =
-        (engine.micro_batches(rows, rows_each), model.spec().routing().map(Balance::new));
+    let micro_batches = engine.micro_batches(&Vec::from_iter(0..rows.len()), rows_each);
+    let balance = model.spec().routing().map(Balance::new);
     let counter = balance.as_ref().map(|balance| balance.counter.clone());
-    let batch_of = |own: &MicroBatch<Row>| {
-        let batch = Batch::training(own.rows().iter().flat_map(&samples_of)).with_word_weight(word_weight);
+    let batch_of = |own: &MicroBatch<usize>| {
+        let batch =
+            Batch::training(own.rows().iter().flat_map(|&row| samples_of(&rows[row]))).with_word_weight(word_weight);
         batch.with_longest(longest).counted_in(counter.clone().filter(|_| !own.is_filler()))
     };
-    let counted_once = |own: &MicroBatch<Row>, targets| if own.is_repeat() { 0 } else { own.count(targets) };
-    let (forward, mut later_targets) = (|| profile::span(Kind::Phase, "forward"), 0);
-    // The first is counted in the forward that its backward follows.
-    for own in micro_batches.iter().skip(1).filter(|_| balance.as_ref().is_some_and(Balance::needs_all_first)) {
-        let (_span, batch) = (forward(), batch_of(own));
-        later_targets += counted_once(own, engine.no_grad(|| objective.loss(&model.predict(&batch)?, &batch))?.targets);
-    }
-    for (index, micro_batch) in micro_batches.iter().enumerate() {
-        let (batch, mut span) = (batch_of(micro_batch), forward());
-        let mut losses = model.losses_of(objective, engine, &batch)?;
-        while let Some(loss) = losses.next().transpose()? {
-            if let Some(balance) = balance.as_mut().filter(|balance| balance.needs_all_first()) {
-                balance.settle(engine, later_targets + counted_once(micro_batch, loss.targets))?;
-            }
-            drop(span);
-            let targets = micro_batch.count(loss.targets);
-            if losses.len() == 0 && index + 1 == micro_batches.len() {
-                let mut step = engine.backward_step(&loss.sum, targets)?;
-                let load = balance.map(|balance| balance.finish(engine, &mut step.loss)).transpose()?;
-                return Ok((step, load));
-            }
-            engine.backward(&loss.sum, targets)?;
-            span = forward();
+    let batches = Vec::from_iter(micro_batches.iter().map(batch_of));
+    let batch_of =
+        |own: &MicroBatch<usize>| &batches[micro_batches.partition_point(|other| other.first() < own.first())];
+    let counted_once = |own: &MicroBatch<usize>, targets| if own.is_repeat() { 0 } else { own.count(targets) };
+    let (balance, mut counted) = (Mutex::new(balance), 0);
+    let settle = |engine: &Engine, targets| {
+        let mut balance = balance.lock();
+        balance.as_mut().filter(|balance| balance.needs_all_first()).map_or(Ok(()), |own| own.settle(engine, targets))
+    };
+    if balance.lock().as_ref().is_some_and(Balance::needs_all_first) {
+        // One that runs by itself is counted in the forward that its backward follows.
+        let is_alone = engine.group_len(micro_batches.len()) == 1;
+        let count = |own: &MicroBatch<usize>| {
+            Ok(counted_once(own, objective.loss(&model.predict(batch_of(own))?, batch_of(own))?.targets))
+        };
+        counted = engine
+            .forward_each(micro_batches.get(usize::from(is_alone)..).unwrap_or_default(), count)?
+            .into_iter()
+            .sum();
+        if !is_alone {
+            settle(engine, counted)?;
         }
     }
-    bail!("a step needs at least one row")
+    let mut step = engine.accumulate_step(&micro_batches, |engine, own| {
+        let mut losses = model.losses_of(objective, engine, batch_of(own))?;
+        loop {
+            let Some(loss) = losses.next().transpose()? else { bail!("a micro-batch has no loss") };
+            settle(engine, counted + counted_once(own, loss.targets))?;
+            if losses.len() == 0 {
+                return Ok((loss.sum, loss.targets));
+            }
+            engine.backward_of_part(&loss.sum, own.count(loss.targets))?;
+        }
+    })?;
+    let load = balance.into_inner().map(|balance| balance.finish(engine, &mut step.loss)).transpose()?;
+    Ok((step, load))
 }
 
 /// How a model does on a dataset.

@@ -59,6 +59,13 @@ pub struct ZeroConfig {
     pub fp8: bool,
     /// How many units ahead of the running one are being gathered at stage 3.
     pub prefetch: usize,
+    /// [`accumulate_step`](crate::Engine::accumulate_step) takes so many micro-batches through each unit while it is
+    /// present. Its weights and its gradient then travel once for them all, and their saved activations exist together.
+    /// `None` is 1 for an engine, and lets the trainer choose by the memory.
+    pub accumulate_by_layer: Option<usize>,
+    /// f32, or bf16: what a gradient is rounded to for its way to the other ranks of its shard group, and to a sum that
+    /// the host holds already. Sums are in f32 either way.
+    pub reduce_dtype: DType,
     /// Keep only each unit's inputs, and run its forward again for its backward.
     pub recompute: bool,
     /// Recompute only so many blocks, the first that a forward runs. This and the next two settings turn `recompute` on.
@@ -117,6 +124,8 @@ impl ZeroConfig {
             dtype: DType::F32,
             fp8: false,
             prefetch: 1,
+            accumulate_by_layer: None,
+            reduce_dtype: DType::F32,
             recompute: false,
             recompute_layers: None,
             keep_attention: false,
@@ -177,10 +186,11 @@ impl ZeroConfig {
         if self.tile_tokens.is_some() { DType::F32 } else { kept }
     }
 
-    /// The type in which a gradient travels to its offloaded sum, which is in f32. The host's memory bus bounds the
-    /// adding, so what was computed in bf16 is rounded to that once more, as a step's only micro-batch is.
-    pub(crate) fn addend_dtype(&self) -> DType {
-        if self.dtype == DType::BF16 { DType::BF16 } else { DType::F32 }
+    /// Whether each micro-batch would have weights or gradients travel, if it ran by itself.
+    #[doc(hidden)]
+    pub fn moves_state(&self, ranks: usize) -> bool {
+        (self.shard_ranks(ranks) > 1 && self.stage >= Stage::Gradients)
+            || [self.offload_optimizer, self.offload_weights] != [Placement::Device; 2]
     }
 
     /// Drops, with a notice each, the settings that cannot act on the CPU, and fails if the rest cannot run on `ranks`
@@ -216,6 +226,12 @@ impl ZeroConfig {
             if self.dtype == DType::F32 && self.offload_optimizer == Placement::Device && self.trains {
                 notices.push("offloading weights frees only the frozen ones: in f32 the optimizer holds the others, so offload it too");
             }
+        }
+        let scatters = self.shard_ranks(ranks) > 1 && self.stage > Stage::Replicated;
+        if !scatters && self.offload_optimizer == Placement::Device && self.reduce_dtype != DType::F32 {
+            notices.push(
+                "the type of reductions has no effect: gradients are neither sharded nor offloaded (--reduce-dtype)",
+            );
         }
         if self.uses_disk() && self.disk_folder.is_none() {
             bail!("disk offload needs a folder (--nvme-path)");
@@ -274,6 +290,7 @@ impl ZeroConfig {
         }
         let counts = [
             ("recompute_layers", self.recompute_layers),
+            ("accumulate_by_layer", self.accumulate_by_layer),
             ("shard_group_size", self.shard_group_size),
             ("tile_tokens", self.tile_tokens),
             ("tile_rows", self.tile_rows),
@@ -285,6 +302,9 @@ impl ZeroConfig {
         }
         if !(0.0..=1.0).contains(&self.offload_share) {
             bail!("offload_share must be from 0 to 1, not {}", self.offload_share);
+        }
+        if !matches!(self.reduce_dtype, DType::F32 | DType::BF16) {
+            bail!("gradients are reduced in f32 or bf16, not in {} (--reduce-dtype)", self.reduce_dtype.as_str());
         }
         self.optimizer.check()?;
         self.max_grad_norm.map_or(Ok(()), |norm| optimizer::check_positive("max_grad_norm", norm))?;

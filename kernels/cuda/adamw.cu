@@ -1,5 +1,6 @@
 // The AdamW update.
 #include "adamw.cuh"
+#include "dropout.cuh"
 
 template <typename G, typename W>
 INLINE void adamw(float* master, float* first, float* second, const G* grad, W* weights, Factors f, size_t count) {
@@ -15,6 +16,29 @@ INLINE void adamw(float* master, float* first, float* second, const G* grad, W* 
         adamw(master, first, second, grad, weights, factors, count);                                               \
     }
 FOR_EACH_TYPE_PAIR(ADAMW)
+
+// As in `src/adamw_bf16.rs`.
+template <typename G>
+INLINE void adamw_bf16(float* master, bf16* first, bf16* second, const G* grad, uint32_t seed, Factors f, size_t count) {
+    for_elements(count, aligned(master, first, second, grad), [&](auto lanes, size_t index) {
+        constexpr int N = decltype(lanes)::N;
+        Pack<N> p = load<N>(master + index), m = load<N>(first + index), v = load<N>(second + index);
+        update(p, m, v, load<N>(grad + index), f);
+        FOR_LANES(i, N) {
+            const uint32_t bits = dropout_scramble(seed + uint32_t(index + i) * DROPOUT_GOLDEN);
+            m[i] = __uint_as_float((__float_as_uint(m[i]) + (bits & 0xffff)) & 0xffff0000);
+            v[i] = __uint_as_float((__float_as_uint(v[i]) + (bits >> 16)) & 0xffff0000);
+        }
+        store(master + index, p), store(first + index, m), store(second + index, v);
+    });
+}
+
+#define ADAMW_BF16(G)                                                                                              \
+    KERNEL adamw_bf16_##G(float* master, bf16* first, bf16* second, const G* grad, uint32_t seed, Factors factors, \
+                          size_t count) {                                                                          \
+        adamw_bf16(master, first, second, grad, seed, factors, count);                                             \
+    }
+FOR_EACH_TYPE(ADAMW_BF16)
 
 // As in `src/adamw_8bit.rs`.
 constexpr int BLOCK = 256;

@@ -7,7 +7,7 @@
 // As `dithered` of `src/fp8/code.rs`.
 INLINE float dithered(float value, uint32_t place, uint32_t turn) {
     const uint32_t bits = __float_as_uint(value);
-    const uint32_t threshold = dropout_scramble(((bits >> 20) << 7 | place) ^ dropout_scramble(turn)) >> 12;
+    const uint32_t threshold = (dropout_scramble((bits >> 20) << 7 | place) + turn * DROPOUT_GOLDEN) >> 12;
     return turn == 0 || (bits & 0x7f800000) == 0x7f800000 ? value : __uint_as_float((bits + threshold) & ~0xfffffu);
 }
 

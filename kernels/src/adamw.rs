@@ -147,7 +147,7 @@ pub(crate) fn update_task<G: Element, W: Element>(
 }
 
 #[inline(always)]
-fn update_block<G: Element, W: Element>(
+pub(crate) fn update_block<G: Element, W: Element>(
     master: &mut [f32],
     first: &mut [f32],
     second: &mut [f32],

@@ -11,6 +11,7 @@
 mod activation;
 mod adamw;
 mod adamw_8bit;
+mod adamw_bf16;
 mod attention;
 mod blend;
 mod check;
@@ -51,6 +52,7 @@ mod wkv;
 pub use activation::{Activation, activate, activate_backward};
 pub use adamw::{AdamWStep, adamw};
 pub use adamw_8bit::{BLOCK, Quantized, adamw_8bit};
+pub use adamw_bf16::adamw_bf16;
 pub use attention::{Attention, Qkv, Segments, Span, Spans};
 pub use blend::{blend, blend_backward};
 pub use convolution::Convolution;

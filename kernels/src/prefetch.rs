@@ -7,7 +7,7 @@ use std::ops::Range;
 use crate::cpu::vectorised;
 
 /// Elements between two rounds of requests. This and their reach are the best measured on a Xeon and an EPYC.
-const BLOCK: usize = 64;
+pub(crate) const BLOCK: usize = 64;
 
 /// Calls `f`, [`vectorised`], with each block of `0..len`. The compiler knows the length of all but the last.
 #[inline(always)]

@@ -103,6 +103,22 @@ pub fn record<T>(device: &Device, work: impl FnOnce() -> Result<T>) -> Result<(T
     Ok((result, spans))
 }
 
+/// A thread's recording, if it has one, on its way to a thread that goes on with the work.
+#[derive(Default)]
+pub struct Recording(Option<Recorder>);
+
+impl Recording {
+    /// This thread's.
+    pub fn take() -> Self {
+        Self(RECORDER.take())
+    }
+
+    /// Makes it this thread's.
+    pub fn resume(self) {
+        RECORDER.set(self.0)
+    }
+}
+
 /// Whether this thread is being recorded.
 pub fn is_recording() -> bool {
     RECORDER.with_borrow(Option::is_some)

@@ -11,8 +11,8 @@ use candle_zero::{Engine, Group, LrSchedule, Weights};
 use candle_zero_kernels::mix;
 use candle_zero_models::ModelSpec;
 use candle_zero_train::{
-    Aligner, Limits, ObjectiveKind, Planner, Prepared, Profile, RowTokens, Settings, TrainConfig, host_peak_bytes,
-    peak_bytes, train_step,
+    Aligner, Limits, Links, ObjectiveKind, Planner, Prepared, Profile, RowTokens, Settings, TrainConfig,
+    host_peak_bytes, peak_bytes, train_step,
 };
 use clap::Args;
 use serde_json::{Value, json};
@@ -44,6 +44,12 @@ pub struct Flags {
     /// On several CPU ranks: time the steps again with collectives slowed to take this share of the step
     #[arg(long, value_name = "SHARE")]
     slow_collectives: Option<f64>,
+    /// Play rank 0 of so many, alone: with its memory and kernels, and collectives that take the stated links' time
+    #[arg(long, value_name = "RANKS", value_parser = count, conflicts_with_all = ["ranks", "slow_collectives", "save_to"])]
+    rehearse: Option<usize>,
+    /// The ranks of each host in a rehearsal
+    #[arg(long, value_name = "RANKS", default_value_t = 8, value_parser = count, requires = "rehearse")]
+    ranks_per_host: usize,
     /// After the steps, time a checkpoint, which is left in this new folder
     #[arg(long, value_name = "DIR")]
     save_to: Option<PathBuf>,
@@ -64,6 +70,7 @@ struct Bench<'a> {
     weights: Weights,
     planner: Planner,
     limits: Limits,
+    links: Links,
     profile: Option<PathBuf>,
     /// Of all ranks and micro-batches.
     rows: usize,
@@ -75,11 +82,13 @@ impl<'a> Bench<'a> {
     fn new(flags: &'a Flags, given: &Given, mut workload: Workload, launch: Launch, started: Instant) -> Result<Self> {
         let mut run = TrainConfig::new("", "", "");
         workload.apply(&mut run)?;
-        flags.step.apply(&mut run, &flags.compute, launch, given)?;
+        let ranks = flags.rehearse.unwrap_or(launch.ranks);
+        flags.step.apply(&mut run, &flags.compute, Launch { ranks, ..launch }, given)?;
+        flags.step.note_idle_links(&mut run, flags.rehearse.is_some());
         run.zero.recompute |= workload.recompute && !given.has("gradient_checkpointing");
         run.adapt()?;
         let timed = flags.steps * (1 + usize::from(flags.slow_collectives.is_some()));
-        let steps = usize::from(flags.warmup) + timed + usize::from(run.profile.is_some());
+        let steps = usize::from(flags.warmup) + timed + usize::from(run.profile.is_some() || flags.rehearse.is_some());
         run.zero.schedule = LrSchedule::new(run.decay, run.warmup_steps, steps as u64)?;
         let rows = run.global_batch();
         if rows.saturating_mul(workload.tokens_a_row()) > MAX_TOKENS {
@@ -108,7 +117,18 @@ impl<'a> Bench<'a> {
             bail!("--save-to needs a new folder, but {} exists already", taken.display());
         }
         run.profile.as_deref().map_or(Ok(()), Profile::check_path)?;
-        let limits = Limits::of_machine(&run.zero, run.on_gpu, run.ranks, run.host_memory_limit)?;
+        let mut limits = Limits::of_machine(&run.zero, run.on_gpu, launch.ranks, run.host_memory_limit)?;
+        if flags.rehearse.is_some() {
+            if launch.ranks > 1 || run.zero.expert_parallel > 1 || workload.objective.is_some() {
+                bail!("--rehearse plays one rank of supervised training, without a launcher or expert parallelism");
+            }
+            // The host's other ranks are not there to take its memory.
+            let per_host = flags.ranks_per_host.min(ranks);
+            let for_all = |bytes: Option<u64>| bytes.map(|own| own.saturating_mul(per_host as u64));
+            (limits.host, limits.pinned, limits.disk) =
+                (run.host_memory_limit.or(for_all(limits.host)), for_all(limits.pinned), for_all(limits.disk));
+            limits.ranks_per_host = Some(per_host);
+        }
         let weights = run.additions.quantize.resolve(None)?.into_iter().fold(Weights::random(), Weights::quantized);
         let outline = spec.outline(&run.zero, &weights)?;
         let kind = run.alignment.objective;
@@ -141,6 +161,7 @@ impl<'a> Bench<'a> {
             planner,
             limits,
             profile: run.profile.clone(),
+            links: run.links,
             objective: prepared.map(|own| (own, run)),
             rows,
             steps,
@@ -173,6 +194,13 @@ impl<'a> Bench<'a> {
 
     fn run(&self, group: Group) -> Result<()> {
         let (flags, rows_each, rows) = (self.flags, self.settings.batch_size, self.rows);
+        let (links, per_host) = (self.links, self.limits.ranks_per_host.unwrap_or(1));
+        let group = match flags.rehearse {
+            Some(ranks) => {
+                Group::rehearsal(group.device(), ranks, move |members| links.of_group(members, ranks, per_host))?
+            }
+            None => group,
+        };
         self.planner.check_free_memory(&self.settings, &group)?;
         let keys_of = |step: usize, rows: usize| {
             Vec::from_iter((step * rows..).take(rows).map(|row| mix(self.settings.zero.seed, row as u64)))
@@ -220,14 +248,15 @@ impl<'a> Bench<'a> {
             median_of(flags.steps, &mut step).map(|(seconds, _)| seconds)
         });
         let slowed_step_s = slowed.transpose()?;
-        let profile = self.profile.as_ref().map(|_| Profile::record(group.device(), step));
+        let is_profiled = self.profile.is_some() || flags.rehearse.is_some();
+        let profile = is_profiled.then(|| Profile::record(group.device(), step));
         let profile = profile.transpose()?.map(|(_, profile)| profile);
         let phase_seconds = |phase| profile.as_ref().map(|profile| profile.phase_seconds(phase));
 
         let sides = 1 + usize::from(self.workload.objective.is_some_and(ObjectiveKind::takes_pairs));
         let tokens = rows * sides * self.workload.tokens_a_row();
         let largest_gib = |bytes: Option<u64>| bytes.map(|own| group.max(gib(own))).transpose();
-        let peak = gpu_peak(&group)?;
+        let (peak, planned) = (gpu_peak(&group)?, self.planner.time(&self.settings));
         let mut result = json!({
             "workload": flags.name,
             "implementation": self.spec.implementation().name(),
@@ -235,7 +264,13 @@ impl<'a> Bench<'a> {
             "step_s": step_s,
             "tokens_per_s": (tokens as f64 / step_s).round(),
             "sampled_tokens_per_s": sampling_rates.get(usize::from(flags.warmup) + flags.steps - 1).map(|rate| rate.round()),
-            "loss": loss,
+            "loss": loss.filter(|_| flags.rehearse.is_none()),
+            "rehearsal": flags.rehearse.is_some(),
+            "flags": self.settings.to_string(),
+            "planned_step_s": planned.step_s,
+            "planned_exposed_share": planned.exposed_s / planned.step_s,
+            "exposed_share": profile.as_ref().map(Profile::exposed_share),
+            "planned_nccl_gib": gib(self.planner.estimate(&self.settings).nccl_bytes),
             "gpu_peak_gib": largest_gib(peak)?,
             "planned_peak_gib": gib(self.planner.estimate(&self.settings).peak_bytes),
             "gpu_growth_gib": largest_gib(peak.zip(warm_peak).map(|(peak, warm)| peak - warm))?,
@@ -257,6 +292,13 @@ impl<'a> Bench<'a> {
         if let Some((path, profile)) = self.profile.as_ref().zip(profile) {
             profile.write_trace(path)?;
             print_result(profile)?;
+        }
+        if let Some(ranks) = flags.rehearse {
+            tracing::info!(
+                "this was a rehearsal: one rank ran, and took its {} peers' links for {}",
+                ranks - 1,
+                links.describe(ranks, per_host)
+            );
         }
         print_result(result)
     }
@@ -282,7 +324,9 @@ pub fn run(flags: Flags, given: &Given) -> std::result::Result<(), Failure> {
     let workload = Workload::read(&flags).map_err(Failure::BadInput)?;
     // A GPU's workload is never moved to the CPU unasked: one step could take hours.
     let device = flags.compute.device.or(workload.device).or(Some(DeviceKind::Cuda));
-    let launch = Launch::new(device, flags.step.ranks).map_err(Failure::BadInput)?.with_timeout(flags.step.ddp_timeout);
+    let launch = Launch::new(device, flags.rehearse.map(|_| 1).or(flags.step.ranks))
+        .map_err(Failure::BadInput)?
+        .with_timeout(flags.step.ddp_timeout);
     launch.meet().map_err(Failure::WhileRunning)?;
     let bench = Bench::new(&flags, given, workload, launch, started).map_err(Failure::BadInput)?;
     bench.launch.run(|group| bench.run(group).map_err(|error| bench.planner.explain(error, &bench.settings)))

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use candle_zero::optimizer::{
-    Adafactor, Adam, AdamW, AdamW8bit, Lamb, Lion, Moments, Muon, MuonScaling, Optimizer, Sgd,
+    Adafactor, Adam, AdamW, AdamW8bit, AdamWBf16, Lamb, Lion, Moments, Muon, MuonScaling, Optimizer, Sgd,
 };
 use clap::Args;
 use serde::Serialize;
@@ -18,6 +18,7 @@ use super::values::{Words, spelt_one_of, word_of};
 enum Kind {
     AdamW,
     Adam,
+    AdamWBf16,
     AdamW8bit,
     Sgd,
     Lion,
@@ -30,6 +31,7 @@ enum Kind {
 const NAMES: Words<Kind> = &[
     (Kind::AdamW, &["adamw", "adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit"]),
     (Kind::Adam, &["adam"]),
+    (Kind::AdamWBf16, &["adamw_bf16"]),
     (Kind::AdamW8bit, &["adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit"]),
     (Kind::Sgd, &["sgd"]),
     (Kind::Lion, &["lion", "lion_32bit", "paged_lion_32bit"]),
@@ -108,6 +110,7 @@ impl OptimizerFlags {
             Kind::AdamW => Arc::new(AdamW(moments)),
             Kind::Adam => Arc::new(Adam(moments)),
             Kind::AdamW8bit => Arc::new(AdamW8bit(moments)),
+            Kind::AdamWBf16 => Arc::new(AdamWBf16(moments)),
             Kind::Sgd => Arc::new(sgd(&mut args)),
             Kind::Lion => Arc::new(Lion { beta1: moments.beta1, beta2: moments.beta2 }),
             Kind::Adafactor => Arc::new(adafactor(&mut args)),

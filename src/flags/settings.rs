@@ -131,6 +131,10 @@ settings! { step, "Step":
     per_device_train_batch_size "ROWS" => batch_size;
     /// Forward passes of each rank in one step; bench takes the workload's
     gradient_accumulation_steps "N" => accumulation;
+    /// Take so many of those through each layer while its weights are present, so that weights and gradients travel once
+    accumulate_by_layer "N" => zero.accumulate_by_layer or "as many as fit, where anything travels";
+    /// What gradients are rounded to on their way to other ranks or to the host's sum: f32 or bf16
+    reduce_dtype "DTYPE" => zero.reduce_dtype;
     /// Replaces every dropout rate of the model's configuration
     dropout "P" => model_options.dropout;
     /// Tensors not to train, by parts of their names: embed_tokens, layers.0, layers.*.mlp

@@ -29,9 +29,9 @@ pub struct StepFlags {
     #[arg(help = help("Give up when a rank has waited this long for the others", Watchdog::default().timeout().as_secs()))]
     pub ddp_timeout: Option<usize>,
     #[arg(long, value_name = "GB/S", value_parser = rate, help_heading = "Memory")]
-    #[arg(help = help("For --auto: the gigabytes a second at which one rank sends within its host", Links::default().within_host / 1e9))]
+    #[arg(help = help("For estimates: the gigabytes a second at which one rank sends within its host", Links::default().within_host / 1e9))]
     link_gbps: Option<f64>,
-    /// For --auto: the same to other hosts, while all of its host's ranks send [default: 10, divided among those]
+    /// For estimates: the same to other hosts, while all of its host's ranks send [default: 10, divided among those]
     #[arg(long, value_name = "GB/S", value_parser = rate, help_heading = "Memory")]
     host_link_gbps: Option<f64>,
     /// All ranks share each micro-batch's tokens, and take their micro-batches in turn: the global batch stays
@@ -66,7 +66,7 @@ impl StepFlags {
         }
         (config.ranks, config.on_gpu) = (launch.ranks, launch.device == DeviceKind::Cuda);
         config.model_options.implementation = compute.implementation;
-        config.links = self.links(config);
+        config.links = self.links();
         config.warmup_steps = self.schedule.warmup();
         let zero = &mut config.zero;
         if self.partition_activations {
@@ -101,18 +101,21 @@ impl StepFlags {
         Ok(report)
     }
 
-    fn links(&self, config: &TrainConfig) -> Links {
-        let usable = |flag: &str, gigabytes: f64| {
-            if config.auto && config.ranks > 1 {
-                return Some(gigabytes * 1e9);
-            }
-            tracing::warn!("--{flag} has no effect: it only guides --auto, on several ranks");
-            None
-        };
+    fn links(&self) -> Links {
         let mut links = Links::default();
-        links.within_host = self.link_gbps.and_then(|rate| usable("link-gbps", rate)).unwrap_or(links.within_host);
-        links.between_hosts = self.host_link_gbps.and_then(|rate| usable("host-link-gbps", rate));
+        links.within_host = self.link_gbps.map_or(links.within_host, |rate| rate * 1e9);
+        links.between_hosts = self.host_link_gbps.map(|rate| rate * 1e9);
         links
+    }
+
+    /// `estimates` says whether the command reads the rates even without --auto.
+    pub fn note_idle_links(&self, config: &mut TrainConfig, estimates: bool) {
+        for (flag, rate) in [("link-gbps", self.link_gbps), ("host-link-gbps", self.host_link_gbps)] {
+            if rate.is_some() && !((config.auto || estimates) && config.ranks > 1) {
+                tracing::warn!("--{flag} has no effect: it only guides --auto, plan and --rehearse, on several ranks");
+                config.links = Links::default();
+            }
+        }
     }
 
     /// Last, since a DeepSpeed file can give a flag something to do.
@@ -125,6 +128,12 @@ impl StepFlags {
         for (name, is_idle, reason) in [
             ("num_train_epochs", config.max_steps.is_some(), "--max-steps sets the length of the run"),
             ("nvme_path", !auto && !uses_disk, "nothing is offloaded to nvme"),
+            ("accumulate_by_layer", !auto && config.accumulation == 1, "a step has one micro-batch"),
+            (
+                "accumulate_by_layer",
+                !auto && config.accumulation > 1 && zero.accumulate_by_layer > Some(1) && !zero.moves_state(*ranks),
+                "it only takes memory, since nothing travels for a micro-batch",
+            ),
             ("offload_share", is_resident, "nothing is offloaded"),
             (
                 "stage",
@@ -143,7 +152,7 @@ impl StepFlags {
         }
         LossScaleFlags::note_idle_flags(zero.loss_scaling, given);
         let chosen = "stage offload_optimizer offload_param offload_share offload_activations recompute_layers \
-                      keep_attention tile_tokens sequence_parallel_size partition_activations";
+                      keep_attention accumulate_by_layer tile_tokens sequence_parallel_size partition_activations";
         if *auto
             && (chosen.split(' ').any(|name| given.has(name))
                 || (zero.recompute && given.has("gradient_checkpointing")))

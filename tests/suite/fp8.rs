@@ -103,6 +103,21 @@ fn checkpoints_move_between_runs_with_and_without_it() {
     }
 }
 
+#[test]
+fn an_evaluation_is_of_the_model_that_is_saved() {
+    let disk = offload::disk();
+    for (name, own) in
+        [("llama", offload::flags("nvme", "nvme", &disk)), ("gpt2", "--stage 0".into()), ("qwen3_moe", String::new())]
+    {
+        let (data, layout) = (case(name).join("train.jsonl"), layout(3, 2, false, false));
+        let evaluated = format!("{layout} --eval-data {} --eval-steps 1", data.display());
+        let trained = train(name, &format!("{evaluated} {own} --fp8 --max-steps 2"));
+        let again = Trained::new(trained.folder.path(), &data, &format!("{evaluated} --max-steps 1 --learning-rate 0"));
+        assert_close(trained.series("eval_loss")[1], again.series("eval_loss")[0], 1e-6, name);
+        assert_losses_near(&trained, &train(name, &format!("{layout} {own} --fp8 --max-steps 2")), 0.0, name);
+    }
+}
+
 /// What is saved comes from the master weights, and frozen ones are never kept in FP8.
 #[test]
 fn no_stored_weight_is_rounded() {

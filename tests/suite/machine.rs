@@ -47,7 +47,7 @@ fn auto_sends_less_over_slow_links() {
 #[test]
 fn link_rates_that_cannot_act_are_named() {
     for (flags, notice) in [
-        ("--ranks 8 --link-gbps 25", "--link-gbps has no effect"),
+        ("--ranks 1 --link-gbps 25", "--link-gbps has no effect"),
         ("--auto --ranks 1 --host-link-gbps 25", "--host-link-gbps has no effect"),
         ("--auto --ranks 2 --host-link-gbps 25", "all ranks are on one host"),
     ] {

@@ -1,5 +1,6 @@
 //! End-to-end tests: the command, and the libraries as users call them. One binary, to keep the build short.
 
+mod accumulation;
 mod activations;
 mod additions;
 mod alignment;
@@ -11,6 +12,7 @@ mod config_file;
 mod datasets;
 mod decoders;
 mod deepspeed;
+mod deepspeed_export;
 mod distributed;
 mod encoders;
 mod experts;
@@ -38,6 +40,7 @@ mod own_model;
 mod own_trainer;
 mod quantized;
 mod reference;
+mod rehearsal;
 mod resume;
 #[cfg(feature = "stock")]
 mod stock;

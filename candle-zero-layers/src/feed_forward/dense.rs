@@ -74,6 +74,7 @@ impl Branch for FeedForward {
     fn cost(&self, size: &Size) -> Cost {
         let up = size.tokens * self.up.outputs() as u64;
         let working = size.hidden() + up / (1 + u64::from(self.is_gated)) + up;
-        Cost { saved: up, working, operations: self.up.operations(size.tokens), ..Cost::default() }
+        let [operations, last_operations] = [&self.up, &self.down].map(|linear| linear.operations(size.tokens));
+        Cost { saved: up, working, operations, last_operations, ..Cost::default() }
     }
 }

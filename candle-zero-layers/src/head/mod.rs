@@ -107,6 +107,11 @@ impl Head {
         workload.bytes(chunk * outputs + 2 * rows) + u64::from(self.weight.is_trainable()) * 4 * outputs * size.width
     }
 
+    /// The arithmetic operations of its forward.
+    pub fn operations(&self, size: &Size) -> f64 {
+        2.0 * size.hidden() as f64 * self.weight.dims()[0] as f64
+    }
+
     /// All logits of all rows, outside training.
     pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
         self.weight.expose()?;

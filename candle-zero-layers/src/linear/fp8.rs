@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 use candle_zero::Param;
-use candle_zero_kernels::{Target, fp8};
+use candle_zero_kernels::{Target, fp8, matmul_into};
 
 use super::{Form, Matrices, Weight};
 use crate::empty_like;
@@ -38,14 +38,21 @@ impl Weight for Fp8 {
     }
 
     fn form(&self) -> Form {
-        Form::Fp8
+        Form::Fp8.only_if(!self.matrices.parts[0].skips_fp8())
     }
 
     fn multiply(&self, x: &Tensor, y: &Target) -> Result<()> {
+        if self.form() == Form::Plain {
+            let matrix = self.matrices.values()?.squeeze(0)?;
+            return matmul_into(x, &if self.transposed { matrix } else { matrix.t()? }, y);
+        }
         self.matrices.in_fp8()?.multiply(x, !self.transposed, None, None, y)
     }
 
     fn multiply_onto(&self, x: &Tensor, residual: &Tensor) -> Result<Option<Tensor>> {
+        if self.form() == Form::Plain {
+            return Ok(None);
+        }
         let y = Target { tensor: empty_like(x, x.dim(0)?, self.shape().1)?, accumulate: false };
         self.matrices.in_fp8()?.multiply(x, !self.transposed, None, Some(residual), &y).map(|()| Some(y.tensor))
     }

@@ -163,6 +163,7 @@ impl Branch for DeltaRule {
             saved: 2 * qkv + 2 * keys + 3 * output + kept,
             working: size.hidden() + (3 * output).max(qkv + passing),
             operations: linears.iter().sum::<f64>() + 16.0 * output as f64 * self.key_dim as f64,
+            last_operations: self.out.operations(size.tokens),
             ..Cost::default()
         }
     }

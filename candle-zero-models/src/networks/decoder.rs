@@ -104,6 +104,7 @@ impl Network for DecoderOnly {
         self.layers.add_cost(&size, &mut all);
         all.kept += self.own_inputs.as_ref().map_or(0, |own| own.cost(&size));
         all.head = self.head.cost(&size);
+        all.forward.products += self.head.operations(&size);
         Some(all)
     }
 

@@ -102,6 +102,7 @@ impl Network for Encoder {
         size.tokens = if self.of_tokens.is_some() { labelled } else { workload.rows };
         all.kept += transform.cost(&size);
         all.head = head.cost(&size);
+        all.forward.products += head.operations(&size);
         Some(all)
     }
 }

@@ -59,6 +59,7 @@ impl Network for EncoderDecoder {
         self.encoder.layers.add_cost(&size(workload.input_tokens), &mut all);
         self.decoder.layers.add_cost(&size(workload.target_tokens), &mut all);
         all.head = self.head.cost(&size(workload.target_tokens));
+        all.forward.products += self.head.operations(&size(workload.target_tokens));
         Some(all)
     }
 

@@ -59,6 +59,9 @@ impl Network for Recurrent {
             workload.bytes(self.first_norm.saved(size.hidden())) + (extra_passes + 2) * workload.rows * sum.state_bytes;
         all.redone_operations =
             all.redone_operations * (extra_passes + 1) as f64 + extra_passes as f64 * sum.operations;
+        let segments = workload.input_tokens as f64 / tokens as f64;
+        all.forward.products = (all.forward.products + self.head.operations(&size)) * segments;
+        all.forward.saved_bytes *= segments;
         (all.head, all.extra_passes) = (self.head.cost(&size), extra_passes);
         (workload.zero.sequence_parallel == 1).then_some(all)
     }

@@ -15,7 +15,7 @@ pub use self::preference::{Dpo, DpoLoss, Kto, Orpo, RewardRanking};
 use crate::{Batch, Loss, Task};
 
 /// Makes a loss of a model's predictions: a sum, and the count that a step divides all such sums by.
-pub trait Objective {
+pub trait Objective: Sync {
     /// `predictions` has one for the tokens if the [task](Task) labels those, and then one for the samples if it labels them.
     /// Every rank must ask the same of them, even if it has no label.
     fn loss(&self, predictions: &[Prediction], batch: &Batch) -> Result<Loss>;

@@ -6,10 +6,10 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use candle_core::{Result, bail};
+use candle_core::Result;
 use candle_zero::{Engine, Group, MicroBatch, Step};
-use candle_zero_kernels::profile::{self, Kind};
 use candle_zero_models::{Batch, Guidance, Loss, Measures, Model, ModelSpec, Objective, Sample, Task};
+use parking_lot::Mutex;
 use serde_json::{Map, Value};
 
 use super::frozen::{self, FrozenModel, Reference, digest, on_all_ranks};
@@ -40,7 +40,7 @@ pub(super) struct Round {
 /// A run's other models, on one rank. All ranks make the same calls with the same rows.
 pub struct Aligner<'a> {
     pub(super) prepared: &'a Prepared,
-    objective: Arc<dyn Objective + Send + Sync>,
+    objective: Arc<dyn Objective + Send>,
     reference: Option<Reference>,
     teacher: Option<FrozenModel>,
     pub(super) scorers: Vec<FrozenModel>,
@@ -160,7 +160,6 @@ impl<'a> Aligner<'a> {
     }
 
     fn loss(&self, engine: &Engine, model: &Model, round: &Round, own: &MicroBatch<usize>) -> Result<Loss> {
-        let _span = profile::span(Kind::Phase, "forward");
         let mut guidance = Guidance::default();
         let (samples, values) = own.rows().iter().flat_map(|&unit| round.units[unit].iter().cloned()).unzip();
         let batch = self.batch(samples, round.longest).with_word_weight(round.word_weight);
@@ -184,22 +183,16 @@ impl<'a> Aligner<'a> {
         rows: Vec<Example>,
         key: u64,
     ) -> Result<(Step, BTreeMap<String, f64>)> {
-        let (round, mut measures) = (self.round(engine, model, rows, key)?, Measures::default());
+        let (round, measures) = (self.round(engine, model, rows, key)?, Mutex::new(Measures::default()));
         self.tokens = round.units.iter().flatten().map(|(sample, _)| sample.input_ids.len() as u64).sum();
         let micro_batches = engine.micro_batches(&Vec::from_iter(0..round.units.len()), self.batch_size);
-        for (index, own) in micro_batches.iter().enumerate() {
+        let step = engine.accumulate_step(&micro_batches, |engine, own| {
             let loss = self.loss(engine, model, &round, own)?;
-            measures.join(loss.measures, !own.is_filler());
-            if index + 1 == micro_batches.len() {
-                let means = with_margin(measures.means(engine.group())?);
-                return Ok((
-                    engine.backward_step(&loss.sum, own.count(loss.targets))?,
-                    round.scores.into_iter().chain(means).collect(),
-                ));
-            }
-            engine.backward(&loss.sum, own.count(loss.targets))?;
-        }
-        bail!("a step needs at least one row")
+            measures.lock().join(loss.measures, !own.is_filler());
+            Ok((loss.sum, loss.targets))
+        })?;
+        let means = with_margin(measures.into_inner().means(engine.group())?);
+        Ok((step, round.scores.into_iter().chain(means).collect()))
     }
 
     /// The loss and the metrics over `rounds`, each of which has as many rows as a step. Sampling takes the same draws

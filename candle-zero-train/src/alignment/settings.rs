@@ -100,7 +100,7 @@ pub enum ScaleRewards {
 
 /// A loss of your own, on the rows and with the reference or the teacher of the run's [`ObjectiveKind`].
 #[derive(Clone)]
-pub struct OwnLoss(pub Arc<dyn Objective + Send + Sync>);
+pub struct OwnLoss(pub Arc<dyn Objective + Send>);
 
 impl std::fmt::Debug for OwnLoss {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -250,7 +250,7 @@ impl Alignment {
         self.draw().check().and(self.loss().map(drop))
     }
 
-    pub(crate) fn loss(&self) -> Result<Arc<dyn Objective + Send + Sync>> {
+    pub(crate) fn loss(&self) -> Result<Arc<dyn Objective + Send>> {
         let beta = self.beta();
         let (dpo, grpo) = (|loss| Arc::new(Dpo { beta, loss }), |mean| Arc::new(Grpo { beta, mean }));
         Ok(match (self.objective, self.loss_type) {

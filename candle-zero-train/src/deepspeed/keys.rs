@@ -37,7 +37,8 @@ const STEPS: Type = Whole(0, u32::MAX as i64);
 const PLACE: Type = Word("none cpu nvme");
 const BUCKETS: Rule = Inert("weights and gradients travel a whole block at a time; --prefetch sets how far ahead");
 const BUFFERS: Rule = Inert("offload sizes, pins and overlaps its own buffers");
-const EXACT_SUMS: Rule = Inert("gradients are summed in f32, and divided by the count of targets");
+const EXACT_SUMS: Rule =
+    Inert("gradients are summed in f32, and divided by the count of targets; --reduce-dtype bf16 sends fewer bytes");
 pub(super) const ALWAYS_LOGGED: &str =
     "every step goes to metrics.jsonl, and to TensorBoard events in the output folder";
 const LOGGING: Rule = Inert(ALWAYS_LOGGED);

@@ -1,5 +1,6 @@
 //! What the connections between ranks cost: their rates, and NCCL's own memory.
 
+use candle_core::DType;
 use candle_zero::{Stage, ZeroConfig};
 
 /// The most that NCCL's users report for a communicator, and for each peer of an all-to-all among eight H100s.
@@ -50,7 +51,16 @@ impl Links {
         if ranks <= per_host { self.within_host } else { self.within_host.min(off_host) }
     }
 
-    pub(super) fn describe(self, ranks: usize, per_host: usize) -> String {
+    /// For a group with these `members`, as a rehearsal has it.
+    pub fn of_group(self, members: &[usize], ranks: usize, per_host: usize) -> f64 {
+        match members.get(1) {
+            Some(&stride) if stride > 1 => self.across_groups(stride, ranks, per_host),
+            _ => self.ring(members.len(), per_host),
+        }
+    }
+
+    /// The rates that count for so many ranks, with their flags.
+    pub fn describe(self, ranks: usize, per_host: usize) -> String {
         let within = format!("{} GB/s a rank within a host (--link-gbps)", self.within_host / 1e9);
         match ranks > per_host {
             true => format!("{within}, and {:.2} between hosts (--host-link-gbps)", self.off_host(per_host) / 1e9),
@@ -71,6 +81,7 @@ pub(super) fn nccl_bytes(zero: &ZeroConfig, ranks: usize) -> u64 {
     let communicators = usize::from(ranks > 1) + sub_groups + usize::from(shards < ranks);
     // The ranks that share out the experts, and those that have the same ones.
     let communicators = communicators + 2 * usize::from((2..ranks).contains(&zero.expert_parallel));
+    let rounders = if zero.reduce_dtype != DType::F32 && zero.stage > Stage::Replicated { shards } else { 1 };
     communicators as u64 * COMMUNICATOR_BYTES
-        + (sharers.max(zero.expert_parallel) - 1).min(MOST_NEAR_PEERS) as u64 * PEER_BYTES
+        + (sharers.max(zero.expert_parallel).max(rounders) - 1).min(MOST_NEAR_PEERS) as u64 * PEER_BYTES
 }

@@ -3,6 +3,7 @@
 mod links;
 mod measured;
 mod search;
+mod time;
 
 use std::fmt;
 
@@ -14,6 +15,7 @@ use candle_zero_layers::{Activations, Workload};
 use candle_zero_models::Outline;
 pub use links::Links;
 pub(crate) use measured::Measurement;
+pub use time::StepTime;
 
 use crate::machine::{Limits, free_gpu_bytes, gib};
 
@@ -41,6 +43,11 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// The micro-batches that go through a layer together.
+    fn together(&self) -> usize {
+        self.accumulation.div_ceil(self.accumulation.div_ceil(self.zero.accumulate_by_layer.unwrap_or(1)).max(1)).max(1)
+    }
+
     /// The rows of one step on so many ranks.
     pub(crate) fn global_batch(&self, ranks: usize) -> usize {
         let readers = ranks / self.zero.sequence_parallel.clamp(1, ranks.max(1));
@@ -65,6 +72,8 @@ impl fmt::Display for Settings {
         }
         let sharers = Some(zero.sequence_parallel).filter(|&size| size > 1);
         for (flag, count) in [
+            ("accumulate-by-layer", zero.accumulate_by_layer),
+            ("prefetch", Some(zero.prefetch).filter(|&units| units != 1)),
             ("recompute-layers", zero.recompute_layers),
             ("shard-group-size", zero.shard_group_size),
             ("tile-tokens", zero.tile_tokens),
@@ -232,7 +241,13 @@ impl Planner {
 
     fn estimate_with(&self, settings: &Settings, others: (usize, usize)) -> Estimate {
         let (Settings { zero, accumulation, .. }, known) = (settings, self.activations(settings, others));
-        let activations = known.unwrap_or_default();
+        let (mut activations, others) = (known.unwrap_or_default(), settings.together() as u64 - 1);
+        // While it waits for its turn, a micro-batch also holds a layer's output or its gradient.
+        let waiting =
+            (activations.kept + activations.offloaded) / activations.layers.max(1) as u64 * u64::from(zero.recompute);
+        activations.kept =
+            activations.kept.saturating_add(others.saturating_mul(activations.kept + waiting)).min(1 << 56);
+        activations.offloaded = activations.offloaded.saturating_mul(others + 1).min(1 << 56);
         let passes = accumulation.saturating_mul(activations.extra_passes as usize + 1);
         let mut state = self.blueprint().state_bytes(zero, self.ranks, passes);
         for frozen in self.objective.iter().flat_map(|needs| &needs.frozen) {
@@ -243,8 +258,9 @@ impl Planner {
         // Activations are at their most as the backward begins, and gradients as it ends.
         let most = activations.kept + activations.head.max(activations.layer);
         let passing = (state.early_gradients + most).max(state.gradients.device + activations.last_layer);
-        // Sampling has neither, beyond one layer's.
-        let passing = passing.max(self.objective.as_ref().map_or(0, |_| activations.cached + activations.last_layer));
+        // Sampling has neither, beyond one layer's. A GPU's pool could use about half of its freed cache for training.
+        let cached = self.objective.as_ref().map_or(0, |_| activations.cached);
+        let passing = (passing + u64::from(self.on_gpu) * cached / 2).max(cached + activations.last_layer);
         let device = state.weights.device + state.optimizer.device + passing;
         let kinds = [state.weights, state.gradients, state.optimizer];
         let (ranks, in_process) = self.limits.ranks_here(self.ranks);
@@ -306,7 +322,7 @@ impl Planner {
         }
         match limits.excess(&self.estimate_with(&given, self.rows.mean), 1.0 - MARGIN) {
             Some(excess) => bail!("this run cannot fit: {excess}. {}", self.advice(&given, limits)),
-            None => Ok(given),
+            None => Ok(self.by_layer(given, limits)),
         }
     }
 

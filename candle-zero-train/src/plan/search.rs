@@ -2,13 +2,16 @@
 
 use candle_zero::{Placement, Stage, ZeroConfig};
 
-use super::{MARGIN, Planner, Settings, links};
+use super::{Estimate, MARGIN, Planner, Settings};
 use crate::Limits;
 
 /// The steps in which the offloaded share is tried.
 const SHARES: u32 = 20;
 /// The steps in which the number of recomputed layers is tried.
 const LAYER_SHARES: usize = 4;
+
+/// Each takes a thread, and by then the weights' way is a small part of their time.
+const MOST_BY_LAYER: usize = 64;
 
 impl Planner {
     /// Among all that keep the global batch.
@@ -21,23 +24,98 @@ impl Planner {
         }
         let stages = if self.ranks == 1 { &[Stage::Weights][..] } else { &Stage::ALL };
         let mut best: Option<(f64, Settings)> = None;
+        let shards = Vec::from_iter(
+            stages.iter().flat_map(|&stage| self.shard_groups(given, stage).map(move |size| (stage, size))),
+        );
         for mut settings in self.micro_batches(given, &away) {
-            for (&stage, &(optimizer, weights)) in stages.iter().flat_map(|s| placements.iter().map(move |p| (s, p))) {
+            for (&(stage, size), &(optimizer, weights)) in
+                shards.iter().flat_map(|s| placements.iter().map(move |p| (s, p)))
+            {
                 let zero = &mut settings.zero;
-                (zero.stage, zero.offload_optimizer, zero.offload_weights) = (stage, optimizer, weights);
-                // With nothing offloaded the time is a lower bound, which spares most candidates their estimates.
-                zero.offload_share = 0.0;
-                let beats = |settings: &Settings| best.as_ref().is_none_or(|(best, _)| self.seconds(settings) < *best);
-                if (stage == Stage::Weights || weights == Placement::Device)
-                    && beats(&settings)
-                    && self.fit_share(&mut settings, limits)
-                    && beats(&settings)
-                {
-                    best = Some((self.seconds(&settings), settings.clone()));
+                (zero.stage, zero.shard_group_size, zero.offload_optimizer, zero.offload_weights) =
+                    (stage, size, optimizer, weights);
+                zero.prefetch =
+                    given.zero.prefetch.max(if weights != Placement::Device && self.ranks > 1 { 2 } else { 0 });
+                let most = self.most_by_layer(&settings);
+                for together in [most, 1].into_iter().take(most.min(2)) {
+                    // With nothing offloaded the time is a lower bound, which spares most candidates their estimates.
+                    (settings.zero.offload_share, settings.zero.accumulate_by_layer) =
+                        (0.0, (most > 1).then_some(together));
+                    let beats = |own: &Settings| best.as_ref().is_none_or(|(best, _)| self.time(own).step_s < *best);
+                    if (stage == Stage::Weights || weights == Placement::Device)
+                        && beats(&settings)
+                        && self.fit_share(&mut settings, limits)
+                        && beats(&settings)
+                    {
+                        best = Some((self.time(&settings).step_s, settings.clone()));
+                    }
                 }
             }
         }
-        best.map(|(_, settings)| settings)
+        let mut best = best?.1;
+        let fits = |own: &Settings| limits.excess(&self.estimate(own), 1.0 + MARGIN).is_none();
+        self.widen(&mut best, fits);
+        for prefetch in best.zero.prefetch + 1..=4 {
+            let mut wider = best.clone();
+            wider.zero.prefetch = prefetch;
+            if fits(&wider) && self.time(&wider).step_s < 0.998 * self.time(&best).step_s {
+                best = wider;
+            }
+        }
+        Some(best)
+    }
+
+    /// The given one, or else all ranks and then whole hosts.
+    fn shard_groups(&self, given: &Settings, stage: Stage) -> impl Iterator<Item = Option<usize>> {
+        let (zero, per_host) = (&given.zero, self.ranks_per_host());
+        let is_free = zero.shard_group_size.is_none() && zero.expert_parallel == 1 && stage > Stage::Replicated;
+        let of_hosts = divisors(self.ranks)
+            .filter(move |&size| is_free && size.is_multiple_of(per_host) && (2..self.ranks).contains(&size));
+        [zero.shard_group_size].into_iter().chain(of_hosts.map(Some))
+    }
+
+    /// The micro-batches that it would help to take through each layer together, if their memory is known.
+    fn most_by_layer(&self, settings: &Settings) -> usize {
+        let helps = settings.zero.moves_state(self.ranks) && self.model.is_some();
+        if helps && self.activations(settings, self.rows.mean).is_some() {
+            settings.accumulation.min(MOST_BY_LAYER)
+        } else {
+            1
+        }
+    }
+
+    /// Takes as many micro-batches together as fit.
+    fn widen(&self, settings: &mut Settings, fits: impl Fn(&Settings) -> bool) {
+        let counts = Vec::from_iter(2..=self.most_by_layer(settings));
+        let with = |count| {
+            let mut own = settings.clone();
+            own.zero.accumulate_by_layer = Some(count);
+            own
+        };
+        let together = with(1 + counts.partition_point(|&count| fits(&with(count)))).together();
+        settings.zero.accumulate_by_layer = (!counts.is_empty()).then_some(together);
+    }
+
+    /// `given`, with as many micro-batches together as fit, unless it says how many. Without a limit of the user's, they
+    /// take at most half of the memory that is spare.
+    pub(super) fn by_layer(&self, mut given: Settings, limits: &Limits) -> Settings {
+        if given.zero.accumulate_by_layer.is_none() && limits.peak.is_some() {
+            let (least, times) = (self.estimate(&given), if given.zero.memory_limit.is_some() { 1 } else { 2 });
+            self.widen(&mut given, |own| {
+                let own = self.estimate(own);
+                let [peak_bytes, host_bytes, pinned_bytes, disk_bytes] = [
+                    (least.peak_bytes, own.peak_bytes),
+                    (least.host_bytes, own.host_bytes),
+                    (least.pinned_bytes, own.pinned_bytes),
+                    (least.disk_bytes, own.disk_bytes),
+                ]
+                .map(|(least, own)| least + times * own.saturating_sub(least));
+                limits
+                    .excess(&Estimate { peak_bytes, host_bytes, pinned_bytes, disk_bytes, ..own }, 1.0 + MARGIN)
+                    .is_none()
+            });
+        }
+        given
     }
 
     /// Each split of the global batch, with each way to hold its activations that the model has.
@@ -108,64 +186,6 @@ impl Planner {
             let smallest = shares[..shares.len() - 1].partition_point(|&share| !fits(share, &device));
             fits(shares[smallest], limits)
         }
-    }
-
-    /// A step's time, roughly, from the rates of an H100's host or of a few cores. Only the order of the results counts.
-    fn seconds(&self, settings: &Settings) -> f64 {
-        /// The all-to-alls add this, over the link's rate, to a layer: a tenth at 100 GB/s.
-        const SHARING: f64 = 10e9;
-        /// What tiles add, whose gradients are summed in f32.
-        const TILING: f64 = 1.05;
-        let Settings { zero, batch_size, accumulation } = settings;
-        // Operations a second, the tokens at which a micro-batch reaches half of that, and bytes a second.
-        let (rate, half_speed_tokens, memory) = if self.on_gpu { (600e12, 512.0, 3e12) } else { (100e9, 32.0, 20e9) };
-        let (all, trained) = (self.blueprint().parameters() as f64, self.blueprint().trainable_parameters() as f64);
-        let (passes, ranks, bytes) =
-            (*accumulation as f64, self.ranks as f64, self.blueprint().weight_bytes(zero) as f64);
-        let routing = self.model.as_ref().and_then(|model| model.spec().routing());
-        let idle = routing.map_or(0.0, |routing| 1.0 - routing.chosen as f64 / routing.experts as f64);
-        let active = 1.0 - idle * self.blueprint().routed_parameters() as f64 / all;
-        let tokens = *batch_size as f64 * (self.rows.mean.0 + self.rows.mean.1) as f64 / zero.sequence_parallel as f64;
-        let activations = self.activations(settings, self.rows.mean);
-        // A stock model's second run is its whole forward.
-        let redone =
-            activations.map_or(f64::from(zero.recompute) * 2.0 * all * tokens, |known| known.redone_operations);
-        let (links, per_host) = (self.links, self.ranks_per_host());
-        let sharing =
-            if zero.sequence_parallel > 1 { SHARING / links.all_to_all(zero.sequence_parallel, per_host) } else { 0.0 };
-        let overhead = (1.0 + sharing) * zero.tile_tokens.map_or(1.0, |_| TILING);
-        let compute = overhead * ((4.0 * all + 2.0 * trained) * (active * tokens + half_speed_tokens) + redone) / rate
-            + 8.0 * trained / memory;
-        let sent = match zero.stage {
-            Stage::Replicated | Stage::Optimizer if zero.offload_optimizer == Placement::Device => {
-                4.0 * trained + bytes
-            }
-            Stage::Weights => passes * (4.0 * trained + 2.0 * bytes),
-            _ => passes * 4.0 * trained + bytes,
-        };
-        let shards = links::shard_ranks(zero, self.ranks);
-        let others = |ranks: usize| (ranks - 1) as f64 / ranks as f64;
-        let reductions = if zero.offload_optimizer == Placement::Device { 1.0 } else { passes };
-        let between_replicas = reductions * 8.0 * trained / shards as f64 * others(self.ranks / shards);
-        let collectives = sent * others(shards) / links.ring(shards, per_host)
-            + between_replicas / links.across_groups(shards, self.ranks, per_host);
-        // Bytes a second to the device, and of the update's reads and writes.
-        let speeds = |place| match place {
-            Placement::Device => (f64::INFINITY, f64::INFINITY),
-            Placement::Host => (27e9, 110e9),
-            _ => (2e9, 2e9),
-        };
-        let (optimizer, weights, share) =
-            (speeds(zero.offload_optimizer), speeds(zero.offload_weights), zero.offload_share);
-        let gradient_size = zero.gradient_dtype(self.ranks, *accumulation == 1).size_in_bytes() as f64;
-        let copies = share * (gradient_size * trained / optimizer.0 + 2.0 * bytes / weights.0) / ranks
-            + 2.0 * activations.map_or(0.0, |known| known.offloaded as f64) / speeds(zero.offload_activations).0;
-        let copies_of_state = if zero.stage == Stage::Replicated { ranks } else { 1.0 };
-        // Most of what overlaps is hidden; the rest makes less traffic win among equals.
-        let overlapped = compute.max(copies) + 0.1 * copies;
-        passes * overlapped
-            + (0.3 * collectives).max(collectives - passes * overlapped)
-            + 28.0 * trained * copies_of_state * (share / optimizer.1 + 1.0 / (memory * ranks))
     }
 }
 

@@ -142,6 +142,7 @@ impl Recipe {
             setting("max_grad_norm", "--max-grad-norm", json!(zero.max_grad_norm)),
             setting("dtype", "--dtype", json!(zero.dtype.as_str())),
             setting("fp8", "--fp8", json!(zero.fp8)),
+            setting("reduce_dtype", "--reduce-dtype", json!(zero.reduce_dtype.as_str())),
             setting("dropout", "--dropout", json!(dropout)),
             setting("router_aux_loss", "--router-aux-loss", json!(config.model_options.router_aux_loss)),
             setting("lora_dropout", "--lora-dropout", json!(lora.map(|lora| lora.dropout))),

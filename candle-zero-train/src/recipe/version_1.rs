@@ -78,6 +78,7 @@ pub(super) fn read(text: &str) -> Option<State> {
         ("added_tokens", tokens[0].clone()),
         ("added_special_tokens", tokens[1].clone()),
         ("fp8", json!(false)),
+        ("reduce_dtype", json!("f32")),
         ("objective", json!("sft")),
         ("dtype", json!(adjustable.get("--dtype")?.to_lowercase())),
         ("cuts_text", json!(true)),

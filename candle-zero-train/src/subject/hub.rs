@@ -157,7 +157,8 @@ impl Learner for Loaded<'_> {
 
     fn evaluate(&mut self, engine: &Engine, config: &TrainConfig) -> Result<Option<Scores>> {
         let Some(data) = &self.subject.eval_data else { return Ok(None) };
-        let Evaluation { loss, accuracy } = evaluate(engine, &self.model, data, config.batch_size)?;
+        let Evaluation { loss, accuracy } =
+            engine.without_fp8(|| evaluate(engine, &self.model, data, config.batch_size))?;
         Ok(Some(Scores { loss, named: accuracy.map(|share| (ACCURACY.to_owned(), share)).into_iter().collect() }))
     }
 

@@ -171,7 +171,7 @@ impl<T: Trainable> Learner for Loaded<'_, T> {
         if rows.is_empty() {
             return Ok(None);
         }
-        let mut means = self.means(engine, config, rows)?.into_iter();
+        let mut means = engine.without_fp8(|| self.means(engine, config, rows))?.into_iter();
         let Some(loss) = means.next().flatten() else { bail!("the loss of the evaluation rows has no targets") };
         let named = T::SCORES.iter().zip(means).map(|(name, mean)| match mean {
             Some(mean) => Ok((name.to_string(), mean)),

@@ -53,7 +53,7 @@ impl Engine {
     /// If this rank's part fits into `host_room` bytes, the call copies it to host memory and returns, and training
     /// can go on beside the writing. If not, the call returns when it has gone to the disk through 12 MiB of buffers.
     pub fn save_checkpoint(&self, folder: &Path, state: &str, host_room: u64) -> Result<Saving> {
-        if self.tally.micro_batches > 0 {
+        if self.tally.lock().micro_batches > 0 {
             bail!("a checkpoint holds no gradients: save it after `step`, not between `backward` and `step`");
         }
         let Some(name) = folder.file_name() else { bail!("{} is no name for a new folder", folder.display()) };

@@ -21,6 +21,16 @@ pub(crate) enum Operation {
 }
 
 impl Operation {
+    /// Of an input of `elements`, those that `rank` of `ranks` sends in a ring, which no other algorithm undercuts.
+    pub(super) fn elements_sent(&self, elements: usize, rank: usize, ranks: usize) -> usize {
+        match self {
+            Self::AllGather => elements * (ranks - 1),
+            Self::ReduceScatter => elements * (ranks - 1) / ranks,
+            Self::AllReduce => 2 * elements * (ranks - 1) / ranks,
+            Self::AllToAll { send, .. } => elements - send[rank].len(),
+        }
+    }
+
     /// The same text on all ranks that are at the same collective.
     pub(super) fn label(&self, subject: &str, elements: usize) -> String {
         match self {

@@ -40,12 +40,11 @@ pub(crate) struct Mesh {
 impl Mesh {
     /// Each size is a number of consecutive ranks. All ranks must call it.
     pub fn new(all: &Group, shard_size: usize, sequence_size: usize, expert_size: usize) -> Result<Self> {
-        let row =
-            |size: usize| if size == 1 { Ok(Group::single(all.device())) } else { split(all, size, all.rank() / size) };
+        let row = |size: usize| if size == 1 { Ok(Group::single(all.device())) } else { rows(all, size) };
         let (sequence, experts, common) = (row(sequence_size)?, row(expert_size)?, Grids::new(all, shard_size)?);
         let of_experts = match experts.size() {
             1 => common.clone(),
-            size => Grids::new(&all.split(all.rank() % size)?, shard_size.div_ceil(size))?,
+            size => Grids::new(&all.split(|rank| rank % size)?, shard_size.div_ceil(size))?,
         };
         Ok(Self { common, of_experts, sequence, experts })
     }
@@ -53,13 +52,13 @@ impl Mesh {
 
 impl Grids {
     fn new(all: &Group, shard_size: usize) -> Result<Self> {
-        let shards = split(all, shard_size, all.rank() / shard_size)?;
-        let replicas = (shard_size < all.size()).then(|| all.split(all.rank() % shard_size)).transpose()?;
+        let shards = rows(all, shard_size)?;
+        let replicas = (shard_size < all.size()).then(|| all.split(|rank| rank % shard_size)).transpose()?;
         Ok(Self { sharded: Grid { shards, replicas }, replicated: Grid { shards: all.clone(), replicas: None } })
     }
 }
 
 /// Into groups of `size`.
-fn split(all: &Group, size: usize, color: usize) -> Result<Group> {
-    if size >= all.size() { Ok(all.clone()) } else { all.split(color) }
+fn rows(all: &Group, size: usize) -> Result<Group> {
+    if size >= all.size() { Ok(all.clone()) } else { all.split(|rank| rank / size) }
 }

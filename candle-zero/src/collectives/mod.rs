@@ -3,6 +3,7 @@
 mod agreement;
 mod call;
 mod launcher;
+mod measure;
 #[cfg(any(feature = "nccl", test))]
 mod meeting_point;
 mod mesh;
@@ -14,6 +15,7 @@ mod mpi;
 mod nccl;
 #[cfg(feature = "nccl")]
 mod nccl_job;
+mod rehearsal;
 #[cfg(any(feature = "nccl", test))]
 mod rendezvous;
 mod threads;
@@ -36,6 +38,7 @@ pub(crate) use mesh::{Grid, Mesh};
 #[cfg(feature = "nccl")]
 pub use nccl_job::NcclJob;
 use parking_lot::Mutex;
+pub(crate) use threads::STACK_BYTES;
 use traffic::Traffic;
 pub use watchdog::Watchdog;
 
@@ -61,6 +64,11 @@ trait Collective: Send + Sync {
     /// Whether a collective reads its input only when those that were started before it have finished.
     fn runs_in_order(&self) -> bool {
         true
+    }
+
+    /// Whether the other ranks are only imagined.
+    fn is_rehearsal(&self) -> bool {
+        false
     }
 
     /// Fails if a collective that was waited for did not succeed.
@@ -159,6 +167,10 @@ impl Group {
         &self.device
     }
 
+    pub(crate) fn is_rehearsal(&self) -> bool {
+        self.peers.as_ref().is_some_and(|peers| peers.is_rehearsal())
+    }
+
     /// The bytes that this rank's collectives have sent, counted as a ring sends them.
     pub fn bytes_sent(&self) -> u64 {
         self.traffic.lock().bytes_sent
@@ -187,6 +199,9 @@ impl Group {
         let mut checks = tensor.to_vec1::<f64>()?;
         peers.check()?;
         let sums = checks.split_off(self.size + 1);
+        if peers.is_rehearsal() {
+            return Ok(sums);
+        }
         if let Some(other) = checks[..self.size].iter().position(|&other| other != history) {
             bail!("ranks {} and {other} issued different collectives: {SAME_ORDER}", self.rank);
         }
@@ -204,16 +219,17 @@ impl Group {
 
     /// The largest of all ranks' `value`s. Every rank must call it.
     pub fn max(&self, value: f64) -> Result<f64> {
-        Ok(self.sum(&self.in_own_place(value))?.into_iter().fold(f64::NEG_INFINITY, f64::max))
+        let present = if self.is_rehearsal() { 1 } else { self.size };
+        Ok(self.sum(&self.in_own_place(value))?.into_iter().take(present).fold(f64::NEG_INFINITY, f64::max))
     }
 
-    /// The group of the ranks that give the same `color`, in their order here. Every rank must call it.
+    /// The group of the ranks that have the same `color` as this one, in their order here. Every rank must call it.
     ///
     /// A failure in either group fails both, and they count their bytes together.
-    pub(crate) fn split(&self, color: usize) -> Result<Group> {
-        // The sum also leaves nothing under way.
-        let colors = self.sum(&self.in_own_place(color as f64))?;
-        let members: Vec<usize> = (0..self.size).filter(|&rank| colors[rank] == color as f64).collect();
+    pub(crate) fn split(&self, color: impl Fn(usize) -> usize) -> Result<Group> {
+        // It leaves nothing under way.
+        self.sum(&[])?;
+        let members: Vec<usize> = (0..self.size).filter(|&rank| color(rank) == color(self.rank)).collect();
         let Some(peers) = self.peers.as_ref().filter(|_| members.len() < self.size) else { return Ok(self.clone()) };
         let call = self.next_call("the forming of sub-groups".to_owned());
         let first = Call { group: digest((call.group, call.number, members[0])), ..Call::default() };
@@ -258,11 +274,44 @@ impl Group {
         Ok(received)
     }
 
-    /// Starts to sum `tensor`, which `earlier`, a collective of any of this rank's groups, may still be writing.
-    pub(crate) fn all_reduce_after(&self, earlier: Pending, subject: String, tensor: &Tensor) -> Result<Pending> {
+    /// A reduce-scatter of the f32 `whole` into `shard`, for which each part that leaves is rounded to `dtype`. A ring would
+    /// round every partial sum, so the parts go straight to their ranks, which add them in f32.
+    pub(crate) fn scatter_rounded(
+        &self,
+        subject: &str,
+        whole: &Tensor,
+        dtype: DType,
+        shard: &Tensor,
+    ) -> Result<Pending> {
+        let (len, own, shard) = (shard.elem_count(), self.rank, shard.clone());
+        let parts = Vec::from_iter((0..self.size).map(|rank| rank * len..(rank + 1) * len));
+        let (sent, kept) = (
+            kernels::converted(whole, None, dtype)?,
+            kernels::converted(&whole.narrow(0, own * len, len)?, None, DType::F32)?,
+        );
+        let received = kernels::empty(sent.shape(), dtype, &self.device)?;
+        let pending =
+            self.start(Operation::AllToAll { send: parts.clone(), receive: parts.clone() }, subject, &sent, &received)?;
+        Ok(Pending(Box::new(move || {
+            pending.wait().and_then(|()| kernels::copy(&kept, &shard))?;
+            let mut others = parts.into_iter().filter(|part| part.start != own * len);
+            others.try_for_each(|part| kernels::add(&received.narrow(0, part.start, len)?, &shard))
+        })))
+    }
+
+    /// Starts to sum `tensor`, which `earlier`, a collective of any of this rank's groups, may still be writing. With
+    /// `needs_wait`, it starts only after the wait for that one.
+    pub(crate) fn all_reduce_after(
+        &self,
+        earlier: Pending,
+        needs_wait: bool,
+        subject: String,
+        tensor: &Tensor,
+    ) -> Result<Pending> {
         let (group, tensor) = (self.clone(), tensor.clone());
         let start = move || group.start(Operation::AllReduce, &subject, &tensor, &tensor);
-        let started = self.peers.as_ref().is_some_and(|peers| peers.runs_in_order()).then(&start).transpose()?;
+        let started =
+            self.peers.as_ref().is_some_and(|peers| peers.runs_in_order() && !needs_wait).then(&start).transpose()?;
         Ok(Pending(Box::new(move || {
             earlier.wait()?;
             started.map_or_else(start, Ok)?.wait()
@@ -284,17 +333,20 @@ impl Group {
         output: &Tensor,
     ) -> Result<Pending> {
         let Some(peers) = &self.peers else { return Ok(Pending::ready()) };
-        if self.device.is_cpu() && matches!(input.dtype(), DType::BF16 | DType::F16) {
-            // MPI has no such types.
-            let ([input, wide], output) = ([input, output].map(|own| own.to_dtype(DType::F32)), output.clone());
-            let (pending, wide) = wide.and_then(|wide| Ok((self.start(operation, subject, &input?, &wide)?, wide)))?;
-            return Ok(Pending(Box::new(move || pending.wait().and_then(|()| kernels::copy(&wide, &output)))));
-        }
         let call = self.next_call(operation.label(subject, input.elem_count()));
-        let slowed_until = self.traffic.lock().add(&call, &operation, input, (self.rank, self.size));
+        let sizes = (input.elem_count(), input.dtype().size_in_bytes());
+        let slowed_until = self.traffic.lock().add(&call, &operation, sizes, (self.rank, self.size));
         // NCCL times its collectives in their own stream.
         let span = self.device.is_cpu().then(|| profile::span(Kind::Collective, call.name()));
-        let pending = peers.start(call, operation, input, output)?;
+        let pending =
+            if self.device.is_cpu() && matches!(input.dtype(), DType::BF16 | DType::F16) && !peers.is_rehearsal() {
+                // MPI has no such types.
+                let (wide, output) = (output.to_dtype(DType::F32)?, output.clone());
+                let pending = peers.start(call, operation, &input.to_dtype(DType::F32)?, &wide)?;
+                Pending(Box::new(move || pending.wait().and_then(|()| kernels::copy(&wide, &output))))
+            } else {
+                peers.start(call, operation, input, output)?
+            };
         Ok(Pending(Box::new(move || {
             let _spans = (profile::span(Kind::Wait, "waiting for collectives"), span);
             pending.wait()?;

@@ -17,7 +17,7 @@ use super::watchdog::did_not_come;
 use super::{Call, Collective, Group, Operation, Pending, SAME_ORDER, Watchdog};
 
 /// candle walks and drops its graph recursively.
-const STACK_BYTES: usize = 256 << 20;
+pub(crate) const STACK_BYTES: usize = 256 << 20;
 /// Elements moved at a time. They pass through a buffer that stays in the cache, so that no rank ever holds one
 /// tensor's lock while it waits for another's.
 const CHUNK: usize = 1 << 15;

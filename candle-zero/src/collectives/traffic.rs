@@ -2,8 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use candle_core::Tensor;
-
 use super::call::{Call, Operation, digest};
 
 #[derive(Default)]
@@ -17,31 +15,23 @@ pub(super) struct Traffic {
 }
 
 impl Traffic {
-    /// Notes a collective of `rank` among `ranks`, and returns when a slow link would finish it.
+    /// Notes a collective of `rank` among `ranks`, on so many elements of a size, and returns when a slow link would finish it.
     pub fn add(
         &mut self,
         call: &Call,
         operation: &Operation,
-        input: &Tensor,
+        (elements, size): (usize, usize),
         (rank, ranks): (usize, usize),
     ) -> Option<Instant> {
         // The first rank takes away what the others add.
         self.book(digest((call.group, call.history)), if rank == 0 { 1 - ranks as i64 } else { 1 });
-        let (elements, size) = (input.elem_count(), input.dtype().size_in_bytes());
-        let bytes = elements * size;
-        // What a ring sends from each rank, which no other algorithm undercuts.
-        let sent = match operation {
-            Operation::AllGather => bytes * (ranks - 1),
-            Operation::ReduceScatter => bytes * (ranks - 1) / ranks,
-            Operation::AllReduce => 2 * bytes * (ranks - 1) / ranks,
-            Operation::AllToAll { send, receive } => {
-                for peer in 0..ranks {
-                    self.book(digest((call.history, rank, peer, send[peer].len())), 1);
-                    self.book(digest((call.history, peer, rank, receive[peer].len())), -1);
-                }
-                (elements - send[rank].len()) * size
+        if let Operation::AllToAll { send, receive } = operation {
+            for peer in 0..ranks {
+                self.book(digest((call.history, rank, peer, send[peer].len())), 1);
+                self.book(digest((call.history, peer, rank, receive[peer].len())), -1);
             }
-        };
+        }
+        let sent = operation.elements_sent(elements, rank, ranks) * size;
         self.bytes_sent += sent as u64;
         let (rate, free_at) = self.slow_link.as_mut()?;
         *free_at = Instant::now().max(*free_at) + Duration::from_secs_f64(sent as f64 / *rate);

@@ -31,12 +31,13 @@ pub(crate) fn of_settings(config: &ZeroConfig, group: &Group) -> Result<()> {
             facts.extend([$(fact(concat!("`", stringify!($setting), "`"), $setting)),*]);
         };
     }
-    // The folder and the limit belong to a host.
+    // The folder and the limit belong to a host, and the engine has agreed on the last.
     note!(ZeroConfig {
-        stage, shard_group_size, dtype, fp8, prefetch, sequence_parallel, expert_parallel, tile_tokens, tile_rows,
+        stage, shard_group_size, dtype, fp8, prefetch, reduce_dtype, sequence_parallel, expert_parallel, tile_tokens, tile_rows,
         recompute_layers,
         keep_attention, offload_activations, recompute, offload_optimizer, offload_weights, offload_share, max_grad_norm,
-        loss_scaling, schedule, seed, freeze, no_decay, allow_unused, lora; trains, optimizer, disk_folder, memory_limit
+        loss_scaling, schedule, seed, freeze, no_decay, allow_unused, lora; trains, optimizer, disk_folder, memory_limit,
+        accumulate_by_layer
     } = &config);
     note!(OptimizerConfig { learning_rate, weight_decay, groups; algorithm } = &config.optimizer);
     // Sorted, since a user's optimizer may hold a hash map, which each rank prints in another order.
@@ -99,6 +100,9 @@ fn fact(subject: impl Into<String>, value: impl Debug) -> Fact {
 
 /// Gives every rank the same error, for the first rank that differs from rank 0. `number` is a rank's in the run.
 fn compare(facts: &[Fact], group: &Group, number: impl Fn(usize) -> usize) -> Result<()> {
+    if group.is_rehearsal() {
+        return Ok(());
+    }
     let own = serde_json::to_vec(facts).map_err(Error::wrap)?;
     let mut digests = vec![0.0; 2 * group.size()];
     digests[2 * group.rank()..][..2].copy_from_slice(&[own.len() as f64, crc32c::crc32c(&own).into()]);

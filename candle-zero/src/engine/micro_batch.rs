@@ -48,14 +48,22 @@ impl<T> MicroBatch<T> {
     /// Until the next backward, dropout takes the first axis of a tensor for these rows, and gives each the masks of its
     /// place in the global batch. So the masks are the same on any layout.
     pub fn rows(&self) -> &[T] {
-        let Origin { ref masks, thread, batch, batch_len } = self.origin;
         // Another thread may be preparing rows that run later.
-        if let Some(masks) = masks.upgrade().filter(|_| thread == std::thread::current().id()) {
+        if self.origin.thread == std::thread::current().id() {
+            self.started();
+        }
+        &self.rows
+    }
+
+    /// Makes these the rows that this thread's forwards run.
+    pub(super) fn started(&self) -> &Self {
+        let Origin { ref masks, batch, batch_len, .. } = self.origin;
+        if let Some(masks) = masks.upgrade() {
             masks.take_thread();
             let Self { first, filler: is_filler, is_only_round, .. } = *self;
             masks.set_rows(Some(Rows { batch, batch_len, first, len: self.rows.len(), is_filler, is_only_round }));
         }
-        &self.rows
+        self
     }
 
     /// The place of the first of these rows in the global batch.

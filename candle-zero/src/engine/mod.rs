@@ -1,5 +1,6 @@
 //! The training step of one rank.
 
+mod accumulate;
 mod all_gather;
 mod comparison;
 mod export;
@@ -15,6 +16,7 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use candle_zero_kernels::profile::{self, Kind};
 use candle_zero_kernels::{self as kernels, Target};
+use parking_lot::Mutex;
 
 pub use self::micro_batch::MicroBatch;
 pub(crate) use self::step::Progress;
@@ -34,6 +36,7 @@ pub(crate) struct Tally {
     pub micro_batches: usize,
     pub targets: usize,
     pub loss_sum: Option<Tensor>,
+    pub has_taken_turns: bool,
 }
 
 /// Trains a model whose state is sharded over the ranks of a [`Group`].
@@ -41,7 +44,7 @@ pub(crate) struct Tally {
 /// Every rank makes the same calls in the same order, and runs the same units between them.
 pub struct Engine {
     pub(crate) runtime: Arc<Runtime>,
-    pub(crate) tally: Tally,
+    pub(crate) tally: Mutex<Tally>,
     pub(crate) progress: Progress,
     /// How often each tensor has been updated, for Adam's bias correction.
     pub(crate) updates: Vec<u64>,
@@ -55,6 +58,8 @@ impl Engine {
         let notices = config.adapt(group.device().is_cpu(), group.size())?;
         notices.iter().filter(|_| group.rank() == 0).for_each(|notice| tracing::warn!("{notice}"));
         comparison::of_settings(&config, &group)?;
+        // Each rank may have chosen by its own memory.
+        config.accumulate_by_layer = Some(-group.max(-(config.accumulate_by_layer.unwrap_or(1) as f64))? as usize);
         if config.fp8 {
             group.share_outcome(kernels::fp8::check_device(group.device(), config.dtype))?;
         }
@@ -64,7 +69,7 @@ impl Engine {
         }
         let runtime = Runtime::new(config, group)?;
         runtime.masks.take_free_thread();
-        Ok(Self { runtime, tally: Tally::default(), progress: Progress::default(), updates: Vec::new() })
+        Ok(Self { runtime, tally: Mutex::default(), progress: Progress::default(), updates: Vec::new() })
     }
 
     /// Builds the model with `build`, then reads this rank's shard of the tensors that it asked for.
@@ -135,6 +140,24 @@ impl Engine {
         result
     }
 
+    /// Between steps, [`no_grad`](Self::no_grad) on the model as it would be saved: under [`fp8`](ZeroConfig::fp8) too,
+    /// with the master weights, and products in the compute type. Every rank must call it.
+    pub fn without_fp8<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let leave = |leaves: bool| {
+            let mut shards = self.runtime.shards()?;
+            self.runtime.skips_fp8.store(leaves, Ordering::Relaxed);
+            let released = shards.release_blocks();
+            shards.flats.iter_mut().for_each(|flat| flat.leave_fp8(leaves));
+            released
+        };
+        if !self.runtime.config.fp8 || self.runtime.skips_fp8.load(Ordering::Relaxed) {
+            return self.no_grad(work);
+        }
+        let result = leave(true).and_then(|()| self.no_grad(work));
+        let back = leave(false);
+        result.and_then(|result| back.map(|()| result))
+    }
+
     /// Whether a forward finds all weights whole at one place on the device, and needs no other rank.
     #[doc(hidden)]
     pub fn keeps_weights_in_place(&self) -> Result<bool> {
@@ -149,26 +172,28 @@ impl Engine {
     ///
     /// Ranks that share a micro-batch each give their part of its loss, and all of its targets.
     pub fn backward(&mut self, loss_sum: &Tensor, targets: usize) -> Result<()> {
-        self.run_backward(loss_sum, targets, false)
+        let _span = profile::span(Kind::Phase, "backward");
+        self.run_backward(loss_sum, targets, false).map(drop)
     }
 
     /// [`backward`](Self::backward) for a step's last micro-batch, then [`step`](Self::step). Faster than the two
     /// calls: stages 0 and 1 can reduce beside the backward, and a lone micro-batch on one rank needs no f32 gradients.
     pub fn backward_step(&mut self, loss_sum: &Tensor, targets: usize) -> Result<Step> {
+        let span = profile::span(Kind::Phase, "backward");
         self.run_backward(loss_sum, targets, true)?;
+        drop(span);
         self.step()
     }
 
-    fn run_backward(&mut self, loss_sum: &Tensor, targets: usize, is_last: bool) -> Result<()> {
+    fn run_backward(&self, loss_sum: &Tensor, targets: usize, is_last: bool) -> Result<Backward> {
         if loss_sum.elem_count() != 1 {
             bail!("the loss must be one number, but has shape {:?}: sum it", loss_sum.dims());
         }
         if !loss_sum.track_op() {
             bail!("the loss depends on no trainable tensor: it was detached, or computed inside `no_grad`");
         }
-        let _span = profile::span(Kind::Phase, "backward");
-        let is_alone = self.group().size() == 1;
-        let is_only = is_last && self.tally.micro_batches == 0;
+        let (is_alone, takes_turns) = (self.group().size() == 1, self.runtime.turns.micro_batches() > 1);
+        let is_only = is_last && !takes_turns && self.tally.lock().micro_batches == 0;
         let config = &self.runtime.config;
         let kept_dtype = config.gradient_dtype(self.group().size(), is_only);
         let written_dtype = config.written_dtype(kept_dtype);
@@ -181,20 +206,23 @@ impl Engine {
         self.runtime.shards()?.backward = None;
         self.runtime.masks.set_rows(None);
         collected.map_err(error::explain)?;
-        self.runtime.shards()?.reduce_leftovers(backward)?;
+        if !takes_turns {
+            self.runtime.shards()?.reduce_leftovers(backward)?;
+        }
         if self.group().rank() == 0 {
             self.runtime.recompute.idle_setting(&self.runtime.config).inspect(|notice| tracing::warn!("{notice}"));
         }
-        self.tally.micro_batches += 1;
+        let mut tally = self.tally.lock();
+        tally.micro_batches += 1;
         if targets > 0 {
-            self.tally.targets += if self.runtime.mesh.sequence.rank() == 0 { targets } else { 0 };
-            let accumulate = self.tally.loss_sum.is_some();
-            let sum = self.tally.loss_sum.take().map_or_else(|| kernels::empty(1, DType::F32, self.device()), Ok)?;
+            tally.targets += if self.runtime.mesh.sequence.rank() == 0 { targets } else { 0 };
+            let accumulate = tally.loss_sum.is_some();
+            let sum = tally.loss_sum.take().map_or_else(|| kernels::empty(1, DType::F32, self.device()), Ok)?;
             let loss = loss_sum.detach().flatten_all()?.to_dtype(DType::F32)?;
             kernels::store(&loss, None, &Target { tensor: sum.clone(), accumulate })?;
-            self.tally.loss_sum = Some(sum);
+            tally.loss_sum = Some(sum);
         }
-        Ok(())
+        Ok(backward)
     }
 
     /// Every tensor, whole, in f32 on the CPU of each rank. For models that fit there; [`save`](Self::save) streams.
@@ -205,7 +233,7 @@ impl Engine {
     /// Between a backward and the step: the unclipped gradient of the mean loss, in the form of [`weights`](Self::weights).
     pub fn gradients(&self) -> Result<HashMap<String, Tensor>> {
         self.runtime.shards()?.complete_gradients()?;
-        let divisor = self.group().sum(&[self.tally.targets as f64])?[0].max(1.0) * self.loss_factor();
+        let divisor = self.group().sum(&[self.tally.lock().targets as f64])?[0].max(1.0) * self.loss_factor();
         let sums = export::to_memory(&self.runtime, Content::Gradients)?;
         sums.into_iter().map(|(name, sum)| Ok((name, (sum / divisor)?))).collect()
     }

@@ -55,9 +55,15 @@ impl Engine {
         let runtime = self.runtime.clone();
         let Runtime { config, group, .. } = &*runtime;
         let (mut registry, mut shards) = (runtime.registry.lock(), runtime.shards()?);
-        let tally = std::mem::take(&mut self.tally);
+        let tally = std::mem::take(self.tally.get_mut());
         if tally.micro_batches == 0 {
             bail!("`step` needs a `backward` before it");
+        }
+        let ignores_setting = config.accumulate_by_layer > Some(1) && tally.micro_batches > 1 && !tally.has_taken_turns;
+        if ignores_setting && self.progress.steps == 0 && group.rank() == 0 {
+            tracing::warn!(
+                "accumulating by layer has no effect: the micro-batches did not go through `Engine::accumulate_step`"
+            );
         }
         shards.complete_gradients()?;
         shards.release_blocks()?;

@@ -13,6 +13,7 @@ mod param;
 mod recompute;
 mod runtime;
 mod stacked_adapter;
+mod turns;
 mod unit;
 
 pub use adapter::Adapter;

@@ -79,7 +79,8 @@ where
 pub(crate) fn apply_if<B: Block>(block: B, inputs: &[&Tensor], trains: bool) -> Result<Vec<Tensor>> {
     let site = Site::of(&block.params())?;
     let (runtime, (mut needs, joins_graph)) = (site.runtime.clone(), site.needs(inputs, trains));
-    let recomputes = block.recomputes() && runtime.recompute.wants_more();
+    site.wait_for_turn()?;
+    let recomputes = block.recomputes() && runtime.recompute.wants_more(runtime.turns.micro_batches());
     needs.backward &= !recomputes;
     let (outputs, saved) = site.run(inputs, |inputs| block.forward(inputs, &needs))?;
     if !joins_graph {
@@ -123,8 +124,13 @@ impl Site {
         Ok(Self { runtime: first.runtime.clone(), units })
     }
 
+    fn wait_for_turn(&self) -> Result<()> {
+        self.units.last().map_or(Ok(()), |&unit| self.runtime.wait_for_turn(unit))
+    }
+
     /// The block may run while the result lives.
     fn enter(&self) -> Result<(Vec<Hold>, Span)> {
+        self.wait_for_turn()?;
         let mut shards = self.runtime.shards()?;
         let span = profile::span(Kind::Unit, self.units.last().map_or("", |&unit| shards.name(unit)));
         Ok((self.units.iter().map(|&unit| shards.enter(unit)).collect::<Result<_>>()?, span))
@@ -160,7 +166,7 @@ impl Site {
             let running = self.enter()?;
             let input_grads = backward(output_grads)?;
             drop((running, awaited));
-            self.units.iter().try_for_each(|&unit| self.runtime.shards()?.after_backward_of(unit))?;
+            self.units.iter().try_for_each(|&unit| self.runtime.shards()?.after_block_of(unit))?;
             Ok(input_grads)
         };
         chain::attach(&runtime, &tracked, outputs, Box::new(backward))

@@ -223,9 +223,9 @@ impl Param {
     /// unit. Later, it is gathered, and stays so until another unit runs.
     pub fn expose(&self) -> Result<()> {
         if !self.declare(|declared| declared.home = Home::Root) {
-            let mut shards = self.runtime.shards()?;
-            let unit = shards.unit_of(self.ids.start);
-            shards.enter(unit)?;
+            let unit = self.runtime.shards()?.unit_of(self.ids.start);
+            self.runtime.wait_for_turn(unit)?;
+            self.runtime.shards()?.enter(unit)?;
         }
         Ok(())
     }
@@ -233,6 +233,11 @@ impl Param {
     /// Whether its engine is running [without adapters](crate::Engine::without_adapters).
     pub fn skips_adapters(&self) -> bool {
         self.runtime.skips_adapters.load(std::sync::atomic::Ordering::Relaxed)
+    }
+
+    /// Whether its engine is running [without FP8](crate::Engine::without_fp8).
+    pub fn skips_fp8(&self) -> bool {
+        self.runtime.skips_fp8.load(std::sync::atomic::Ordering::Relaxed)
     }
 
     /// The tensor's dimensions.

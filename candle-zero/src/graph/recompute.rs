@@ -45,8 +45,8 @@ impl Recompute {
     }
 
     /// Whether the next block is recomputed. The first ones are, since their activations would live the longest.
-    pub fn wants_more(&self) -> bool {
-        Arc::strong_count(&self.waiting) <= self.limit
+    pub fn wants_more(&self, micro_batches: usize) -> bool {
+        Arc::strong_count(&self.waiting) <= self.limit.saturating_mul(micro_batches)
     }
 
     pub fn keep(&self, inputs: &[&Tensor], of_attention: Vec<Tensor>) -> Result<SavedInputs> {

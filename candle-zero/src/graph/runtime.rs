@@ -11,6 +11,7 @@ use super::Masks;
 use super::audit::Audit;
 use super::chain::Outlets;
 use super::recompute::Recompute;
+use super::turns::Turns;
 use crate::collectives::{Group, Mesh};
 use crate::config::ZeroConfig;
 use crate::parameters::Registry;
@@ -30,11 +31,13 @@ pub(crate) struct Runtime {
     /// What the next step does to running statistics.
     pub blends: Mutex<Vec<Blend>>,
     shards: Mutex<Option<Shards>>,
-    tracking: AtomicBool,
+    pub(super) tracking: AtomicBool,
     /// Unlike `tracking`, it does not change for a forward that will be recomputed.
-    evaluating: AtomicBool,
+    pub(super) evaluating: AtomicBool,
     pub skips_adapters: AtomicBool,
+    pub skips_fp8: AtomicBool,
     pub recompute: Recompute,
+    pub turns: Turns,
     /// So that a later engine on the same GPU leaves its pool, limit and peak alone.
     #[cfg(feature = "cuda")]
     _pool: Option<candle_zero_kernels::cuda::PoolHold>,
@@ -64,7 +67,9 @@ impl Runtime {
             tracking,
             evaluating: false.into(),
             skips_adapters: false.into(),
+            skips_fp8: false.into(),
             recompute,
+            turns: Turns::default(),
             mesh,
         }))
     }

@@ -85,7 +85,7 @@ impl Offload {
         Ok(Self {
             device: device.clone(),
             chunk_len: chunk_len(config),
-            addend_dtype: config.addend_dtype(),
+            addend_dtype: config.reduce_dtype,
             #[cfg(target_os = "linux")]
             disk: config.disk_folder.as_deref().filter(|_| config.uses_disk()).map(disk::Disk::open).transpose()?,
             #[cfg(feature = "cuda")]

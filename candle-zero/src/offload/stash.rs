@@ -10,6 +10,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
+use std::thread::ThreadId;
 
 use candle_core::{DType, Device, Result, Shape, Tensor, TensorId};
 use candle_zero_kernels as kernels;
@@ -28,7 +29,8 @@ pub(crate) struct Stash {
     offload: Mutex<Option<Arc<Offload>>>,
     /// Those that are not in use, by length and type. Pinning is too slow to do in every step.
     spare: Mutex<HashMap<(usize, DType), Pages>>,
-    latest: Mutex<Weak<Bundle>>,
+    /// For each micro-batch that is under way.
+    latest: Mutex<HashMap<ThreadId, Weak<Bundle>>>,
 }
 
 /// One tensor, which consecutive blocks may share, as a decoder's do the encoder's output.
@@ -72,7 +74,9 @@ impl Stash {
 
     /// Starts to copy `tensors` out, each given with its identity in the model's code.
     pub fn put(self: &Arc<Self>, tensors: Vec<(TensorId, Tensor)>) -> Result<Stashed> {
-        let earlier = self.latest.lock().clone();
+        let thread = std::thread::current().id();
+        self.latest.lock().retain(|_, bundle| bundle.strong_count() > 0);
+        let earlier = self.latest.lock().remove(&thread).unwrap_or_default();
         let mut before = earlier.upgrade().map(|bundle| bundle.items.clone()).unwrap_or_default();
         let item = |(id, tensor)| match before.iter().position(|item| item.id == id) {
             Some(shared) => Ok(before.swap_remove(shared)),
@@ -80,7 +84,7 @@ impl Stash {
         };
         let bundle = Arc::new(Bundle { items: tensors.into_iter().map(item).collect::<Result<_>>()?, earlier });
         before.iter().try_for_each(|item| item.evict())?;
-        *self.latest.lock() = Arc::downgrade(&bundle);
+        self.latest.lock().insert(thread, Arc::downgrade(&bundle));
         Ok(Stashed(bundle))
     }
 }

@@ -110,6 +110,40 @@ impl Optimizer for Adam {
     }
 }
 
+/// AdamW with its moments in bf16, rounded up or down at random. The draws depend on the tensor's name, the element and
+/// the number of the update, so not on the layout.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
+pub struct AdamWBf16(pub Moments);
+
+impl Optimizer for AdamWBf16 {
+    fn name(&self) -> &str {
+        "adamw_bf16"
+    }
+
+    fn settings(&self) -> Option<serde_json::Value> {
+        serde_json::to_value(self).ok()
+    }
+
+    fn slots(&self, _: &TensorInfo) -> Vec<Slot> {
+        Moments::SLOTS.map(|slot| Slot { dtype: DType::BF16, ..slot }).to_vec()
+    }
+
+    fn update(&self, step: &Update, part: &Part) -> Result<()> {
+        let place = (crc32c::crc32c(part.tensor.name.as_bytes()).into(), part.offset);
+        kernels::adamw_bf16(
+            &part.weights,
+            [&part.state[0], &part.state[1]],
+            &part.raw_gradient,
+            place,
+            &self.0.step(step),
+        )
+    }
+
+    fn check(&self, _: &[TensorInfo]) -> Result<()> {
+        self.0.check()
+    }
+}
+
 /// AdamW with a byte for each moment and a scale for each 256 of them, as in bitsandbytes, for tensors of any size.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
 pub struct AdamW8bit(pub Moments);

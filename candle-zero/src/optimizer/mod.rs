@@ -30,7 +30,7 @@ mod work;
 use std::fmt::Debug;
 
 pub use adafactor::Adafactor;
-pub use adam::{Adam, AdamW, AdamW8bit, Moments};
+pub use adam::{Adam, AdamW, AdamW8bit, AdamWBf16, Moments};
 use candle_core::{DType, Result, Shape, Tensor, bail};
 pub use config::{OptimizerConfig, ParamGroup};
 pub(crate) use config::{check_not_negative, check_positive};

@@ -244,11 +244,15 @@ impl Blueprint {
         self.routed
     }
 
-    /// The bytes of all weights as the engine holds and sends them.
+    /// For each unit, from the root on: the bytes of its weights, and its trainable parameters.
     #[doc(hidden)]
-    pub fn weight_bytes(&self, config: &ZeroConfig) -> usize {
-        let stored = |flat: &FlatPlan| flat.sizes.iter().map(|(_, len)| len).sum::<usize>();
-        self.flats.iter().map(|flat| flat.bytes(stored(flat), config)).sum()
+    pub fn unit_sizes(&self, config: &ZeroConfig) -> Vec<(usize, usize)> {
+        let mut all = vec![(0, 0); self.units()];
+        for flat in &self.flats {
+            all[flat.unit].0 += flat.bytes(flat.sizes.iter().map(|(_, len)| len).sum(), config);
+            all[flat.unit].1 += if flat.trainable { flat.elements } else { 0 };
+        }
+        all
     }
 
     /// The number of parameters that are not frozen.

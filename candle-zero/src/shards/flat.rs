@@ -10,7 +10,7 @@ use candle_zero_kernels::{self as kernels, Nf4};
 use super::gradients::Gradients;
 use super::residency::{Residency, Resident};
 use super::starting::read_shard;
-use crate::collectives::{Grid, Group, Mesh};
+use crate::collectives::{Grid, Group, Mesh, Operation};
 use crate::config::{Placement, Stage, ZeroConfig};
 use crate::layout::Layout;
 use crate::offload::{Array, Buffer, Content, Offload, OffloadedState};
@@ -48,6 +48,8 @@ pub(crate) struct Flat {
     pub gradients: Gradients,
     weights: Residency,
     is_fp8: bool,
+    /// While it stands in for its FP8 records: the master weights in the compute type, if the unit is present.
+    unrounded: Option<Option<Tensor>>,
     has_own_type: bool,
     /// For each entry, the tensor that the model holds.
     vars: Vec<Option<Tensor>>,
@@ -135,6 +137,7 @@ impl Flat {
             gradients: Gradients::default(),
             weights,
             is_fp8: plan.is_fp8(),
+            unrounded: None,
             has_own_type: plan.has_own_type(config),
             vars,
             training,
@@ -177,7 +180,7 @@ impl Flat {
 
     /// Whether the device keeps all of its weights between uses.
     pub fn is_resident(&self) -> bool {
-        self.weights.is_resident()
+        self.weights.is_resident() && self.unrounded.is_none()
     }
 
     /// Whether its gradients must leave the device after each backward.
@@ -185,15 +188,42 @@ impl Flat {
         matches!(self.training, Training::Offloaded(_))
     }
 
+    /// While it is released: says whether layers get the master weights in place of FP8 records.
+    pub fn leave_fp8(&mut self, leaves: bool) {
+        self.unrounded = (leaves && self.is_fp8).then_some(None);
+    }
+
+    fn gather_master(&self) -> Result<Tensor> {
+        let (group, shard_len) = (&self.grid.shards, self.layout.shard_len);
+        let own = kernels::converted(
+            &self.read(Content::Weights, 0..shard_len)?.to_device(group.device())?,
+            None,
+            self.compute_dtype,
+        )?;
+        if shard_len == self.layout.len() {
+            return Ok(own);
+        }
+        let whole = kernels::empty(self.layout.len(), self.compute_dtype, group.device())?;
+        group.start(Operation::AllGather, "the master weights", &own, &whole)?.wait().map(|()| whole)
+    }
+
     pub fn request(&mut self) -> Result<()> {
+        if self.unrounded.is_some() {
+            return Ok(());
+        }
         self.weights.request(&self.grid.shards, self.offloaded.as_ref().map(|(offload, _)| &**offload))
     }
 
     pub fn receive(&mut self) -> Result<()> {
-        self.weights.receive(&self.vars, &self.grid.shards)
+        match self.unrounded {
+            Some(None) => self.gather_master().map(|whole| self.unrounded = Some(Some(whole))),
+            Some(Some(_)) => Ok(()),
+            None => self.weights.receive(&self.vars, &self.grid.shards),
+        }
     }
 
     pub fn release(&mut self) -> Result<()> {
+        self.leave_fp8(self.unrounded.is_some());
         self.weights.release(&self.grid.shards)
     }
 
@@ -205,6 +235,9 @@ impl Flat {
     /// The gathered values of adjacent entries, with no shape and no graph.
     pub fn weight(&self, entries: Range<usize>) -> Result<Tensor> {
         let span = self.layout.span(&entries);
+        if let Some(Some(whole)) = &self.unrounded {
+            return whole.narrow(0, span.start, span.len());
+        }
         if let Some(records) = self.records(entries.start)? {
             return records.read(span.len());
         }

@@ -63,7 +63,7 @@ impl Blueprint {
             let shards = |from: Stage| flat.stage(config) >= from && layout.partition.count > 1;
             let (gradient, written) = if flat.has_own_type(config) { (single, single) } else { (gradient, written) };
             // An offloaded gradient leaves in a buffer of its own if it has been scattered, or rounded to be added.
-            let leaving_size = match config.addend_dtype() {
+            let leaving_size = match config.reduce_dtype {
                 _ if shards(Stage::Gradients) => single,
                 addend if addend != DType::F32 && micro_batches > 1 => addend.size_in_bytes(),
                 _ => 0,
@@ -82,6 +82,9 @@ impl Blueprint {
             leaving = leaving.max(if is_offloaded && flat.unit != ROOT { shard * leaving_size } else { 0 });
             let is_written_in_place = is_kept_whole && written == gradient;
             passing[flat.unit].1 += if is_written_in_place { 0 } else { whole * written };
+            // What is sent in bf16, and what arrives.
+            passing[flat.unit].1 +=
+                if config.reduce_dtype != DType::F32 && shards(Stage::Optimizer) { 2 * whole } else { 0 };
             root_gradients += if flat.unit == ROOT && is_written_in_place { whole * gradient } else { 0 };
 
             // In f32 the master is the weights' shard if both are in one place, and also serves a device that keeps it.

@@ -100,8 +100,10 @@ impl Gradients {
         stage: Stage,
         grid: &Grid,
         reach: Reach,
+        sent_dtype: DType,
     ) -> Result<Reduction> {
         let (subject, device) = (format!("the gradients of {unit}"), grid.shards.device());
+        let is_narrow = sent_dtype != DType::F32 && layout.partition.count > 1;
         let (shard, mut pending) = match (self.local.take(), self.partial.take()) {
             (None, Some(partial)) if reach == Reach::Rest => (partial, Pending::ready()),
             (local, partial) => {
@@ -115,12 +117,16 @@ impl Gradients {
                     Stage::Optimizer => (Operation::ReduceScatter, own),
                     _ => (Operation::ReduceScatter, kernels::empty(layout.shard_len, whole.dtype(), device)?),
                 };
-                (shard.clone(), grid.shards.start(operation, &subject, &whole, &shard)?)
+                match is_narrow {
+                    true => (shard.clone(), grid.shards.scatter_rounded(&subject, &whole, sent_dtype, &shard)?),
+                    false => (shard.clone(), grid.shards.start(operation, &subject, &whole, &shard)?),
+                }
             }
         };
         let is_final = reach != Reach::ShardGroup;
         if let Some(replicas) = grid.replicas.as_ref().filter(|_| is_final) {
-            pending = replicas.all_reduce_after(pending, subject, &shard)?;
+            // The rounded parts are added by the wait, which no queue of collectives knows of.
+            pending = replicas.all_reduce_after(pending, is_narrow, subject, &shard)?;
         }
         Ok(Reduction { shard, pending, lacks_replicas: grid.replicas.is_some() && !is_final })
     }

@@ -9,6 +9,7 @@ mod schedule;
 mod starting;
 mod stream;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -92,6 +93,9 @@ pub(crate) struct Shards {
     /// Of the flat buffers of one unit at most, which bounds the whole gradients that exist at a time.
     reductions: Vec<(usize, Reduction)>,
     pub backward: Option<Backward>,
+    /// While micro-batches take turns: the units whose reduction waits until all have had theirs.
+    postponed: Option<BTreeMap<usize, Backward>>,
+    reduce_dtype: DType,
 }
 
 impl Shards {
@@ -132,6 +136,8 @@ impl Shards {
             current: None,
             reductions: Vec::new(),
             backward: None,
+            postponed: None,
+            reduce_dtype: config.reduce_dtype,
         };
         shards.request(ROOT)?;
         shards.receive(ROOT)?;
@@ -165,8 +171,10 @@ impl Shards {
     /// Makes `unit` present for at least as long as the returned hold lives, and moves the prefetch window to it.
     pub fn enter(&mut self, unit: usize) -> Result<Hold> {
         let direction = if self.backward.is_some() { Direction::Backward } else { Direction::Forward };
+        // The first micro-batch to turn round has moved the window for the others.
+        let has_turned = self.postponed.is_some() && self.current == Some((unit, Direction::Backward));
         // Ranks may run different numbers of a unit's layers, so only the first may start a collective.
-        if unit != ROOT && self.current.replace((unit, direction)) != Some((unit, direction)) {
+        if unit != ROOT && !has_turned && self.current.replace((unit, direction)) != Some((unit, direction)) {
             let window = self.schedule.window(unit, direction);
             // Released first, so that the new gathers can reuse the memory.
             for other in std::mem::take(&mut self.requested).into_iter().filter(|other| !window.contains(other)) {
@@ -214,11 +222,45 @@ impl Shards {
 
     /// Starts the unit's reduction if the backward has no more to add to it.
     pub fn after_backward_of(&mut self, unit: usize) -> Result<()> {
+        self.backward.map_or(Ok(()), |backward| self.reduce_unit(unit, backward))
+    }
+
+    /// The same after a whole block, which other micro-batches may be about to run.
+    pub fn after_block_of(&mut self, unit: usize) -> Result<()> {
+        let Some(backward) = self.backward.filter(|_| self.postponed.is_some() && !self.is_running()) else {
+            return self.after_backward_of(unit);
+        };
+        self.postponed.get_or_insert_default().insert(unit, backward);
+        Ok(())
+    }
+
+    fn reduce_unit(&mut self, unit: usize, backward: Backward) -> Result<()> {
         if unit == ROOT || self.units[unit].awaited.is_held() {
             return Ok(());
         }
-        let Some(backward) = self.backward else { return Ok(()) };
         self.reduce_where(Some(backward), |flat| flat.unit == unit && backward.reduces(flat))
+    }
+
+    /// Whether any block is under way.
+    pub fn is_running(&self) -> bool {
+        self.units.iter().any(|unit| unit.running.is_held())
+    }
+
+    /// Says whether micro-batches take turns from now on.
+    pub fn take_turns(&mut self, take: bool) -> Result<()> {
+        self.reduce_postponed()?;
+        self.postponed = take.then(BTreeMap::new);
+        Ok(())
+    }
+
+    /// After a failure, when the other ranks may not come to another collective.
+    pub fn forget_turns(&mut self) {
+        self.postponed = None;
+    }
+
+    pub fn reduce_postponed(&mut self) -> Result<()> {
+        let due = self.postponed.as_mut().map(std::mem::take).unwrap_or_default();
+        due.into_iter().rev().try_for_each(|(unit, backward)| self.reduce_unit(unit, backward))
     }
 
     /// Reduces what a backward has left: the root unit, and units with a node that the loss does not depend on.
@@ -252,9 +294,11 @@ impl Shards {
             }
             let reach = backward.map_or(Reach::Rest, |backward| backward.reach(&self.flats[index]));
             let kept_dtype = backward.map(|backward| self.flats[index].gradient_dtype(backward.kept_dtype));
+            let sent_dtype = self.flats[index].gradient_dtype(self.reduce_dtype);
             let Flat { gradients, layout, unit, stage, grid, .. } = &mut self.flats[index];
             kept_dtype.map_or(Ok(()), |dtype| gradients.round_to(dtype))?;
-            self.reductions.push((index, gradients.reduce(&self.units[*unit].name, layout, *stage, grid, reach)?));
+            self.reductions
+                .push((index, gradients.reduce(&self.units[*unit].name, layout, *stage, grid, reach, sent_dtype)?));
             if grid.shards.size() == 1 && grid.replicas.is_none() {
                 self.finish_reductions()?;
             }

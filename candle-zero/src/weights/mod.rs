@@ -1,6 +1,7 @@
 //! Where the starting weights come from.
 
 mod bytes;
+mod deepspeed;
 mod derived;
 mod nf4;
 mod origin;
@@ -9,6 +10,7 @@ mod pieces;
 mod quantized;
 mod safetensors;
 mod saving;
+mod unpickle;
 mod unread;
 mod writer;
 
@@ -214,7 +216,8 @@ impl Weights {
         Self { before_checkpoint, ..Self::new(Some(stored.collect()), folder.display().to_string()) }
     }
 
-    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+    #[doc(hidden)]
+    pub fn names(&self) -> impl Iterator<Item = &str> {
         self.stored.iter().flat_map(|stored| stored.keys()).map(String::as_str)
     }
 

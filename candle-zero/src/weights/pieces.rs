@@ -19,6 +19,12 @@ impl Pieces {
         format!("{array}@{first}")
     }
 
+    pub(super) fn in_a_row(parts: Vec<Stored>) -> Self {
+        let placed =
+            |end: &mut usize, part: Stored| Some((std::mem::replace(end, *end + part.shape.elem_count()), part));
+        Self(parts.into_iter().scan(0, placed).collect())
+    }
+
     /// The arrays in these safetensors files, by name.
     pub fn index(files: impl Iterator<Item = PathBuf>) -> Result<BTreeMap<String, Arc<Self>>> {
         let mut arrays = BTreeMap::<String, Self>::new();

@@ -7,6 +7,7 @@ mod graph;
 mod head_view;
 mod launch;
 mod pool;
+mod stand_in;
 mod tensor_map;
 
 pub use device::{VisibleGpu, address, device_count, keep_sums_whole, open, visible_gpus};
@@ -16,4 +17,5 @@ pub(crate) use head_view::HeadView;
 pub use launch::with_portable_kernels;
 pub(crate) use launch::{Argument, Gpu, Grid, PACK};
 pub use pool::{PoolHold, free_bytes, is_out_of_memory, limit_memory, peak_bytes};
+pub use stand_in::{Running, StandIn};
 pub(crate) use tensor_map::TensorMap;

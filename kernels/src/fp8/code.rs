@@ -1,6 +1,6 @@
 //! E4M3 on the CPU, without branches, so that loops over it vectorise. `cuda/fp8.cuh` rounds alike.
 
-use crate::dropout::scramble;
+use crate::dropout::{GOLDEN, scramble};
 
 /// The difference between the biases of f32's and E4M3's exponents, in f32's bits.
 const REBIAS: u32 = (127 - 7) << 23;
@@ -31,12 +31,13 @@ pub(super) fn decode(code: u8) -> f32 {
 
 /// The weight at `place` in its block, taken up or down to four leading bits with the odds that keep its mean.
 ///
-/// The threshold is a hash of the `turn`, the place and the bits that stay. So it needs no more of the layout than the
-/// block, and weights that differ in their last bits almost always round alike.
+/// The threshold starts as a hash of the place and of the bits that stay. So it needs no more of the layout than the block,
+/// and weights that differ in their last bits almost always round alike. Each `turn` moves it by the golden ratio, so that
+/// the errors of a few steps in a row nearly cancel.
 #[inline(always)]
 pub(super) fn dithered(value: f32, place: usize, turn: u32) -> f32 {
     let bits = value.to_bits();
-    let threshold = scramble(((bits >> 20) << 7 | place as u32) ^ scramble(turn)) >> 12;
+    let threshold = scramble((bits >> 20) << 7 | place as u32).wrapping_add(turn.wrapping_mul(GOLDEN)) >> 12;
     if turn == 0 || !value.is_finite() { value } else { f32::from_bits((bits + threshold) & !0xf_ffff) }
 }
 

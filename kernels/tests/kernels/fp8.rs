@@ -246,10 +246,10 @@ fn the_turns_round_a_weight_to_its_neighbours_without_bias() -> Result<()> {
         let weights = backend.random(1000, 1)?;
         let in_turn = |values: &Tensor, turn| on_host(&Records::of(values, turn)?.read(1000)?);
         let (exact, turns) =
-            (on_host(&weights)?, (1..=400).map(|turn| in_turn(&weights, turn)).collect::<Result<Vec<_>>>()?);
+            (on_host(&weights)?, (1..=40).map(|turn| in_turn(&weights, turn)).collect::<Result<Vec<_>>>()?);
         assert_close("the twin's", &turns[6], &in_turn(&exact, 7)?, 0.0)?;
         assert!(values(&(&turns[6] / &exact)?)?.into_iter().all(|ratio| (ratio - 1.0).abs() < 0.125));
-        // The nearest codes are off by 0.025.
+        // The nearest codes are off by 0.025, and the mean of so many independent draws by 0.006.
         assert_close("the mean", &Tensor::stack(&turns, 0)?.mean(0)?, &exact, 0.003)?;
     }
     Ok(())

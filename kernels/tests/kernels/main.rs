@@ -3,6 +3,7 @@
 mod activation;
 mod adamw;
 mod adamw_8bit;
+mod adamw_bf16;
 mod attention;
 mod blend;
 mod convolution;

@@ -79,9 +79,13 @@ impl ExpertLinear {
         if self.transposed { self.matrices.shape.2 } else { self.matrices.shape.1 }
     }
 
+    fn form(&self) -> Form {
+        self.form.only_if(!self.params().take(1).any(Param::skips_fp8))
+    }
+
     /// As [`Linear::input_form`](crate::Linear::input_form).
     pub(super) fn input_form(&self) -> Form {
-        self.form.only_if(self.adapters.is_empty())
+        self.form().only_if(self.adapters.is_empty())
     }
 
     pub(super) fn gradient_form(&self) -> Form {
@@ -92,7 +96,7 @@ impl ExpertLinear {
     fn multiply(&self, x: &Tensor, transposed: bool, biases: Option<&Tensor>, order: &Dispatch) -> Result<Tensor> {
         let outputs = if transposed { self.matrices.shape.1 } else { self.matrices.shape.2 };
         let y = Target { tensor: empty_like(x, order.rows(), outputs)?, accumulate: false };
-        match self.form {
+        match self.form() {
             Form::Fp8 => self.matrices.in_fp8()?.multiply(x, transposed, Some(order), biases, &y)?,
             Form::Plain if transposed => order.multiply(x, &self.matrices.values()?.transpose(1, 2)?, biases, &y)?,
             Form::Plain => order.multiply(x, &self.matrices.values()?, biases, &y)?,

@@ -21,14 +21,14 @@ fn exchange_ragged_parts(group: &Group) -> Result<()> {
 #[test]
 fn sub_groups_exchange_what_they_like() {
     let bytes = Group::threads(5, |group| {
-        let half = group.split(group.rank() % 2)?;
+        let half = group.split(|rank| rank % 2)?;
         assert_eq!((half.rank(), half.size()), (group.rank() / 2, 3 - group.rank() % 2));
         assert_eq!(half.sum(&[group.rank() as f64])?, [[6.0], [4.0]][group.rank() % 2]);
         let before = group.bytes_sent();
         (0..half.size()).try_for_each(|_| exchange_ragged_parts(&half))?;
         let bytes = group.bytes_sent() - before;
         exchange_ragged_parts(&group)?;
-        exchange_ragged_parts(&half.split(half.rank())?)?;
+        exchange_ragged_parts(&half.split(|rank| rank)?)?;
         group.sum(&[]).map(|_| bytes)
     });
     assert_eq!(bytes.unwrap(), [36, 16, 36, 8, 36]);
@@ -37,7 +37,7 @@ fn sub_groups_exchange_what_they_like() {
 #[test]
 fn ranks_that_wait_for_each_other_in_different_groups_fail() {
     let outcome = Group::threads(3, |group| {
-        let pair = group.split(group.rank() / 2)?;
+        let pair = group.split(|rank| rank / 2)?;
         if group.rank() == 0 { pair.sum(&[]) } else { group.sum(&[]) }
     });
     assert!(outcome.unwrap_err().to_string().contains(SAME_ORDER));
@@ -59,11 +59,10 @@ fn a_stalled_thread_is_named() {
 /// NCCL matches any two collectives, and leaves this to the sum of the balances.
 #[test]
 fn balances_cancel_only_if_ranks_agree() {
-    let input = Tensor::new(&[0f32; 2], &Device::Cpu).unwrap();
     let total = |calls: [(&str, Operation); 2]| {
         let balances = calls.iter().enumerate().map(|(rank, (label, operation))| {
             let mut traffic = Traffic::default();
-            traffic.add(&Call::default().next(label.to_string()), operation, &input, (rank, 2));
+            traffic.add(&Call::default().next(label.to_string()), operation, (2, 4), (rank, 2));
             traffic.balance
         });
         balances.fold(0, u32::wrapping_add)

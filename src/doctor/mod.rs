@@ -1,15 +1,55 @@
 //! `candle-zero doctor`: what this build has, what it finds on the machine, and what is missing.
 
+mod ranks;
+
 use std::path::PathBuf;
 
 use candle_core::Result;
-use candle_zero::ZeroConfig;
+use candle_zero::{Launcher, ZeroConfig};
 use candle_zero_train::Limits;
+use clap::Args;
 use indicatif::HumanBytes;
 
 use crate::console::print_result;
+use crate::failure::Failure;
+use crate::flags::DeviceKind;
+use crate::flags::values::count;
+use crate::launch::Launch;
 
-pub fn run() -> Result<()> {
+#[derive(Args)]
+pub struct Flags {
+    /// On several, measure the collectives and compare a tiny run with one rank's [default: the launcher's, else every GPU]
+    #[arg(long, value_parser = count)]
+    ranks: Option<usize>,
+    /// What those ranks compute on [default: cuda, if there is a GPU]
+    #[arg(long, ignore_case = true)]
+    device: Option<DeviceKind>,
+}
+
+pub fn run(flags: &Flags) -> std::result::Result<(), Failure> {
+    let launch = Launch::new(flags.device, flags.ranks);
+    if !launch.as_ref().is_ok_and(|launch| launch.is_rank) {
+        describe().map_err(Failure::WhileRunning)?;
+    }
+    let launch = match launch {
+        // What keeps the GPUs from starting is among the findings.
+        Err(_) if flags.ranks.is_none() && flags.device.is_none() => return Ok(()),
+        launch => launch.map_err(Failure::BadInput)?,
+    };
+    if launch.ranks == 1 {
+        return Ok(());
+    }
+    launch.meet().map_err(Failure::WhileRunning)?;
+    let per_host =
+        Launcher::from_env().map_err(Failure::BadInput)?.map_or(launch.ranks, |launcher| launcher.local_size);
+    launch.run(|group| ranks::check(&group, per_host))
+}
+
+fn print(name: &str, finding: &str) -> Result<()> {
+    print_result(format_args!("{name:15}{finding}"))
+}
+
+fn describe() -> Result<()> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let memory = Limits::of_machine(&ZeroConfig::stage3(), false, 1, None)?.host;
     let mut lines = vec![
@@ -38,7 +78,7 @@ pub fn run() -> Result<()> {
     let variables = ["HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT", "HF_TOKEN", "HF_HUB_OFFLINE"];
     let set: Vec<_> = variables.into_iter().filter(|name| std::env::var_os(name).is_some()).collect();
     lines.push(("Hub variables", if set.is_empty() { "none set".to_owned() } else { set.join(", ") }));
-    lines.iter().try_for_each(|(name, finding)| print_result(format_args!("{name:15}{finding}")))
+    lines.iter().try_for_each(|(name, finding)| print(name, finding))
 }
 
 /// `needs` is a program that the feature's build calls, and what to install to get it.
