@@ -34,9 +34,9 @@ INLINE void adamw_bf16(float* master, bf16* first, bf16* second, const G* grad, 
 }
 
 #define ADAMW_BF16(G)                                                                                              \
-    KERNEL adamw_bf16_##G(float* master, bf16* first, bf16* second, const G* grad, uint32_t seed, Factors factors, \
+    KERNEL adamw_narrow_##G(float* master, bf16* first, bf16* second, const G* grad, uint32_t seed, Factors f,    \
                           size_t count) {                                                                          \
-        adamw_bf16(master, first, second, grad, seed, factors, count);                                             \
+        adamw_bf16(master, first, second, grad, seed, f, count);                                                   \
     }
 FOR_EACH_TYPE(ADAMW_BF16)
 

@@ -39,7 +39,7 @@ pub fn adamw_bf16(
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(master.device())? {
         return gpu
-            .kernel("adamw", OP, [grad])
+            .kernel("adamw", "adamw_narrow", [grad])
             .over(count, &[master, moments[0], moments[1], grad, &seed, &factors, &count]);
     }
     cpu::with_element!(grad.dtype(), G => {

@@ -1,0 +1,67 @@
+"""Check a whole model's gradients under --fp8 against a PyTorch whose projections round in the same way.
+
+python tests/check_fp8.py target/release/candle-zero
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import Tensor
+
+# A value that rounds the other way changes its gradient by a sixteenth, and FP8 itself changes them by a tenth or more.
+TOLERANCE = 1e-2
+# With these, the first update is the gradient times a million.
+DESCENT = "--adam-beta1 0 --adam-beta2 0 --adam-epsilon 1e9 --learning-rate 1e15 --max-grad-norm 0 --max-steps 1"
+
+
+def rounded(rows: Tensor) -> Tensor:
+    scale = (rows.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 448).log2().ceil().exp2()
+    return (rows / scale).to(torch.float8_e4m3fn).float() * scale
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
+        blocks = torch.nn.functional.pad(weight.flatten(), (0, -weight.numel() % 128)).view(-1, 128)
+        x, weight = rounded(x), rounded(blocks).flatten()[: weight.numel()].view_as(weight)
+        context.save_for_backward(x, weight)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(context: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        (x, weight), dy = context.saved_tensors, rounded(dy)
+        return dy @ weight, dy[0].T @ x[0]
+
+
+def agrees(binary: str, case: Path) -> bool:
+    model = transformers.AutoModelForCausalLM.from_pretrained(case, dtype=torch.float32)
+    # q, k and v are one product, as are gate and up, but a scale that is a power of two changes no bit.
+    for name, layer in model.named_modules():
+        if name.endswith("_proj"):
+            layer.forward = lambda x, layer=layer: Product.apply(x, layer.weight)
+    rows = [json.loads(line) for line in (case / "train.jsonl").read_text().splitlines()[:12]]
+    for row in rows:
+        logits = model(torch.tensor([row["input_ids"]])).logits[0, :-1]
+        torch.nn.functional.cross_entropy(logits, torch.tensor(row["labels"][1:]), reduction="sum").backward()
+    targets = sum(label != -100 for row in rows for label in row["labels"][1:])
+    with tempfile.TemporaryDirectory() as output:
+        flags = f"--fp8 --device cpu --ranks 1 --no-shuffle --per-device-train-batch-size 12 {DESCENT}"
+        files = [f"--model={case}", f"--data={case}/train.jsonl", f"--output-dir={output}"]
+        subprocess.run([binary, "train", *files, *flags.split()], check=True, capture_output=True)
+        after = load_file(f"{output}/model.safetensors")
+    both = [((own.data - after[name]) / 1e6, own.grad / targets) for name, own in model.named_parameters()]
+    worst = max(((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in both)
+    print(f"{case.name}: the worst gradient is off by {worst:.1e}")
+    return worst < TOLERANCE
+
+
+if __name__ == "__main__":
+    cases = Path(__file__).with_name("reference") / "cases"
+    sys.exit(not all([agrees(sys.argv[1], cases / name) for name in ("llama", "llama_tied", "qwen3")]))
