@@ -140,9 +140,10 @@ impl Stack {
                 all.kept += workload.bytes(cost.saved);
                 all.redone_operations += redone;
             }
-            // By then the norm's two tensors are gone. A GPU's pool has gaps of about four such tensors.
+            // By then the norm's two tensors are gone. A GPU's pool has gaps of about four such tensors, or of half of what
+            // a backward works in.
             let rebuilt = if recomputed >= self.0.len() { cost.saved - restart } else { 0 };
-            let gaps = if workload.on_gpu { 4 * input } else { 0 };
+            let gaps = if workload.on_gpu { (4 * input).max(cost.working / 2) } else { 0 };
             all.layer = all.layer.max(workload.bytes((cost.working + rebuilt + gaps).saturating_sub(2 * input)));
             if all.layers == 0 {
                 all.last_layer = workload.bytes(cost.working + cost.saved);

@@ -89,6 +89,9 @@ pub struct ZeroConfig {
     pub offload_weights: Placement,
     /// The share of the parameters that the two settings above apply to. The units loaded first stay on the device.
     pub offload_share: f64,
+    /// Keeps the GPU out of the update of state in host memory. It otherwise takes up to half of AdamW's, which needs that
+    /// half pinned, and about 0.6 GB of the GPU's memory.
+    pub host_only_update: bool,
     /// An existing folder for disk offload. The files in it have no names, and end with the engine.
     pub disk_folder: Option<PathBuf>,
     /// On CUDA, allocations that would take this process's pool past so many bytes fail. Engines that use a GPU at the
@@ -137,6 +140,7 @@ impl ZeroConfig {
             offload_optimizer: Placement::Device,
             offload_weights: Placement::Device,
             offload_share: 1.0,
+            host_only_update: false,
             disk_folder: None,
             memory_limit: None,
             max_grad_norm: Some(1.0),
@@ -166,6 +170,15 @@ impl ZeroConfig {
     /// How many of `ranks` ranks form a shard group.
     pub(crate) fn shard_ranks(&self, ranks: usize) -> usize {
         self.shard_group_size.filter(|_| self.stage != Stage::Replicated).map_or(ranks, |size| size.min(ranks))
+    }
+
+    /// Whether a GPU rank would take a share of its host's update.
+    #[doc(hidden)]
+    pub fn shares_update(&self) -> bool {
+        self.offload_optimizer == Placement::Host
+            && !self.host_only_update
+            && !self.uses_disk()
+            && self.optimizer.algorithm.is_same_on_any_device()
     }
 
     pub(crate) fn uses_disk(&self) -> bool {

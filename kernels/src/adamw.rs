@@ -158,8 +158,10 @@ pub(crate) fn update_block<G: Element, W: Element>(
     let Factors { grad_scale, decay, first_share, beta2, second_share, root_correction, eps, step_size } = factors;
     for (((master, first), second), grad) in master.iter_mut().zip(first).zip(second).zip(grad) {
         let grad = grad.widen() * grad_scale;
-        let (m, v) = (*first + first_share * (grad - *first), beta2 * *second + second_share * grad * grad);
-        (*master, *first, *second) = (*master * decay - step_size * m / (v.sqrt() * root_correction + eps), m, v);
+        // Rounded as in `cuda/adamw.cuh`, so that a GPU and its host can share an update.
+        let (m, v) = (first_share.mul_add(grad - *first, *first), (second_share * grad).mul_add(grad, beta2 * *second));
+        (*master, *first, *second) =
+            ((-step_size).mul_add(m / v.sqrt().mul_add(root_correction, eps), *master * decay), m, v);
     }
     for (weight, master) in weights.iter_mut().zip(&*master) {
         *weight = W::round(*master);

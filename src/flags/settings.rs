@@ -159,6 +159,8 @@ settings! { memory, "Memory":
     offload_param "PLACE" => zero.offload_weights;
     /// The share of the model that is offloaded; its first layers stay
     offload_share "SHARE" => zero.offload_share;
+    /// Keep the GPU out of the update of state in host memory, of which half is otherwise pinned for it
+    host_only_update => zero.host_only_update;
     /// An existing folder for offload to disk; nothing is left in it
     nvme_path "DIR" => zero.disk_folder;
     /// Recompute: keep only each block's input, and run it again for its backward

@@ -134,6 +134,7 @@ impl StepFlags {
                 !auto && config.accumulation > 1 && zero.accumulate_by_layer > Some(1) && !zero.moves_state(*ranks),
                 "it only takes memory, since nothing travels for a micro-batch",
             ),
+            ("host_only_update", !auto && zero.offload_optimizer != Placement::Host, "no optimizer is in host memory"),
             ("offload_share", is_resident, "nothing is offloaded"),
             (
                 "stage",

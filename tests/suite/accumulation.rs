@@ -182,3 +182,21 @@ fn gpu_ranks_add_what_travels_in_bf16() {
         assert!((1e-4..3e-3).contains(&(distance(&actual[&name], &expected) / norm(&expected))), "{name}");
     }
 }
+
+/// Its layer has four chunks. Without clipping, no sum over the gradients can differ in its order.
+#[cfg(feature = "cuda")]
+#[test]
+fn a_gpu_and_its_host_share_an_update_to_the_bit() {
+    let config = json!({
+        "model_type": "llama", "num_hidden_layers": 1, "hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16,
+        "vocab_size": 1000,
+    });
+    let work = json!({ "config": config, "device": "cuda", "accumulate": 2, "seq": 128 });
+    for own in ["", "--optim adamw_bf16", "--fp8", "--dtype f32"] {
+        let [resident, shared] = ["", "--offload-optimizer cpu --offload-param cpu"].map(|place| {
+            let flags = format!("--ranks 1 --steps 3 --max-grad-norm 0 --learning-rate 1e-3 {own} {place}");
+            bench("llama", work.clone(), &flags).success().json()["loss"].as_f64().unwrap()
+        });
+        assert_eq!(shared, resident, "{own}");
+    }
+}

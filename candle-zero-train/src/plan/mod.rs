@@ -67,6 +67,9 @@ impl fmt::Display for Settings {
         if zero.recompute {
             write!(out, " --gradient-checkpointing")?;
         }
+        if zero.host_only_update {
+            write!(out, " --host-only-update")?;
+        }
         if zero.keep_attention {
             write!(out, " --keep-attention")?;
         }
@@ -242,9 +245,10 @@ impl Planner {
     fn estimate_with(&self, settings: &Settings, others: (usize, usize)) -> Estimate {
         let (Settings { zero, accumulation, .. }, known) = (settings, self.activations(settings, others));
         let (mut activations, others) = (known.unwrap_or_default(), settings.together() as u64 - 1);
-        // While it waits for its turn, a micro-batch also holds a layer's output or its gradient.
-        let waiting =
-            (activations.kept + activations.offloaded) / activations.layers.max(1) as u64 * u64::from(zero.recompute);
+        // While it waits for its turn, a micro-batch also holds a layer's output, or its gradient in and out.
+        let waiting = (activations.kept + activations.offloaded) / activations.layers.max(1) as u64
+            * 2
+            * u64::from(zero.recompute);
         activations.kept =
             activations.kept.saturating_add(others.saturating_mul(activations.kept + waiting)).min(1 << 56);
         activations.offloaded = activations.offloaded.saturating_mul(others + 1).min(1 << 56);
@@ -279,7 +283,8 @@ impl Planner {
         };
         // In f32 the offloaded masters travel in place of a copy of the weights, and are as large as their gradients.
         let masters_travel = zero.dtype == DType::F32 && zero.offload_weights == Placement::Device;
-        let pinned = host - state.optimizer.host + if masters_travel { state.gradients.host } else { 0 };
+        let shared = u64::from(zero.shares_update()) * state.optimizer.host / 2;
+        let pinned = shared + host - state.optimizer.host + if masters_travel { state.gradients.host } else { 0 };
         Estimate {
             peak_bytes,
             nccl_bytes: if self.on_gpu { links::nccl_bytes(zero, self.ranks) } else { 0 },
@@ -297,7 +302,7 @@ impl Planner {
     }
 
     /// With `auto`, the fastest settings that fit; without, `given`, unless they cannot fit.
-    pub fn resolve(&self, given: Settings, auto: bool) -> Result<Settings> {
+    pub fn resolve(&self, mut given: Settings, auto: bool) -> Result<Settings> {
         let limits = &self.limits;
         if auto {
             if limits.peak.is_none() {
@@ -319,6 +324,10 @@ impl Planner {
                 tracing::info!("it took the links for {}", self.links.describe(self.ranks, self.ranks_per_host()));
             }
             return Ok(chosen);
+        }
+        if given.zero.shares_update() && limits.excess(&self.estimate(&given), 1.0 + MARGIN).is_some() {
+            tracing::info!("the host updates alone: the GPU's share would take more memory than is spare");
+            given.zero.host_only_update = true;
         }
         match limits.excess(&self.estimate_with(&given, self.rows.mean), 1.0 - MARGIN) {
             Some(excess) => bail!("this run cannot fit: {excess}. {}", self.advice(&given, limits)),

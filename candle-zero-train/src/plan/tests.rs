@@ -52,14 +52,17 @@ fn connected_ranks_need_free_memory_for_all_but_their_first_communicator() {
 fn swap_holds_no_pinned_memory() {
     let (planner, mut given) = planned(1, Limits::default());
     (given.zero.offload_optimizer, given.zero.offload_weights) = (Placement::Host, Placement::Host);
-    let Estimate { host_bytes, pinned_bytes, .. } = planner.estimate(&given);
+    let shared = planner.estimate(&given).pinned_bytes;
+    let mut alone = given.clone();
+    alone.zero.host_only_update = true;
+    let Estimate { host_bytes, pinned_bytes, .. } = planner.estimate(&alone);
     // The weights and the gradients, both in bf16.
     assert_eq!((pinned_bytes as f64 / planner.blueprint().parameters() as f64).round(), 4.0);
     let with_resident = |bytes| {
         let limits = Limits { host: Some(host_bytes), pinned: Some(bytes), ..Limits::default() };
         planned(1, limits).0.resolve(given.clone(), false)
     };
-    with_resident(pinned_bytes).unwrap();
+    assert!(shared > 2 * pinned_bytes && with_resident(pinned_bytes).unwrap().zero.host_only_update);
     assert!(with_resident(pinned_bytes / 2).unwrap_err().to_string().contains("pinned host memory"));
 }
 

@@ -13,6 +13,9 @@ const FP8: f64 = 1.4;
 /// Of a collective's time, what the kernels beside it lose: it holds some of the multiprocessors.
 const CROWDING: f64 = 0.12;
 
+/// What the host's update gains from the GPU's share in it.
+const SHARED_UPDATE: f64 = 1.5;
+
 struct Rates {
     /// Operations a second in matrix products, and in attention.
     products: f64,
@@ -23,7 +26,7 @@ struct Rates {
     memory: f64,
 }
 
-const GPU: Rates = Rates { products: 720e12, attention: 400e12, half_speed_tokens: 256.0, memory: 2.8e12 };
+const GPU: Rates = Rates { products: 700e12, attention: 450e12, half_speed_tokens: 256.0, memory: 2.8e12 };
 const CPU: Rates = Rates { products: 100e9, attention: 50e9, half_speed_tokens: 32.0, memory: 20e9 };
 
 /// In seconds.
@@ -62,7 +65,9 @@ impl Planner {
         let copies = trips * share * (gradient_size * trained / optimizer.0 + 2.0 * bytes / weights.0)
             + 2.0 * passes * activations / speeds(zero.offload_activations).0;
         let on_host = share * f64::from(zero.offload_optimizer != Placement::Device);
-        let host_update = 30.0 * trained * on_host * self.ranks_per_host() as f64 / optimizer.1;
+        let host_update = 30.0 * trained * on_host * self.ranks_per_host() as f64
+            / optimizer.1
+            / if zero.shares_update() { SHARED_UPDATE } else { 1.0 };
         // It runs beside the first forward. A little of all that overlaps counts, which makes less of it win among equals.
         let update = (host_update - forward / trips).max(0.0)
             + 0.1 * host_update
@@ -85,7 +90,7 @@ impl Planner {
         let products = if work.products > 0.0 { work.products } else { 2.0 * all * tokens };
         let rate = rates.products * if zero.fp8 && self.on_gpu { FP8 } else { 1.0 };
         let weights_pass = 2.0 * all * rates.half_speed_tokens / rate;
-        let elementwise = 2.0 * work.saved_bytes / rates.memory;
+        let elementwise = 1.4 * work.saved_bytes / rates.memory;
         let forward = products / rate + weights_pass + work.attention / rates.attention + elementwise;
         let backward = (1.0 + trained / all) * (products / rate + weights_pass)
             + 2.5 * work.attention / rates.attention

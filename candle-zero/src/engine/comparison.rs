@@ -31,13 +31,13 @@ pub(crate) fn of_settings(config: &ZeroConfig, group: &Group) -> Result<()> {
             facts.extend([$(fact(concat!("`", stringify!($setting), "`"), $setting)),*]);
         };
     }
-    // The folder and the limit belong to a host, and the engine has agreed on the last.
+    // The folder, the limit and who updates belong to a host, and the engine has agreed on the last.
     note!(ZeroConfig {
         stage, shard_group_size, dtype, fp8, prefetch, reduce_dtype, sequence_parallel, expert_parallel, tile_tokens, tile_rows,
         recompute_layers,
         keep_attention, offload_activations, recompute, offload_optimizer, offload_weights, offload_share, max_grad_norm,
         loss_scaling, schedule, seed, freeze, no_decay, allow_unused, lora; trains, optimizer, disk_folder, memory_limit,
-        accumulate_by_layer
+        host_only_update, accumulate_by_layer
     } = &config);
     note!(OptimizerConfig { learning_rate, weight_decay, groups; algorithm } = &config.optimizer);
     // Sorted, since a user's optimizer may hold a hash map, which each rank prints in another order.

@@ -40,23 +40,41 @@ pub(crate) struct Array {
     chunk_len: usize,
     dtype: DType,
     backing: Backing,
+    /// The GPU that may update its odd chunks, or the CPU.
+    sharer: Device,
+}
+
+/// Runs each lane, by its number, on a thread, but no more of them than there are `chunks`.
+fn in_lanes<T: Send>(chunks: usize, lane: impl Fn(usize) -> Result<Vec<T>> + Sync) -> Result<Vec<T>> {
+    std::thread::scope(|scope| {
+        let (lane, numbers) = (&lane, 1..LANES.min(chunks));
+        let others: Vec<_> =
+            numbers.map(|own| std::thread::Builder::new().spawn_scoped(scope, move || lane(own))).collect();
+        let mut results = lane(0)?;
+        for other in others {
+            results.extend(other?.join().map_err(|_| Error::Msg("an offload thread panicked".to_owned()))??);
+        }
+        Ok(results)
+    })
 }
 
 impl Array {
-    /// The memory is pinned if `partner` is a GPU, and the system allows.
-    pub(super) fn on_host(len: usize, chunk_len: usize, dtype: DType, partner: &Device) -> Result<Self> {
-        let mut array = Self { len, chunk_len, dtype, backing: Backing::Host(Vec::new()) };
-        let chunks = array.for_chunks(|_, range| match partner {
-            #[cfg(feature = "cuda")]
-            Device::Cuda(gpu) => {
-                let (pin, tensor) = super::link::pinned(range.len(), dtype, gpu.cuda_stream().context())?;
-                Ok(HostChunk { _pin: pin, tensor })
-            }
-            _ => Ok(HostChunk {
+    /// The memory is pinned if `partner` is a GPU, and the system allows. So are the odd chunks if `sharer` is one.
+    pub(super) fn on_host(len: usize, chunk_len: usize, dtype: DType, [partner, sharer]: [&Device; 2]) -> Result<Self> {
+        let mut array = Self { len, chunk_len, dtype, backing: Backing::Host(Vec::new()), sharer: sharer.clone() };
+        let chunks = array.for_chunks(|index, range| {
+            match if index % 2 == 1 && partner.is_cpu() { sharer } else { partner } {
                 #[cfg(feature = "cuda")]
-                _pin: None,
-                tensor: kernels::empty(range.len(), dtype, &Device::Cpu)?,
-            }),
+                Device::Cuda(gpu) => {
+                    let (pin, tensor) = super::link::pinned(range.len(), dtype, gpu.cuda_stream().context())?;
+                    Ok(HostChunk { _pin: pin, tensor })
+                }
+                _ => Ok(HostChunk {
+                    #[cfg(feature = "cuda")]
+                    _pin: None,
+                    tensor: kernels::empty(range.len(), dtype, &Device::Cpu)?,
+                }),
+            }
         })?;
         array.backing = Backing::Host(chunks);
         Ok(array)
@@ -65,14 +83,14 @@ impl Array {
     #[cfg(target_os = "linux")]
     pub(super) fn on_disk(disk: &Arc<super::disk::Disk>, len: usize, chunk_len: usize, dtype: DType) -> Result<Self> {
         let offset = disk.reserve(len * dtype.size_in_bytes())?;
-        Ok(Self { len, chunk_len, dtype, backing: Backing::Disk { disk: disk.clone(), offset } })
+        Ok(Self { len, chunk_len, dtype, backing: Backing::Disk { disk: disk.clone(), offset }, sharer: Device::Cpu })
     }
 
-    /// Zeros in the same place that do not travel, one for each `grain` of these elements, in chunks that match.
+    /// Zeros in the same place that travel only for a shared update, one for each `grain` of these elements, in chunks that match.
     pub(super) fn beside(&self, grain: usize, dtype: DType) -> Result<Arc<Self>> {
         let (len, chunk_len) = (self.len.div_ceil(grain), self.chunk_len / grain);
         Ok(Arc::new(match &self.backing {
-            Backing::Host(_) => Self::on_host(len, chunk_len, dtype, &Device::Cpu)?,
+            Backing::Host(_) => Self::on_host(len, chunk_len, dtype, [&Device::Cpu, &self.sharer])?,
             #[cfg(target_os = "linux")]
             Backing::Disk { disk, .. } => Self::on_disk(disk, len, chunk_len, dtype)?,
         }))
@@ -94,22 +112,35 @@ impl Array {
     /// Calls `work` with each chunk's index and range, on several threads, and returns the results in order.
     pub(super) fn for_chunks<T: Send>(&self, work: impl Fn(usize, Range<usize>) -> Result<T> + Sync) -> Result<Vec<T>> {
         let (count, next) = (self.len.div_ceil(self.chunk_len), AtomicUsize::new(0));
-        let lane = || {
+        let mut results = in_lanes(count, |_| {
             let indices =
                 std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|&index| index < count);
-            indices.map(|index| Ok((index, work(index, self.range(index))?))).collect::<Result<Vec<_>>>()
-        };
-        let mut results = std::thread::scope(|scope| {
-            let others: Vec<_> =
-                (1..LANES.min(count)).map(|_| std::thread::Builder::new().spawn_scoped(scope, lane)).collect();
-            let mut results = lane()?;
-            for other in others {
-                results.extend(other?.join().map_err(|_| Error::Msg("an offload thread panicked".to_owned()))??);
-            }
-            Result::Ok(results)
+            indices.map(|index| Ok((index, work(index, self.range(index))?))).collect()
         })?;
         results.sort_by_key(|(index, _)| *index);
         Ok(results.into_iter().map(|(_, result)| result).collect())
+    }
+
+    /// The same, where half of the lanes are the sharer's, which `work` is told. Those take odd chunks only, and the others
+    /// take what is left of them after the even ones.
+    #[cfg(feature = "cuda")]
+    pub(super) fn for_shared_chunks(
+        &self,
+        work: impl Fn(usize, Range<usize>, bool) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let (count, next) = (self.len.div_ceil(self.chunk_len), [0, 1].map(AtomicUsize::new));
+        let of_parity = |parity: usize| {
+            let next = &next[parity];
+            std::iter::repeat_with(move || next.fetch_add(2, Ordering::Relaxed)).take_while(|&index| index < count)
+        };
+        let lane = |lane: usize| {
+            let is_sharers = lane % 2 == 1;
+            (usize::from(is_sharers)..2)
+                .flat_map(of_parity)
+                .map(|index| work(index, self.range(index), is_sharers))
+                .collect()
+        };
+        in_lanes(count, lane).map(drop)
     }
 
     /// A chunk to overwrite and then [`write`](Self::write).
@@ -177,6 +208,7 @@ pub(super) fn with_bytes_mut<R>(tensor: &Tensor, work: impl FnOnce(&mut [u8]) ->
         }
         DType::F16 => kernels::host::write(tensor, |values: &mut [half::f16]| work(bytemuck::cast_slice_mut(values)))?,
         DType::U8 => kernels::host::write(tensor, work)?,
+        DType::F64 => kernels::host::write(tensor, |values: &mut [f64]| work(bytemuck::cast_slice_mut(values)))?,
         _ => kernels::host::write(tensor, |values: &mut [f32]| work(bytemuck::cast_slice_mut(values)))?,
     }
 }

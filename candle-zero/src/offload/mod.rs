@@ -16,6 +16,8 @@ mod copies;
 #[cfg(target_os = "linux")]
 mod disk;
 #[cfg(feature = "cuda")]
+mod gpu_share;
+#[cfg(feature = "cuda")]
 mod link;
 mod stash;
 mod state;
@@ -45,6 +47,8 @@ pub(crate) struct Offload {
     disk: Option<Arc<disk::Disk>>,
     #[cfg(feature = "cuda")]
     link: Option<Arc<link::Link>>,
+    #[cfg(feature = "cuda")]
+    gpu_share: Option<Arc<gpu_share::GpuShare>>,
     /// Takes gradients and runs updates, in the order given.
     storer: Worker,
     /// Brings weights to the device. It is a thread of its own, so that it does not queue behind the updates.
@@ -70,6 +74,16 @@ impl Transfer {
         if from.dtype().is_float() { kernels::copy(from, to) } else { to.slice_set(from, 0, 0) }
     }
 
+    /// The one f64 of `from`, on the device.
+    fn read(&self, from: &Tensor) -> Result<f64> {
+        #[cfg(feature = "cuda")]
+        if let Some(turn) = &self.on_gpu {
+            let own = Tensor::zeros(1, DType::F64, &Device::Cpu)?;
+            return turn.copy(from, &own).and_then(|()| Ok(own.to_vec1::<f64>()?[0]));
+        }
+        Ok(from.to_vec1::<f64>()?[0])
+    }
+
     /// Adds `from`, on the device, to `to`, on the CPU, and returns the sum of the result's squares.
     fn add(&self, from: &Tensor, to: &Tensor) -> Result<f64> {
         #[cfg(feature = "cuda")]
@@ -90,10 +104,22 @@ impl Offload {
             disk: config.disk_folder.as_deref().filter(|_| config.uses_disk()).map(disk::Disk::open).transpose()?,
             #[cfg(feature = "cuda")]
             link: device.as_cuda_device().ok().map(|device| link::Link::new(device, chunk_len(config))).transpose()?,
+            #[cfg(feature = "cuda")]
+            gpu_share: None,
             storer: Worker::new("offload storer", device)?,
             fetcher: Worker::new("offload fetcher", device)?,
             last_deposits: Mutex::new([0.0; 2].map(Ticket::done)),
         })
+    }
+
+    /// For a model's state, whose update the GPU may have a share in.
+    pub fn of_state(config: &ZeroConfig, device: &Device) -> Result<Self> {
+        #[cfg(feature = "cuda")]
+        if device.is_cuda() && config.shares_update() {
+            let gpu_share = Some(Arc::new(gpu_share::GpuShare::new(device, chunk_len(config))?));
+            return Ok(Self { gpu_share, ..Self::new(config, device)? });
+        }
+        Self::new(config, device)
     }
 
     /// Zeros. `travels` says that they go to or from the device in every step, which is faster from pinned memory.
@@ -120,7 +146,12 @@ impl Offload {
         if placement != Placement::Host {
             candle_core::bail!("disk offload needs Linux");
         }
-        Array::on_host(len, chunk_len, dtype, if travels { &self.device } else { &Device::Cpu }).map(Arc::new)
+        #[cfg(feature = "cuda")]
+        let is_shared = self.gpu_share.is_some();
+        #[cfg(not(feature = "cuda"))]
+        let is_shared = false;
+        let partners = [travels, is_shared].map(|does| if does { &self.device } else { &Device::Cpu });
+        Array::on_host(len, chunk_len, dtype, partners).map(Arc::new)
     }
 
     fn transfer(&self) -> Result<Transfer> {
@@ -137,26 +168,25 @@ impl Offload {
     pub fn deposit(&self, values: &Tensor, array: &Arc<Array>, accumulate: bool) -> Result<Ticket<f64>> {
         let dtype = if accumulate { self.addend_dtype } else { array.dtype() };
         let values = if values.dtype() == dtype { values.clone() } else { kernels::converted(values, None, dtype)? };
+        // The device sums them, which spares the host a pass over its memory.
+        let squares = Tensor::zeros(1, DType::F64, values.device())?;
+        if !accumulate && dtype.is_float() {
+            kernels::add_squares(&values, &squares)?;
+        }
         let (transfer, array, mut last) = (self.transfer()?, array.clone(), self.last_deposits.lock());
         last[usize::from(accumulate && dtype == DType::BF16)].wait("waiting for a download")?;
         let ticket = self.storer.run("download", move || {
-            let squares = array.for_chunks(|index, range| {
+            let of_sums = array.for_chunks(|index, range| {
                 let part = values.narrow(0, range.start, range.len())?;
                 let chunk = if accumulate { array.read(index)? } else { array.blank(index)? };
-                let squares = if accumulate {
+                let of_sum = if accumulate {
                     transfer.add(&part, &chunk)?
                 } else {
-                    transfer.copy(&part, &chunk)?;
-                    let squares = Tensor::zeros(1, DType::F64, &Device::Cpu)?;
-                    if dtype.is_float() {
-                        kernels::add_squares(&chunk, &squares)?;
-                    }
-                    squares.to_vec1::<f64>()?[0]
+                    transfer.copy(&part, &chunk).map(|()| 0.0)?
                 };
-                array.write(index, &chunk)?;
-                Ok(squares)
+                array.write(index, &chunk).map(|()| of_sum)
             })?;
-            Ok(squares.iter().sum())
+            Ok(of_sums.iter().sum::<f64>() + transfer.read(&squares)?)
         });
         *last = [ticket.clone(), last[0].clone()];
         Ok(ticket)

@@ -101,7 +101,17 @@ impl OffloadedState {
         work.measure(group, || arrays.master.chunks().map(|(index, range)| arrays.read(index, range)))?;
         let has_totals = work.rounds() > 0;
         let arrays = Arrays { copy: Some(weights.clone()).filter(|copy| !Arc::ptr_eq(copy, &self.master)), ..arrays };
+        #[cfg(feature = "cuda")]
+        let gpu_share = offload.gpu_share.clone().filter(|_| work.is_whole());
         self.updated = offload.storer.run("host update", move || {
+            #[cfg(feature = "cuda")]
+            if let Some(share) = gpu_share {
+                let update = |index, range, on_gpu| {
+                    let window = arrays.read(index, range)?;
+                    if on_gpu { share.apply(&work, &window) } else { work.apply(&window) }
+                };
+                return arrays.master.for_shared_chunks(update).map(|()| 0.0);
+            }
             arrays.master.for_chunks(|index, range| {
                 let window = arrays.read(index, range)?;
                 work.apply(&window)?;

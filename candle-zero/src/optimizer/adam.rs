@@ -76,6 +76,10 @@ impl Optimizer for AdamW {
         self.0.check()
     }
 
+    fn is_same_on_any_device(&self) -> bool {
+        true
+    }
+
     fn is_fused(&self) -> bool {
         true
     }
@@ -126,6 +130,10 @@ impl Optimizer for AdamWBf16 {
 
     fn slots(&self, _: &TensorInfo) -> Vec<Slot> {
         Moments::SLOTS.map(|slot| Slot { dtype: DType::BF16, ..slot }).to_vec()
+    }
+
+    fn is_same_on_any_device(&self) -> bool {
+        true
     }
 
     fn update(&self, step: &Update, part: &Part) -> Result<()> {

@@ -102,6 +102,12 @@ pub trait Optimizer: Debug + Send + Sync {
         None
     }
 
+    /// Whether `update` gives the same bits on the CPU and on a GPU, from nothing but slots that all tensors have.
+    #[doc(hidden)]
+    fn is_same_on_any_device(&self) -> bool {
+        false
+    }
+
     /// Whether `update` is one kernel, which takes neighbouring tensors at once and writes the compute type's copy too.
     #[doc(hidden)]
     fn is_fused(&self) -> bool {

@@ -71,6 +71,13 @@ impl Work {
         Self { state: state.clone(), jobs, cut: cut.collect() }
     }
 
+    /// Whether no tensor of the shard is left as it is.
+    #[cfg(feature = "cuda")]
+    pub fn is_whole(&self) -> bool {
+        let updated: usize = self.jobs.iter().map(|job| job.range.len()).sum();
+        updated == self.state.holdings.iter().map(|holding| holding.piece.len).sum::<usize>()
+    }
+
     /// The most sums that a tensor needs. It is the same on all ranks.
     pub fn rounds(&self) -> usize {
         self.state.plan.members.iter().map(|member| member.sums.len()).max().unwrap_or(0)

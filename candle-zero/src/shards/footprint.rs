@@ -114,7 +114,20 @@ impl Blueprint {
         // One unit is being written while the one before it is reduced or offloaded, unless rounding was all it needed.
         let is_only_rounded = written != gradient && config.offload_optimizer == Placement::Device;
         let under_way = (root_and_largest(&gradients, if is_only_rounded { 1 } else { 2 }) + 2 * leaving) as u64;
-        bytes.early_gradients = kept + under_way;
+        // The first unit, often a large embedding, gets its gradient last.
+        let mut early = gradients.clone();
+        early.iter_mut().skip(ROOT + 1).take(usize::from(gradients.len() > 3)).for_each(|first| *first = 0);
+        bytes.early_gradients =
+            kept + (root_and_largest(&early, if is_only_rounded { 1 } else { 2 }) + 2 * leaving) as u64;
+        if config.shares_update() {
+            // Two lanes, each with AdamW's four arrays and the weights, if any shard has a second chunk.
+            let has_odd = self.flats.iter().any(|flat| flat.first_layout(config, ranks).shard_len > chunk_len(config));
+            bytes.optimizer.add(
+                Placement::Device,
+                usize::from(has_odd) * chunk_len(config),
+                LANES / 2 * (4 * single + 2),
+            );
+        }
         bytes.gradients.device += under_way.max(update_bytes);
         bytes.gradients.add(Placement::Host, host_update_bytes, 1);
         if [config.offload_optimizer, config.offload_weights].contains(&Placement::Disk) {

@@ -110,7 +110,7 @@ impl Shards {
         let Blueprint { unit_names, flats: plans, .. } = blueprint;
         let places = blueprint.places(config);
         let offloads = places.iter().any(|places| places.updated_weights() != Placement::Device);
-        let offload = offloads.then(|| Offload::new(config, mesh.sequence.device()).map(Arc::new)).transpose()?;
+        let offload = offloads.then(|| Offload::of_state(config, mesh.sequence.device()).map(Arc::new)).transpose()?;
         let loader = Loader { params, source, updates, config, mesh, offload };
         let load = |(plan, places): (&FlatPlan, _)| Flat::load(plan, places, &unit_names[plan.unit], &loader);
         let flats = plans.iter().zip(places).map(load).collect::<Result<Vec<Flat>>>()?;

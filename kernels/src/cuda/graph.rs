@@ -23,7 +23,12 @@ impl Graph {
         stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).w()?;
         let outcome = work();
         let recorded = stream.end_capture(sys::CUgraphInstantiate_flags_enum(0)).w();
-        let Some(recorded) = outcome.and(recorded)? else { return Ok(None) };
+        let Ok(Some(recorded)) = outcome.and(recorded) else {
+            // Another thread's call that waits for the whole GPU spoils a recording, and the frees in it. A fault of the
+            // work's own shows again when it runs.
+            _ = stream.context().check_err();
+            return Ok(None);
+        };
         let kinds = kinds_of_nodes(&recorded)?;
         let count = |kind| kinds.iter().filter(|&&own| own == kind).count();
         let allocations = count(CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEM_ALLOC);
