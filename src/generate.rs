@@ -33,6 +33,9 @@ pub struct Flags {
     /// The column of the prompts, if it has no usual name
     #[arg(long, value_name = "NAME", conflicts_with = "prompt")]
     prompt_column: Option<String>,
+    /// Columns that are no part of the prompt, though their names suggest it
+    #[arg(long, value_name = "NAME", value_delimiter = ',', num_args = 1.., conflicts_with = "prompt")]
+    ignore_columns: Vec<String>,
     /// A system prompt; rows bring their own, in a column `system`
     #[arg(long, value_name = "TEXT", conflicts_with = "data")]
     system: Option<String>,
@@ -104,7 +107,8 @@ impl Job {
             }
             None => {
                 spec.longest_answer(&[0])?;
-                options.prompt_column = flags.prompt_column.clone();
+                (options.prompt_column, options.ignored_columns) =
+                    (flags.prompt_column.clone(), flags.ignore_columns.clone());
                 options.chat_template = options.chat_template.or(flags.raw.then_some(ChatTemplate::None));
                 Prompts::Rows(Dataset::load_prompts(&flags.data, &folder, &options)?)
             }

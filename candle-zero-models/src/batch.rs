@@ -16,7 +16,8 @@ pub struct Batch {
     pub(crate) word_weight: Option<f64>,
     pub(crate) longest: usize,
     pub(crate) load: Option<ExpertLoad>,
-    pub(crate) shares_starts: bool,
+    /// The samples are taken so many at a time, and only those share their starts.
+    pub(crate) sharers: usize,
     pub(crate) temperature: f32,
     guidance: Guidance,
 }
@@ -60,15 +61,20 @@ impl Batch {
 
     /// A batch with dropout off.
     pub fn evaluation(samples: impl IntoIterator<Item = Sample>) -> Self {
-        let (dropout_keys, word_weight, longest, load, shares_starts, guidance) = Default::default();
+        let (dropout_keys, word_weight, longest, load, guidance) = Default::default();
         let samples = samples.into_iter().collect();
-        Self { samples, dropout_keys, word_weight, longest, load, shares_starts, temperature: 1.0, guidance }
+        Self { samples, dropout_keys, word_weight, longest, load, sharers: 1, temperature: 1.0, guidance }
     }
 
     /// The same, in which what a sample begins with in common with the one before it, such as a prompt, is computed once.
     /// Models that mix tokens by more than attention compute it for each.
     pub fn sharing_starts(samples: impl IntoIterator<Item = Sample>) -> Self {
-        Self { shares_starts: true, ..Self::evaluation(samples) }
+        Self { sharers: usize::MAX, ..Self::evaluation(samples) }
+    }
+
+    /// Only the samples of each run of so many share their starts.
+    pub fn in_runs_of(self, samples: usize) -> Self {
+        Self { sharers: self.sharers.min(samples.max(1)), ..self }
     }
 
     /// With this for its objective to read.

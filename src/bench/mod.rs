@@ -140,7 +140,7 @@ impl<'a> Bench<'a> {
             .then(|| Prepared::open(&run, (&spec, &weights, None), None, false))
             .transpose()?;
         let of_unit = |own: &Prepared| {
-            own.tokens_a_unit(Aligner::tokens_of(&workload.random_example(&spec, kind, 0).samples, &spec), &run)
+            own.tokens_a_unit(Aligner::tokens_of(&workload.random_example(&spec, kind, 0).samples, &spec, &run), &run)
         };
         let tokens =
             (prepared.as_ref().map_or(workload.seq.get(), of_unit), workload.target.map_or(0, NonZeroUsize::get));

@@ -120,7 +120,9 @@ fn each_stage_sends_what_its_formula_says() {
         for (stage, elements) in
             [2.0 * model, 2.0 * model, (k + 1.0) * model, 3.0 * k * model - saved].into_iter().enumerate()
         {
-            let flags = format!("--stage {stage} --ranks {ranks} --gradient-accumulation-steps {micro_batches}");
+            let flags = format!(
+                "--stage {stage} --ranks {ranks} --gradient-accumulation-steps {micro_batches} --accumulate-by-layer 1"
+            );
             let sent = bench_llama(sizes.clone(), &flags).json()["bytes_sent"].as_f64().unwrap();
             // The rest is padding and the step's totals.
             assert_close(sent, 4.0 * elements * f64::from(ranks - 1) / f64::from(ranks), 1e-3, &flags);

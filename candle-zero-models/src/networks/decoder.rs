@@ -84,7 +84,7 @@ impl Network for DecoderOnly {
         let shared = |index: usize| {
             let before = index
                 .checked_sub(1)
-                .filter(|_| batch.shares_starts && !self.is_recurrent)
+                .filter(|_| !index.is_multiple_of(batch.sharers) && !self.is_recurrent)
                 .map_or(&[][..], |at| inputs[at]);
             let rows = inputs[index][..inputs[index].len() - 1].iter().zip(before).zip(&labels[index]);
             rows.take_while(|((own, other), label)| own == other && label.is_none()).count()

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use serde_json::{Map, Value};
 
 use super::frozen::{self, FrozenModel, Reference, digest, on_all_ranks};
-use super::prepared::ReferencePlan;
+use super::prepared::{ReferencePlan, sharers};
 use super::{ObjectiveKind, Prepared, rollout};
 use crate::TrainConfig;
 
@@ -45,6 +45,9 @@ pub struct Aligner<'a> {
     teacher: Option<FrozenModel>,
     pub(super) scorers: Vec<FrozenModel>,
     pub(super) batch_size: usize,
+    sharers: usize,
+    /// Whether a step has had only equal rewards.
+    has_idled: bool,
     /// Whether the last error came from a reward. All ranks then have it, and nothing of the step has been applied.
     pub has_failed_together: bool,
     /// Those that all ranks read in the last step, with a shared prompt counted for each answer.
@@ -71,6 +74,8 @@ impl<'a> Aligner<'a> {
                 .map(|(source, _)| source.load(&config.zero, group))
                 .collect::<Result<_>>()?,
             batch_size: config.batch_size,
+            sharers: sharers(config),
+            has_idled: false,
             has_failed_together: false,
             tokens: 0,
         };
@@ -111,7 +116,8 @@ impl<'a> Aligner<'a> {
     }
 
     fn batch(&self, samples: Vec<Sample>, longest: usize) -> Batch {
-        Batch::sharing_starts(samples).with_longest(longest).at_temperature(self.prepared.settings.draw().temperature)
+        let temperature = self.prepared.settings.draw().temperature;
+        Batch::sharing_starts(samples).in_runs_of(self.sharers).with_longest(longest).at_temperature(temperature)
     }
 
     /// For KTO: each prompt with the answer of the row before it.
@@ -184,6 +190,14 @@ impl<'a> Aligner<'a> {
         key: u64,
     ) -> Result<(Step, BTreeMap<String, f64>)> {
         let (round, measures) = (self.round(engine, model, rows, key)?, Mutex::new(Measures::default()));
+        let is_idle = round.scores.get("frac_reward_zero_std") == Some(&1.0);
+        if is_idle && !std::mem::replace(&mut self.has_idled, true) && engine.group().rank() == 0 {
+            tracing::warn!(
+                "step {} learns nothing from its rewards: each prompt's completions all have the same. If that goes on \
+                 (frac_reward_zero_std), check the rewards, and whether --max-completion-length cuts the answers",
+                engine.steps_done() + 1
+            );
+        }
         self.tokens = round.units.iter().flatten().map(|(sample, _)| sample.input_ids.len() as u64).sum();
         let micro_batches = engine.micro_batches(&Vec::from_iter(0..round.units.len()), self.batch_size);
         let step = engine.accumulate_step(&micro_batches, |engine, own| {
@@ -223,13 +237,13 @@ impl<'a> Aligner<'a> {
     }
 
     /// The tokens of a row's samples, with what they share counted once.
-    pub fn tokens_of(samples: &[Sample], spec: &ModelSpec) -> usize {
+    pub fn tokens_of(samples: &[Sample], spec: &ModelSpec, config: &TrainConfig) -> usize {
         let shared = |pair: &[Sample]| {
             let common = pair[0].input_ids.iter().zip(&pair[1].input_ids).take_while(|(a, b)| a == b).count();
             common.min(answer_start(&pair[1]).saturating_sub(1))
         };
         let all: usize = samples.iter().map(|sample| sample.input_ids.len()).sum();
-        all - samples.windows(2).filter(|_| spec.shares_tokens()).map(shared).sum::<usize>()
+        all - samples.windows(2).filter(|_| spec.shares_tokens() && sharers(config) > 1).map(shared).sum::<usize>()
     }
 }
 

@@ -10,6 +10,7 @@
 //! | `rewards`, `program` | What scores a completion |
 
 mod aligner;
+mod final_answer;
 mod frozen;
 mod prepared;
 mod program;

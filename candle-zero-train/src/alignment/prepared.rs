@@ -6,6 +6,7 @@ use candle_zero_models::{Additions, ModelFolder, ModelOptions, ModelSource, Mode
 
 use super::frozen::FrozenSource;
 use super::{Alignment, ObjectiveKind, Reward};
+use crate::data::stated_positions;
 use crate::{Planner, Tokenizer, TrainConfig};
 
 /// How a run has its reference.
@@ -56,18 +57,14 @@ impl Prepared {
         });
         let names =
             settings.rewards.iter().filter_map(|own| if let Reward::Model(name) = own { Some(name) } else { None });
+        let max_length = config.data_options.max_length.or(folder.and_then(stated_positions));
         Ok(Self {
             reference: reference(config, spec, weights, sampling.is_some())?,
             teacher: teacher.transpose()?,
             scorers: names.map(|name| scorer(name, with_weights)).collect::<Result<_>>()?,
             sampling,
             completions,
-            max_length: config
-                .data_options
-                .max_length
-                .into_iter()
-                .chain(spec.max_length())
-                .fold(usize::MAX, usize::min),
+            max_length: max_length.into_iter().chain(spec.max_length()).fold(usize::MAX, usize::min),
             settings,
         })
     }
@@ -80,7 +77,9 @@ impl Prepared {
     /// The tokens that a unit of the batch size adds to a pass, from those of a row with its prompt counted once.
     pub fn tokens_a_unit(&self, row: usize, config: &TrainConfig) -> usize {
         match &self.sampling {
-            Some((sampling, _)) => sampling.max_new_tokens + row.div_ceil(self.completions.min(config.batch_size)),
+            Some((sampling, _)) => {
+                sampling.max_new_tokens + row.div_ceil(self.completions.min(config.batch_size).min(sharers(config)))
+            }
             None => row.div_ceil(self.completions),
         }
     }
@@ -104,9 +103,9 @@ impl Prepared {
         let (objective, zero) = (config.alignment.objective, &config.zero);
         let name = objective.name();
         match objective {
-            ObjectiveKind::Sft if spec.is_scorer() => bail!("this is a reward model: train it with --objective reward"),
-            ObjectiveKind::Sft => return Ok(()),
             ObjectiveKind::Reward => {}
+            _ if spec.is_scorer() => bail!("this is a reward model: train it with --objective reward"),
+            ObjectiveKind::Sft => return Ok(()),
             _ if spec.task() != Task::Causal => bail!("--objective {name} needs a decoder-only language model"),
             _ => {}
         }
@@ -138,6 +137,12 @@ impl Prepared {
         }
         Ok(())
     }
+}
+
+/// So many samples in a row may compute their common start once. FP8 rounds the sum of their gradients, so it lets only
+/// those share that no layout parts.
+pub(super) fn sharers(config: &TrainConfig) -> usize {
+    if config.zero.fp8 { 1 + usize::from(config.alignment.objective.takes_pairs()) } else { usize::MAX }
 }
 
 fn completions(config: &TrainConfig, stored: Option<usize>) -> Result<usize> {

@@ -41,7 +41,10 @@ impl Drop for Running {
 pub(super) fn score(words: &[String], completions: &[Completion], timeout: Duration) -> Result<Vec<f64>> {
     let line = |own: &Completion| {
         let mut fields = own.row.clone();
-        fields.extend([("completion".to_owned(), json!(own.text)), ("completion_ids".to_owned(), json!(own.tokens))]);
+        if let Some(given) = fields.insert("completion".to_owned(), json!(own.text)) {
+            fields.insert("reference_completion".to_owned(), given);
+        }
+        fields.insert("completion_ids".to_owned(), json!(own.tokens));
         format!("{}\n", Value::Object(fields))
     };
     let (input, limit) = (completions.iter().map(line).collect::<String>(), MAX_LINE_BYTES * completions.len() as u64);

@@ -1,13 +1,15 @@
 //! What scores GRPO's completions.
 
 use std::fmt;
-use std::sync::{Arc, LazyLock};
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use candle_core::{Error, Result, bail};
 use regex::Regex;
 use serde_json::{Map, Value};
 
+use super::final_answer::is_right;
 use super::program;
 use crate::data::same;
 
@@ -21,7 +23,7 @@ pub struct Completion<'a> {
     pub tokens: &'a [u32],
     /// False if it was cut at the length limit.
     pub is_finished: bool,
-    /// All of the row's columns. Its prompt is under `prompt`, whatever the file calls it.
+    /// All of the row's columns. Its prompt is also under `prompt`, whatever the file calls it.
     pub row: &'a Map<String, Value>,
 }
 
@@ -60,6 +62,14 @@ impl Reward {
             Self::Model(_) => "model",
             Self::Program(_) => "program",
             Self::Function(name, _) => name,
+        }
+    }
+
+    /// What a checkpoint keeps of it, to tell a change.
+    pub(super) fn recorded(&self) -> String {
+        match self {
+            Self::Program(words) => format!("{self} ({:04x})", crc32c::crc32c(words.join("\0").as_bytes()) as u16),
+            _ => self.to_string(),
         }
     }
 
@@ -116,7 +126,7 @@ impl std::str::FromStr for Reward {
     }
 }
 
-/// Without a program's arguments, which could be secrets.
+/// Of a program's arguments it has only those that are files: the others could be secrets.
 impl fmt::Display for Reward {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = self.name();
@@ -124,7 +134,10 @@ impl fmt::Display for Reward {
             Self::Exact(own) | Self::Model(own) => write!(out, "{name}:{own}"),
             Self::Regex(pattern) => write!(out, "{name}:{pattern}"),
             Self::Length(tokens) => write!(out, "{name}:{tokens}"),
-            Self::Program(words) => write!(out, "{name}:{}", words.first().map_or("", String::as_str)),
+            Self::Program(words) => {
+                let shown = words.iter().enumerate().filter(|(at, word)| *at == 0 || Path::new(word).is_file());
+                write!(out, "{name}:{}", Vec::from_iter(shown.map(|(_, word)| word.as_str())).join(" "))
+            }
             Self::Function(..) => out.write_str(name),
         }
     }
@@ -145,52 +158,4 @@ fn expected(row: &Map<String, Value>, column: &str) -> Result<String> {
             "the row has no text or number under `{column}`: name the answers' column with exact:COLUMN"
         ))
     })
-}
-
-/// What follows the last `####`, or else is in the last `\boxed{…}` or `<answer>…</answer>`, or else the whole text.
-fn final_answer(text: &str) -> &str {
-    let boxed = text.rsplit_once("\\boxed{").and_then(|(_, rest)| {
-        let mut depth = 1;
-        let closes = |letter| {
-            depth += i32::from(letter == '{') - i32::from(letter == '}');
-            depth == 0
-        };
-        rest.find(closes).map(|end| &rest[..end])
-    });
-    let tagged = text.rsplit_once("<answer>").and_then(|(_, rest)| rest.split("</answer>").next());
-    text.rsplit_once("####").map(|(_, rest)| rest).or(boxed).or(tagged).unwrap_or(text).trim().trim_end_matches('.')
-}
-
-/// A number is compared with the last one in the completion's final answer. Other texts may differ in letter case.
-fn is_right(completion: &str, expected: &str) -> bool {
-    static NUMBER: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r"(?:\B-)?[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?").expect("a test uses it"));
-    let (given, expected) = (final_answer(completion), final_answer(expected));
-    let value = |text: &str| text.replace(',', "").parse::<f64>().ok();
-    match NUMBER.find(expected).filter(|found| found.len() == expected.len()) {
-        Some(_) => NUMBER.find_iter(given).last().and_then(|last| value(last.as_str())) == value(expected),
-        None => given.to_lowercase() == expected.to_lowercase(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::is_right;
-
-    #[test]
-    fn the_final_answer_counts_however_it_is_marked() {
-        for (completion, expected, is_correct) in [
-            ("3 + 4 = 7.", "7", true),
-            ("It is 7, not 8", "7", false),
-            ("so $1,250.00", "He pays 5*250\n#### 1250", true),
-            ("#### -3", "-3", true),
-            ("10-3", "-3", false),
-            ("\\boxed{\\frac{1}{2}} of 8", "\\frac{1}{2}", true),
-            ("<think>4</think><answer> Paris </answer> 5", "paris", true),
-            ("Paris or Rome", "Paris", false),
-            ("", "0", false),
-        ] {
-            assert_eq!(is_right(completion, expected), is_correct, "{completion}");
-        }
-    }
 }

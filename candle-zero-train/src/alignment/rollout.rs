@@ -29,16 +29,14 @@ pub(super) fn fill(
         Some((sampling, tokenizer)) => {
             let (started, mut sampling) = (Instant::now(), sampling.clone());
             let prompt = |index: usize| &rows[index / count].samples[0].input_ids[..];
-            // Training reads the last token too, for which generation needs no position.
-            let room = model
-                .spec()
-                .max_length()
-                .map(|positions| positions - rows.iter().map(|row| row.samples[0].input_ids.len()).fold(0, usize::max));
-            sampling.max_new_tokens = sampling.max_new_tokens.min(room.unwrap_or(usize::MAX));
+            let room = |index: usize| prepared.max_length.saturating_sub(prompt(index).len());
+            sampling.max_new_tokens =
+                sampling.max_new_tokens.min((0..rows.len() * count).map(room).fold(0, usize::max));
             let requests = Vec::from_iter(
                 (0..rows.len() * count).map(|at| Request { prompt: prompt(at), key: mix(key, at as u64) }),
             );
-            let answers = sample_on_all_ranks(engine, model, &requests, &sampling)?;
+            let mut answers = sample_on_all_ranks(engine, model, &requests, &sampling)?;
+            answers.iter_mut().enumerate().for_each(|(at, answer)| answer.truncate(room(at)));
             let tokens: usize = answers.iter().map(Vec::len).sum();
             round.scores.insert(SAMPLING_RATE.to_owned(), tokens as f64 / started.elapsed().as_secs_f64());
             let completions = answers.iter().enumerate().map(|(at, tokens)| {

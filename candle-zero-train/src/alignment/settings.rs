@@ -166,6 +166,10 @@ impl Alignment {
         self.max_completion_length.unwrap_or(512)
     }
 
+    fn kto_weights(&self) -> [f64; 2] {
+        [self.desirable_weight, self.undesirable_weight].map(|own| own.unwrap_or(1.0))
+    }
+
     pub(crate) fn draw(&self) -> Draw {
         Draw {
             temperature: self.temperature.unwrap_or(1.0),
@@ -218,6 +222,9 @@ impl Alignment {
         match self.objective {
             Distill if !(0.0..=1.0).contains(&beta) => bail!("--beta must be from 0 to 1 for distill, not {beta}"),
             Dpo | Kto if !(beta > 0.0 && beta.is_finite()) => bail!("--beta must be above 0 for {name}, not {beta}"),
+            Kto if self.kto_weights() == [0.0; 2] => {
+                bail!("--desirable-weight and --undesirable-weight cannot both be 0")
+            }
             Distill if self.teacher_model.is_none() => bail!("--objective distill needs --teacher-model"),
             _ => {}
         }
@@ -264,10 +271,7 @@ impl Alignment {
             (ObjectiveKind::Grpo, Some(LossType::DrGrpo)) => grpo(GrpoMean::FixedLength(self.completion_length())),
             (ObjectiveKind::Grpo, Some(LossType::Grpo)) => grpo(GrpoMean::Completions),
             (ObjectiveKind::Grpo, _) => bail!("GRPO's --loss-type is dapo, dr_grpo or grpo"),
-            (ObjectiveKind::Kto, _) => Arc::new(Kto {
-                beta,
-                weights: [self.desirable_weight, self.undesirable_weight].map(|own| own.unwrap_or(1.0)),
-            }),
+            (ObjectiveKind::Kto, _) => Arc::new(Kto { beta, weights: self.kto_weights() }),
             (ObjectiveKind::Orpo, _) => Arc::new(Orpo { beta }),
             (ObjectiveKind::Reward, _) => Arc::new(RewardRanking),
             (ObjectiveKind::Distill, _) => Arc::new(Distillation { beta }),
@@ -277,13 +281,18 @@ impl Alignment {
     /// What a checkpoint records of those that may change at a resume, each with its key and its flag.
     pub(crate) fn adjustable(&self) -> Vec<(&'static str, &'static str, Value)> {
         let Draw { temperature, top_p, top_k } = self.draw();
+        let usual_loss = match self.objective {
+            ObjectiveKind::Dpo => Some(LossType::Sigmoid),
+            ObjectiveKind::Grpo => Some(LossType::Dapo),
+            _ => None,
+        };
         vec![
             ("beta", "--beta", json!(self.beta())),
-            ("loss_type", "--loss-type", json!(self.loss_type)),
-            ("kto_weights", "KTO's weights", json!([self.desirable_weight, self.undesirable_weight])),
+            ("loss_type", "--loss-type", json!(self.loss_type.or(usual_loss))),
+            ("kto_weights", "KTO's weights", json!(self.kto_weights())),
             ("teacher_model", "--teacher-model", json!(self.teacher_model)),
             ("teacher_quantize", "--teacher-quantize", json!(self.teacher_quantize)),
-            ("rewards", "--reward-funcs", self.rewards.iter().map(Reward::to_string).collect()),
+            ("rewards", "--reward-funcs", self.rewards.iter().map(Reward::recorded).collect()),
             ("reward_weights", "--reward-weights", json!(self.reward_weights)),
             ("scale_rewards", "--scale-rewards", json!(self.scale_rewards.unwrap_or_default())),
             ("max_completion_length", "--max-completion-length", json!(self.completion_length())),

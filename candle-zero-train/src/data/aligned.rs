@@ -5,8 +5,8 @@ use std::fmt;
 use serde_json::Value;
 
 use super::chat::{Chat, Message};
-use super::columns::{CHATS, PROMPTS, RESPONSES, pair, pick, with_the_rest};
-use super::fields::{Fields, Learned};
+use super::columns::{CHATS, CONTEXTS, PROMPTS, RESPONSES, pair, pick, with_the_rest};
+use super::fields::{Fields, Learned, same};
 use super::row::Row;
 use super::{DataOptions, Record, RowResult, value};
 
@@ -35,6 +35,7 @@ pub(super) enum AlignedColumns {
         prompt: Option<String>,
         sides: [String; 2],
     },
+    /// If the prompt's column is the answer's, that is a chat's last message.
     Labelled {
         prompt: String,
         answer: String,
@@ -63,8 +64,8 @@ impl AlignedColumns {
         let prompt =
             pick(first, options.prompt_column.as_deref(), PROMPTS, None, "--prompt-column")?.map(str::to_owned);
         let lacks = |needs: &str| format!("{}, but this objective needs {needs}", first.listing());
+        let chat = CHATS.iter().find_map(|name| first.find(name)).map(|(name, _)| name.to_owned());
         if matches!(kind, RowKind::Rewarded | RowKind::Prompts) {
-            let chat = CHATS.iter().find_map(|name| first.find(name)).map(|(name, _)| name.to_owned());
             let prompt = prompt
                 .or(chat)
                 .ok_or_else(|| format!("{}: name that of the prompts with --prompt-column", first.listing()))?;
@@ -74,7 +75,9 @@ impl AlignedColumns {
             });
         }
         if let (Some(chosen), Some(rejected)) = (usual(CHOSEN)?, usual(REJECTED)?) {
-            return Ok(Self::Pair { prompt, sides: [chosen, rejected] });
+            // ShareGPT's pairs have one message for each side, which answers the conversation.
+            let is_message = first.find(&chosen).is_some_and(|(_, own)| value::unpacked(own).is_object());
+            return Ok(Self::Pair { prompt: prompt.or(chat.filter(|_| is_message)), sides: [chosen, rejected] });
         }
         if kind != RowKind::Labelled {
             return Err(lacks("`chosen` and `rejected`, with or without a `prompt`"));
@@ -84,6 +87,9 @@ impl AlignedColumns {
         match (prompt, answer, pick(first, options.label_column.as_deref(), LABELS, None, "--label-column")?) {
             (Some(prompt), Some(answer), Some(label)) => {
                 Ok(Self::Labelled { prompt, answer: answer.to_owned(), label: label.to_owned() })
+            }
+            (None, None, Some(label)) if let Some(chat) = chat => {
+                Ok(Self::Labelled { prompt: chat.clone(), answer: chat, label: label.to_owned() })
             }
             _ => Err(lacks("`prompt`, `completion` and `label`, or `chosen` and `rejected`")),
         }
@@ -106,9 +112,12 @@ impl AlignedColumns {
         let chat_of =
             |fields: &Fields, prompt: &str, answer: &str| chat(pair(fields, prompt, answer, with_context)?, fields);
         let row = match self {
-            Self::Prompt(column) => return prompt(record, &fields, column, with_context),
+            Self::Prompt(column) => return prompt(record, &fields, column, options),
             Self::Pair { prompt, sides } => {
-                let margin = fields.take("margin").filter(|_| options.rows == Some(RowKind::WholePairs));
+                let margin = fields.take("margin");
+                if margin.is_some() && options.rows != Some(RowKind::WholePairs) {
+                    return Err("only --objective reward reads `margin`: add --ignore-columns margin".to_owned());
+                }
                 let values = match options.rows {
                     Some(RowKind::Labelled) => [Some(1.0), Some(0.0)],
                     _ => [margin.map(|margin| number("margin", margin)).transpose()?, None],
@@ -119,13 +128,22 @@ impl AlignedColumns {
                     (Some(prompt), _) => {
                         let both = chat_of(&fields, prompt, &sides[0])?.zip(chat_of(&again, prompt, &sides[1])?);
                         both.map(|(chosen, rejected)| {
-                            AlignedRow::Answers([chosen, rejected].into_iter().zip(values).collect())
+                            let mut both = [chosen, rejected];
+                            read_shared_turns(&mut both);
+                            AlignedRow::Answers(both.into_iter().zip(values).collect())
                         })
                     }
                     (None, Some(both)) if Chat::is_meant(both.0) || Chat::is_meant(both.1) => {
                         let parse = |side: usize, value| Chat::parse(&sides[side], value, fields.ignored);
-                        let [chosen, rejected] =
-                            after_shared_turns([parse(0, both.0)?, parse(1, both.1)?], options.rows)?;
+                        let mut both = [parse(0, both.0)?, parse(1, both.1)?];
+                        if !read_shared_turns(&mut both) && options.rows != Some(RowKind::WholePairs) {
+                            return Err(
+                                "the two chats begin differently, so they answer no common prompt. If a column \
+                                        has it, name that with --prompt-column"
+                                    .to_owned(),
+                            );
+                        }
+                        let [chosen, rejected] = both;
                         let both = [chat(Some(chosen), &fields)?, chat(Some(rejected), &again)?];
                         Some(AlignedRow::Answers(both.into_iter().flatten().zip(values).collect()))
                     }
@@ -144,7 +162,18 @@ impl AlignedColumns {
                     )
                 };
                 let is_desirable = value::flag(own).ok_or_else(wrong)?;
-                chat_of(&fields, prompt, answer)?
+                let whole = || {
+                    let own =
+                        fields.require(prompt)?.map(|all| Chat::parse(prompt, all, fields.ignored)).transpose()?;
+                    chat(
+                        own.map(|mut own| {
+                            own.messages.iter_mut().rev().skip(1).for_each(|message| message.is_learned = false);
+                            own
+                        }),
+                        &fields,
+                    )
+                };
+                (if prompt == answer { whole() } else { chat_of(&fields, prompt, answer) })?
                     .map(|chat| AlignedRow::Answers(vec![(chat, Some(is_desirable.into()))]))
             }
             Self::Rewarded { prompt, count } => {
@@ -205,49 +234,54 @@ fn number(column: &str, own: &Value) -> RowResult<f32> {
         .ok_or_else(|| format!("`{column}` must hold numbers, but it has {}", value::describe(own)))
 }
 
-/// The two chats with the turns that they begin with in common as their prompt.
-fn after_shared_turns(mut both: [Chat; 2], kind: Option<RowKind>) -> RowResult<[Chat; 2]> {
+/// Makes the turns that the two chats begin with in common their prompt. Returns whether there are any.
+fn read_shared_turns(both: &mut [Chat; 2]) -> bool {
     let is_same = |(one, other): &(&Message, &Message)| {
         (one.role, &one.content, &one.reasoning) == (other.role, &other.content, &other.reasoning)
             && one.calls.iter().map(|call| &call.object).eq(other.calls.iter().map(|call| &call.object))
     };
     let [chosen, rejected] = both.each_ref().map(|chat| &chat.messages[..chat.messages.len() - 1]);
     let shared = chosen.iter().zip(rejected).take_while(is_same).count();
-    if shared == 0 && kind != Some(RowKind::WholePairs) {
-        return Err("the two chats begin differently, so they answer no common prompt".to_owned());
-    }
     both.iter_mut().flat_map(|chat| &mut chat.messages[..shared]).for_each(|message| message.is_learned = false);
-    Ok(both)
+    shared > 0
 }
 
-/// All of the row's other columns are for the rewards. An answer that ends the chat becomes its `answer`.
-fn prompt(record: &Record, fields: &Fields<'_>, column: &str, with_context: bool) -> RowResult<Option<AlignedRow>> {
+/// All of the row's columns are for the rewards, also ignored ones, with the whole prompt under `prompt`. An answer that ends
+/// `messages` becomes its `answer`. A row that is only answered stays as it is.
+fn prompt(record: &Record, fields: &Fields<'_>, column: &str, options: &DataOptions) -> RowResult<Option<AlignedRow>> {
     let Some(given) = fields.require(column)? else { return Ok(None) };
-    let mut row: Record = fields
-        .names()
-        .filter(|name| *name != column)
-        .map(|name| (name.to_owned(), value::plain(&record[name])))
-        .collect();
+    let mut added = Record::new();
     let asked = if Chat::is_meant(given) {
         let (mut chat, mut messages) =
             (Chat::parse(column, given, fields.ignored)?, value::plain(&value::unpacked(given)));
         if let Some(answer) = chat.messages.pop_if(|last| last.role == "assistant") {
+            if !CHATS.iter().any(|name| same(name, column)) {
+                return Err(format!(
+                    "`{column}` ends with the assistant's message, and an answer that has begun cannot be continued: \
+                     remove it or, if it is the right answer, call the column `messages`"
+                ));
+            }
             messages.as_array_mut().map(Vec::pop);
-            row.entry("answer").or_insert(answer.text().into());
+            added.extend(fields.find("answer").is_none().then(|| ("answer".to_owned(), answer.text().into())));
         }
-        row.insert("prompt".to_owned(), messages);
+        added.insert("prompt".to_owned(), messages);
         chat
     } else {
         let mut text = value::text(column, given)?;
-        while with_context && let Some((name, context)) = fields.take_any(&super::columns::CONTEXTS) {
+        while options.prompt_column.is_none()
+            && let Some((name, context)) = fields.take_any(&CONTEXTS)
+        {
             text = format!("{text}\n\n{}", value::text(name, context)?);
         }
-        row.insert("prompt".to_owned(), text.clone().into());
+        added.insert("prompt".to_owned(), text.clone().into());
         Chat::question(None, &text)
     };
     if asked.messages.is_empty() {
         return Err(format!("`{column}` has no message to answer"));
     }
+    fields.check_material()?;
+    let own = record.iter().map(|(name, own)| (name.clone(), value::plain(own)));
+    let row = own.chain(added.into_iter().filter(|_| options.rows != Some(RowKind::Prompts))).collect();
     Ok(chat(Some(asked), fields)?.map(|chat| AlignedRow::Prompt(chat, Value::Object(row).to_string())))
 }
 
@@ -259,6 +293,9 @@ impl fmt::Display for AlignedColumns {
             }
             Self::Pair { sides: [chosen, rejected], .. } => {
                 write!(f, "`{chosen}` and `{rejected}`, each with its prompt")
+            }
+            Self::Labelled { prompt, answer, label } if prompt == answer => {
+                write!(f, "the last of `{answer}`, with its `{label}`")
             }
             Self::Labelled { prompt, answer, label } => {
                 write!(f, "`{answer}` as the answer to `{prompt}`, with its `{label}`")

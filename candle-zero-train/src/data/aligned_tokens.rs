@@ -3,6 +3,7 @@
 use candle_zero_models::Sample;
 
 use super::aligned::{AlignedRow, RowKind};
+use super::chat::Message;
 use super::encoder::Encoded;
 use super::{RowCounts, RowResult, Tokenizer};
 
@@ -17,16 +18,23 @@ pub(super) fn encode(
     let mut samples = match row {
         AlignedRow::Prompt(chat, fields) => {
             let ids = tokenizer.question(&chat)?;
-            if ids.len() >= limit {
+            if ids.len() >= limit && kind == Some(RowKind::Prompts) {
                 return Err(format!(
-                    "the prompt has {} tokens, which leaves none of the {limit} for an answer: shorten it, or raise --max-length",
+                    "the prompt has {} tokens, and the model only {limit} positions: shorten it",
                     ids.len()
                 ));
+            } else if ids.len() >= limit {
+                return Ok(Encoded {
+                    counts: RowCounts { cut: 1, nothing_to_learn: 1, ..counts },
+                    ..Encoded::default()
+                });
             }
             let samples = vec![Sample::new(ids.clone(), ids.into_iter().map(Some).collect())];
             return Ok(Encoded { samples, counts, fields: Some(fields), ..Encoded::default() });
         }
         AlignedRow::Answers(all) => {
+            let is_empty = |last: &Message| last.text().trim().is_empty() && last.calls.is_empty();
+            counts.empty_answers = all.iter().any(|(chat, _)| chat.messages.last().is_some_and(is_empty)).into();
             let sample = |(chat, value)| {
                 let own = match is_whole {
                     true => Sample::new(tokenizer.whole(chat)?, Vec::new()),
@@ -69,5 +77,7 @@ pub(super) fn encode(
     if !samples.iter().all(is_usable) {
         (samples, counts.nothing_to_learn) = (Vec::new(), 1);
     }
+    let are_equal = matches!(&samples[..], [chosen, rejected] if chosen.input_ids == rejected.input_ids);
+    counts.equal_answers = (are_equal && kind != Some(RowKind::Rewarded)).into();
     Ok(Encoded { samples, counts, ..Encoded::default() })
 }

@@ -187,7 +187,7 @@ impl Dataset {
         (inputs, if with_targets { labels } else { 0 })
     }
 
-    /// The columns of a prompt's row, with the prompt under `prompt`. Other samples have none.
+    /// The columns of a prompt's row. Other samples have none.
     pub fn fields(&self, index: usize) -> Record {
         let fields = self.store.summary().fields.get(self.stored(index));
         fields.and_then(|fields| serde_json::from_str(fields).ok()).unwrap_or_default()

@@ -11,10 +11,18 @@ use super::columns::Columns;
 use super::masking::Masking;
 use super::row::{Row, Tokens};
 use super::tokenizer::Tokenised;
-use super::{ChatTemplate, DataOptions, RowCounts, RowResult, Tokenizer, aligned_tokens};
+use super::{ChatTemplate, DataOptions, RowCounts, RowKind, RowResult, Tokenizer, aligned_tokens};
 
-/// The keys under which families state how many positions they were trained on.
-const LENGTH_KEYS: [&str; 2] = ["max_position_embeddings", "n_positions"];
+/// How many positions the model was trained on.
+pub(crate) fn stated_positions(model: &ModelFolder) -> Option<usize> {
+    let keys = ["max_position_embeddings", "n_positions"];
+    keys.into_iter().find_map(|key| size(model, key)).map(|limit| limit as usize)
+}
+
+fn size(model: &ModelFolder, key: &str) -> Option<u64> {
+    let config = model.config();
+    config[key].as_u64().or(config["text_config"][key].as_u64()).filter(|&size| size > 0)
+}
 
 /// All that samples depend on in a model's configuration.
 #[derive(Debug)]
@@ -56,12 +64,14 @@ impl Encoder {
         let (config, file) = (model.config(), model.path().join("config.json"));
         let task = Task::of(config).map_err(|error| error.with_path(&file))?;
         options.check(task)?;
-        let number = |key: &str| config[key].as_u64().or(config["text_config"][key].as_u64()).filter(|&n| n > 0);
+        let number = |key: &str| size(model, key);
         let spec = model.spec(&ModelOptions::default()).ok();
         let Some(vocab_size) = number("vocab_size").or(spec.as_ref().map(|spec| spec.vocab_size() as u64)) else {
             bail!("{}: `vocab_size` must be a positive number", file.display())
         };
-        let own_limit = LENGTH_KEYS.into_iter().find_map(number).map_or(usize::MAX, |limit| limit as usize);
+        // A prompt that is only answered may be as long as the model takes it.
+        let own_limit =
+            stated_positions(model).filter(|_| options.rows != Some(RowKind::Prompts)).unwrap_or(usize::MAX);
         let mut max_length = options.max_length.unwrap_or(own_limit);
         // A table of positions cannot be read past its end, though packed samples each start it afresh.
         match spec.and_then(|spec| spec.max_length()) {

@@ -103,6 +103,19 @@ impl<'a> Fields<'a> {
         }
     }
 
+    /// For a row whose other fields are for rewards: fails if one holds what the prompt needs.
+    pub fn check_material(&self) -> RowResult<()> {
+        let is_material = |name: &str| {
+            has_word(name, "choices options passage passages")
+                || names_media(&words(name))
+                || is_among(name, "images contexts")
+        };
+        let unused =
+            self.all().filter(|(name, value)| !(self.used.borrow().contains(&name.as_str()) || is_blank(value)));
+        let names = Vec::from_iter(unused.map(|(name, _)| name.as_str()).filter(|name| is_material(name)));
+        if names.is_empty() { Ok(()) } else { Err(refusal("the row", &names, false)) }
+    }
+
     /// Fails if a field that is not used may matter. `texts` are those that are used. A user who has `named` the
     /// columns has chosen to leave out the other side of a preference pair, and single words that bear on nothing.
     pub fn check_the_rest(&self, learned: Learned, texts: &[&str], named: &[&str]) -> RowResult<()> {

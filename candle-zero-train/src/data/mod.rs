@@ -43,6 +43,7 @@ pub(crate) use aligned::RowKind;
 pub use classes::class_names;
 pub(crate) use classes::class_names_for;
 pub use dataset::Dataset;
+pub(crate) use encoder::stated_positions;
 pub(crate) use fields::same;
 pub(crate) use loader::training_and_evaluation;
 pub use options::{ChatTemplate, DataOptions};

@@ -62,6 +62,14 @@ pub struct DataOptions {
 }
 
 impl DataOptions {
+    /// Whether a column of this name becomes a part of the prompt.
+    pub(crate) fn joins_to_prompt(&self, column: &str) -> bool {
+        let is_it = |name: &str| super::same(name, column);
+        self.prompt_column.is_none()
+            && super::columns::CONTEXTS.into_iter().any(is_it)
+            && !self.ignored_columns.iter().any(|name| is_it(name))
+    }
+
     /// BERT's own.
     pub const MASK_SHARE: f64 = 0.15;
 

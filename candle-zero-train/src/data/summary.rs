@@ -26,6 +26,9 @@ pub struct RowCounts {
     pub split: u64,
     /// Those with letters that the tokenizer lacks, which are not learned.
     pub unknown_tokens: u64,
+    /// Pairs whose two answers have the same tokens.
+    #[serde(default)]
+    pub equal_answers: u64,
 }
 
 impl RowCounts {
@@ -36,6 +39,7 @@ impl RowCounts {
         self.empty_answers += other.empty_answers;
         self.incomplete += other.incomplete;
         self.split += other.split;
+        self.equal_answers += other.equal_answers;
         self.unknown_tokens += other.unknown_tokens;
     }
 }
@@ -71,7 +75,8 @@ impl Summary {
                 Note::Warning(warning) => tracing::warn!("{warning}"),
             }
         }
-        let RowCounts { read, cut, nothing_to_learn, empty_answers, incomplete, split, unknown_tokens } = self.counts;
+        let RowCounts { read, cut, nothing_to_learn, empty_answers, incomplete, split, unknown_tokens, equal_answers } =
+            self.counts;
         if split > 0 {
             tracing::info!(
                 "{files}: {split} of {read} rows become several samples, so that all of their text is learned"
@@ -80,6 +85,10 @@ impl Summary {
         let are_incomplete = "have null, NaN or an empty cell for their prompt, response or text, and are left out";
         for (count, what) in [
             (incomplete, are_incomplete),
+            (
+                equal_answers,
+                "have the same chosen and rejected answer, at least within --max-length, and so prefer nothing",
+            ),
             (empty_answers, "have an empty answer, which teaches the model to stop"),
             (unknown_tokens, "have letters that the tokenizer lacks; the unknown token is not learned in their place"),
         ] {
@@ -88,6 +97,7 @@ impl Summary {
             }
         }
         let were_cut = format!("{cut} of {read} rows were cut to {limit} tokens");
+        let lack = if self.samples_a_row.is_some() { "are left out" } else { "have nothing to learn" };
         match (cut, nothing_to_learn) {
             _ if incomplete == read => bail!("{files}: all rows {are_incomplete}"),
             (0, 0) => {}
@@ -99,7 +109,7 @@ impl Summary {
             }
             (0, _) => tracing::warn!("{files}: {nothing_to_learn} of {read} rows have nothing to learn"),
             (_, 0) => tracing::warn!("{files}: {were_cut} (--max-length)"),
-            _ => tracing::warn!("{files}: {were_cut} (--max-length), and {nothing_to_learn} have nothing to learn"),
+            _ => tracing::warn!("{files}: {were_cut} (--max-length), and {nothing_to_learn} {lack}"),
         }
         Ok(())
     }

@@ -78,7 +78,8 @@ impl Planner {
     fn most_by_layer(&self, settings: &Settings) -> usize {
         let helps = settings.zero.moves_state(self.ranks) && self.model.is_some();
         if helps && self.activations(settings, self.rows.mean).is_some() {
-            settings.accumulation.min(MOST_BY_LAYER)
+            // Ranks that share their tokens make up for it by accumulation, and would lose the memory that they gain.
+            (settings.accumulation / settings.zero.sequence_parallel.max(1)).clamp(1, MOST_BY_LAYER)
         } else {
             1
         }

@@ -122,7 +122,12 @@ impl<'a> Run<'a> {
             let saved = if saves { self.save_model(None, None) } else { self.checkpoints.finish_if_written() };
             let is_due =
                 |every: Option<u64>, is_final| every.is_some_and(|every| is_final || number.is_multiple_of(every));
-            if let Some(scores) = self.evaluate(is_last || is_due(config.eval_steps, false))? {
+            let scores = self.evaluate(is_last || is_due(config.eval_steps, false));
+            if let Some(log) = self.log.as_mut().filter(|_| scores.is_err()) {
+                // The step stands, and the evaluation's error is the one to tell.
+                _ = log.record(&metrics);
+            }
+            if let Some(scores) = scores? {
                 let evaluation = scores.evaluation();
                 metrics.eval_scores = scores.named;
                 (metrics.eval_loss, metrics.eval_accuracy) = (Some(evaluation.loss), evaluation.accuracy);

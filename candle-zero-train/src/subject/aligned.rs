@@ -10,7 +10,7 @@ use super::{HubModel, Learner, Scores};
 use crate::alignment::{Aligner, Example, Prepared};
 use crate::order::{Row, Rows};
 use crate::setup::Setup;
-use crate::{Dataset, RowTokens, TrainConfig};
+use crate::{Dataset, Reward, RowTokens, TrainConfig};
 
 fn example(data: &Dataset, row: &Row) -> Example {
     Example { samples: row.iter().map(|&index| data.sample(index)).collect(), fields: data.fields(row[0]) }
@@ -33,7 +33,8 @@ pub(super) fn all_rounds<'a>(subject: &'a HubModel, setup: &'a Setup) -> impl It
 /// The tokens of what the batch size counts, and of the longest row.
 pub fn row_tokens(data: &Dataset, prepared: &Prepared, config: &TrainConfig, spec: &ModelSpec) -> (RowTokens, usize) {
     let rows = Rows::in_groups(data.len(), data.samples_a_row());
-    let tokens = |row: Row| Aligner::tokens_of(&Vec::from_iter(row.into_iter().map(|index| data.sample(index))), spec);
+    let tokens =
+        |row: Row| Aligner::tokens_of(&Vec::from_iter(row.into_iter().map(|index| data.sample(index))), spec, config);
     let all = Vec::from_iter(rows.iter().map(tokens));
     (
         RowTokens::of(all.iter().map(|&row| (prepared.tokens_a_unit(row, config), 0))),
@@ -53,6 +54,11 @@ pub(super) fn check_rows(config: &TrainConfig, data: &Dataset, eval_data: Option
         bail!("--objective grpo needs --reward-funcs, or rows that have `completions` and `rewards`");
     }
     rewards.iter().try_for_each(|reward| reward.check_program())?;
+    for column in rewards.iter().filter_map(|own| if let Reward::Exact(column) = own { Some(column) } else { None }) {
+        if config.data_options.joins_to_prompt(column) {
+            bail!("`{column}` would be joined to the prompt, and give its answer away: add --ignore-columns {column}");
+        }
+    }
     for own in [data].into_iter().chain(eval_data).filter(|own| own.has_prompts()) {
         for fields in (0..own.len()).map(|index| own.fields(index)) {
             let start = || fields["prompt"].to_string().chars().take(60).collect::<String>();

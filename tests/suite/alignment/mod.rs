@@ -166,6 +166,46 @@ fn an_evaluation_of_a_steps_rows_is_that_steps_loss() {
 }
 
 #[test]
+fn in_fp8_what_is_shared_does_not_depend_on_the_layout() {
+    for name in ["dpo", "kto", "grpo"] {
+        let norm = |layout: String| output(name, &layout).finish("--fp8 --max-steps 1").series("grad_norm")[0];
+        assert_close(norm(layout(3, 3, true, false)), norm(layout(0, 1, false, false)), 2e-5, name);
+    }
+}
+
+#[test]
+fn the_turns_that_a_pair_shares_are_only_read_in_any_form() {
+    let turn = |role: &str, content: &str| json!({ "role": role, "content": content });
+    let shared = [turn("user", "w8"), turn("assistant", "w9"), turn("user", "w12")];
+    let [chosen, rejected] = ["w10", "w11"].map(|own| turn("assistant", own));
+    let whole = |last: &Value| [&shared[..], std::slice::from_ref(last)].concat();
+    let learned = |rows: &[Value]| {
+        let (data, flags) = (Data::new(rows), "--objective kto --dry-run --output-dir unused".split(' '));
+        let shown = run(command()
+            .arg("train")
+            .args(flags)
+            .arg("--model")
+            .arg(folder("dpo_chat"))
+            .arg("--data")
+            .arg(data.path()));
+        let shown = shown.success().stdout;
+        Vec::from_iter(shown.lines().filter(|line| line.contains("w8")).map(str::to_owned))
+    };
+    let expected = learned(&[json!({ "prompt": shared, "chosen": [chosen], "rejected": [rejected] })]);
+    assert!(expected.len() == 2 && expected.iter().all(|line| line.matches('⟦').count() == 1), "{expected:?}");
+    for rows in [
+        vec![json!({ "prompt": "w8", "chosen": whole(&chosen), "rejected": whole(&rejected) })],
+        vec![json!({ "conversations": shared, "chosen": chosen, "rejected": rejected })],
+        vec![
+            json!({ "messages": whole(&chosen), "label": true }),
+            json!({ "messages": whole(&rejected), "label": false }),
+        ],
+    ] {
+        assert_eq!(learned(&rows), expected, "{rows:?}");
+    }
+}
+
+#[test]
 fn pairs_give_one_result_in_each_of_their_forms() {
     let rows = read_lines(folder("dpo").join("train.jsonl"));
     let with_data = |name: &str, data: &Path| {

@@ -47,6 +47,26 @@ fn rows_that_do_not_suit_the_objective_are_named() {
         (vec![stored(json!([1, 0])), stored(json!([1]))], "--objective grpo", &["line 2", "1 `rewards`"]),
         (vec![stored(json!([1, "high"]))], "--objective grpo", &["line 1", "numbers"]),
         (vec![prompt.clone()], "--objective grpo", &["--reward-funcs"]),
+        (
+            vec![json!({ "prompt": "w8", "chosen": " w9", "rejected": " w10", "margin": 1 })],
+            "--objective dpo",
+            &["`margin`"],
+        ),
+        (
+            vec![json!({ "question": "w8", "choices": ["w9"] })],
+            "--objective grpo --reward-funcs length:3",
+            &["`choices`"],
+        ),
+        (
+            vec![json!({ "prompt": "w8", "input": "w9" })],
+            "--objective grpo --reward-funcs exact:input",
+            &["its answer away"],
+        ),
+        (
+            vec![json!({ "prompt": [{ "role": "user", "content": "w8" }, { "role": "assistant", "content": "w9" }] })],
+            "--objective grpo --reward-funcs length:3",
+            &["cannot be continued"],
+        ),
         (vec![prompt.clone()], "--objective grpo --reward-funcs exact", &["`answer`", "exact:COLUMN"]),
         (vec![prompt.clone()], "--objective grpo --reward-funcs program:./missing", &["./missing", "not a file"]),
         (vec![prompt], "--objective grpo --reward-funcs model:tests/reference/objectives/dpo", &["no reward model"]),

@@ -92,6 +92,17 @@ fn it_raises_its_reward_and_resumes_exactly() {
     assert_same_run(&output.finish(""), &unbroken, "resumed");
 }
 
+#[test]
+fn a_prompt_and_its_completion_stay_within_the_length_limit() {
+    let data = Data::new(&["w8 w9", &"w9 ".repeat(20)].map(|prompt| json!({ "prompt": prompt })));
+    let flags = "--ranks 1 --per-device-train-batch-size 4 --max-length 6 --reward-funcs regex:never";
+    let trained = output(&data, flags).finish("");
+    assert!(trained.series("completions/mean_length").iter().all(|length| (1.0..=4.0).contains(length)));
+    for notice in ["1 are left out", "step 1 learns nothing"] {
+        assert!(trained.exit.stderr.contains(notice), "{}", trained.exit.stderr);
+    }
+}
+
 /// Its rows are then those of stored completions, which follow TRL.
 #[test]
 fn a_closure_scores_the_completions_that_are_trained_on() -> Result<()> {
