@@ -9,6 +9,7 @@ mod failure;
 mod flags;
 mod generate;
 mod launch;
+mod mlflow;
 mod plan;
 #[cfg(feature = "cuda")]
 mod processes;

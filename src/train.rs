@@ -13,6 +13,7 @@ use crate::console::{Progress, print_result};
 use crate::failure::Failure;
 use crate::flags::{Given, RunFlags};
 use crate::launch::Launch;
+use crate::mlflow::{Server, Tracker};
 use crate::{resolved, signals};
 
 #[derive(Args, Serialize)]
@@ -35,6 +36,14 @@ pub struct Flags {
     #[arg(long, requires = "dry_run")]
     #[serde(skip)]
     json: bool,
+    /// With mlflow, also send the settings and metrics to the server at MLFLOW_TRACKING_URI; TensorBoard's events are always written
+    #[arg(long, ignore_case = true, value_name = "TRACKER", value_parser = ["mlflow", "tensorboard", "none"])]
+    #[serde(skip)]
+    report_to: Option<String>,
+    /// The run's name there [default: the output folder's]
+    #[arg(long, value_name = "TEXT")]
+    #[serde(skip)]
+    run_name: Option<String>,
     #[command(flatten)]
     #[serde(flatten)]
     run: RunFlags,
@@ -42,6 +51,11 @@ pub struct Flags {
 
 pub fn run(flags: Flags, given: &Given) -> std::result::Result<(), Failure> {
     let launch = Launch::new(flags.run.compute.device, flags.run.step.ranks).map_err(Failure::BadInput)?;
+    let reports = flags.report_to.as_ref().is_some_and(|name| name.eq_ignore_ascii_case("mlflow"));
+    let server = reports.then(Server::of_environment).transpose().map_err(Failure::BadInput)?;
+    if flags.run_name.is_some() && !reports {
+        tracing::warn!("--run-name has no effect without --report-to mlflow");
+    }
     let launch = launch.with_timeout(flags.run.step.ddp_timeout);
     if !flags.dry_run {
         launch.meet().map_err(Failure::WhileRunning)?;
@@ -68,10 +82,14 @@ pub fn run(flags: Flags, given: &Given) -> std::result::Result<(), Failure> {
     let train = |group: candle_zero::Group| {
         let mut progress = (group.rank() == 0).then(|| Progress::new(trainer.total_steps()));
         let mut monitor = Monitor::new(&trainer, settings.clone());
+        let track = |server| Tracker::start(server, flags.run_name.as_deref(), trainer.config(), &settings);
+        let mut tracker = server.clone().filter(|_| group.rank() == 0).map(track).transpose()?;
         let summary = trainer.run(group, |metrics| {
+            tracker.iter().for_each(|tracker| tracker.record(metrics));
             monitor.record(metrics);
             progress.iter_mut().for_each(|progress| progress.show(metrics));
         })?;
+        tracker.iter_mut().for_each(|own| own.status = if summary.is_finished { "FINISHED" } else { "KILLED" });
         has_stopped.store(!summary.is_finished, Ordering::Relaxed);
         // The work is saved, so a terminal that has closed is no failure.
         _ = progress.map(drop).map(|()| print_summary(&summary, &trainer));

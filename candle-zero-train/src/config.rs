@@ -64,10 +64,14 @@ pub struct TrainConfig {
     pub eval_share: Option<f64>,
     /// Evaluate every so many steps too.
     pub eval_steps: Option<u64>,
+    /// Makes `eval_steps` the steps of an epoch.
+    pub eval_each_epoch: bool,
     /// Evaluate before the first step too.
     pub eval_on_start: bool,
     /// Write `checkpoint-STEP` into the output folder every so many steps, and after the last.
     pub save_steps: Option<u64>,
+    /// Makes `save_steps` the steps of an epoch.
+    pub save_each_epoch: bool,
     /// Keep only so many checkpoints. The newest and the best are always among them.
     pub save_total_limit: Option<usize>,
     /// Write the model of the best evaluation, not that of the last step. Each new best then gets a checkpoint, and each
@@ -116,6 +120,8 @@ impl TrainConfig {
             eval_data: Vec::new(),
             eval_share: None,
             eval_steps: None,
+            eval_each_epoch: false,
+            save_each_epoch: false,
             eval_on_start: false,
             save_steps: None,
             save_total_limit: None,

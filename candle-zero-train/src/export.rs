@@ -156,6 +156,26 @@ impl Export {
         Ok(Self { weights, default_dtype: files.dtype(), files: Some(files), base: None, output })
     }
 
+    /// The whole model that `source` is or makes, which may also be a model's folder or Hub id. The empty folder `scratch`
+    /// must outlive the result.
+    pub(crate) fn whole_model(source: &Path, model: Option<&str>, scratch: &Path) -> Result<(Weights, ModelFolder)> {
+        let is_adapter = source.join(Lora::CONFIG).exists();
+        let is_saved = matches!(Checkpoint::peek(source), Ok(Some(_))) || Weights::deepspeed_folder(source).is_some();
+        if !(is_adapter || is_saved) {
+            if model.is_some() {
+                bail!("--model is for a checkpoint or an adapter, and {} is neither", source.display());
+            }
+            let own = ModelSource::open(&source.to_string_lossy(), &Additions::default(), &Default::default(), true)?;
+            if own.lora.is_some() {
+                bail!("{} is an adapter: download it, and give its folder", source.display());
+            }
+            return Ok((own.weights, own.folder));
+        }
+        let Self { weights, files, .. } = Self::new(source, model, is_adapter, scratch)?;
+        files.iter().try_for_each(|files| files.write(DType::F32, None, scratch))?;
+        Ok((weights, ModelFolder::open(&scratch.to_string_lossy(), false)?))
+    }
+
     /// Writes the folder, a few megabytes at a time. By default the weights get the type that the run would give them,
     /// and a merged model that of its base. If it fails or is killed, it can be repeated.
     pub fn write(&self, dtype: Option<DType>) -> Result<()> {

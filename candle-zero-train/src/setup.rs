@@ -19,6 +19,9 @@ use crate::recipe::Recipe;
 use crate::subject::{Learner, Subject};
 use crate::{Limits, Metrics, Planner, Profile, Settings, TrainConfig, peak_bytes};
 
+/// Stands for its steps until the rows are counted.
+const AN_EPOCH: u64 = u64::MAX;
+
 /// The settings and the output folder, which are checked before anything is downloaded or tokenised.
 pub(crate) struct Outset {
     pub config: TrainConfig,
@@ -61,6 +64,14 @@ pub(crate) struct Setup {
 
 impl Outset {
     pub fn new(mut config: TrainConfig, output: Folder) -> Result<Self> {
+        for (name, is_each, steps) in [
+            ("eval", &mut config.eval_each_epoch, &mut config.eval_steps),
+            ("save", &mut config.save_each_epoch, &mut config.save_steps),
+        ] {
+            if std::mem::take(is_each) && steps.replace(AN_EPOCH).is_some() {
+                bail!("give --{name}-each-epoch or --{name}-steps, not both");
+            }
+        }
         config.settle_best()?;
         config.check()?;
         config.adapt()?;
@@ -81,6 +92,9 @@ impl Outset {
     pub fn finish(self, subject: Arc<dyn Subject>, mut opened: Opened) -> Result<Setup> {
         let Self { mut config, output, earlier, limits } = self;
         let steps_an_epoch = opened.rows.len().div_ceil(config.global_batch() / opened.units_a_row);
+        for steps in [&mut config.eval_steps, &mut config.save_steps].into_iter().flatten() {
+            *steps = if *steps == AN_EPOCH { steps_an_epoch as u64 } else { *steps };
+        }
         let total_steps = config.max_steps.unwrap_or((config.epochs * steps_an_epoch as f64).ceil() as u64);
         config.zero.schedule = LrSchedule::new(config.decay, config.warmup_steps, total_steps)?;
         opened.planner = opened.planner.with_links(config.links);

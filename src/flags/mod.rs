@@ -8,6 +8,7 @@ mod schedule;
 pub mod settings;
 mod step;
 mod table;
+mod trainer_fields;
 pub mod values;
 
 use candle_core::DType;

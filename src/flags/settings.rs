@@ -7,7 +7,7 @@ use clap::{ArgAction, value_parser};
 use serde_json::Value;
 
 use super::table::{Field, Setting, help, set, settings};
-use super::values::{name, one_or_list, size};
+use super::values::{DTYPES, name, one_of, one_or_list, size};
 
 pub fn of_command(command: &str) -> Vec<Setting> {
     let groups: &[fn() -> Vec<Setting>] = match command {
@@ -32,6 +32,8 @@ settings! { run, "Run":
     save_dtype "DTYPE" => save_dtype or "the one trained in; f32 for an adapter";
     /// Evaluate every so many steps, and not only after the last
     eval_steps "N" => eval_steps;
+    /// Evaluate after each epoch
+    eval_each_epoch => eval_each_epoch;
     /// Evaluate before the first step too
     eval_on_start => eval_on_start;
 }
@@ -134,7 +136,7 @@ settings! { step, "Step":
     /// Take so many of those through each layer while its weights are present, so that weights and gradients travel once
     accumulate_by_layer "N" => zero.accumulate_by_layer or "as many as fit, where anything travels";
     /// What gradients are rounded to on their way to other ranks or to the host's sum: f32 or bf16
-    reduce_dtype "DTYPE" => zero.reduce_dtype;
+    reduce_dtype "DTYPE" => zero.reduce_dtype, value_parser(one_of(&DTYPES[..2]));
     /// Replaces every dropout rate of the model's configuration
     dropout "P" => model_options.dropout;
     /// Tensors not to train, by parts of their names: embed_tokens, layers.0, layers.*.mlp
@@ -214,6 +216,8 @@ settings! { lora, "LoRA":
 settings! { checkpoints, "Checkpoints":
     /// Write OUTPUT_DIR/checkpoint-STEP every so many steps, and after the last
     save_steps "N" => save_steps;
+    /// Save a checkpoint after each epoch
+    save_each_epoch => save_each_epoch;
     /// Keep only so many checkpoints, always with the newest and the best
     save_total_limit "N" => save_total_limit or "all";
     /// Go on from the newest complete checkpoint in the output folder, or start afresh if there is none

@@ -14,14 +14,14 @@ output-dir = "never-written"
 device = "cpu"
 "#;
 
-const RUN_FLAGS: &str = "train --dry-run --json --model tests/reference/cases/llama --device cpu \
+pub const RUN_FLAGS: &str = "train --dry-run --json --model tests/reference/cases/llama --device cpu \
                          --data tests/reference/cases/llama/train.jsonl";
 
 fn with_config(text: impl AsRef<[u8]>, words: &str) -> Exit {
     with_file("run.toml", text, words)
 }
 
-fn with_file(name: &str, text: impl AsRef<[u8]>, words: &str) -> Exit {
+pub fn with_file(name: &str, text: impl AsRef<[u8]>, words: &str) -> Exit {
     let folder = TempDir::new().unwrap();
     let file = folder.path().join(name);
     fs::write(&file, text).unwrap();
@@ -134,7 +134,7 @@ fn a_tilde_in_a_path_is_the_home() {
 #[test]
 fn no_error_repeats_a_secret_of_the_file() {
     for (name, text) in [
-        ("a.toml", "hub_token = 'SECRET'"),
+        ("a.toml", "wandb_key = 'SECRET'"),
         ("a.toml", "hub_token = SECRET"),
         ("a.toml", "stage = 'SECRET'"),
         ("a.toml", "optim_args = 'token=SECRET'"),

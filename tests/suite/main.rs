@@ -19,6 +19,7 @@ mod experts;
 mod families;
 mod fp8;
 mod generation;
+mod gguf;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod heap;
@@ -28,6 +29,7 @@ mod lora;
 mod machine;
 mod memory;
 mod misuse;
+mod mlflow;
 mod monitor;
 mod objectives;
 mod offload;
@@ -53,4 +55,5 @@ mod stock_ops;
 #[cfg(feature = "stock")]
 mod stock_support;
 mod support;
+mod trainer_fields;
 mod training;

@@ -181,6 +181,13 @@ impl Weights {
         self.stored(name).map(|stored| &stored.shape)
     }
 
+    /// The stored tensor `name`, in f32 on the CPU.
+    #[doc(hidden)]
+    pub fn whole(&self, name: &str) -> Result<Tensor> {
+        let Some(stored) = self.stored(name) else { bail!("tensor {name} is not in {}", self.origin) };
+        stored.opened()?.values(0..stored.shape.elem_count())?.to_dtype(DType::F32)?.reshape(&stored.shape)
+    }
+
     /// Tells other weights from these, wherever their files lie. It covers 4 MiB of each file, spread evenly, and is
     /// `None` if there are no files.
     #[doc(hidden)]

@@ -2,6 +2,7 @@
 
 mod document;
 mod json;
+mod translate;
 mod yaml;
 
 use std::any::TypeId;
@@ -36,6 +37,7 @@ pub fn given(matches: &ArgMatches) -> Vec<&str> {
 /// The program's arguments, with the file's keys among them.
 pub fn expand(program: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsString>> {
     expand_homes(program, &mut arguments)?;
+    let switched_off = read_switches(program, &mut arguments);
     // Required flags may be in the file. Whatever else is wrong, the real parse finds again.
     let Ok(matches) = program.clone().ignore_errors(true).try_get_matches_from(&arguments) else {
         return Ok(arguments);
@@ -44,12 +46,32 @@ pub fn expand(program: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsS
         && let Some(command) = program.find_subcommand(name)
         && let Ok(Some(path)) = matches.try_get_one::<PathBuf>(FLAG)
     {
-        let file = File { program, command, path, given: given(matches) };
+        let file = File { program, command, path, given: [given(matches), switched_off].concat() };
         // At the end, where a flag with an optional value cannot take a positional argument for it.
         let end = arguments.iter().position(|argument| argument == "--").unwrap_or(arguments.len());
         arguments.splice(end..end, file.flags()?.into_iter().map(OsString::from));
     }
     Ok(arguments)
+}
+
+/// Takes a `true` or `false` from behind each switch, and in the second case the switch too. Returns the ids of those.
+fn read_switches<'a>(program: &'a Command, arguments: &mut Vec<OsString>) -> Vec<&'a str> {
+    let Some(command) = arguments.get(1).and_then(|name| program.find_subcommand(name)) else { return Vec::new() };
+    let (mut rest, mut off) = (std::mem::take(arguments).into_iter().peekable(), Vec::new());
+    let truth = |word: &str| word.to_lowercase().parse::<bool>().ok();
+    while let Some(argument) = rest.next_if(|argument| argument != "--") {
+        let text = argument.to_str().and_then(|text| text.strip_prefix("--")).unwrap_or_default();
+        let (name, joined) = text.split_once('=').map_or((text, None), |(name, value)| (name, Some(value)));
+        let switch = find(command, name).filter(|flag| matches!(flag.get_action(), ArgAction::SetTrue));
+        let mut apart = || rest.next_if(|next| next.to_str().and_then(truth).is_some())?.to_str().and_then(truth);
+        match switch.and_then(|flag| Some((flag, if let Some(word) = joined { truth(word) } else { apart() }?))) {
+            Some((_, true)) => arguments.push(format!("--{name}").into()),
+            Some((flag, false)) => off.push(flag.get_id().as_str()),
+            None => arguments.push(argument),
+        }
+    }
+    arguments.extend(rest);
+    off
 }
 
 /// A shell leaves the `~` of `--output-dir=~/run` as it is.
@@ -115,6 +137,7 @@ impl File<'_> {
         let path = self.path.display();
         let place = |line: Option<usize>| line.map_or(path.to_string(), |line| format!("{path}, line {line}"));
         let entries = document::read(self.path)
+            .and_then(|entries| translate::translate(entries, &path))
             .map_err(|Fault(line, reason)| Error::msg(format!("{}: {reason}", place(line))))?;
 
         let (mut flags, mut seen) = (Vec::new(), Vec::new());

@@ -192,7 +192,7 @@ fn the_turns_that_a_pair_shares_are_only_read_in_any_form() {
         Vec::from_iter(shown.lines().filter(|line| line.contains("w8")).map(str::to_owned))
     };
     let expected = learned(&[json!({ "prompt": shared, "chosen": [chosen], "rejected": [rejected] })]);
-    assert!(expected.len() == 2 && expected.iter().all(|line| line.matches('⟦').count() == 1), "{expected:?}");
+    assert!(expected.len() == 1 && expected[0].matches('⟦').count() == 1, "{expected:?}");
     for rows in [
         vec![json!({ "prompt": "w8", "chosen": whole(&chosen), "rejected": whole(&rejected) })],
         vec![json!({ "conversations": shared, "chosen": chosen, "rejected": rejected })],

@@ -1,0 +1,287 @@
+//! What becomes of the fields of transformers' `TrainingArguments` and of TRL's `SFTConfig`, `ModelConfig` and
+//! `ScriptArguments` that are no flags here, or whose values are written in another way.
+
+use serde_json::{Map, Value, json};
+
+use self::Rule::{Becomes, Harmless, Only};
+
+/// All keys of the file.
+type Fields = Map<String, Value>;
+/// Settings of ours. With none, the field has nothing to do.
+type Outcome = Result<Vec<(&'static str, Value)>, &'static str>;
+
+#[derive(Clone, Copy)]
+pub enum Rule {
+    /// No value changes what is learnt, for this reason.
+    Harmless(&'static str),
+    /// The values, as JSON, that ask for what happens here anyway; and what to use in place of the others.
+    Only(&'static str, &'static str),
+    /// From its value, with what to give on the command line.
+    Becomes(fn(&Value, &Fields) -> Outcome, &'static str),
+}
+
+const RULES: &[(&str, Rule)] = &[
+    (
+        "torch_compile torch_compile_backend torch_compile_mode use_liger_kernel liger_kernel_config attn_implementation tf32 \
+         use_cache torch_empty_cache_steps full_determinism gradient_checkpointing_kwargs activation_checkpointing_kwargs \
+         bnb_4bit_quant_storage trust_remote_code debug",
+        Harmless("the kernels are candle-zero's own"),
+    ),
+    (
+        "logging_strategy logging_steps logging_first_step logging_dir log_on_each_node logging_nan_inf_filter log_level \
+         log_level_replica include_num_input_tokens_seen disable_tqdm skip_memory_metrics project trackio_space_id \
+         trackio_bucket_id trackio_static_space_id",
+        Harmless("every step goes to the output folder's metrics and events"),
+    ),
+    (
+        "per_device_eval_batch_size eval_delay prediction_loss_only eval_do_concat_batches eval_use_gather_object \
+         eval_accumulation_steps include_for_metrics batch_eval_metrics bf16_full_eval fp16_full_eval eval_packing do_eval",
+        Harmless("evaluation takes the training's batch size and type, and runs if there is data for it"),
+    ),
+    (
+        "dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor \
+         dataloader_multiprocessing_context dataloader_in_order dataset_num_proc dataset_streaming remove_unused_columns \
+         label_names shuffle_dataset",
+        Harmless("all rows are read and tokenised before the first step"),
+    ),
+    ("padding_free pad_to_multiple_of pad_token length_column_name group_by_length", Harmless("rows are never padded")),
+    (
+        "ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph ddp_backend ignore_bias_buffers \
+         accelerator_config",
+        Harmless("the engine runs its own collectives"),
+    ),
+    (
+        "save_only_model save_safetensors enable_jit_checkpoint restore_callback_states_from_checkpoint",
+        Harmless("a checkpoint always has all that a resume needs, and a signal writes one"),
+    ),
+    (
+        "hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision",
+        Harmless("nothing is uploaded"),
+    ),
+    ("do_train lora_task_type", Harmless("the command and the model say what is done")),
+    ("local_rank num_gpus", Only("-1", "give --ranks, or start the command with torchrun, mpirun or srun")),
+    ("fsdp fsdp_config", Only("false", "give --stage, --shard-group-size and --offload-optimizer")),
+    ("parallelism_config", Only("", "give --sequence-parallel-size, --expert-parallel-size or --shard-group-size")),
+    ("average_tokens_across_devices", Only("true", "leave it out: the loss is always the mean over all ranks' tokens")),
+    ("label_smoothing_factor", Only("0", "leave it out: the loss is the plain cross-entropy")),
+    ("neftune_noise_alpha", Only("0", "leave it out, or regularise with --dropout: the embeddings get no noise")),
+    ("optim_target_modules", Only("", "give --param-group, or --freeze")),
+    ("data_seed", Only("", "give --seed, which also keys the order of the rows")),
+    ("dataloader_drop_last", Only("false", "leave it out: an epoch's last step takes the rows that are left")),
+    ("ignore_data_skip", Only("false", "leave it out: a resume finds its rows at no cost")),
+    ("save_on_each_node", Only("false", "give an --output-dir that all hosts share")),
+    ("overwrite_output_dir", Only("false", "give --resume, or another --output-dir")),
+    ("push_to_hub", Only("false", "upload the output folder afterwards, as with `hf upload`")),
+    ("do_predict", Only("false", "run `candle-zero generate --data` afterwards")),
+    ("model_revision", Only(r#""main""#, "download that revision, and give its folder as --model")),
+    ("model_init_kwargs router_aux_loss_coef", Only("", "write the value into the model's config.json")),
+    ("dataset_kwargs", Only("", "leave it out: rows that have `input_ids` are taken as they are")),
+    ("dataset_config", Only("", "give that subset's files as --data")),
+    ("dataset_train_split", Only(r#""train""#, "give that split's files as --data")),
+    ("dataset_test_split", Only(r#""test" "validation""#, "give that split's files as --eval-data")),
+    (
+        "eos_token",
+        Only("", "leave it out: the token that ends the chat template's answers is learnt, and saved as an end"),
+    ),
+    ("truncation_mode", Only(r#""keep_start""#, "shorten the rows yourself: --max-length keeps their starts")),
+    ("packing_strategy", Only(r#""bfd" "bfd_split""#, "give --packing alone, which fills rows best-fit")),
+    (
+        "assistant_only_loss completion_only_loss",
+        Only("true", "set it to true, or give rows of `text`: of chats and pairs, only the answers are learnt"),
+    ),
+    ("lora_target_parameters", Only("", "name the experts' layers in --lora-target-modules")),
+    ("load_in_8bit", Only("false", "give --quantize nf4")),
+    ("bnb_4bit_quant_type", Only(r#""nf4""#, "give --quantize nf4")),
+    (
+        "use_bnb_nested_quant",
+        Becomes(
+            |own, all| Ok(when(own == false && is_on(all, "load_in_4bit"), "no_double_quant", true)),
+            "give --no-double-quant, or leave it out",
+        ),
+    ),
+    ("load_in_4bit", Becomes(|own, _| Ok(when(own == true, "quantize", "nf4")), "give --quantize nf4")),
+    ("bf16", Becomes(bf16, "give --dtype bf16")),
+    ("fp16", Becomes(|own, _| Ok(when(own == true, "dtype", "f16")), "give --dtype f16")),
+    (
+        "dtype torch_dtype",
+        Becomes(
+            |own, all| Ok(when(own != "auto" && !is_on(all, "bf16") && !is_on(all, "fp16"), "dtype", own.clone())),
+            "give --dtype",
+        ),
+    ),
+    ("use_cpu", Becomes(|own, _| Ok(when(own == true, "device", "cpu")), "give --device cpu")),
+    ("auto_find_batch_size", Becomes(|own, _| Ok(when(own == true, "auto", true)), "give --auto")),
+    (
+        "activation_checkpointing",
+        Becomes(
+            |own, all| Ok(when(!has(all, "gradient_checkpointing"), "gradient_checkpointing", own.clone())),
+            "give --gradient-checkpointing",
+        ),
+    ),
+    (
+        "activation_offloading",
+        Becomes(|own, _| Ok(when(own == true, "offload_activations", "cpu")), "give --offload-activations"),
+    ),
+    ("max_steps", Becomes(|own, _| Ok(when(own != -1, "max_steps", own.clone())), "")),
+    ("loss_type", Becomes(|own, _| Ok(when(own != "nll" && own != "chunked_nll", "loss_type", sole(own))), "")),
+    ("dataset_name", Becomes(dataset_name, "give --data")),
+    ("dataset_text_field", Becomes(|own, _| Ok(when(own != "text", "text_column", own.clone())), "give --text-column")),
+    ("max_seq_length", Becomes(|own, _| Ok(when(true, "max_length", own.clone())), "give --max-length")),
+    ("train_sampling_strategy", Becomes(sampling, "give --no-shuffle, or leave it out")),
+    (
+        "save_strategy",
+        Becomes(|own, all| strategy(own, "save_steps", all, json!(500)), "give --save-steps or --save-each-epoch"),
+    ),
+    ("save_steps", Becomes(|own, all| Ok(when(by_steps(all, "save_strategy"), "save_steps", own.clone())), "")),
+    ("eval_strategy evaluation_strategy", Becomes(eval_strategy, "give --eval-steps or --eval-each-epoch")),
+    (
+        "eval_steps",
+        Becomes(
+            |own, all| {
+                Ok(when(
+                    by_steps(all, "eval_strategy") && by_steps(all, "evaluation_strategy"),
+                    "eval_steps",
+                    own.clone(),
+                ))
+            },
+            "",
+        ),
+    ),
+    (
+        "resume_from_checkpoint",
+        Becomes(resume, "give --resume, which takes the newest checkpoint in the output folder"),
+    ),
+    ("greater_is_better", Becomes(direction, "leave it out: it follows from --metric-for-best-model")),
+    ("report_to", Becomes(report_to, "")),
+    ("use_peft", Becomes(use_peft, "give --lora-r")),
+    ("lora_r", Becomes(|own, all| of_lora("lora_r", own, all), "")),
+    ("lora_alpha", Becomes(|own, all| of_lora("lora_alpha", own, all), "")),
+    ("lora_dropout", Becomes(|own, all| of_lora("lora_dropout", own, all), "")),
+    ("lora_target_modules", Becomes(|own, all| of_lora("lora_target_modules", own, all), "")),
+    ("lora_modules_to_save", Becomes(|own, all| of_lora("lora_modules_to_save", own, all), "")),
+];
+
+pub fn rule(field: &str) -> Option<Rule> {
+    RULES.iter().find(|(names, _)| names.split_whitespace().any(|name| name == field)).map(|(_, rule)| *rule)
+}
+
+impl Rule {
+    /// What to do in place of giving it as a flag.
+    pub fn advice(self) -> String {
+        match self {
+            Harmless(reason) => format!("leave it out, since {reason}"),
+            Only(_, advice) | Becomes(_, advice) => advice.to_owned(),
+        }
+    }
+
+    /// What it makes of a `value` of the file whose keys are `all`.
+    pub fn apply(self, value: &Value, all: &Fields) -> Outcome {
+        let is_same = |own: &str| {
+            serde_json::from_str::<Value>(own)
+                .is_ok_and(|own| own == *value || own.as_f64().is_some_and(|own| value.as_f64() == Some(own)))
+        };
+        match self {
+            Harmless(_) => Ok(Vec::new()),
+            Only(..) if is_unset(value) => Ok(Vec::new()),
+            _ if value.is_null() => Ok(Vec::new()),
+            Only(usual, advice) => usual.split_whitespace().any(is_same).then(Vec::new).ok_or(advice),
+            Becomes(settings, _) => settings(value, all),
+        }
+    }
+}
+
+/// As Python's `None`, and the empty values that stand for it.
+fn is_unset(value: &Value) -> bool {
+    [Value::Null, json!(""), json!([]), json!({})].contains(value)
+}
+
+fn has(all: &Fields, key: &str) -> bool {
+    all.get(key).is_some_and(|own| !is_unset(own))
+}
+
+fn is_on(all: &Fields, key: &str) -> bool {
+    all.get(key).is_some_and(|own| own == true)
+}
+
+fn when(condition: bool, setting: &'static str, value: impl Into<Value>) -> Vec<(&'static str, Value)> {
+    Vec::from_iter(condition.then(|| (setting, value.into())))
+}
+
+/// TRL takes a list of losses.
+fn sole(value: &Value) -> Value {
+    if let Some([only]) = value.as_array().map(Vec::as_slice) { only.clone() } else { value.clone() }
+}
+
+/// `dtype` is there the type that the weights are loaded in, and these two say what is computed in.
+fn bf16(own: &Value, all: &Fields) -> Outcome {
+    let is_said = is_on(all, "fp16") || ["dtype", "torch_dtype"].iter().any(|key| has(all, key) && all[*key] != "auto");
+    Ok(if own == true { when(true, "dtype", "bf16") } else { when(!is_said, "dtype", "f32") })
+}
+
+fn by_steps(all: &Fields, strategy: &str) -> bool {
+    !has(all, strategy) || all[strategy] == "steps"
+}
+
+/// YAML reads a bare `no` as false.
+fn strategy(own: &Value, steps: &'static str, all: &Fields, usual: Value) -> Outcome {
+    match own.as_str() {
+        Some("steps") => Ok(when(!has(all, steps), steps, usual)),
+        Some("epoch") => {
+            Ok(when(true, if steps == "save_steps" { "save_each_epoch" } else { "eval_each_epoch" }, true))
+        }
+        Some("best") => Err("give --load-best-model-at-end, which saves each new best"),
+        _ if own == "no" || own == false => Ok(Vec::new()),
+        _ => Err("write no, steps or epoch"),
+    }
+}
+
+fn eval_strategy(own: &Value, all: &Fields) -> Outcome {
+    strategy(own, "eval_steps", all, all.get("logging_steps").filter(|own| own.is_u64()).cloned().unwrap_or(json!(500)))
+}
+
+/// TRL evaluates on the dataset's test split.
+fn dataset_name(own: &Value, all: &Fields) -> Outcome {
+    let evaluates = all.get("eval_strategy").is_some_and(|own| own == "steps" || own == "epoch");
+    let is_folder = own.as_str().is_some_and(|name| std::path::Path::new(name).is_dir());
+    let takes_both = evaluates && is_folder && !has(all, "eval_data") && !has(all, "eval_share");
+    Ok([when(true, "data", own.clone()), when(takes_both, "eval_data", own.clone())].concat())
+}
+
+fn resume(own: &Value, _: &Fields) -> Outcome {
+    own.as_bool()
+        .map(|on| when(on, "resume", true))
+        .ok_or("write true, which takes the newest checkpoint in the output folder")
+}
+
+fn direction(own: &Value, all: &Fields) -> Outcome {
+    let is_score = all.get("metric_for_best_model").and_then(Value::as_str).is_some_and(|name| !name.ends_with("loss"));
+    if own == is_score {
+        Ok(Vec::new())
+    } else {
+        Err("leave it out: the best model has the lowest loss, or the highest accuracy")
+    }
+}
+
+fn sampling(own: &Value, _: &Fields) -> Outcome {
+    let is_known = own == "random" || own == "sequential";
+    is_known
+        .then(|| when(own == "sequential", "no_shuffle", true))
+        .ok_or("write random or sequential: rows are never padded")
+}
+
+fn report_to(own: &Value, _: &Fields) -> Outcome {
+    let names = own.as_array().map_or(std::slice::from_ref(own), Vec::as_slice);
+    if !names.iter().all(|name| ["none", "tensorboard", "mlflow"].iter().any(|known| name == known)) {
+        return Err("write mlflow, or tensorboard, whose events are always written");
+    }
+    Ok(when(names.contains(&json!("mlflow")), "report_to", "mlflow"))
+}
+
+fn use_peft(own: &Value, all: &Fields) -> Outcome {
+    let usual = [("lora_r", json!(16)), ("lora_dropout", json!(0.05))];
+    Ok(usual.into_iter().filter(|(key, _)| own == true && !has(all, key)).collect())
+}
+
+fn of_lora(setting: &'static str, own: &Value, all: &Fields) -> Outcome {
+    Ok(when(all.get("use_peft").is_none_or(|on| on != false), setting, own.clone()))
+}
