@@ -195,7 +195,7 @@ impl Record {
     async fn open(&mut self) -> Asked<Value> {
         let experiment = match variable("MLFLOW_EXPERIMENT_NAME") {
             None => json!("0"),
-            Some(name) => match self.ask("experiments/get-by-name", json!([["experiment_name", name]])).await {
+            Some(name) => match self.ask("experiments/get-by-name", json!({ "experiment_name": name })).await {
                 Ok(found) => found["experiment"]["experiment_id"].clone(),
                 Err(_) => self.ask("experiments/create", json!({ "name": name })).await?["experiment_id"].clone(),
             },
@@ -215,10 +215,10 @@ impl Record {
         Ok(earlier["info"]["run_id"].clone())
     }
 
-    /// Posts an object, or gets with a list of pairs as the query.
+    /// The API takes the `fields` of what only reads as a query, and others as JSON.
     async fn ask(&self, path: &str, fields: Value) -> Asked<Value> {
         let address = self.server.0.join(&format!("api/2.0/mlflow/{path}")).map_err(|error| error.to_string())?;
-        let request = if fields.is_array() {
+        let request = if path.contains("/get-") {
             self.client.get(address).query(&fields)
         } else {
             self.client.post(address).json(&fields)

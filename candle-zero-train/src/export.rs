@@ -160,7 +160,8 @@ impl Export {
     /// must outlive the result.
     pub(crate) fn whole_model(source: &Path, model: Option<&str>, scratch: &Path) -> Result<(Weights, ModelFolder)> {
         let is_adapter = source.join(Lora::CONFIG).exists();
-        let is_saved = matches!(Checkpoint::peek(source), Ok(Some(_))) || Weights::deepspeed_folder(source).is_some();
+        let is_bare = source.is_dir() && !source.join(output::CONFIG).exists();
+        let is_saved = is_bare || Checkpoint::peek(source)?.is_some() || Weights::deepspeed_folder(source).is_some();
         if !(is_adapter || is_saved) {
             if model.is_some() {
                 bail!("--model is for a checkpoint or an adapter, and {} is neither", source.display());

@@ -1,6 +1,9 @@
 //! What becomes of the fields of transformers' `TrainingArguments` and of TRL's `SFTConfig`, `ModelConfig` and
 //! `ScriptArguments` that are no flags here, or whose values are written in another way.
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
 use serde_json::{Map, Value, json};
 
 use self::Rule::{Becomes, Harmless, Only};
@@ -34,14 +37,14 @@ const RULES: &[(&str, Rule)] = &[
         Harmless("every step goes to the output folder's metrics and events"),
     ),
     (
-        "per_device_eval_batch_size eval_delay prediction_loss_only eval_do_concat_batches eval_use_gather_object \
+        "per_device_eval_batch_size prediction_loss_only eval_do_concat_batches eval_use_gather_object \
          eval_accumulation_steps include_for_metrics batch_eval_metrics bf16_full_eval fp16_full_eval eval_packing do_eval",
         Harmless("evaluation takes the training's batch size and type, and runs if there is data for it"),
     ),
     (
         "dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor \
          dataloader_multiprocessing_context dataloader_in_order dataset_num_proc dataset_streaming remove_unused_columns \
-         label_names shuffle_dataset",
+         label_names preprocessing_num_workers",
         Harmless("all rows are read and tokenised before the first step"),
     ),
     ("padding_free pad_to_multiple_of pad_token length_column_name group_by_length", Harmless("rows are never padded")),
@@ -66,19 +69,31 @@ const RULES: &[(&str, Rule)] = &[
     ("label_smoothing_factor", Only("0", "leave it out: the loss is the plain cross-entropy")),
     ("neftune_noise_alpha", Only("0", "leave it out, or regularise with --dropout: the embeddings get no noise")),
     ("optim_target_modules", Only("", "give --param-group, or --freeze")),
-    ("data_seed", Only("", "give --seed, which also keys the order of the rows")),
+    ("shuffle_dataset", Harmless("each epoch has a new order, unless --no-shuffle is given")),
+    ("eval_delay", Only("0", "leave it out: evaluations follow --eval-steps from the start")),
+    (
+        "max_prompt_length",
+        Only("", "leave it out: prompts are never cut, and --max-length bounds each with its answer"),
+    ),
+    ("label_smoothing loss_weights", Only("0", "leave it out: the loss is the plain form of one --loss-type")),
+    ("disable_dropout", Only("true", "leave it out: an objective that compares passes never drops anything")),
+    ("sync_ref_model", Only("false", "leave it out: the reference stays the model of the start")),
+    ("dataset_mixer datasets", Only("", "download the files, and give them all as --data")),
+    ("env", Only("", "set those variables in the shell")),
+    ("data_seed", Becomes(data_seed, "give --seed, which also keys the order of the rows")),
+    ("chat_template", Becomes(chat_template, "")),
     ("dataloader_drop_last", Only("false", "leave it out: an epoch's last step takes the rows that are left")),
     ("ignore_data_skip", Only("false", "leave it out: a resume finds its rows at no cost")),
     ("save_on_each_node", Only("false", "give an --output-dir that all hosts share")),
     ("overwrite_output_dir", Only("false", "give --resume, or another --output-dir")),
-    ("push_to_hub", Only("false", "upload the output folder afterwards, as with `hf upload`")),
+    ("push_to_hub", Only("false", "leave it out, and upload the output folder afterwards, as with `hf upload`")),
     ("do_predict", Only("false", "run `candle-zero generate --data` afterwards")),
     ("model_revision", Only(r#""main""#, "download that revision, and give its folder as --model")),
     ("model_init_kwargs router_aux_loss_coef", Only("", "write the value into the model's config.json")),
     ("dataset_kwargs", Only("", "leave it out: rows that have `input_ids` are taken as they are")),
     ("dataset_config", Only("", "give that subset's files as --data")),
     ("dataset_train_split", Only(r#""train""#, "give that split's files as --data")),
-    ("dataset_test_split", Only(r#""test" "validation""#, "give that split's files as --eval-data")),
+    ("dataset_test_split", Becomes(|_, _| Ok(Vec::new()), "give that split's files as --eval-data")),
     (
         "eos_token",
         Only("", "leave it out: the token that ends the chat template's answers is learnt, and saved as an end"),
@@ -155,10 +170,38 @@ const RULES: &[(&str, Rule)] = &[
     ("report_to", Becomes(report_to, "")),
     ("use_peft", Becomes(use_peft, "give --lora-r")),
     ("lora_r", Becomes(|own, all| of_lora("lora_r", own, all), "")),
+    ("use_dora", Becomes(|own, all| of_lora("use_dora", own, all), "")),
+    ("use_rslora", Becomes(|own, all| of_lora("use_rslora", own, all), "")),
     ("lora_alpha", Becomes(|own, all| of_lora("lora_alpha", own, all), "")),
     ("lora_dropout", Becomes(|own, all| of_lora("lora_dropout", own, all), "")),
     ("lora_target_modules", Becomes(|own, all| of_lora("lora_target_modules", own, all), "")),
     ("lora_modules_to_save", Becomes(|own, all| of_lora("lora_modules_to_save", own, all), "")),
+];
+
+/// The fields that become other settings, and take nothing but true and false.
+pub const SWITCHES: [&str; 10] = [
+    "use_peft",
+    "load_in_4bit",
+    "use_bnb_nested_quant",
+    "bf16",
+    "fp16",
+    "use_cpu",
+    "auto_find_batch_size",
+    "activation_checkpointing",
+    "activation_offloading",
+    "greater_is_better",
+];
+
+/// A setting that a field becomes gives way to these flags, as it does to its own.
+pub const RIVALS: [(&str, &str); 8] = [
+    ("save_steps", "save_each_epoch"),
+    ("save_each_epoch", "save_steps"),
+    ("eval_steps", "eval_each_epoch"),
+    ("eval_each_epoch", "eval_steps"),
+    ("eval_data", "eval_share"),
+    ("no_double_quant", "quantize"),
+    ("lora_r", "adapter"),
+    ("lora_dropout", "adapter"),
 ];
 
 pub fn rule(field: &str) -> Option<Rule> {
@@ -215,6 +258,9 @@ fn sole(value: &Value) -> Value {
 /// `dtype` is there the type that the weights are loaded in, and these two say what is computed in.
 fn bf16(own: &Value, all: &Fields) -> Outcome {
     let is_said = is_on(all, "fp16") || ["dtype", "torch_dtype"].iter().any(|key| has(all, key) && all[*key] != "auto");
+    if own == true && is_on(all, "fp16") {
+        return Err("`fp16` is true too, so choose one");
+    }
     Ok(if own == true { when(true, "dtype", "bf16") } else { when(!is_said, "dtype", "f32") })
 }
 
@@ -241,10 +287,35 @@ fn eval_strategy(own: &Value, all: &Fields) -> Outcome {
 
 /// TRL evaluates on the dataset's test split.
 fn dataset_name(own: &Value, all: &Fields) -> Outcome {
-    let evaluates = all.get("eval_strategy").is_some_and(|own| own == "steps" || own == "epoch");
-    let is_folder = own.as_str().is_some_and(|name| std::path::Path::new(name).is_dir());
-    let takes_both = evaluates && is_folder && !has(all, "eval_data") && !has(all, "eval_share");
-    Ok([when(true, "data", own.clone()), when(takes_both, "eval_data", own.clone())].concat())
+    let path = PathBuf::from(&*shellexpand::tilde(own.as_str().ok_or("write the path of a file or a folder")?));
+    if !path.exists() {
+        return Err("it is no file or folder. Get a dataset of the Hub with `hf download --repo-type dataset` first");
+    }
+    let strategy = ["eval_strategy", "evaluation_strategy"].into_iter().find_map(|key| all.get(key)?.as_str());
+    let evaluates = matches!(strategy, Some("steps" | "epoch")) && !has(all, "eval_data") && !has(all, "eval_share");
+    let split = all.get("dataset_test_split").and_then(Value::as_str).unwrap_or("test");
+    let entries =
+        [path.join("data"), path].into_iter().flat_map(|folder| folder.read_dir().into_iter().flatten().flatten());
+    let of_split = entries.filter(|entry| entry.file_name().to_string_lossy().split(['.', '-']).next() == Some(split));
+    let files = BTreeSet::from_iter(of_split.map(|entry| entry.path().display().to_string()));
+    if evaluates && files.is_empty() {
+        return Err("it has no file that is named for the split to evaluate on: give --eval-data or --eval-share");
+    }
+    Ok([when(true, "data", own.clone()), when(evaluates, "eval_data", Vec::from_iter(files))].concat())
+}
+
+fn data_seed(own: &Value, all: &Fields) -> Outcome {
+    let is_the_seed = own == all.get("seed").unwrap_or(&json!(42));
+    is_the_seed.then(Vec::new).ok_or("leave it out: --seed also keys the order of the rows")
+}
+
+fn chat_template(own: &Value, _: &Fields) -> Outcome {
+    match own.as_str() {
+        Some(text) if text.contains("{%") || text.contains("{{") => {
+            Err("save the template to a file, and write its path")
+        }
+        _ => Ok(when(true, "chat_template", own.clone())),
+    }
 }
 
 fn resume(own: &Value, _: &Fields) -> Outcome {
@@ -272,7 +343,7 @@ fn sampling(own: &Value, _: &Fields) -> Outcome {
 fn report_to(own: &Value, _: &Fields) -> Outcome {
     let names = own.as_array().map_or(std::slice::from_ref(own), Vec::as_slice);
     if !names.iter().all(|name| ["none", "tensorboard", "mlflow"].iter().any(|known| name == known)) {
-        return Err("write mlflow, or tensorboard, whose events are always written");
+        return Err("write mlflow, none, or tensorboard, whose events are always written");
     }
     Ok(when(names.contains(&json!("mlflow")), "report_to", "mlflow"))
 }

@@ -12,7 +12,7 @@ use crate::bad_input::assert_refusal;
 use crate::resume::output::{edit, export};
 use crate::support::*;
 
-const FIXTURES: &str = "tests/fixtures/deepspeed";
+const FIXTURES: &str = "tests/fixtures/deepspeed_checkpoints";
 
 fn copy_of(stage: &str) -> TempDir {
     let folder = TempDir::new().unwrap();

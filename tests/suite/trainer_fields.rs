@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
+use crate::bad_input::assert_refusal;
 use crate::config_file::{RUN_FLAGS, with_file};
 use crate::support::*;
 
@@ -37,7 +38,7 @@ fn another_value_of_any_field_acts_or_is_named() {
     };
     let usual = settings(&dry_run("none.json", "{}", "").success());
     // Flags override the first three, and the others ask for what happens here anyway.
-    let quiet = "model_name_or_path dataset_name output_dir use_cpu bf16 assistant_only_loss use_bnb_nested_quant";
+    let quiet = "model_name_or_path dataset_name output_dir use_cpu bf16 assistant_only_loss use_bnb_nested_quant dataset_test_split";
     for (field, default) in defaults().into_iter().filter(|(field, _)| !quiet.split(' ').any(|own| own == field)) {
         let other = match &default {
             Value::Bool(on) => json!(!on),
@@ -70,4 +71,34 @@ fn a_usual_file_gives_what_its_flags_give() {
     }
     assert_eq!(actual, expected);
     assert_eq!(dry_run("none.json", "{}", "--packing=true --max-length 64").success().json()["packing"], true);
+}
+
+#[test]
+fn a_flag_wins_over_what_a_field_becomes() {
+    for (file, flags, key, expected) in [
+        ("save_strategy: epoch", "--save-steps 5", "save_steps", json!(5)),
+        ("use_peft: false\nlora_alpha: 16", "--lora-r 4", "lora_alpha", json!(16.0)),
+        ("report_to: wandb\nseed: 3", "--report-to none", "seed", json!(3)),
+        ("max_length: 32", "--packing --packing false", "packing", json!(false)),
+    ] {
+        assert_eq!(dry_run("a.yaml", file, flags).success().json()[key], expected, "{file}");
+    }
+    for file in ["use_peft: 'true'", "load_in_4bit: 1", "fp16: ture"] {
+        assert_refusal(&dry_run("a.yaml", file, ""), &["line 1", "true or false"]);
+    }
+}
+
+#[test]
+fn a_dataset_is_evaluated_on_its_test_split_alone() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let add = |name: &str| std::fs::copy(case("llama").join("train.jsonl"), folder.path().join(name)).unwrap();
+    let file = json!({ "model": case("llama"), "dataset_name": folder.path(), "evaluation_strategy": "epoch" });
+    let dry_run =
+        || with_file("a.json", file.to_string(), "train --dry-run --json --device cpu --output-dir never-written");
+    add("train.jsonl");
+    add("validation.jsonl");
+    assert_refusal(&dry_run(), &["`dataset_name`", "--eval-data"]);
+    add("test.jsonl");
+    let evaluated = dry_run().success().json()["eval_data"].to_string();
+    assert!(evaluated.contains("test.jsonl") && !evaluated.contains("validation"), "{evaluated}");
 }

@@ -42,6 +42,9 @@ impl Gguf {
     /// will be `model-TYPE.gguf` in `output_dir`.
     pub fn new(source: &Path, model: Option<&str>, kind: GgufType, output_dir: &Path) -> Result<Self> {
         let path = output_dir.join(format!("model-{}.gguf", kind.name()));
+        if output_dir.is_file() || output_dir.extension().is_some_and(|end| end == "gguf") {
+            bail!("--output-dir takes the folder that gets the file, and {} is a file's name", output_dir.display());
+        }
         if path.symlink_metadata().is_ok() {
             bail!("{} exists already: remove it, or choose another --output-dir", path.display());
         }

@@ -66,7 +66,12 @@ fn read_switches<'a>(program: &'a Command, arguments: &mut Vec<OsString>) -> Vec
         let mut apart = || rest.next_if(|next| next.to_str().and_then(truth).is_some())?.to_str().and_then(truth);
         match switch.and_then(|flag| Some((flag, if let Some(word) = joined { truth(word) } else { apart() }?))) {
             Some((_, true)) => arguments.push(format!("--{name}").into()),
-            Some((flag, false)) => off.push(flag.get_id().as_str()),
+            Some((flag, false)) => {
+                let is_it =
+                    |own: &OsString| own.to_str().and_then(|own| find(command, own.strip_prefix("--")?)) == Some(flag);
+                arguments.retain(|earlier| !is_it(earlier));
+                off.push(flag.get_id().as_str());
+            }
             None => arguments.push(argument),
         }
     }
@@ -137,7 +142,7 @@ impl File<'_> {
         let path = self.path.display();
         let place = |line: Option<usize>| line.map_or(path.to_string(), |line| format!("{path}, line {line}"));
         let entries = document::read(self.path)
-            .and_then(|entries| translate::translate(entries, &path))
+            .and_then(|entries| translate::translate(entries, &self.given, &path))
             .map_err(|Fault(line, reason)| Error::msg(format!("{}: {reason}", place(line))))?;
 
         let (mut flags, mut seen) = (Vec::new(), Vec::new());

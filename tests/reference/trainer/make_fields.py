@@ -1,4 +1,4 @@
-"""Write fields.json: every field of TrainingArguments and of TRL's SFTConfig, ModelConfig and ScriptArguments, with its default.
+"""Write fields.json: each field and default of TrainingArguments, SFTConfig, ModelConfig and ScriptArguments.
 
     python tests/reference/trainer/make_fields.py        (needs transformers and trl)
 
