@@ -57,7 +57,7 @@ impl ModelSource {
             ModelFolder::open(&base_name, with_weights).map_err(|error| match base_name == model {
                 true => error,
                 false => error.context(format!(
-                    "the base that the adapter {model} names cannot be opened: give it as --model, with --adapter {model}"
+                    "the base that the adapter {model} names cannot be opened: give it as --model, with --adapter {model} unless you export"
                 )),
             })
         };
@@ -175,6 +175,8 @@ fn base_and_adapter(model: &str, adapter: Option<&str>) -> Result<(String, Optio
     }
     match Lora::open(path)?.base_model {
         Some(base) => Ok((base, Some(path.to_owned()))),
-        None => bail!("the adapter {model} names no base model: give that as --model, with --adapter {model}"),
+        None => bail!(
+            "the adapter {model} names no base model: give that as --model, with --adapter {model} unless you export"
+        ),
     }
 }

@@ -194,3 +194,11 @@ fn a_huge_row_takes_a_small_multiple_of_its_size() {
         assert!(multiple < 25.0, "{multiple}");
     }
 }
+
+#[test]
+fn a_folder_with_one_split_is_not_evaluated_on_its_training_rows() {
+    let folder = TempDir::new().unwrap();
+    fs::copy(case("llama").join("train.jsonl"), folder.path().join("train.jsonl")).unwrap();
+    let flags = format!("--eval-data {}", folder.path().display());
+    crate::bad_input::assert_refused(&case("llama"), folder.path(), &flags, &["no other rows", "--eval-share"]);
+}

@@ -30,7 +30,18 @@ pub(crate) fn training_and_evaluation(
     }
     let Some(share) = config.eval_share else {
         let held_out = (!config.eval_data.is_empty()).then(|| loader.load(&config.eval_data, Purpose::Evaluation));
-        return Ok((data, held_out.transpose()?));
+        let held_out = held_out.transpose()?;
+        // One folder under both flags asks for its two splits.
+        if let Some(folder) = config.eval_data.iter().find(|own| own.is_dir() && config.data.contains(own))
+            && held_out.as_ref().is_some_and(|own| own.fingerprint() == data.fingerprint())
+        {
+            bail!(
+                "{} has no other rows for validation or testing than those to train on: give --eval-share, or name \
+                 the files to evaluate on",
+                folder.display()
+            )
+        }
+        return Ok((data, held_out));
     };
     let (data, held_out) = data.hold_out(share, config.zero.seed)?;
     for (part, rows) in [(&data, "left to train on"), (&held_out, "held out")] {
