@@ -45,8 +45,12 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|own| !own.is_empty())
 }
 
+fn since_1970(time: SystemTime) -> Duration {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
+}
+
 fn milliseconds(time: SystemTime) -> u64 {
-    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as u64
+    since_1970(time).as_millis() as u64
 }
 
 enum Event {
@@ -69,7 +73,6 @@ impl Tracker {
         config: &TrainConfig,
         settings: &Map<String, Value>,
     ) -> Result<Self> {
-        let started = milliseconds(config.data_options.time.unwrap_or_else(SystemTime::now));
         let folder = config.output_dir.file_name().unwrap_or_default().to_string_lossy();
         let plain = settings.iter().filter(|(_, value)| !value.is_null() && !value.is_object());
         let shown = |value: &Value| {
@@ -84,13 +87,7 @@ impl Tracker {
             client: Client::builder().timeout(TIMEOUT).build().map_err(candle_core::Error::wrap)?,
             server,
             name: name.map_or(folder.into_owned(), str::to_owned),
-            // A resumed run keeps the time of its first start, to the nanosecond.
-            identity: config
-                .data_options
-                .time
-                .and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok())
-                .map_or(started.into(), |own| own.as_nanos()),
-            started,
+            started: config.data_options.time.unwrap_or_else(SystemTime::now),
             settings: plain.map(|(key, value)| json!({ "key": key, "value": shown(value) })).collect(),
             id: None,
         };
@@ -132,8 +129,8 @@ struct Record {
     client: Client,
     server: Server,
     name: String,
-    identity: u128,
-    started: u64,
+    /// A resumed run keeps the time of its first start, to the nanosecond.
+    started: SystemTime,
     /// Those that it has yet to get.
     settings: Vec<Value>,
     id: Option<Value>,
@@ -200,12 +197,14 @@ impl Record {
                 Err(_) => self.ask("experiments/create", json!({ "name": name })).await?["experiment_id"].clone(),
             },
         };
-        let filter = format!("tags.{IDENTITY} = '{}'", self.identity);
+        let identity = since_1970(self.started).as_nanos().to_string();
+        let filter = format!("tags.{IDENTITY} = '{identity}'");
         let found = self.ask("runs/search", json!({ "experiment_ids": [experiment], "filter": filter })).await?;
-        let (earlier, tags) = (&found["runs"][0], [json!({ "key": IDENTITY, "value": self.identity.to_string() })]);
+        let (earlier, tags) = (&found["runs"][0], [json!({ "key": IDENTITY, "value": identity })]);
         if earlier.is_null() {
+            let started = milliseconds(self.started);
             let run =
-                json!({ "experiment_id": experiment, "run_name": self.name, "start_time": self.started, "tags": tags });
+                json!({ "experiment_id": experiment, "run_name": self.name, "start_time": started, "tags": tags });
             return Ok(self.ask("runs/create", run).await?["run"]["info"]["run_id"].clone());
         }
         // A setting cannot be changed there, so it stays that of the first start.

@@ -119,6 +119,13 @@ pub struct ZeroConfig {
 }
 
 impl ZeroConfig {
+    /// How many of so many micro-batches go together: no more than the fewest groups need.
+    #[doc(hidden)]
+    pub fn group_len(&self, micro_batches: usize) -> usize {
+        let groups = micro_batches.div_ceil(self.accumulate_by_layer.unwrap_or(1));
+        micro_batches.div_ceil(groups.max(1)).max(1)
+    }
+
     /// The given stage in f32, with a prefetch of one unit, clipping at 1 and a constant rate.
     pub fn new(stage: Stage) -> Self {
         Self {

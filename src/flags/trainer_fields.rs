@@ -193,12 +193,11 @@ pub const SWITCHES: [&str; 10] = [
 ];
 
 /// A setting that a field becomes gives way to these flags, as it does to its own.
-pub const RIVALS: [(&str, &str); 8] = [
+pub const RIVALS: [(&str, &str); 7] = [
     ("save_steps", "save_each_epoch"),
     ("save_each_epoch", "save_steps"),
     ("eval_steps", "eval_each_epoch"),
     ("eval_each_epoch", "eval_steps"),
-    ("eval_data", "eval_share"),
     ("no_double_quant", "quantize"),
     ("lora_r", "adapter"),
     ("lora_dropout", "adapter"),

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::support::*;
@@ -16,6 +16,13 @@ device = "cpu"
 
 pub const RUN_FLAGS: &str = "train --dry-run --json --model tests/reference/cases/llama --device cpu \
                          --data tests/reference/cases/llama/train.jsonl";
+
+/// Those of a dry run, without the estimates, which count the process's own memory.
+pub fn settings_of(exit: &Exit) -> Value {
+    let mut all = exit.json();
+    all.as_object_mut().unwrap().retain(|key, _| !key.ends_with("_bytes"));
+    all
+}
 
 fn with_config(text: impl AsRef<[u8]>, words: &str) -> Exit {
     with_file("run.toml", text, words)
@@ -35,10 +42,7 @@ fn a_file_gives_what_its_flags_give_and_flags_win() {
     let flags =
         "--ranks 2 --learning-rate 3e-4 --max-steps 1000 --freeze layers.0,norm --no-shuffle --gradient-checkpointing";
     let settings = |text: String, flags: &str| {
-        let mut settings = with_config(text, &format!("train --dry-run --json {flags}")).success().json();
-        // These count the process's own memory.
-        settings.as_object_mut().unwrap().retain(|key, _| !key.ends_with("_bytes"));
-        settings
+        settings_of(&with_config(text, &format!("train --dry-run --json {flags}")).success())
     };
     let expected = settings(RUN.to_owned(), flags);
     assert_eq!((&expected["max_steps"], &expected["freeze"]), (&json!(1000), &json!(["layers.0", "norm"])));
@@ -53,9 +57,7 @@ fn a_file_gives_what_its_flags_give_and_flags_win() {
 #[test]
 fn yaml_json_and_utf16_give_what_the_flags_give() {
     let settings = |name: &str, text: &[u8], flags: &str| {
-        let mut settings = with_file(name, text, &format!("{RUN_FLAGS} {flags}")).success().json();
-        settings.as_object_mut().unwrap().retain(|key, _| !key.ends_with("_bytes"));
-        settings
+        settings_of(&with_file(name, text, &format!("{RUN_FLAGS} {flags}")).success())
     };
     let flags = r#"--output-dir 007 --learning-rate 2e-4 --max-steps 1000 --freeze lm_head,norm --no-shuffle
         --gradient-checkpointing --lr-scheduler-type cosine_with_min_lr --lr-scheduler-kwargs {"min_lr":1e-6}

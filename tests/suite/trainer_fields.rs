@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use crate::bad_input::assert_refusal;
-use crate::config_file::{RUN_FLAGS, with_file};
+use crate::config_file::{RUN_FLAGS, settings_of, with_file};
 use crate::support::*;
 
 fn dry_run(name: &str, text: &str, flags: &str) -> Exit {
@@ -31,12 +31,7 @@ fn a_file_with_the_default_of_every_field_runs() {
 
 #[test]
 fn another_value_of_any_field_acts_or_is_named() {
-    let settings = |exit: &Exit| {
-        let mut all = exit.json();
-        all.as_object_mut().unwrap().retain(|key, _| !key.ends_with("_bytes"));
-        all
-    };
-    let usual = settings(&dry_run("none.json", "{}", "").success());
+    let usual = settings_of(&dry_run("none.json", "{}", "").success());
     // Flags override the first three, and the others ask for what happens here anyway.
     let quiet = "model_name_or_path dataset_name output_dir use_cpu bf16 assistant_only_loss use_bnb_nested_quant dataset_test_split";
     for (field, default) in defaults().into_iter().filter(|(field, _)| !quiet.split(' ').any(|own| own == field)) {
@@ -50,7 +45,7 @@ fn another_value_of_any_field_acts_or_is_named() {
         let is_named = [field.clone(), field.replace('_', "-")].iter().any(|name| exit.stderr.contains(name));
         let is_told =
             is_named || !exit.stderr.lines().all(|line| !line.starts_with("note") && !line.starts_with("error"));
-        let is_applied = exit.code == Some(0) && (settings(&exit) != usual || usual[&field] == other);
+        let is_applied = exit.code == Some(0) && (settings_of(&exit) != usual || usual[&field] == other);
         assert!((is_told || is_applied) && !exit.stderr.contains("is not a setting"), "{field}: {}", exit.stderr);
     }
 }
@@ -62,14 +57,10 @@ fn a_usual_file_gives_what_its_flags_give() {
     let flags = "--lora-r 16 --lora-alpha 8 --lora-dropout 0.05 --save-steps 10 --per-device-train-batch-size 5 --max-length 64";
     let exit = dry_run("sft.yaml", file, "--packing False --ranks 1").success();
     assert!(exit.stderr.contains("`logging_steps`") && !exit.stderr.contains("hf_secret"), "{}", exit.stderr);
-    let (mut actual, mut expected) =
-        (exit.json(), dry_run("none.json", "{}", &format!("{flags} --ranks 1")).success().json());
+    let mut expected = settings_of(&dry_run("none.json", "{}", &format!("{flags} --ranks 1")).success());
     let rows = std::fs::read_to_string(case("llama").join("train.jsonl")).unwrap().lines().count();
     expected["save_steps"] = rows.div_ceil(5).into();
-    for all in [&mut actual, &mut expected] {
-        all.as_object_mut().unwrap().retain(|key, _| !key.ends_with("_bytes"));
-    }
-    assert_eq!(actual, expected);
+    assert_eq!(settings_of(&exit), expected);
     assert_eq!(dry_run("none.json", "{}", "--packing=true --max-length 64").success().json()["packing"], true);
 }
 

@@ -45,7 +45,7 @@ pub struct Settings {
 impl Settings {
     /// The micro-batches that go through a layer together.
     fn together(&self) -> usize {
-        self.accumulation.div_ceil(self.accumulation.div_ceil(self.zero.accumulate_by_layer.unwrap_or(1)).max(1)).max(1)
+        self.zero.group_len(self.accumulation)
     }
 
     /// The rows of one step on so many ranks.

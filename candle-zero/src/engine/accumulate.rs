@@ -57,10 +57,9 @@ impl Engine {
         Ok(results)
     }
 
-    /// How many of so many micro-batches go together: no more than the fewest groups need.
+    /// [`ZeroConfig::group_len`](crate::ZeroConfig::group_len), as the ranks have agreed on it.
     #[doc(hidden)]
     pub fn group_len(&self, micro_batches: usize) -> usize {
-        let groups = micro_batches.div_ceil(self.runtime.config.accumulate_by_layer.unwrap_or(1));
-        micro_batches.div_ceil(groups.max(1)).max(1)
+        self.runtime.config.group_len(micro_batches)
     }
 }
