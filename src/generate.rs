@@ -3,27 +3,20 @@
 use std::path::PathBuf;
 
 use candle_core::Result;
-use candle_zero::{Engine, Group, Weights, ZeroConfig};
-use candle_zero_kernels::mix;
-use candle_zero_models::{Draw, ModelSource, ModelSpec, Request, Sampling};
-use candle_zero_train::{ChatTemplate, Dataset, Tokenizer, TrainConfig};
+use candle_zero::Group;
+use candle_zero_train::{Answerer, ChatTemplate, Inference, Predictor};
 use clap::Args;
 use serde_json::Value;
 
 use crate::console::print_result;
 use crate::failure::Failure;
 use crate::flags::values::count;
-use crate::flags::{Compute, DeviceKind, Given};
+use crate::flags::{DrawFlags, Given};
+use crate::inference::ModelFlags;
 use crate::launch::Launch;
 
 #[derive(Args)]
 pub struct Flags {
-    /// A folder or a Hub id, or an adapter's folder
-    #[arg(long, value_name = "DIR_OR_HUB_ID")]
-    model: String,
-    /// A PEFT adapter to put on the model
-    #[arg(long, value_name = "DIR_OR_HUB_ID")]
-    adapter: Option<String>,
     /// What the user says
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, required_unless_present = "data")]
     prompt: Option<String>,
@@ -45,123 +38,74 @@ pub struct Flags {
     /// Stop after this many tokens
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = count)]
     max_new_tokens: usize,
-    /// Sample, with the logits divided by this; 0 takes the likeliest token
-    #[arg(long, value_name = "X", default_value_t = 0.0)]
-    temperature: f32,
-    /// Sample among so many of the likeliest tokens [default: all]
-    #[arg(long, value_name = "N")]
-    top_k: Option<u32>,
-    /// Sample among the likeliest tokens that have this share of the probability [default: 1]
-    #[arg(long, value_name = "SHARE")]
-    top_p: Option<f32>,
-    /// Keys the samples, with each row's number
-    #[arg(long, default_value_t = 42)]
-    seed: u64,
     /// The most answers that are written at once [default: 256 on CUDA, 16 on the CPU]
     #[arg(long, value_name = "N", value_parser = count)]
     max_num_seqs: Option<usize>,
     #[command(flatten)]
-    compute: Compute,
+    draw: DrawFlags,
+    #[command(flatten)]
+    model: ModelFlags,
 }
 
 enum Prompts {
-    One(Vec<u32>),
-    Rows(Dataset),
+    One(Vec<u32>, Answerer),
+    Rows(Predictor),
 }
 
 struct Job {
     launch: Launch,
-    config: ZeroConfig,
-    spec: ModelSpec,
-    weights: Weights,
-    tokenizer: Tokenizer,
+    inference: Inference,
     prompts: Prompts,
-    sampling: Sampling,
 }
 
 impl Job {
     fn new(flags: &Flags, given: &Given) -> Result<Self> {
-        let launch = Launch::new(flags.compute.device, Some(1))?;
-        let mut config = ZeroConfig::inference();
-        (config.dtype, config.seed) = (flags.compute.dtype(launch.device), flags.seed);
-        let draw =
-            Draw { temperature: flags.temperature, top_p: flags.top_p.unwrap_or(1.0), top_k: flags.top_k.unwrap_or(0) };
-        draw.check()?;
-        if draw.temperature == 0.0 && draw != Draw::GREEDY {
-            tracing::warn!("--top-k and --top-p have no effect: without --temperature, the likeliest token is taken");
-        }
-        let mut settings = TrainConfig::new("", "", "");
-        given.apply(&mut settings);
-        let TrainConfig { mut additions, mut model_options, data_options: mut options, .. } = settings;
-        (additions.adapter, model_options.implementation) = (flags.adapter.clone(), flags.compute.implementation);
-        let ModelSource { folder, spec, weights, lora, .. } =
-            ModelSource::open(&flags.model, &additions, &model_options, true)?;
-        config.lora = lora;
-        spec.outline(&config, &weights)?;
-        let tokenizer = Tokenizer::open_with(&folder, &options)?;
+        let (launch, draw) = (flags.model.launch(Some(1))?, flags.draw.draw()?);
+        let mut config = flags.model.config(launch, given);
+        (config.zero.seed, config.generation_max_length) = (flags.draw.seed, Some(flags.max_new_tokens));
+        let options = &mut config.data_options;
+        (options.prompt_column, options.ignored_columns) = (flags.prompt_column.clone(), flags.ignore_columns.clone());
+        options.chat_template =
+            options.chat_template.take().or((flags.raw && flags.prompt.is_none()).then_some(ChatTemplate::None));
+        config.data = flags.data.clone();
+        let inference = Inference::open(config)?;
+        let mut answerer = inference.answerer()?;
+        let sampling = &mut answerer.sampling;
+        (sampling.draw, sampling.max_sequences) = (draw, flags.max_num_seqs.unwrap_or(sampling.max_sequences));
         let prompts = match &flags.prompt {
             Some(text) => {
-                tokenizer.idle_variables(&options).into_iter().for_each(|notice| tracing::warn!("{notice}"));
+                let tokenizer = inference.tokenizer()?;
+                tokenizer
+                    .idle_variables(&inference.config.data_options)
+                    .into_iter()
+                    .for_each(|notice| tracing::warn!("{notice}"));
                 let prompt = tokenizer.prompt(flags.system.as_deref(), text, !flags.raw)?;
-                spec.longest_answer(&prompt).map(|_| Prompts::One(prompt))?
+                inference.source.spec.longest_answer(&prompt).map(|_| Prompts::One(prompt, answerer))?
             }
             None => {
-                spec.longest_answer(&[0])?;
-                (options.prompt_column, options.ignored_columns) =
-                    (flags.prompt_column.clone(), flags.ignore_columns.clone());
-                options.chat_template = options.chat_template.or(flags.raw.then_some(ChatTemplate::None));
-                Prompts::Rows(Dataset::load_prompts(&flags.data, &folder, &options)?)
+                let mut rows = inference.predictor()?;
+                (rows.answerer, rows.column) = (Some(answerer), ["completion", "reference_completion"]);
+                Prompts::Rows(rows)
             }
         };
-        let mut sampling = Sampling::greedy(flags.max_new_tokens, tokenizer.stop_tokens());
-        let usual = if launch.device == DeviceKind::Cuda { Sampling::MAX_SEQUENCES } else { 16 };
-        (sampling.draw, sampling.max_sequences) = (draw, flags.max_num_seqs.unwrap_or(usual));
-        Ok(Self { launch, config, spec, weights, tokenizer, prompts, sampling })
+        Ok(Self { launch, inference, prompts })
     }
 
     fn answer(&self, group: Group) -> Result<()> {
-        let mut engine = Engine::new(self.config.clone(), group)?;
-        let model = engine.load(&self.weights, |vb| self.spec.build(vb))?;
-        let Sampling { max_new_tokens, stop_tokens, max_sequences, .. } = &self.sampling;
-        // Each answer's text and tokens, and whether it has ended by itself.
-        let write = |first: usize, prompts: &[Vec<u32>]| -> Result<Vec<(String, usize, bool)>> {
-            let requests =
-                (first as u64..).zip(prompts).map(|(row, prompt)| Request { prompt, key: mix(self.config.seed, row) });
-            let read = |mut answer: Vec<u32>| {
-                let is_finished = answer.pop_if(|last| stop_tokens.contains(last)).is_some();
-                Ok((self.tokenizer.decode(&answer)?, answer.len(), is_finished))
-            };
-            model.sample(&engine, &Vec::from_iter(requests), &self.sampling)?.into_iter().map(read).collect()
+        let (engine, model) = self.inference.load(group)?;
+        let (prompt, answerer) = match &self.prompts {
+            Prompts::Rows(rows) => return rows.run(&engine, &model, 1, |row| print_result(Value::Object(row))),
+            Prompts::One(prompt, answerer) => (prompt, answerer),
         };
-        let rows = match &self.prompts {
-            Prompts::Rows(rows) => rows,
-            Prompts::One(prompt) => {
-                let (text, tokens, is_finished) = write(0, std::slice::from_ref(prompt))?.swap_remove(0);
-                print_result(text)?;
-                if tokens == *max_new_tokens {
-                    tracing::warn!("the answer was cut at {max_new_tokens} tokens (--max-new-tokens)");
-                } else if !is_finished {
-                    tracing::warn!("the answer was cut at {tokens} tokens: the model has no more positions");
-                }
-                return Ok(());
+        let answer =
+            answerer.answer(model.sample(&engine, &[answerer.request(0, prompt)], &answerer.sampling)?.swap_remove(0));
+        print_result(answerer.text(&answer.tokens)?)?;
+        match answer.tokens.len() {
+            _ if answer.is_finished => {}
+            most if most == answerer.sampling.max_new_tokens => {
+                tracing::warn!("the answer was cut at {most} tokens (--max-new-tokens)")
             }
-        };
-        let mut cut = 0;
-        for first in (0..rows.len()).step_by(*max_sequences) {
-            let prompts =
-                Vec::from_iter((first..rows.len()).take(*max_sequences).map(|row| rows.sample(row).input_ids));
-            for (row, (text, _, is_finished)) in (first..).zip(write(first, &prompts)?) {
-                let mut fields = rows.fields(row);
-                if let Some(given) = fields.insert("completion".to_owned(), text.into()) {
-                    fields.insert("reference_completion".to_owned(), given);
-                }
-                fields.insert("finish_reason".to_owned(), if is_finished { "stop" } else { "length" }.into());
-                cut += usize::from(!is_finished);
-                print_result(Value::Object(fields))?;
-            }
-        }
-        if cut > 0 {
-            tracing::warn!("{cut} of {} answers were cut (--max-new-tokens)", rows.len());
+            tokens => tracing::warn!("the answer was cut at {tokens} tokens: the model has no more positions"),
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 pub mod threads;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
@@ -91,6 +92,22 @@ impl Launch {
     /// Whether the ranks are processes, not threads.
     pub fn has_processes(self) -> bool {
         self.is_rank || (self.device == DeviceKind::Cuda && self.ranks > 1)
+    }
+
+    /// Whether this is the one process of a run that does what only one may: the user's own, or a launcher's first.
+    pub fn is_in_charge(self) -> bool {
+        !crate::signals::is_started_rank() && Launcher::from_env().is_ok_and(|own| own.is_none_or(|own| own.rank == 0))
+    }
+
+    /// Fails if the ranks are processes, and a source of `data` can be read only once.
+    pub fn check_readable<'a>(self, data: impl IntoIterator<Item = &'a PathBuf>) -> Result<()> {
+        for given in data.into_iter().filter(|_| self.has_processes()) {
+            let path = candle_zero_train::DataOrigin::parse(given)?.path;
+            if path.exists() && !path.is_file() && !path.is_dir() {
+                bail!("{} is not a regular file, but each rank's process must read it: save it first", path.display());
+            }
+        }
+        Ok(())
     }
 
     /// Runs `work` on every rank: in threads, for several GPU ranks in copies of this process, or under a launcher as

@@ -2,19 +2,24 @@
 
 mod allocator;
 mod bench;
+mod chat;
 mod console;
 mod doctor;
+mod evaluate;
 mod export;
 mod failure;
 mod flags;
 mod generate;
+mod inference;
 mod launch;
-mod mlflow;
 mod plan;
+mod predict;
 #[cfg(feature = "cuda")]
 mod processes;
+mod push;
 mod resolved;
 mod signals;
+mod trackers;
 mod train;
 
 use std::process::ExitCode;
@@ -30,8 +35,16 @@ use flags::{Given, settings};
 enum Command {
     /// Fine-tune a model on a dataset, and write it as a Hub folder
     Train(train::Flags),
-    /// Write a checkpoint as a Hub folder, or merge an adapter into its base
+    /// Print a model's loss and scores on a dataset
+    Evaluate(evaluate::Flags),
+    /// Write a model's answer, class, tags, value or embedding for each row of a dataset
+    Predict(predict::Flags),
+    /// Talk to a model or an adapter
+    Chat(chat::Flags),
+    /// Write a checkpoint as a Hub folder or as GGUF, or merge an adapter into its base
     Export(export::Flags),
+    /// Upload a model or an adapter to the Hub, by default to a private repository
+    Push(push::Flags),
     /// Print a model's answer to a prompt
     Generate(generate::Flags),
     /// Time the training step of a workload, with random weights and tokens
@@ -74,6 +87,10 @@ fn run() -> Result<(), Failure> {
     let given = Given { settings: settings::of_command(name), matches: own };
     match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Command::Train(flags) => train::run(flags, &given),
+        Command::Evaluate(flags) => evaluate::run(&flags, &given),
+        Command::Predict(flags) => predict::run(&flags, &given),
+        Command::Chat(flags) => chat::run(&flags, &given),
+        Command::Push(flags) => push::run(&flags),
         Command::Export(flags) => export::run(flags),
         Command::Generate(flags) => generate::run(flags, &given),
         Command::Bench(flags) => bench::run(flags, &given),

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use candle_core::{Error, Result};
+use candle_core::Result;
 use candle_zero_train::{Monitor, ObjectiveKind, Summary, TrainConfig, Trainer};
 use clap::Args;
 use indicatif::HumanCount;
@@ -13,15 +13,15 @@ use crate::console::{Progress, print_result};
 use crate::failure::Failure;
 use crate::flags::{Given, RunFlags};
 use crate::launch::Launch;
-use crate::mlflow::{Server, Tracker};
-use crate::{resolved, signals};
+use crate::trackers::{self, Trackers};
+use crate::{push, resolved, signals};
 
 #[derive(Args, Serialize)]
 pub struct Flags {
     /// A folder or a Hub id
     #[arg(long, alias = "model-name-or-path", value_name = "DIR_OR_HUB_ID")]
     model: String,
-    /// JSON, CSV, TSV, xlsx, Parquet, Arrow or text: one file, several, a folder or a zip archive
+    /// Files (JSON, CSV, TSV, xlsx, Parquet, Arrow, text), folders, zip archives or datasets of the Hub; each may end in :subset=NAME,split=NAME,revision=NAME,weight=X
     #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
     #[serde(skip)]
     data: Vec<PathBuf>,
@@ -36,10 +36,10 @@ pub struct Flags {
     #[arg(long, requires = "dry_run")]
     #[serde(skip)]
     json: bool,
-    /// With mlflow, also send the settings and metrics to the server at MLFLOW_TRACKING_URI; TensorBoard's events are always written
-    #[arg(long, ignore_case = true, value_name = "TRACKER", value_parser = ["mlflow", "tensorboard", "none"])]
+    /// Also send the settings and metrics to MLflow, at MLFLOW_TRACKING_URI, or to Weights & Biases; TensorBoard's events are always written
+    #[arg(long, ignore_case = true, value_name = "TRACKER", value_parser = trackers::NAMES, num_args = 1.., value_delimiter = ',')]
     #[serde(skip)]
-    report_to: Option<String>,
+    report_to: Vec<String>,
     /// The run's name there [default: the output folder's]
     #[arg(long, value_name = "TEXT")]
     #[serde(skip)]
@@ -47,15 +47,23 @@ pub struct Flags {
     #[command(flatten)]
     #[serde(flatten)]
     run: RunFlags,
+    /// Upload the model and its card at the end, by default to a private repository
+    #[arg(long, help_heading = "The Hub")]
+    #[serde(skip)]
+    push_to_hub: bool,
+    #[command(flatten)]
+    #[serde(skip)]
+    hub: push::Destination,
 }
 
 pub fn run(flags: Flags, given: &Given) -> std::result::Result<(), Failure> {
     let launch = Launch::new(flags.run.compute.device, flags.run.step.ranks).map_err(Failure::BadInput)?;
-    let reports = flags.report_to.as_ref().is_some_and(|name| name.eq_ignore_ascii_case("mlflow"));
-    let server = reports.then(Server::of_environment).transpose().map_err(Failure::BadInput)?;
-    if flags.run_name.is_some() && !reports {
-        tracing::warn!("--run-name has no effect without --report-to mlflow");
+    let trackers = Trackers::check(&flags.report_to, flags.run_name.as_deref()).map_err(Failure::BadInput)?;
+    if !flags.push_to_hub && (flags.hub.hub_model_id.is_some() || flags.hub.hub_private_repo.is_some()) {
+        tracing::warn!("--hub-model-id and --hub-private-repo have no effect without --push-to-hub");
     }
+    let upload = (flags.push_to_hub && launch.is_in_charge()).then(|| flags.hub.open(&flags.output_dir));
+    let upload = upload.transpose().map_err(Failure::BadInput)?;
     let launch = launch.with_timeout(flags.run.step.ddp_timeout);
     if !flags.dry_run {
         launch.meet().map_err(Failure::WhileRunning)?;
@@ -64,17 +72,13 @@ pub fn run(flags: Flags, given: &Given) -> std::result::Result<(), Failure> {
     (config.data, config.shuffle) = (flags.data.clone(), !flags.run.no_shuffle);
     let deepspeed = flags.run.step.apply(&mut config, &flags.run.compute, launch, given).map_err(Failure::BadInput)?;
     flags.run.step.note_idle_links(&mut config, false);
-    let is_stream = |file: &&PathBuf| launch.has_processes() && file.exists() && !file.is_file() && !file.is_dir();
-    if let Some(stream) = config.data.iter().chain(&config.eval_data).find(is_stream) {
-        let message =
-            format!("{} is not a regular file, but each rank's process must read it: save it first", stream.display());
-        return Err(Failure::BadInput(Error::Msg(message)));
-    }
+    launch.check_readable(config.data.iter().chain(&config.eval_data)).map_err(Failure::BadInput)?;
     let trainer = Trainer::new(config).map_err(Failure::BadInput)?;
     let settings = resolved::settings(&flags, given, launch, &trainer, deepspeed);
     if flags.dry_run {
         return resolved::print_dry_run(settings, &trainer, flags.json).map_err(Failure::WhileRunning);
     }
+    upload.iter().try_for_each(|own| own.prepare()).map_err(Failure::BadInput)?;
     let has_launcher = launch.launcher_id.is_some() && !signals::is_started_rank();
     signals::catch(trainer.stop_flag(), has_launcher).map_err(|error| Failure::WhileRunning(error.into()))?;
     announce(launch, &trainer);
@@ -82,21 +86,27 @@ pub fn run(flags: Flags, given: &Given) -> std::result::Result<(), Failure> {
     let train = |group: candle_zero::Group| {
         let mut progress = (group.rank() == 0).then(|| Progress::new(trainer.total_steps()));
         let mut monitor = Monitor::new(&trainer, settings.clone());
-        let track = |server| Tracker::start(server, flags.run_name.as_deref(), trainer.config(), &settings);
-        let mut tracker = server.clone().filter(|_| group.rank() == 0).map(track).transpose()?;
+        let mut tracking = (group.rank() == 0).then(|| trackers.start(trainer.config(), &settings)).transpose()?;
         let summary = trainer.run(group, |metrics| {
-            tracker.iter().for_each(|tracker| tracker.record(metrics));
+            tracking.iter().for_each(|own| own.record(metrics));
             monitor.record(metrics);
             progress.iter_mut().for_each(|progress| progress.show(metrics));
         })?;
-        tracker.iter_mut().for_each(|own| own.status = if summary.is_finished { "FINISHED" } else { "KILLED" });
+        tracking.iter_mut().for_each(|own| own.has_finished = Some(summary.is_finished));
+        if progress.is_some() && summary.is_finished {
+            monitor.write_card(&summary);
+        }
         has_stopped.store(!summary.is_finished, Ordering::Relaxed);
         // The work is saved, so a terminal that has closed is no failure.
         _ = progress.map(drop).map(|()| print_summary(&summary, &trainer));
         Ok(())
     };
     launch.run(train)?;
-    if has_stopped.into_inner() { Err(Failure::Stopped) } else { Ok(()) }
+    if has_stopped.into_inner() {
+        return Err(Failure::Stopped);
+    }
+    let advice = || format!("the model is in {}, from where `candle-zero push` uploads it", flags.output_dir.display());
+    upload.iter().try_for_each(push::send).map_err(|error| Failure::WhileRunning(error.context(advice())))
 }
 
 fn announce(launch: Launch, trainer: &Trainer) {
@@ -118,7 +128,7 @@ fn announce(launch: Launch, trainer: &Trainer) {
 }
 
 fn print_summary(summary: &Summary, trainer: &Trainer) -> Result<()> {
-    let Summary { first_eval_loss, first_eval_scores, last, is_finished, steps, best, .. } = summary;
+    let Summary { first_eval_loss, first_eval_scores, is_finished, steps, best, .. } = summary;
     let (folder, total) = (trainer.config().output_dir.display(), trainer.total_steps());
     if !is_finished {
         return print_result(format_args!("stopped after step {steps} of {total}: go on in {folder} with --resume"));
@@ -126,26 +136,18 @@ fn print_summary(summary: &Summary, trainer: &Trainer) -> Result<()> {
     if *steps < total {
         print_result(format_args!("stopped early, after step {steps} of {total}: the evaluations no longer improved"))?;
     }
-    // Those of the model that was saved.
-    let (loss, accuracy) = match best {
-        Some(best) => (best.eval_loss.map(f64::from), best.eval_accuracy.map(f64::from)),
-        None => last.as_ref().map_or((None, None), |last| (last.eval_loss, last.eval_accuracy)),
+    // An objective has many more, which describe its rows.
+    let is_shown = |name: &str| {
+        trainer.config().alignment.objective == ObjectiveKind::Sft
+            || ["loss", "accuracy", "rewards/accuracies", "reward"].contains(&name)
     };
-    if let Some(loss) = loss {
-        let before = first_eval_loss.map(|first| format!(" (before training: {first:.6})")).unwrap_or_default();
-        print_result(format_args!("eval loss {loss:.6}{before}"))?;
-    }
-    if let Some(share) = accuracy {
-        let first = first_eval_scores.get("rewards/accuracies").or(first_eval_scores.get("accuracy"));
-        let first = first.filter(|_| trainer.config().alignment.objective != ObjectiveKind::Sft);
-        let before = first.map(|first| format!(" (before training: {first:.4})")).unwrap_or_default();
-        print_result(format_args!("eval accuracy {share:.4}{before}"))?;
-    }
-    if let Some(reward) = last.as_ref().and_then(|last| last.eval_scores.get("reward")).filter(|_| best.is_none()) {
-        let before = first_eval_scores.get("reward").map(|first| format!(" (before training: {first:.4})"));
-        print_result(format_args!("eval reward {reward:.4}{}", before.unwrap_or_default()))?;
+    for (name, score) in summary.scores().into_iter().filter(|(name, _)| is_shown(name)) {
+        let (first, digits) =
+            if name == "loss" { (first_eval_loss.as_ref(), 6) } else { (first_eval_scores.get(&name), 4) };
+        let before = first.map(|first| format!(" (before training: {first:.digits$})")).unwrap_or_default();
+        print_result(format_args!("eval {} {score:.digits$}{before}", name.replace("rewards/accuracies", "accuracy")))?;
     }
     let saved = if trainer.config().zero.lora.is_some() { "adapter" } else { "model" };
-    let which = best.map(|best| format!(" of step {}, the best,", best.step)).unwrap_or_default();
+    let which = best.as_ref().map(|best| format!(" of step {}, the best,", best.step)).unwrap_or_default();
     print_result(format_args!("saved the {saved}{which} to {folder} after {steps} steps"))
 }

@@ -21,31 +21,57 @@ TOLERANCE = 1e-2
 DESCENT = "--adam-beta1 0 --adam-beta2 0 --adam-epsilon 1e9 --learning-rate 1e15 --max-grad-norm 0 --max-steps 1"
 
 
-def rounded(rows: Tensor) -> Tensor:
-    scale = (rows.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 448).log2().ceil().exp2()
-    return (rows / scale).to(torch.float8_e4m3fn).float() * scale
+def rounded(values: Tensor) -> Tensor:
+    return values.to(torch.float8_e4m3fn).float()
+
+
+def in_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    scales = rows.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 448
+    return rounded(rows * (1 / scales)), scales
+
+
+def power_of_two(least: Tensor) -> Tensor:
+    return least.clamp_min(1e-30).log2().ceil().exp2()
 
 
 class Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
         blocks = torch.nn.functional.pad(weight.flatten(), (0, -weight.numel() % 128)).view(-1, 128)
-        x, weight = rounded(x), rounded(blocks).flatten()[: weight.numel()].view_as(weight)
-        context.save_for_backward(x, weight)
-        return x @ weight.T
+        scales = power_of_two(blocks.abs().amax(-1, keepdim=True) / 448)
+        weight = (rounded(blocks / scales) * scales).flatten()[: weight.numel()].view_as(weight)
+        x, of_x = in_rows(x)
+        context.save_for_backward(x, of_x, weight)
+        return x * of_x @ weight.T
 
     @staticmethod
     def backward(context: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
-        (x, weight), dy = context.saved_tensors, rounded(dy)
-        return dy @ weight, dy[0].T @ x[0]
+        (x, of_x, weight), (dy, of_dy) = context.saved_tensors, in_rows(dy)
+        shared = power_of_two(of_x * of_dy)
+        x = rounded(x.half() * (of_x * of_dy / shared).half()) * shared
+        return dy * of_dy @ weight, dy[0].T @ x[0]
+
+
+def join(layers: list[torch.nn.Linear]) -> None:
+    """Makes them one product, which the first computes."""
+    results: list[Tensor] = []
+
+    def forward(x: Tensor) -> Tensor:
+        if not results:
+            whole = Product.apply(x, torch.cat([layer.weight for layer in layers]))
+            results.extend(whole.split([layer.out_features for layer in layers], -1))
+        return results.pop(0)
+
+    for layer in layers:
+        layer.forward = forward
 
 
 def agrees(binary: str, case: Path) -> bool:
     model = transformers.AutoModelForCausalLM.from_pretrained(case, dtype=torch.float32)
-    # q, k and v are one product, as are gate and up, but a scale that is a power of two changes no bit.
-    for name, layer in model.named_modules():
-        if name.endswith("_proj"):
-            layer.forward = lambda x, layer=layer: Product.apply(x, layer.weight)
+    for layer in model.model.layers:
+        for module, products in [(layer.self_attn, ["q k v", "o"]), (layer.mlp, ["gate up", "down"])]:
+            for names in products:
+                join([getattr(module, f"{name}_proj") for name in names.split()])
     rows = [json.loads(line) for line in (case / "train.jsonl").read_text().splitlines()[:12]]
     for row in rows:
         logits = model(torch.tensor([row["input_ids"]])).logits[0, :-1]

@@ -7,9 +7,9 @@ use candle_nn::{Init, VarBuilder};
 use candle_zero::Param;
 use candle_zero_kernels::{self as kernels, Dropout, Lookup, Target};
 
-use crate::empty_like;
 use crate::factor::Factor;
 use crate::tokens::dropped;
+use crate::{Tokens, empty_like};
 
 /// Gives each token its row of a `[rows, width]` table, which may be [in tiles](Self::in_tiles).
 #[derive(Clone, Debug)]
@@ -51,11 +51,27 @@ impl Embedding {
         &self.table
     }
 
+    /// The rows of the `tokens`, with any [noise](Tokens::with_noise) of theirs, and then dropped out.
+    pub fn of_tokens(&self, tokens: &Tokens, dropout: Option<Dropout>) -> Result<Tensor> {
+        self.add_rows(tokens.ids(), None, |rows| tokens.add_noise(rows), dropout)
+    }
+
     /// The rows `ids`, added to any `sum` so far, and then dropped out.
     pub fn apply(&self, ids: &Lookup, sum: Option<&Tensor>, dropout: Option<Dropout>) -> Result<Tensor> {
+        self.add_rows(ids, sum, |_| Ok(()), dropout)
+    }
+
+    fn add_rows(
+        &self,
+        ids: &Lookup,
+        sum: Option<&Tensor>,
+        add_constant: impl Fn(&Tensor) -> Result<()>,
+        dropout: Option<Dropout>,
+    ) -> Result<Tensor> {
         let (embedding, ids) = (self.clone(), ids.clone());
         candle_zero::apply_fn([&self.table], sum.as_slice(), |inputs, _| {
             let rows = self.scale.times(self.rows(&ids)?)?;
+            add_constant(&rows)?;
             inputs.iter().try_for_each(|sum| kernels::add(sum, &rows))?;
             Ok((dropped(rows, &dropout)?, move |dy| {
                 let dy = dropped(dy, &dropout)?;
@@ -110,7 +126,7 @@ fn lookups(ids: &Lookup, tile: &Range<usize>, device: &Device) -> Result<(Lookup
 pub(crate) fn pick_rows(
     x: &Tensor,
     rows: &Lookup,
-) -> Result<(Tensor, impl Fn(&Tensor) -> Result<Tensor> + Send + use<>)> {
+) -> Result<(Tensor, impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + use<>)> {
     let (tokens, picked, rows) = (x.dim(0)?, kernels::embedding(x, rows)?, rows.clone());
     Ok((picked, move |d_rows: &Tensor| {
         let all = Target { tensor: empty_like(d_rows, tokens, d_rows.dim(1)?)?, accumulate: false };

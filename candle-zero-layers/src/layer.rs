@@ -130,6 +130,7 @@ impl Stack {
         let offloads = zero.offload_activations != Placement::Device;
         // The running layer's and the next one's are on the device, which on the CPU also has the disk's buffers.
         let on_device = if offloads { 3 - usize::from(workload.on_gpu) } else { usize::MAX };
+        let (kept_before, layer_before) = (all.kept, std::mem::take(&mut all.layer));
         for (number, (cost, redone)) in self.0.iter().map(|layer| layer.cost(size)).enumerate() {
             let restart = input + u64::from(zero.keep_attention) * cost.kept;
             if number < recomputed {
@@ -146,7 +147,7 @@ impl Stack {
             let gaps = if workload.on_gpu { (4 * input).max(cost.working / 2) } else { 0 };
             all.layer = all.layer.max(workload.bytes((cost.working + rebuilt + gaps).saturating_sub(2 * input)));
             if all.layers == 0 {
-                all.last_layer = workload.bytes(cost.working + cost.saved);
+                all.last_layer = workload.bytes(cost.working + cost.saved + u64::from(zero.recompute) * gaps);
             }
             all.forward.products += cost.operations + cost.last_operations;
             all.forward.attention += cost.spared_operations;
@@ -155,6 +156,8 @@ impl Stack {
             all.layers += 1;
         }
         all.kept += workload.bytes(2 * input);
+        // What this stack keeps is gone before the backward of an earlier one begins.
+        all.layer = all.layer.max(layer_before.saturating_sub(all.kept - kept_before));
     }
 
     /// The sum of its layers' costs.

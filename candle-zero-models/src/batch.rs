@@ -19,7 +19,18 @@ pub struct Batch {
     /// The samples are taken so many at a time, and only those share their starts.
     pub(crate) sharers: usize,
     pub(crate) temperature: f32,
+    pub(crate) regularization: Regularization,
     guidance: Guidance,
+}
+
+/// What supervised training can add to a model's own dropout. The default has neither.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Regularization {
+    /// NEFTune: a sample's embeddings get uniform noise within ± this over the root of their number of elements.
+    pub noise_alpha: f32,
+    /// The share of each label's probability that is spread evenly over all outputs.
+    pub label_smoothing: f32,
 }
 
 /// What an objective knows of a batch's samples besides their labels.
@@ -61,9 +72,19 @@ impl Batch {
 
     /// A batch with dropout off.
     pub fn evaluation(samples: impl IntoIterator<Item = Sample>) -> Self {
-        let (dropout_keys, word_weight, longest, load, guidance) = Default::default();
+        let (dropout_keys, word_weight, longest, load, regularization, guidance) = Default::default();
         let samples = samples.into_iter().collect();
-        Self { samples, dropout_keys, word_weight, longest, load, sharers: 1, temperature: 1.0, guidance }
+        Self {
+            samples,
+            dropout_keys,
+            word_weight,
+            longest,
+            load,
+            sharers: 1,
+            temperature: 1.0,
+            regularization,
+            guidance,
+        }
     }
 
     /// The same, in which what a sample begins with in common with the one before it, such as a prompt, is computed once.
@@ -90,6 +111,16 @@ impl Batch {
     /// The logits are divided by `temperature`.
     pub fn at_temperature(self, temperature: f32) -> Self {
         Self { temperature, ..self }
+    }
+
+    /// Noise needs a [training](Self::training) batch, and a model that [takes it](crate::Model::takes_noise).
+    pub fn regularized(self, regularization: Regularization) -> Self {
+        Self { regularization, ..self }
+    }
+
+    /// With this batch's temperature and smoothing.
+    pub(crate) fn adjust(&self, prediction: Prediction) -> Result<Prediction> {
+        prediction.with_label_smoothing(self.regularization.label_smoothing).at_temperature(self.temperature)
     }
 
     /// Its samples.

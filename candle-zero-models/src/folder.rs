@@ -10,7 +10,7 @@ use candle_zero::{Lora, replace_file};
 use serde_json::Value;
 
 use crate::config::text_of;
-use crate::{ModelOptions, ModelSpec};
+use crate::{ModelOptions, ModelSpec, Task, sentence};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
@@ -111,13 +111,19 @@ impl ModelFolder {
 
     /// The checked configuration. Errors name the file and the key.
     pub fn spec(&self, options: &ModelOptions) -> Result<ModelSpec> {
-        ModelSpec::new(&self.config, options).map_err(|error| error.with_path(self.base.join(CONFIG)))
+        let mut spec =
+            ModelSpec::new(&self.config, options).map_err(|error| error.with_path(self.base.join(CONFIG)))?;
+        if let Some(modules) = &mut spec.sentence_modules {
+            *modules = self.sentence_modules()?.unwrap_or_default();
+        }
+        Ok(spec)
     }
 
     /// Whether [`copy_companions`](Self::copy_companions) may write a file or folder with this name.
     #[doc(hidden)]
     pub fn is_companion(name: &str) -> bool {
-        COMPANIONS.contains(&name) || ADAPTER_COMPANIONS.contains(&name) || name == NAMED_TEMPLATES
+        let is_of_sentences = sentence::FILES.iter().any(|file| file.split('/').next() == Some(name));
+        COMPANIONS.contains(&name) || ADAPTER_COMPANIONS.contains(&name) || name == NAMED_TEMPLATES || is_of_sentences
     }
 
     /// The object in the folder's JSON file `name`, or `None` if there is no such file.
@@ -235,6 +241,10 @@ impl ModelFolder {
             files.extend(read_file(&self.path.join(&name))?.map(|contents| (name, contents)));
         }
         files.extend(self.replaced.iter().map(|(name, contents)| (name.into(), contents.clone())));
+        if ModelSpec::new(&self.config, &ModelOptions::default()).is_ok_and(|spec| spec.task() == Task::Embedding) {
+            let contents = self.sentence_files()?.map(|own| format!("{own:#}\n").into_bytes());
+            files.extend(sentence::FILES.map(PathBuf::from).into_iter().zip(contents));
+        }
         Ok(Companions(files))
     }
 
@@ -314,7 +324,7 @@ pub(crate) fn local_path(model: &str) -> Result<PathBuf> {
     Ok(model.into())
 }
 
-fn read_file(file: &Path) -> Result<Option<Vec<u8>>> {
+pub(crate) fn read_file(file: &Path) -> Result<Option<Vec<u8>>> {
     match fs::read(file) {
         Ok(bytes) => Ok(Some(bytes)),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -335,7 +345,7 @@ fn parse_object(bytes: &[u8], file: &Path) -> Result<Value> {
 }
 
 /// Whether `name` has the form `name` or `owner/name` that the Hub allows. Anything else can only be a path.
-fn is_hub_id(name: &str) -> bool {
+pub fn is_hub_id(name: &str) -> bool {
     let valid = |part: &str| {
         !part.is_empty()
             && !part.starts_with(['.', '-'])

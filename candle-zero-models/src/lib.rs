@@ -18,6 +18,7 @@ mod networks;
 mod objective;
 mod quantize;
 mod sample;
+mod sentence;
 mod source;
 mod spec;
 #[cfg(feature = "stock")]
@@ -25,7 +26,7 @@ mod stock;
 mod task;
 mod tokenizer;
 
-pub use batch::{Batch, Guidance, Loss};
+pub use batch::{Batch, Guidance, Loss, Regularization};
 pub use candle_zero_kernels::Draw;
 pub use candle_zero_layers::{ExpertLoad, LoadTotals, Prediction};
 pub use config::{Implementation, ModelOptions};
@@ -42,13 +43,17 @@ pub use objective::{
 };
 pub use quantize::{Quantize, QuantizeOptions};
 pub use sample::Sample;
+pub use sentence::SentenceModules;
 pub use source::{Additions, ModelSource};
 pub use spec::ModelSpec;
 pub use task::{BertTask, Task};
 
 // For this workspace's crates and tests alone: any release may change these.
 #[doc(hidden)]
-pub use self::{folder::Companions, model::Outline};
+pub use self::{folder::Companions, folder::is_hub_id, model::Outline};
+#[cfg(feature = "hub")]
+#[doc(hidden)]
+pub use hub::{HubDataset, HubRepository};
 
 #[cfg(all(doctest, feature = "stock"))]
 #[doc = include_str!("../../docs/models.md")]

@@ -64,6 +64,7 @@ impl LoraOptions {
             Task::SequenceToSequence => Some("SEQ_2_SEQ_LM"),
             Task::Classification { .. } | Task::Regression => Some("SEQ_CLS"),
             Task::TokenClassification { .. } => Some(OF_TOKENS),
+            Task::Embedding => Some(OF_EMBEDDINGS),
             Task::MaskedWords | Task::PreTraining => None,
         };
         lora.task_type = task_type.map(str::to_owned);
@@ -134,6 +135,7 @@ impl LoraOptions {
     }
 }
 
+pub(crate) const OF_EMBEDDINGS: &str = "FEATURE_EXTRACTION";
 const OF_TOKENS: &str = "TOKEN_CLS";
 const CLASSIFIER: &str = "classifier";
 const PRE_CLASSIFIER: &str = "pre_classifier";
@@ -148,6 +150,7 @@ pub(crate) fn store_task(folder: &mut ModelFolder, task: Task) {
         Task::Classification { classes } => (BertTask::Classification, names(classes)),
         Task::TokenClassification { classes } => (BertTask::TokenClassification, names(classes)),
         Task::Regression => (BertTask::Regression, None),
+        Task::Embedding => (BertTask::Embedding, None),
         Task::Causal | Task::SequenceToSequence => return,
     };
     folder.replace(ADAPTER_TASK, format!("{:#}\n", json!({ "task": task, "labels": labels })));
@@ -196,13 +199,16 @@ pub(crate) fn as_transformers_names(weights: Weights, base: &Value, config: &Val
     // Older checkpoints hold the body of a model without its prefix.
     let (prefix, body) = tables[0].split_at(tables[0].find('.').map_or(0, |dot| dot + 1));
     let lacks_prefix = weights.shape(&tables[0]).is_none() && weights.shape(body).is_some();
+    // That of an embedding model has none.
+    let is_bare = Task::of(config).is_ok_and(|task| task == Task::Embedding);
     let weights = weights.renamed(|name| {
         let is_in_body = lacks_prefix
             && !["cls.", "lm_head.", "head.", "vocab_", PRE_CLASSIFIER, CLASSIFIER, head]
                 .iter()
                 .any(|outer| name.starts_with(outer));
         let name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias");
-        vec![if is_in_body { format!("{prefix}{name}") } else { name }]
+        let name = if is_in_body { format!("{prefix}{name}") } else { name };
+        vec![name.strip_prefix(prefix).filter(|_| is_bare).unwrap_or(&name).to_owned()]
     });
     let has_one_table = tables.iter().any(|table| weights.shape(table).is_none());
     let is_copied = has_one_table && is_tied(base) && config["tie_word_embeddings"] == false;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{Result, bail};
+use candle_core::{Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use candle_zero::{Blueprint, Engine, Weights, ZeroConfig};
 use candle_zero_layers::{Activations, Prediction, Workload};
@@ -44,6 +44,11 @@ impl Outline {
         &self.model.spec
     }
 
+    /// See [`Model::takes_noise`].
+    pub fn takes_noise(&self) -> bool {
+        self.model.takes_noise()
+    }
+
     /// The memory of one micro-batch's activations. `None` for a stock model that is not fused.
     pub fn activations(&self, workload: Workload) -> Option<Activations> {
         self.model.network.activations(workload)
@@ -60,6 +65,9 @@ impl ModelSpec {
     #[doc(hidden)]
     pub fn outline(&self, config: &ZeroConfig, weights: &Weights) -> Result<Outline> {
         self.architecture.check(config)?;
+        if self.task() == crate::Task::Embedding && config.sequence_parallel > 1 {
+            bail!("an embedding model cannot partition its activations: it needs all of a text's tokens on one rank");
+        }
         let (blueprint, model) = Blueprint::of(config, weights, |vb| self.build(vb))?;
         if let Some(name) = blueprint.unread().iter().find(|name| HEADS.contains(&name.as_str())) {
             bail!(
@@ -77,10 +85,22 @@ impl Model {
         &self.spec
     }
 
+    /// Whether its embeddings can get [NEFTune's noise](crate::Regularization). Those of RWKV, and of stock models that
+    /// are not fused, cannot.
+    pub fn takes_noise(&self) -> bool {
+        self.network.takes_noise()
+    }
+
+    /// For an [embedding model](crate::Task::Embedding): `[samples, width]`, pooled and not yet normalized.
+    pub fn embed(&self, batch: &Batch) -> Result<Tensor> {
+        let Some(modules) = self.spec.sentence_modules() else { bail!("this is no embedding model") };
+        self.check(batch).and_then(|()| self.network.embed(batch, modules.pools_by_mean))
+    }
+
     /// Runs the batch forward in one piece, up to the head. An [`Objective`] takes the result.
     pub fn predict(&self, batch: &Batch) -> Result<Vec<Prediction>> {
         let all = self.check(batch).and_then(|()| self.network.predict(batch))?;
-        all.into_iter().map(|own| own.at_temperature(batch.temperature)).collect()
+        all.into_iter().map(|own| batch.adjust(own)).collect()
     }
 
     /// Runs the batch forward in one piece, for its task's loss.
@@ -114,19 +134,30 @@ impl Model {
             engine.no_grad(|| (0..count - 1).try_for_each(|index| segments.predict(index).map(drop)))?;
         }
         Ok((0..count).rev().map(move |index| match &mut segments {
-            Some(segments) => objective.loss(&[segments.predict(index)?], batch),
+            Some(segments) => objective.loss(&[batch.adjust(segments.predict(index)?)?], batch),
             None => objective.loss(&self.predict(batch)?, batch),
         }))
     }
 
     /// Runs the batch with nothing kept for a backward. Every rank must call it.
     pub fn score(&self, engine: &Engine, batch: &Batch) -> Result<Score> {
+        self.score_with(engine, batch, |last| if self.spec.task().has_classes() { last.count_correct() } else { Ok(0) })
+    }
+
+    /// The same, in which `count_correct` may ask anything of the last prediction, or of each of a recurrent model's
+    /// segments.
+    #[doc(hidden)]
+    pub fn score_with(
+        &self,
+        engine: &Engine,
+        batch: &Batch,
+        mut count_correct: impl FnMut(&Prediction) -> Result<usize>,
+    ) -> Result<Score> {
         self.check(batch)?;
         let mut score = Score::default();
         let mut add = |predictions: &[Prediction]| {
             let Loss { sum, targets, .. } = self.spec.task().objective().loss(predictions, batch)?;
-            let classes = predictions.last().filter(|_| self.spec.task().has_classes());
-            score.correct += classes.map_or(Ok(0), Prediction::count_correct)?;
+            score.correct += predictions.last().map_or(Ok(0), &mut count_correct)?;
             (score.loss_sum, score.targets) =
                 (score.loss_sum + f64::from(sum.to_scalar::<f32>()?), score.targets + targets);
             Result::Ok(())
@@ -141,6 +172,9 @@ impl Model {
     fn check(&self, batch: &Batch) -> Result<()> {
         if batch.samples.is_empty() {
             bail!("a batch needs a sample: `Engine::micro_batches` gives every rank one");
+        }
+        if batch.regularization.noise_alpha > 0.0 && !(self.takes_noise() && batch.dropout_keys.is_some()) {
+            bail!("noise needs a training batch, and a model of fused layers that is not recurrent");
         }
         batch.samples.iter().try_for_each(|sample| self.spec.check_sample(sample))
     }

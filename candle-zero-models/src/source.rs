@@ -117,6 +117,11 @@ impl ModelSource {
         }
         let spec = folder.spec(options)?;
 
+        if spec.task() == Task::Embedding && folder.sentence_modules()?.is_none() {
+            tracing::info!(
+                "the model has no modules.json, so an embedding is the mean of a text's tokens, at a length of 1"
+            );
+        }
         let mut weights =
             if with_weights { Weights::open(&open_base(true)?.weight_files()?)? } else { Weights::random() };
         if stored_task.is_some_and(|old| old != spec.task() && old.has_classifier()) && spec.task().has_classifier() {

@@ -10,7 +10,7 @@ use crate::config::{Keys, check_quantization};
 use crate::families::Family;
 use crate::networks::{Architecture, Routing};
 use crate::task::encoder_class;
-use crate::{Implementation, ModelOptions, Sample, Task};
+use crate::{Implementation, ModelOptions, Sample, SentenceModules, Task};
 
 /// A model's configuration, in which every key that changes the mathematics has been honoured.
 #[derive(Clone)]
@@ -20,6 +20,7 @@ pub struct ModelSpec {
     vocab_size: usize,
     task: Task,
     is_scorer: bool,
+    pub(crate) sentence_modules: Option<SentenceModules>,
 }
 
 impl ModelSpec {
@@ -67,7 +68,9 @@ impl ModelSpec {
                  Mixtral and gpt-oss have one"
             );
         }
-        Ok(Self { architecture, implementation, vocab_size: keys.size("vocab_size")?, task: task?, is_scorer })
+        let (vocab_size, task) = (keys.size("vocab_size")?, task?);
+        let sentence_modules = (task == Task::Embedding).then(SentenceModules::default);
+        Ok(Self { architecture, implementation, vocab_size, task, is_scorer, sentence_modules })
     }
 
     /// The implementation that was picked.
@@ -95,6 +98,11 @@ impl ModelSpec {
         self.is_scorer
     }
 
+    /// For an embedding model: what [its folder](crate::ModelFolder::spec) says follows the encoder.
+    pub fn sentence_modules(&self) -> Option<SentenceModules> {
+        self.sentence_modules
+    }
+
     /// The most tokens that a sample can have, if the model has a table of positions.
     pub fn max_length(&self) -> Option<usize> {
         self.architecture.max_length()
@@ -108,7 +116,7 @@ impl ModelSpec {
     /// Whether ranks can [share its samples' tokens](candle_zero::ZeroConfig::sequence_parallel), if it is fused.
     #[doc(hidden)]
     pub fn shares_tokens(&self) -> bool {
-        self.architecture.shares_tokens()
+        self.architecture.shares_tokens() && self.task != Task::Embedding
     }
 
     /// Under longrope, the tokens of the longest of a step's `samples`, which chooses the angles for all of them as it
@@ -133,7 +141,7 @@ impl ModelSpec {
         }
         let labels_fit = match self.task {
             Task::SequenceToSequence => !labels.is_empty(),
-            Task::Classification { .. } | Task::Regression => labels.is_empty(),
+            Task::Classification { .. } | Task::Regression | Task::Embedding => labels.is_empty(),
             _ => labels.len() == input_ids.len(),
         };
         if !labels_fit {
@@ -157,7 +165,7 @@ impl ModelSpec {
 
     /// The most tokens that the model can write after `prompt`. Fails if it can write none.
     pub fn longest_answer(&self, prompt: &[u32]) -> Result<usize> {
-        if !matches!(self.task, Task::Causal | Task::SequenceToSequence) {
+        if !self.task.writes_text() {
             bail!(
                 "this model is {}, which does not write text",
                 if self.is_scorer { "a reward model" } else { "an encoder" }

@@ -24,6 +24,9 @@ pub(crate) fn encoder_class(config: &Value) -> Option<&'static str> {
     ENCODERS.iter().find(|(family, _)| config["model_type"] == *family).map(|(_, class)| *class)
 }
 
+/// What the class of an encoder without a head ends in.
+const BODY: &str = "Model";
+
 /// What the class of a reward model ends in.
 const SCORER: &str = "ForSequenceClassification";
 
@@ -72,6 +75,8 @@ pub enum Task {
     },
     /// A number for each sample.
     Regression,
+    /// A vector for each sample, which lies near those of related texts.
+    Embedding,
 }
 
 impl Task {
@@ -100,6 +105,9 @@ impl Task {
             _ => &[("ForCausalLM", Self::Causal)],
         };
         let names: Vec<String> = keys.or("architectures", Vec::new())?;
+        if encoder_class(config).is_some_and(|class| names == [format!("{class}{BODY}")]) {
+            return Ok(Self::Embedding);
+        }
         let named = names.iter().find_map(|name| heads.iter().find(|(end, _)| name.ends_with(end)));
         match named.or(heads.first().filter(|_| names.is_empty())) {
             Some((_, Self::Classification { .. })) => of_samples(keys),
@@ -137,6 +145,11 @@ impl Task {
         self.outputs() > Some(1)
     }
 
+    /// Whether it answers a prompt.
+    pub fn writes_text(self) -> bool {
+        matches!(self, Self::Causal | Self::SequenceToSequence)
+    }
+
     /// Whether it predicts words that are hidden.
     pub fn masks_words(self) -> bool {
         matches!(self, Self::MaskedWords | Self::PreTraining)
@@ -165,7 +178,7 @@ impl Task {
             Self::SequenceToSequence | Self::MaskedWords | Self::TokenClassification { .. } => {
                 sample.labels.iter().flatten().count()
             }
-            Self::PreTraining | Self::Classification { .. } | Self::Regression => 1,
+            Self::PreTraining | Self::Classification { .. } | Self::Regression | Self::Embedding => 1,
         }
     }
 
@@ -195,6 +208,8 @@ pub enum BertTask {
     TokenClassification,
     /// [`Task::Regression`].
     Regression,
+    /// [`Task::Embedding`].
+    Embedding,
 }
 
 impl BertTask {
@@ -211,12 +226,13 @@ impl BertTask {
         }
         let was_regression = Task::of(config).is_ok_and(|task| task == Task::Regression);
         let head = match self {
-            Self::MaskedWords => "MaskedLM",
-            Self::PreTraining => "PreTraining",
-            Self::Classification | Self::Regression => "SequenceClassification",
-            Self::TokenClassification => "TokenClassification",
+            Self::MaskedWords => "ForMaskedLM",
+            Self::PreTraining => "ForPreTraining",
+            Self::Classification | Self::Regression => "ForSequenceClassification",
+            Self::TokenClassification => "ForTokenClassification",
+            Self::Embedding => BODY,
         };
-        config["architectures"] = [format!("{class}For{head}")].into();
+        config["architectures"] = [format!("{class}{head}")].into();
         if was_regression != (self == Self::Regression) {
             for key in ["problem_type", "num_labels", "id2label", "label2id"] {
                 config.as_object_mut().map(|keys| keys.shift_remove(key));

@@ -1,24 +1,103 @@
 //! The evaluations of a run so far: which was the best, and how long ago that was.
 
+use std::collections::BTreeMap;
+
 use candle_core::Result;
 
+use crate::TrainConfig;
+use crate::evaluation::Scores;
 use crate::output::{Folder, metrics};
-use crate::{Evaluation, TrainConfig};
+use crate::subject::ACCURACY;
 
-/// What makes one evaluation better than another.
+/// What makes one evaluation better than another: a lower loss, or a higher value of any other score.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum BestMetric {
-    /// A lower `eval_loss`.
+    /// Also stands for the perplexity.
     #[default]
     Loss,
-    /// A higher `eval_accuracy`, which only a model with classes has.
+    /// Of a model with classes, of pairs, or of an embedding model.
     Accuracy,
+    /// Of classes or of entities.
+    Precision,
+    /// Likewise.
+    Recall,
+    /// Likewise.
+    F1,
+    /// Of a language model.
+    MeanTokenAccuracy,
+    /// Of written answers, as the ROUGEs are. Each turns [`TrainConfig::predict_with_generate`] on.
+    ExactMatch,
+    /// Of single words.
+    Rouge1,
+    /// Of pairs of words.
+    Rouge2,
+    /// Of the longest common subsequence.
+    RougeL,
+    /// The same, line by line.
+    RougeLsum,
+    /// Of a regression.
+    Pearson,
+    /// Likewise.
+    Spearman,
+    /// Of an embedding model.
+    Mrr,
+    /// Of GRPO.
+    Reward,
+}
+
+impl BestMetric {
+    /// Each of them.
+    pub const ALL: [Self; 15] = {
+        use BestMetric::*;
+        [
+            Loss,
+            Accuracy,
+            Precision,
+            Recall,
+            F1,
+            MeanTokenAccuracy,
+            ExactMatch,
+            Rouge1,
+            Rouge2,
+            RougeL,
+            RougeLsum,
+            Pearson,
+            Spearman,
+            Mrr,
+            Reward,
+        ]
+    };
+
+    /// What follows `eval_` in the metrics.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Loss => "loss",
+            Self::Accuracy => ACCURACY,
+            Self::Precision => "precision",
+            Self::Recall => "recall",
+            Self::F1 => "f1",
+            Self::MeanTokenAccuracy => "mean_token_accuracy",
+            Self::ExactMatch => "exact_match",
+            Self::Rouge1 => "rouge1",
+            Self::Rouge2 => "rouge2",
+            Self::RougeL => "rougeL",
+            Self::RougeLsum => "rougeLsum",
+            Self::Pearson => "pearson",
+            Self::Spearman => "spearman",
+            Self::Mrr => "mrr",
+            Self::Reward => "reward",
+        }
+    }
+
+    pub(crate) fn needs_answers(self) -> bool {
+        matches!(self, Self::ExactMatch | Self::Rouge1 | Self::Rouge2 | Self::RougeL | Self::RougeLsum)
+    }
 }
 
 /// The evaluation after one step. Its values are f32, which come back from JSON exactly, so that a resumed run breaks
 /// ties as an unbroken one does.
-#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Score {
     /// The step that it followed.
@@ -27,6 +106,9 @@ pub struct Score {
     pub eval_loss: Option<f32>,
     /// If the model has classes.
     pub eval_accuracy: Option<f32>,
+    /// Every finite score but the loss, by name.
+    #[serde(default)]
+    pub eval_scores: BTreeMap<String, f32>,
 }
 
 impl Score {
@@ -36,6 +118,7 @@ impl Score {
         match metric {
             BestMetric::Loss => Some(loss),
             BestMetric::Accuracy => self.eval_accuracy.map(|accuracy| -accuracy),
+            other => self.eval_scores.get(other.name()).map(|score| -score),
         }
     }
 }
@@ -75,8 +158,9 @@ impl History {
         metrics::read(folder, |step, fields, _| {
             has_trained |= fields["learning_rate"] != 0.0;
             if let Some(loss) = fields.get("eval_loss").filter(|_| has_trained && step <= steps) {
-                let (loss, accuracy) = (loss.as_f64().unwrap_or(f64::NAN), fields["eval_accuracy"].as_f64());
-                history.add(step, Evaluation { loss, accuracy }, config);
+                let named =
+                    fields["eval_accuracy"].as_f64().map(|share| (ACCURACY.to_owned(), share)).into_iter().collect();
+                history.add(step, &Scores { loss: loss.as_f64().unwrap_or(f64::NAN), named }, config);
             }
             Ok(())
         })?;
@@ -90,16 +174,18 @@ impl History {
         is_other && !std::mem::take(&mut self.scores).is_empty()
     }
 
-    pub fn add(&mut self, step: u64, Evaluation { loss, accuracy }: Evaluation, config: &TrainConfig) {
+    pub fn add(&mut self, step: u64, scores: &Scores, config: &TrainConfig) {
+        let finite = |score: f64| Some(score as f32).filter(|score| score.is_finite());
         self.unscheduled.extend(config.eval_steps.is_none_or(|every| !step.is_multiple_of(every)).then_some(step));
-        let eval_loss = Some(loss as f32).filter(|loss| loss.is_finite());
-        self.scores.push(Score { step, eval_loss, eval_accuracy: accuracy.map(|share| share as f32) });
+        let eval_loss = finite(scores.loss);
+        let eval_scores = scores.named.iter().filter_map(|(name, own)| Some((name.clone(), finite(*own)?))).collect();
+        self.scores.push(Score { step, eval_loss, eval_accuracy: scores.accuracy().and_then(finite), eval_scores });
     }
 
     /// The best of the steps that count. Of equals, the first.
     pub fn best_of(&self, metric: BestMetric, counts: impl Fn(u64) -> bool) -> Option<Score> {
-        let costs = self.scores.iter().filter_map(|score| Some((score.cost(metric)?, *score)));
-        costs.filter(|(_, score)| counts(score.step)).min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, score)| score)
+        let costs = self.scores.iter().filter_map(|score| Some((score.cost(metric)?, score)));
+        costs.filter(|(_, score)| counts(score.step)).min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, score)| score.clone())
     }
 
     pub fn best(&self, metric: BestMetric) -> Option<Score> {

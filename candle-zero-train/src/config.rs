@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use candle_core::{DType, Result, bail};
 use candle_zero::{Decay, ZeroConfig};
-use candle_zero_models::{Additions, BertTask, ModelOptions, ModelSource};
+use candle_zero_models::{Additions, BertTask, ModelOptions, ModelSource, Regularization};
 
 use crate::data::class_names_for;
 use crate::{Alignment, BestMetric, DataOptions, ObjectiveKind, Settings};
@@ -15,7 +15,7 @@ use crate::{Alignment, BestMetric, DataOptions, ObjectiveKind, Settings};
 pub struct TrainConfig {
     /// A folder, or with the `hub` feature a Hub id. For a model of your own, only what the report calls it.
     pub model: String,
-    /// The files, or folders of them, to train on: see [`Dataset::load`](crate::Dataset::load).
+    /// The files, folders of them, or datasets of the Hub to train on: see [`Dataset::load`](crate::Dataset::load).
     pub data: Vec<PathBuf>,
     /// Becomes a Hub folder with the trained model and `metrics.jsonl`. It must not hold a model already.
     pub output_dir: PathBuf,
@@ -23,6 +23,8 @@ pub struct TrainConfig {
     pub zero: ZeroConfig,
     /// The implementation and dropout.
     pub model_options: ModelOptions,
+    /// NEFTune and label smoothing, which no evaluation has.
+    pub regularization: Regularization,
     /// LoRA and new tokens.
     pub additions: Additions,
     /// What it is trained for, if not for its labels.
@@ -68,6 +70,10 @@ pub struct TrainConfig {
     pub eval_each_epoch: bool,
     /// Evaluate before the first step too.
     pub eval_on_start: bool,
+    /// An evaluation also writes greedy answers, and scores them against the rows' own.
+    pub predict_with_generate: bool,
+    /// The most tokens of such an answer; by default 256.
+    pub generation_max_length: Option<usize>,
     /// Write `checkpoint-STEP` into the output folder every so many steps, and after the last.
     pub save_steps: Option<u64>,
     /// Makes `save_steps` the steps of an epoch.
@@ -100,6 +106,7 @@ impl TrainConfig {
             output_dir: output_dir.into(),
             zero: ZeroConfig::stage3(),
             model_options: ModelOptions::default(),
+            regularization: Regularization::default(),
             additions: Additions::default(),
             alignment: Alignment::default(),
             data_options: DataOptions::default(),
@@ -123,6 +130,8 @@ impl TrainConfig {
             eval_each_epoch: false,
             save_each_epoch: false,
             eval_on_start: false,
+            predict_with_generate: false,
+            generation_max_length: None,
             save_steps: None,
             save_total_limit: None,
             load_best_model_at_end: false,
@@ -235,6 +244,7 @@ impl TrainConfig {
             ("max_steps", self.max_steps.unwrap_or(1)),
             ("eval_steps", self.eval_steps.unwrap_or(1)),
             ("save_steps", self.save_steps.unwrap_or(1)),
+            ("generation_max_length", self.generation_max_length.unwrap_or(1) as u64),
             ("save_total_limit", self.save_total_limit.unwrap_or(1) as u64),
             ("early_stopping_patience", self.early_stopping_patience.unwrap_or(1) as u64),
         ];
@@ -243,6 +253,13 @@ impl TrainConfig {
         }
         if !(self.epochs.is_finite() && self.epochs > 0.0) {
             bail!("the number of epochs must be above 0, not {}", self.epochs);
+        }
+        let Regularization { noise_alpha, label_smoothing, .. } = self.regularization;
+        if !(0.0..1.0).contains(&label_smoothing) {
+            bail!("--label-smoothing-factor must be at least 0 and below 1, not {label_smoothing}");
+        }
+        if !(0.0..f32::INFINITY).contains(&noise_alpha) {
+            bail!("--neftune-noise-alpha must be a number of at least 0, such as 5, not {noise_alpha}");
         }
         if self.zero.schedule != Default::default() {
             bail!("`zero.schedule` would be replaced: set `decay` and `warmup_steps` instead");
@@ -258,7 +275,7 @@ impl TrainConfig {
                 "without --save-steps, --save-total-limit counts only the checkpoints that a signal asks for"
             );
         }
-        if !self.evaluates() && (self.eval_steps.is_some() || self.eval_on_start) {
+        if !self.evaluates() && (self.eval_steps.is_some() || self.eval_on_start || self.predict_with_generate) {
             tracing::warn!("nothing will be evaluated: there is no evaluation data (--eval-data, --eval-share)");
         }
         Ok(())

@@ -17,8 +17,10 @@ mod base;
 mod best;
 mod checkpoints;
 mod config;
+mod contrastive;
 mod data;
 mod deepspeed;
+mod evaluation;
 mod export;
 mod gguf;
 mod machine;
@@ -34,6 +36,8 @@ mod setup;
 mod step;
 mod subject;
 mod trainer;
+#[cfg(feature = "hub")]
+mod upload;
 
 pub use alignment::{Alignment, Completion, LossType, ObjectiveKind, OwnLoss, Reward, ScaleRewards};
 pub use balance::Load;
@@ -41,20 +45,24 @@ pub use best::{BestMetric, Score};
 pub use config::TrainConfig;
 pub use data::{ChatTemplate, DataOptions, Dataset, RowCounts, Tokenizer};
 pub use deepspeed::DeepSpeedReport;
+pub use evaluation::{Evaluation, evaluate};
 pub use export::Export;
 pub use gguf::{Gguf, GgufType};
 pub use monitor::Monitor;
 pub use output::metrics::Metrics;
 pub use run::Summary;
-pub use step::{Evaluation, evaluate, train_step, train_step_for};
+pub use step::{train_step, train_step_for};
 pub use subject::{HubModel, Pass, RowsLoss, Trainable};
 pub use trainer::Trainer;
+#[cfg(feature = "hub")]
+pub use upload::Upload;
 
 // For this workspace's crates and tests alone: any release may change these.
 #[doc(hidden)]
 pub use self::{
     alignment::{Aligner, Example, Prepared},
-    data::class_names,
+    data::{DataOrigin, class_names, inert},
+    evaluation::{Answer, Answerer, Evaluator, Inference, Predictor, Scores},
     machine::Limits,
     memory::{host_peak_bytes, peak_bytes},
     output::is_address,

@@ -1,11 +1,10 @@
-//! One optimizer step, and one evaluation, over samples that all ranks know.
+//! One optimizer step over samples that all ranks know.
 
 use candle_core::{Result, bail};
 use candle_zero::{Engine, MicroBatch, Step};
-use candle_zero_models::{Batch, Model, Objective, Sample};
+use candle_zero_models::{Batch, Model, Objective, Regularization, Sample};
 use parking_lot::Mutex;
 
-use crate::Dataset;
 use crate::balance::{Balance, Load};
 
 /// Trains on one global batch, `rows_each` rows a rank at a time.
@@ -31,7 +30,8 @@ pub fn train_step_for<Row: Clone, Samples: IntoIterator<Item = (Sample, u64)>>(
     rows_each: usize,
     samples_of: impl Fn(&Row) -> Samples,
 ) -> Result<Step> {
-    step_with_load(objective, engine, model, rows, rows_each, samples_of).map(|(step, _)| step)
+    step_with_load(objective, engine, model, rows, rows_each, Regularization::default(), samples_of)
+        .map(|(step, _)| step)
 }
 
 /// The same, with the load of the experts if the model has any.
@@ -41,6 +41,7 @@ pub(crate) fn step_with_load<Row: Clone, Samples: IntoIterator<Item = (Sample, u
     model: &Model,
     rows: &[Row],
     rows_each: usize,
+    regularization: Regularization,
     samples_of: impl Fn(&Row) -> Samples,
 ) -> Result<(Step, Option<Load>)> {
     let all = || rows.iter().flat_map(&samples_of).map(|(sample, _)| sample);
@@ -51,7 +52,7 @@ pub(crate) fn step_with_load<Row: Clone, Samples: IntoIterator<Item = (Sample, u
     let batch_of = |own: &MicroBatch<usize>| {
         let batch =
             Batch::training(own.rows().iter().flat_map(|&row| samples_of(&rows[row]))).with_word_weight(word_weight);
-        batch.with_longest(longest).counted_in(counter.clone().filter(|_| !own.is_filler()))
+        batch.regularized(regularization).with_longest(longest).counted_in(counter.clone().filter(|_| !own.is_filler()))
     };
     let batches = Vec::from_iter(micro_batches.iter().map(batch_of));
     let batch_of =
@@ -89,35 +90,4 @@ pub(crate) fn step_with_load<Row: Clone, Samples: IntoIterator<Item = (Sample, u
     })?;
     let load = balance.into_inner().map(|balance| balance.finish(engine, &mut step.loss)).transpose()?;
     Ok((step, load))
-}
-
-/// How a model does on a dataset.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Evaluation {
-    /// The mean over all targets.
-    pub loss: f64,
-    /// If the task has classes, the share of the targets whose class is the likeliest.
-    pub accuracy: Option<f64>,
-}
-
-/// Counts each sample once, with dropout off. Every rank must call it.
-pub fn evaluate(engine: &Engine, model: &Model, dataset: &Dataset, rows_each: usize) -> Result<Evaluation> {
-    let (rows, task): (Vec<usize>, _) = ((0..dataset.len()).collect(), model.spec().task());
-    let all = || rows.iter().map(|&row| dataset.sample(row));
-    let (word_weight, longest) = (task.word_weight(all()), model.spec().longest(all()));
-    let (mut loss_sum, mut targets, mut correct) = (0.0, 0, 0);
-    for micro_batch in engine.micro_batches(&rows, rows_each) {
-        let batch = Batch::evaluation(micro_batch.rows().iter().map(|&row| dataset.sample(row)));
-        let score = model.score(engine, &batch.with_word_weight(word_weight).with_longest(longest))?;
-        if !micro_batch.is_filler() {
-            (loss_sum, correct) = (loss_sum + score.loss_sum, correct + score.correct);
-            targets += if micro_batch.is_repeat() { 0 } else { score.targets };
-        }
-    }
-    let sums = engine.group().sum(&[loss_sum, targets as f64, correct as f64])?;
-    if sums[1] == 0.0 {
-        bail!("the evaluation data has no token to predict");
-    }
-    Ok(Evaluation { loss: sums[0] / sums[1], accuracy: task.has_classes().then(|| sums[2] / sums[1]) })
 }

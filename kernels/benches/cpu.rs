@@ -67,8 +67,14 @@ fn elementwise(criterion: &mut Criterion) {
 
 fn head_and_update(criterion: &mut Criterion) {
     let (x, table, labels) = (random(TOKENS, WIDTH), random(VOCABULARY, WIDTH), [7; TOKENS]);
-    let options =
-        HeadOptions { logit_scale: 1.0, logit_cap: None, chunk_tokens: TOKENS, input_grad: true, weight_grad: true };
+    let options = HeadOptions {
+        logit_scale: 1.0,
+        logit_cap: None,
+        label_smoothing: 0.0,
+        chunk_tokens: TOKENS,
+        input_grad: true,
+        weight_grad: true,
+    };
     time(criterion, "head_loss", || head_loss(&x, &table, &labels, &options));
 
     let [master, first, grad] = [(); 3].map(|()| random(VOCABULARY, WIDTH).flatten_all().unwrap());

@@ -45,15 +45,15 @@ INLINE void load_logits(const T* row, uint32_t first, uint32_t vocabulary, Shapi
 }
 
 template <bool CAPPED, typename T>
-INLINE void cross_entropy(T* all_logits, const uint32_t* labels, float* losses, Shaping shaping, float grad_scale,
-                          bool differentiate, uint32_t vocabulary, size_t stride) {
-    __shared__ float scratch[2][32];
+INLINE void cross_entropy(T* all_logits, const uint32_t* labels, float* losses, Shaping shaping, float smoothing,
+                          float grad_scale, bool differentiate, uint32_t vocabulary, size_t stride) {
+    __shared__ float scratch[3][32];
     T* row = all_logits + blockIdx.x * stride;
     const uint32_t label = labels[blockIdx.x], step = blockDim.x * PACK;
     const float at_label = threadIdx.x == 0 ? shaping.logit<CAPPED>(load<1>(row + label)[0]) : 0.f;
 
     Pack<PACK> logits[DEPTH];
-    float own_max = -FLT_MAX, own_sum = 0.f;
+    float own_max = -FLT_MAX, own_sum = 0.f, own_logits = 0.f;
     int64_t first = threadIdx.x * PACK;
     for (; first < vocabulary; first += DEPTH * step) {
         load_logits<CAPPED>(row, first, vocabulary, shaping, logits);
@@ -62,21 +62,26 @@ INLINE void cross_entropy(T* all_logits, const uint32_t* labels, float* losses, 
         float sum = 0.f;
         FOR_LANES(d, DEPTH) FOR_LANES(i, PACK) sum += exp_flushed(logits[d][i] - own_max);
         own_sum = own_sum * exp_flushed(before - own_max) + sum;
+        if (smoothing > 0.f) {
+            FOR_LANES(d, DEPTH) FOR_LANES(i, PACK) own_logits += logits[d][i] == -INFINITY ? 0.f : logits[d][i];
+        }
     }
     const float max = block_reduce(own_max, -FLT_MAX, scratch[0], [](float a, float b) { return fmaxf(a, b); });
     const float sum = block_sum(own_sum * exp_flushed(own_max - max), scratch[1]);
-    if (threadIdx.x == 0) losses[blockIdx.x] = logf(sum) + (max - at_label);
+    const float spread = smoothing > 0.f ? smoothing * (at_label - block_sum(own_logits, scratch[2]) / vocabulary) : 0.f;
+    if (threadIdx.x == 0) losses[blockIdx.x] = logf(sum) + (max - at_label) + spread;
     if (!differentiate) return;
 
-    const float factor = grad_scale / sum;
+    const float factor = grad_scale / sum, of_each = grad_scale * smoothing / vocabulary;
+    const float of_label = grad_scale * (1.f - smoothing);
     while ((first -= DEPTH * step) >= 0) {
         load_logits<CAPPED>(row, first, vocabulary, shaping, logits);
         FOR_LANES(d, DEPTH) {
             const uint32_t column = first + d * step;
             const Pack<PACK> capped = logits[d];
-            FOR_LANES(i, PACK) logits[d][i] = exp_flushed(logits[d][i] - max) * factor;
+            FOR_LANES(i, PACK) logits[d][i] = exp_flushed(logits[d][i] - max) * factor - of_each;
             if (label - column < PACK) {
-                FOR_LANES(i, PACK) if (column + i == label) logits[d][i] -= grad_scale;
+                FOR_LANES(i, PACK) if (column + i == label) logits[d][i] -= of_label;
             }
             if (CAPPED) {
                 const float inverse = 1.f / (shaping.cap * shaping.cap);
@@ -87,13 +92,14 @@ INLINE void cross_entropy(T* all_logits, const uint32_t* labels, float* losses, 
     }
 }
 
-#define CROSS_ENTROPY(NAME, CAPPED, T)                                                                               \
-    KERNEL __launch_bounds__(1024) NAME##_##T(T* logits, const uint32_t* labels, const float* weights,               \
-                                              float* losses, float scale, float cap,                                 \
-                                              float grad_scale, bool differentiate, size_t vocabulary,    \
-                                              size_t stride) {                                                       \
-        if (weights) grad_scale *= weights[blockIdx.x];                                                              \
-        cross_entropy<CAPPED>(logits, labels, losses, {scale, cap}, grad_scale, differentiate, vocabulary, stride);  \
+#define CROSS_ENTROPY(NAME, CAPPED, T)                                                                          \
+    KERNEL __launch_bounds__(1024) NAME##_##T(T* logits, const uint32_t* labels, const float* weights,          \
+                                              float* losses, float scale, float cap, float smoothing,           \
+                                              float grad_scale, bool differentiate, size_t vocabulary,          \
+                                              size_t stride) {                                                  \
+        if (weights) grad_scale *= weights[blockIdx.x];                                                         \
+        cross_entropy<CAPPED>(logits, labels, losses, {scale, cap}, smoothing, grad_scale, differentiate,       \
+                              vocabulary, stride);                                                              \
     }
 #define BOTH(T) CROSS_ENTROPY(cross_entropy, false, T) CROSS_ENTROPY(capped_cross_entropy, true, T)
 FOR_EACH_TYPE(BOTH)

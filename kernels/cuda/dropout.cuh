@@ -21,7 +21,11 @@ __device__ __forceinline__ uint32_t dropout_pair_bits(uint32_t row_seed, uint32_
     return dropout_scramble(row_seed + pair * DROPOUT_GOLDEN);
 }
 
-__device__ __forceinline__ bool dropout_keeps(uint32_t row_seed, uint32_t column, uint32_t threshold) {
+__device__ __forceinline__ uint32_t dropout_column_bits(uint32_t row_seed, uint32_t column) {
     const uint32_t bits = dropout_pair_bits(row_seed, column >> 1);
-    return (column & 1 ? bits >> 16 : bits & 0xffffu) >= threshold;
+    return column & 1 ? bits >> 16 : bits & 0xffffu;
+}
+
+__device__ __forceinline__ bool dropout_keeps(uint32_t row_seed, uint32_t column, uint32_t threshold) {
+    return dropout_column_bits(row_seed, column) >= threshold;
 }

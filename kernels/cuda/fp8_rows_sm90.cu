@@ -37,8 +37,8 @@ struct Largest {
 
 template <typename Read>
 INLINE void write_row(Fp8Rows out, size_t row, int width, uint32_t largest, Read read) {
-    const float inverse = inverse_scale(largest);
-    if (threadIdx.x == 0) *out.scale(row) = power_of_two(scale_exponent(largest));
+    const float inverse = inverse_row_scale(largest);
+    if (threadIdx.x == 0) *out.scale(row) = row_scale(largest);
     FOR_PACKS(column, out.padded_width()) {
         const auto codes = [&](uint32_t first, uint32_t second) {
             const float2 a = bf16::widen(first), b = bf16::widen(second);

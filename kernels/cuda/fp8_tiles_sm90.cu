@@ -1,5 +1,6 @@
 // Makes the right operand of a product in FP8: tiles of 128 x 128 that have one scale each, and lie as the tensor cores
-// read them. A block takes a tile. Scales are powers of two, so a code changes only if it becomes subnormal.
+// read them. A block takes a tile. A code's neighbours move its scale only by a power of two, so they matter
+// only if it becomes subnormal.
 #include "common.cuh"
 #include "fp8.cuh"
 #include "pairs.cuh"
@@ -29,8 +30,9 @@ INLINE uint32_t rescaled(uint32_t codes, float ratio) {
 }
 
 // For a matrix of so many tiles `across`, which `read(row, column)` gives a chunk at a time. Neighbouring blocks take
-// neighbouring columns, so that a row is read whole at about one time. blockIdx.y counts matrices.
-template <typename Read>
+// neighbouring columns, so that a row is read whole at about one time. blockIdx.y counts matrices. Unless the chunks'
+// scales all have one significand, the tile's is a power of two.
+template <bool ONE_SIGNIFICAND, typename Read>
 INLINE void make_tile(uint8_t* tiles, float* scales, int across, bool transposes, Read read) {
     const int down = blockIdx.x / across, along = blockIdx.x % across;
     const size_t index = size_t(blockIdx.y) * gridDim.x + (transposes ? along * (gridDim.x / across) + down : blockIdx.x);
@@ -42,6 +44,7 @@ INLINE void make_tile(uint8_t* tiles, float* scales, int across, bool transposes
     float scale = power_of_two(1);
     FOR_LANES(r, 4) scale = fmaxf(scale, fmaxf(chunks[r].scales[0], chunks[r].scales[1]));
     scale = block_reduce(scale, 0.f, scratch, [](float a, float b) { return fmaxf(a, b); });
+    if (!ONE_SIGNIFICAND) scale = __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000);
     if (threadIdx.x == 0) scales[index] = scale;
     const float inverse = 1.f / scale;
     FOR_LANES(r, 4) FOR_LANES(w, 4) {
@@ -79,15 +82,15 @@ INLINE void make_tile(uint8_t* tiles, float* scales, int across, bool transposes
 KERNEL __launch_bounds__(256) of_records(const uint8_t* __restrict__ records, size_t offset, int rows, int columns,
                                          bool transposes, uint8_t* tiles, float* scales) {
     const bool is_aligned = (offset | columns) % 16 == 0;
-    make_tile(tiles, scales, (columns + 127) / 128, transposes, [&](int row, int column) {
+    make_tile<true>(tiles, scales, (columns + 127) / 128, transposes, [&](int row, int column) {
         Chunk chunk;
         if (row >= rows || column >= columns) return chunk;
         const size_t element = offset + (size_t(blockIdx.y) * rows + row) * columns + column;
-        chunk.scales[0] = power_of_two(records[exponent_place(element)]);
+        chunk.scales[0] = block_scale(records, element);
         if (is_aligned) return chunk.read(records + code_place(element)), chunk;
         const int count = min(16, columns - column);
         FOR_LANES(i, 16) if (i < count) chunk.words[i / 4] |= uint32_t(records[code_place(element + i)]) << 8 * (i % 4);
-        chunk.scales[1] = power_of_two(records[exponent_place(element + count - 1)]);
+        chunk.scales[1] = block_scale(records, element + count - 1);
         chunk.split = FP8_BLOCK - element % FP8_BLOCK;
         return chunk;
     });
@@ -97,7 +100,7 @@ KERNEL __launch_bounds__(256) of_records(const uint8_t* __restrict__ records, si
 // each token.
 KERNEL __launch_bounds__(256) of_rows(Fp8Rows a, Fp8Rows b, int rows, const uint32_t* pair_of_row, uint32_t each,
                                       uint8_t* tiles, float* scales) {
-    make_tile(tiles, scales, b.padded_width() / 128, true, [&](int row, int column) {
+    make_tile<false>(tiles, scales, b.padded_width() / 128, true, [&](int row, int column) {
         Chunk chunk;
         const uint32_t source = row >= rows ? NO_PAIR : pair_of_row ? pair_of_row[row] : row;
         if (source == NO_PAIR) return chunk;

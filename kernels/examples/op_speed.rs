@@ -216,8 +216,14 @@ impl Bench {
         let labels = self.ids();
         let run = |name: &str, work, width, vocabulary, chunk_tokens, weight_grad| {
             let (x, weight) = (self.matrix(tokens, width)?, self.random((vocabulary, width), self.dtype, 0.02)?);
-            let options =
-                HeadOptions { logit_scale: 1.0, logit_cap: None, chunk_tokens, input_grad: true, weight_grad };
+            let options = HeadOptions {
+                logit_scale: 1.0,
+                logit_cap: None,
+                label_smoothing: 0.0,
+                chunk_tokens,
+                input_grad: true,
+                weight_grad,
+            };
             self.time(name, work, || head_loss(&x, &weight, &labels, &options))
         };
         let flops = || Work::Flops(6 * tokens * width * vocabulary);

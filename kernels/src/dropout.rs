@@ -104,9 +104,15 @@ pub(crate) fn row_seed(token_key: u32, place: u32) -> u32 {
     scramble(scramble(token_key) ^ place.wrapping_add(1).wrapping_mul(GOLDEN))
 }
 
-/// Whether `column` of the row is kept. One hash serves two columns: the even one takes its low half.
+/// Whether `column` of the row is kept.
 #[inline(always)]
 pub(crate) fn keeps(row_seed: u32, column: u32, threshold: u32) -> bool {
+    column_bits(row_seed, column) >= threshold
+}
+
+/// 16 random bits. One hash serves two columns: the even one takes its low half.
+#[inline(always)]
+pub(crate) fn column_bits(row_seed: u32, column: u32) -> u32 {
     let bits = scramble(row_seed.wrapping_add((column >> 1).wrapping_mul(GOLDEN)));
-    (if column & 1 == 0 { bits & 0xffff } else { bits >> 16 }) >= threshold
+    if column & 1 == 0 { bits & 0xffff } else { bits >> 16 }
 }

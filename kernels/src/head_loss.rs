@@ -14,6 +14,8 @@ pub struct HeadOptions {
     pub logit_scale: f32,
     /// The bound that `tanh` then squeezes them under.
     pub logit_cap: Option<f32>,
+    /// The share of each label's probability that is spread evenly over the vocabulary.
+    pub label_smoothing: f32,
     /// The most tokens whose logits exist at once.
     pub chunk_tokens: usize,
     /// Whether to compute the gradient of `x`.
@@ -177,6 +179,9 @@ fn check_inputs(
     if let Some(cap) = options.logit_cap.filter(|cap| !(cap.is_normal() && *cap > 0.0)) {
         bail!("{OP}: a cap must be above 0, not {cap}")
     }
+    if !(0.0..1.0).contains(&options.label_smoothing) {
+        bail!("{OP}: label smoothing must be at least 0 and below 1, not {}", options.label_smoothing)
+    }
     if options.chunk_tokens == 0 {
         bail!("{OP}: chunk_tokens must be at least 1")
     }
@@ -194,7 +199,7 @@ fn cross_entropy(
     options: &HeadOptions,
 ) -> Result<()> {
     let (scale, differentiate) = (options.logit_scale, options.input_grad || options.weight_grad);
-    let stride = padded.dim(1)?;
+    let (stride, smoothing) = (padded.dim(1)?, options.label_smoothing);
     #[cfg(feature = "cuda")]
     if let Some(gpu) = crate::cuda::Gpu::of(padded.device())? {
         // A thread takes 32 logits at a time. Few rows are in flight, so that the second pass finds them in the caches.
@@ -202,7 +207,19 @@ fn cross_entropy(
         let (name, cap) = options.logit_cap.map_or(("cross_entropy", 0.0), |cap| ("capped_cross_entropy", cap));
         return gpu.kernel("cross_entropy", name, [padded]).launch(
             crate::cuda::Grid::new(padded.dim(0)?, threads),
-            &[padded, labels, &weights, losses, &scale, &cap, &grad_scale, &differentiate, &vocabulary, &stride],
+            &[
+                padded,
+                labels,
+                &weights,
+                losses,
+                &scale,
+                &cap,
+                &smoothing,
+                &grad_scale,
+                &differentiate,
+                &vocabulary,
+                &stride,
+            ],
         );
     }
     let weights = weights.map_or(Ok(vec![1.0; labels.elem_count()]), Tensor::to_vec1::<f32>)?;
@@ -218,11 +235,11 @@ fn cross_entropy(
                         || {
                             let (logits, label) = (&mut logits[..vocabulary], label as usize);
                             let Some(cap) = options.logit_cap else {
-                                return row_loss(logits, label, scale, grad_scale, differentiate);
+                                return row_loss(logits, (label, smoothing), scale, grad_scale, differentiate);
                             };
                             logits.iter_mut().for_each(|logit| *logit = cpu::tanh(*logit * (scale / cap)));
                             let squeezed = logits.to_vec();
-                            let loss = row_loss(logits, label, cap, grad_scale, differentiate);
+                            let loss = row_loss(logits, (label, smoothing), cap, grad_scale, differentiate);
                             logits.iter_mut().zip(squeezed).for_each(|(grad, tanh)| *grad *= 1.0 - tanh * tanh);
                             loss
                         },
@@ -234,19 +251,29 @@ fn cross_entropy(
 }
 
 #[inline(always)]
-fn row_loss(logits: &mut [f32], label: usize, scale: f32, grad_scale: f32, differentiate: bool) -> f32 {
+fn row_loss(
+    logits: &mut [f32],
+    (label, smoothing): (usize, f32),
+    scale: f32,
+    grad_scale: f32,
+    differentiate: bool,
+) -> f32 {
     let max = cpu::max_of(logits, |logit| logit * scale);
-    let margin = max - logits[label] * scale;
+    let (mut margin, count) = (max - logits[label] * scale, logits.len() as f32);
+    if smoothing > 0.0 {
+        margin += smoothing * scale * (logits[label] - cpu::sum_of(logits, f64::from) as f32 / count);
+    }
     for logit in logits.iter_mut() {
         *logit = cpu::exp(*logit * scale - max);
     }
     let sum = cpu::sum_of(logits, f64::from);
     if differentiate {
-        let (factor, at_label) = (grad_scale / sum as f32, (f64::from(logits[label]) / sum - 1.0) as f32 * grad_scale);
+        let (factor, of_each) = (grad_scale / sum as f32, grad_scale * smoothing / count);
+        let at_label = (f64::from(logits[label]) / sum - 1.0 + f64::from(smoothing)) as f32 * grad_scale;
         for logit in logits.iter_mut() {
-            *logit *= factor;
+            *logit = *logit * factor - of_each;
         }
-        logits[label] = at_label;
+        logits[label] = at_label - of_each;
     }
     sum.ln() as f32 + margin
 }
@@ -274,5 +301,7 @@ pub fn twin(x: &Tensor, weight: &Tensor, labels: &[u32], options: &HeadOptions) 
     }
     let shifted = logits.broadcast_sub(&logits.detach().max_keepdim(D::Minus1)?)?;
     let at_labels = shifted.gather(&Tensor::from_slice(labels, (labels.len(), 1), x.device())?, D::Minus1)?;
-    (shifted.exp()?.sum_keepdim(D::Minus1)?.log()? - at_labels)?.sum_all()
+    let smoothing = f64::from(options.label_smoothing);
+    let wanted = ((at_labels * (1.0 - smoothing))? + (shifted.mean_keepdim(D::Minus1)? * smoothing)?)?;
+    (shifted.exp()?.sum_keepdim(D::Minus1)?.log()? - wanted)?.sum_all()
 }

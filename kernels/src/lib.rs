@@ -37,6 +37,7 @@ mod host_sum;
 mod matmul;
 mod memory;
 mod nf4;
+mod noise;
 mod norm;
 mod pages;
 mod prefetch;
@@ -68,6 +69,7 @@ pub use host_sum::add_on_host;
 pub use matmul::{matmul, matmul_into};
 pub use memory::{Target, add, converted, copy, empty, fill, overwrite, store};
 pub use nf4::Nf4;
+pub use noise::noise;
 pub use norm::{
     layer_norm, layer_norm_backward, rms_norm, rms_norm_backward, shifted_rms_norm, shifted_rms_norm_backward,
 };

@@ -1,5 +1,6 @@
 //! The flags that several commands share, and the files that can stand for them.
 
+mod draw;
 pub mod file;
 pub mod foreign;
 mod loss_scale;
@@ -16,7 +17,8 @@ use candle_zero_models::Implementation;
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 
-pub use self::step::StepFlags;
+pub use self::draw::DrawFlags;
+pub use self::step::{StepFlags, note_idle_settings};
 pub use self::table::Given;
 use self::values::{DTYPES, IMPLEMENTATIONS, one_of};
 

@@ -1,7 +1,7 @@
 //! Every setting that is one field of a [`TrainConfig`].
 
 use candle_zero_models::{LoraOptions, Sampling};
-use candle_zero_train::{DataOptions, TrainConfig};
+use candle_zero_train::{Answerer, DataOptions, TrainConfig};
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, value_parser};
 use serde_json::Value;
@@ -9,16 +9,27 @@ use serde_json::Value;
 use super::table::{Field, Setting, help, set, settings};
 use super::values::{DTYPES, name, one_of, one_or_list, size};
 
+/// Those of `train` that `evaluate` and `predict` both take.
+const OF_INFERENCE: &str = "generation_max_length max_length prompt_column text_column ignore_columns task cache_dir \
+    chat_template chat_template_kwargs stage shard_group_size expert_parallel_size prefetch memory_limit offload_param \
+    offload_share nvme_path tile_tokens tile_rows quantize no_double_quant adapter";
+/// Those for the right answers, which only `evaluate` reads.
+const OF_SCORES: &str = "predict_with_generate response_column label_column mlm_probability";
+
 pub fn of_command(command: &str) -> Vec<Setting> {
-    let groups: &[fn() -> Vec<Setting>] = match command {
-        "train" | "plan" => {
-            &[run, objective, sampling, data, chat, step, memory, optimizer, lora, checkpoints, additions]
-        }
-        "bench" => &[objective, step, memory, optimizer, lora],
-        "generate" => &[chat],
-        _ => &[],
+    let of_train: &[fn() -> Vec<Setting>] =
+        &[run, answers, objective, sampling, data, chat, step, memory, optimizer, lora, checkpoints, additions];
+    let (groups, names): (&[fn() -> Vec<Setting>], &[&str]) = match command {
+        "train" | "plan" => (of_train, &[]),
+        "bench" => (&[objective, step, memory, optimizer, lora], &[]),
+        "evaluate" => (of_train, &[OF_INFERENCE, OF_SCORES]),
+        "predict" => (of_train, &[OF_INFERENCE]),
+        "generate" | "chat" => (of_train, &["chat_template chat_template_kwargs quantize no_double_quant adapter"]),
+        _ => (&[], &[]),
     };
-    groups.iter().flat_map(|group| group()).collect()
+    let is_taken =
+        |own: &Setting| names.iter().flat_map(|list| list.split_whitespace()).any(|name| own.flag.get_id() == name);
+    groups.iter().flat_map(|group| group()).filter(|own| names.is_empty() || is_taken(own)).collect()
 }
 
 settings! { run, "Run":
@@ -36,6 +47,17 @@ settings! { run, "Run":
     eval_each_epoch => eval_each_epoch;
     /// Evaluate before the first step too
     eval_on_start => eval_on_start;
+    /// NEFTune: add noise of this strength to the embeddings, such as 5
+    neftune_noise_alpha "ALPHA" => regularization.noise_alpha;
+    /// Spread this share of each label's probability over all outputs
+    label_smoothing_factor "SHARE" => regularization.label_smoothing;
+}
+
+settings! { answers, "Written answers":
+    /// In an evaluation, also write greedy answers, and score them by exact match and ROUGE
+    predict_with_generate => predict_with_generate;
+    /// The most tokens of an answer
+    generation_max_length "TOKENS" => generation_max_length or Answerer::MAX_NEW_TOKENS, visible_alias("max-new-tokens");
 }
 
 settings! { objective, "Objective":
@@ -89,7 +111,7 @@ settings! { data, "Data":
     prompt_column "NAME" => data_options.prompt_column;
     /// The column of the responses, if it has no usual name
     response_column "NAME" => data_options.response_column;
-    /// The column of the text, if it has no usual name; two for a classifier of pairs
+    /// The column of the text, if it has no usual name; two for a classifier of pairs, and two or more to train embeddings
     text_column "NAME" => data_options.text_columns as one_or_list, value_delimiter(',');
     /// The column of a classifier's labels, if it has no usual name
     label_column "NAME" => data_options.label_column;
@@ -101,7 +123,7 @@ settings! { data, "Data":
     labels "NAME" => additions.labels as one_or_list or "for a new one, the data's", value_delimiter(','), value_parser(name);
     /// The share of words that BERT predicts
     mlm_probability "SHARE" => data_options.mask_share or DataOptions::MASK_SHARE;
-    /// Rows to evaluate on after the last step
+    /// Rows to evaluate on after the last step, given as --data is
     eval_data "FILE" => eval_data as one_or_list, num_args(1..);
     /// Hold out this share of --data to evaluate on, such as 0.05
     eval_share "SHARE" => eval_share;
@@ -232,7 +254,7 @@ settings! { checkpoints, "Checkpoints":
 }
 
 settings! { additions, "Additions to the model":
-    /// Go on training this PEFT adapter
+    /// A PEFT adapter to put on the model, which train goes on training
     adapter "DIR_OR_HUB_ID" => additions.adapter;
     /// Tokens to add to the tokenizer, the embedding and the head
     add_tokens "TOKEN" => additions.tokens, value_delimiter(','), value_parser(name);

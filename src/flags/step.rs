@@ -97,7 +97,8 @@ impl StepFlags {
         if given.has("optim") || !report.settings.contains_key("optim") {
             self.optimizer.note_idle_flags();
         }
-        self.note_idle_flags(config, given);
+        // Last, since a DeepSpeed file can give a flag something to do.
+        note_idle_settings(config, given);
         Ok(report)
     }
 
@@ -117,48 +118,45 @@ impl StepFlags {
             }
         }
     }
+}
 
-    /// Last, since a DeepSpeed file can give a flag something to do.
-    fn note_idle_flags(&self, config: &TrainConfig, given: &Given) {
-        let TrainConfig { zero, auto, ranks, .. } = config;
-        let is_resident = [zero.offload_optimizer, zero.offload_weights] == [Placement::Device; 2];
-        let uses_disk =
-            [zero.offload_optimizer, zero.offload_weights, zero.offload_activations].contains(&Placement::Disk);
-        let gathers = *ranks > 1 && zero.stage == Stage::Weights;
-        for (name, is_idle, reason) in [
-            ("num_train_epochs", config.max_steps.is_some(), "--max-steps sets the length of the run"),
-            ("nvme_path", !auto && !uses_disk, "nothing is offloaded to nvme"),
-            ("accumulate_by_layer", !auto && config.accumulation == 1, "a step has one micro-batch"),
-            (
-                "accumulate_by_layer",
-                !auto && config.accumulation > 1 && zero.accumulate_by_layer > Some(1) && !zero.moves_state(*ranks),
-                "it only takes memory, since nothing travels for a micro-batch",
-            ),
-            ("host_only_update", !auto && zero.offload_optimizer != Placement::Host, "no optimizer is in host memory"),
-            ("offload_share", is_resident, "nothing is offloaded"),
-            (
-                "stage",
-                *ranks == 1 && zero.stage > Stage::Replicated,
-                "with one rank there is nothing to shard over (--ranks)",
-            ),
-            (
-                "prefetch",
-                !auto && is_resident && !gathers,
-                "weights travel only at stage 3 on several ranks, or under offload",
-            ),
-        ] {
-            if is_idle && given.has(name) {
-                tracing::warn!("--{} has no effect: {reason}", name.replace('_', "-"));
-            }
+pub fn note_idle_settings(config: &TrainConfig, given: &Given) {
+    let TrainConfig { zero, auto, ranks, .. } = config;
+    let is_resident = [zero.offload_optimizer, zero.offload_weights] == [Placement::Device; 2];
+    let uses_disk = [zero.offload_optimizer, zero.offload_weights, zero.offload_activations].contains(&Placement::Disk);
+    let gathers = *ranks > 1 && zero.stage == Stage::Weights;
+    for (name, is_idle, reason) in [
+        ("num_train_epochs", config.max_steps.is_some(), "--max-steps sets the length of the run"),
+        ("nvme_path", !auto && !uses_disk, "nothing is offloaded to nvme"),
+        ("accumulate_by_layer", !auto && config.accumulation == 1, "a step has one micro-batch"),
+        (
+            "accumulate_by_layer",
+            !auto && config.accumulation > 1 && zero.accumulate_by_layer > Some(1) && !zero.moves_state(*ranks),
+            "it only takes memory, since nothing travels for a micro-batch",
+        ),
+        ("host_only_update", !auto && zero.offload_optimizer != Placement::Host, "no optimizer is in host memory"),
+        ("offload_share", is_resident, "nothing is offloaded"),
+        (
+            "stage",
+            *ranks == 1 && zero.stage > Stage::Replicated,
+            "with one rank there is nothing to shard over (--ranks)",
+        ),
+        (
+            "prefetch",
+            !auto && is_resident && !gathers,
+            "weights travel only at stage 3 on several ranks, or under offload",
+        ),
+    ] {
+        if is_idle && given.has(name) {
+            tracing::warn!("--{} has no effect: {reason}", name.replace('_', "-"));
         }
-        LossScaleFlags::note_idle_flags(zero.loss_scaling, given);
-        let chosen = "stage offload_optimizer offload_param offload_share offload_activations recompute_layers \
+    }
+    LossScaleFlags::note_idle_flags(zero.loss_scaling, given);
+    let chosen = "stage offload_optimizer offload_param offload_share offload_activations recompute_layers \
                       keep_attention accumulate_by_layer tile_tokens sequence_parallel_size partition_activations";
-        if *auto
-            && (chosen.split(' ').any(|name| given.has(name))
-                || (zero.recompute && given.has("gradient_checkpointing")))
-        {
-            tracing::warn!("--auto replaces the given stage, offload and settings for activations");
-        }
+    if *auto
+        && (chosen.split(' ').any(|name| given.has(name)) || (zero.recompute && given.has("gradient_checkpointing")))
+    {
+        tracing::warn!("--auto replaces the given stage, offload and settings for activations");
     }
 }

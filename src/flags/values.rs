@@ -57,7 +57,7 @@ items! {
     LossType: one_of(LOSS_TYPES), |value| word_of(LOSS_TYPES, value);
     ScaleRewards: one_of(REWARD_SCALES), |value| word_of(REWARD_SCALES, value);
     Reward: str::parse::<Reward>, Reward::to_string;
-    BestMetric: one_of(METRICS), |value| word_of(METRICS, value);
+    BestMetric: best_metric(), |value: &BestMetric| value.name();
 }
 
 impl Item for bool {
@@ -91,6 +91,7 @@ const TASKS: Words<BertTask> = &[
     (BertTask::Classification, &["classification"]),
     (BertTask::TokenClassification, &["token-classification", "ner"]),
     (BertTask::Regression, &["regression"]),
+    (BertTask::Embedding, &["embedding", "embeddings"]),
 ];
 const OBJECTIVES: Words<ObjectiveKind> = &[
     (ObjectiveKind::Sft, &["sft"]),
@@ -114,10 +115,17 @@ const REWARD_SCALES: Words<ScaleRewards> = &[
     (ScaleRewards::Batch, &["batch"]),
     (ScaleRewards::None, &["none", "false"]),
 ];
-const METRICS: Words<BestMetric> = &[
-    (BestMetric::Loss, &["loss", "eval_loss", "eval-loss"]),
-    (BestMetric::Accuracy, &["accuracy", "eval_accuracy", "eval-accuracy"]),
-];
+
+/// With or without `eval_`.
+fn best_metric() -> impl TypedValueParser<Value = BestMetric> {
+    let all = || BestMetric::ALL.map(|own| (own, own.name())).into_iter().chain([(BestMetric::Loss, "perplexity")]);
+    let choice = |name: &'static str| {
+        PossibleValue::new(name).aliases([format!("eval_{name}"), format!("eval-{name}"), name.replace('_', "-")])
+    };
+    PossibleValuesParser::new(all().map(|(_, name)| choice(name))).try_map(move |given| {
+        all().find(|(_, name)| choice(name).matches(&given, true)).map(|(own, _)| own).ok_or("it is unknown")
+    })
+}
 
 pub fn one_of<T: Copy + Send + Sync>(words: Words<T>) -> impl TypedValueParser<Value = T> {
     spelt_one_of(words).map(|(value, _)| value)

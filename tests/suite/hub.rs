@@ -73,7 +73,7 @@ struct Hub {
     home: TempDir,
 }
 
-fn etag(name: &str, contents: &[u8]) -> String {
+pub fn etag(name: &str, contents: &[u8]) -> String {
     let hash = match name.ends_with(".safetensors") {
         true => Sha256::digest(contents).to_vec(),
         false => Sha1::digest([format!("blob {}\0", contents.len()).as_bytes(), contents].concat()).to_vec(),
@@ -130,6 +130,18 @@ impl State {
     }
 }
 
+/// Makes `command` a client that knows no other Hub, cache or token.
+pub fn client_of(address: SocketAddr, home: &Path, mut command: Command) -> Command {
+    for (name, _) in std::env::vars_os() {
+        let upper = name.to_string_lossy().to_uppercase();
+        if upper.starts_with("HF_") || upper.starts_with("HUGGINGFACE_") || upper.ends_with("_PROXY") {
+            command.env_remove(name);
+        }
+    }
+    command.env("HF_ENDPOINT", format!("http://{address}")).env("HF_HOME", home);
+    command
+}
+
 fn files_of(folder: &Path, names: &[&str]) -> Files {
     names.iter().map(|name| ((*name).to_owned(), fs::read(folder.join(name)).unwrap())).collect()
 }
@@ -175,16 +187,8 @@ impl Hub {
         self.requests().iter().filter(|request| request.is_get && request.name == name).count()
     }
 
-    /// Makes `command` a client that knows no other Hub, cache or token.
-    fn client(&self, mut command: Command) -> Command {
-        for (name, _) in std::env::vars_os() {
-            let upper = name.to_string_lossy().to_uppercase();
-            if upper.starts_with("HF_") || upper.starts_with("HUGGINGFACE_") || upper.ends_with("_PROXY") {
-                command.env_remove(name);
-            }
-        }
-        command.env("HF_ENDPOINT", format!("http://{}", self.address)).env("HF_HOME", self.home.path());
-        command
+    fn client(&self, command: Command) -> Command {
+        client_of(self.address, self.home.path(), command)
     }
 
     fn training(&self, model: &str, output: &Path, flags: &str) -> Command {
@@ -456,7 +460,7 @@ fn a_refusal_says_what_to_do_and_shows_no_secret() {
     let echo = "x-error-message: SECRET is no token\r\n";
     let cases = [
         (Answer::Page(401, "x-error-code: GatedRepo\r\n"), "gated: accept the terms"),
-        (Answer::Page(401, echo), "the Hub has no such model or denies access"),
+        (Answer::Page(401, echo), "the Hub has no such repository or denies access"),
         (Answer::Page(404, ""), "there is no folder `owner/model`, and its config.json cannot be fetched"),
         (Answer::Page(400, echo), "status 400"),
         (Answer::Page(200, ""), "makes no sense"),

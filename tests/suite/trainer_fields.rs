@@ -88,8 +88,22 @@ fn a_dataset_is_evaluated_on_its_test_split_alone() {
         || with_file("a.json", file.to_string(), "train --dry-run --json --device cpu --output-dir never-written");
     add("train.jsonl");
     add("validation.jsonl");
-    assert_refusal(&dry_run(), &["`dataset_name`", "--eval-data"]);
+    assert_refusal(&dry_run(), &["no split `test`", "validation.jsonl"]);
     add("test.jsonl");
-    let evaluated = dry_run().success().json()["eval_data"].to_string();
-    assert!(evaluated.contains("test.jsonl") && !evaluated.contains("validation"), "{evaluated}");
+    let told = dry_run().success().stderr;
+    assert!(told.contains("taking `test.jsonl`") && !told.contains("taking `validation"), "{told}");
+}
+
+#[test]
+fn several_datasets_become_weighted_sources() {
+    let rows = case("llama").join("train.jsonl");
+    for (mut file, expected) in [
+        (json!({ "datasets": [{ "path": rows, "split": "train", "data_dir": null }, { "path": rows }] }), 96),
+        (json!({ "dataset_mixer": { rows.to_str().unwrap(): 0.25 } }), 12),
+    ] {
+        file["model"] = json!(case("llama"));
+        let exit =
+            with_file("a.json", file.to_string(), "train --dry-run --json --device cpu --output-dir never-written");
+        assert_eq!(exit.success().json()["rows"], expected);
+    }
 }

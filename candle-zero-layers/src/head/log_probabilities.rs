@@ -36,7 +36,7 @@ fn add_product(a: &Tensor, b: &Tensor, sum: Tensor) -> Result<()> {
 }
 
 /// With candle's own ops, from logits that exist whole.
-pub(super) fn of_logits(logits: &Tensor, labels: &Labels) -> Result<Tensor> {
+pub(super) fn of_logits(logits: &Tensor, labels: &Labels, smoothing: f64) -> Result<Tensor> {
     let ((rows, labels), device) = (labels.present(), logits.device());
     let zeros = Tensor::zeros(logits.dim(0)?, DType::F32, device)?;
     if rows.is_empty() {
@@ -45,7 +45,11 @@ pub(super) fn of_logits(logits: &Tensor, labels: &Labels) -> Result<Tensor> {
     }
     let (rows, labels) = (Tensor::new(rows, device)?, Tensor::new(labels, device)?.unsqueeze(1)?);
     let all = candle_nn::ops::log_softmax(&logits.index_select(&rows, 0)?.to_dtype(DType::F32)?, 1)?;
-    zeros.index_add(&rows, &all.gather(&labels, 1)?.squeeze(1)?, 0)
+    let mut own = all.gather(&labels, 1)?.squeeze(1)?;
+    if smoothing > 0.0 {
+        own = ((own * (1.0 - smoothing))? + (all.mean(1)? * smoothing)?)?;
+    }
+    zeros.index_add(&rows, &own, 0)
 }
 
 pub(super) fn apply(head: &Head, chunk: usize, hidden: &Tensor, labels: &Labels) -> Result<Tensor> {
@@ -98,13 +102,19 @@ impl Chunks {
         self.head.finish_logits(products.tensor, range.start)
     }
 
-    /// Each label's column in the tile, and whether it is there at all; both `[chunk, 1]`.
+    /// What smoothing gives each output of a label's probability.
+    fn spread(&self) -> f64 {
+        f64::from(self.head.label_smoothing) / self.head.weight.dims()[0] as f64
+    }
+
+    /// Each label's column in the tile, and the rest of its probability if it is there at all; both `[chunk, 1]`.
     fn columns(&self, chunk: &Range<usize>, tile: &Range<usize>) -> Result<(Tensor, Tensor)> {
         let columns = self.labels[chunk.clone()].iter().map(|&label| within(tile, label));
-        let (columns, is_there): (Vec<u32>, Vec<f32>) =
-            columns.map(|column| (column.unwrap_or(0), f32::from(column.is_some()))).unzip();
+        let (columns, shares): (Vec<u32>, Vec<f32>) = columns
+            .map(|column| (column.unwrap_or(0), column.map_or(0.0, |_| 1.0 - self.head.label_smoothing)))
+            .unzip();
         let (shape, device) = ((chunk.len(), 1), self.x.device());
-        Ok((Tensor::from_vec(columns, shape, device)?, Tensor::from_vec(is_there, shape, device)?))
+        Ok((Tensor::from_vec(columns, shape, device)?, Tensor::from_vec(shares, shape, device)?))
     }
 
     /// With a column of its log-sum-exps for each chunk.
@@ -116,8 +126,11 @@ impl Chunks {
         let (values, mut log_sums) = (zeros(self.labels.len(), 1, self.x.device())?, Vec::<Tensor>::new());
         self.head.weight.for_tiles(|range, tile| {
             for (index, chunk) in self.all().enumerate() {
-                let (logits, (columns, is_there)) = (self.logits(&chunk, &range, tile)?, self.columns(&chunk, &range)?);
-                kernels::add(&(logits.gather(&columns, 1)? * is_there)?, &part(&values, &chunk)?)?;
+                let (logits, (columns, shares)) = (self.logits(&chunk, &range, tile)?, self.columns(&chunk, &range)?);
+                kernels::add(&(logits.gather(&columns, 1)? * shares)?, &part(&values, &chunk)?)?;
+                if self.spread() > 0.0 {
+                    kernels::add(&(logits.sum_keepdim(1)? * self.spread())?, &part(&values, &chunk)?)?;
+                }
                 let own = logits.log_sum_exp(1)?.unsqueeze(1)?;
                 match log_sums.get_mut(index) {
                     Some(all) => *all = Tensor::cat(&[&*all, &own], 1)?.log_sum_exp(1)?.unsqueeze(1)?,
@@ -167,9 +180,12 @@ impl Chunks {
 
     /// The gradient of each token's cross-entropy with respect to its logits before any cap.
     fn errors(&self, chunk: &Range<usize>, range: &Range<usize>, tile: &Param, log_sum: &Tensor) -> Result<Tensor> {
-        let (logits, (columns, is_there)) = (self.logits(chunk, range, tile)?, self.columns(chunk, range)?);
-        let errors = logits.broadcast_sub(log_sum)?.exp()?;
-        errors.scatter_add_set(&columns, &is_there.neg()?, 1)?;
+        let (logits, (columns, shares)) = (self.logits(chunk, range, tile)?, self.columns(chunk, range)?);
+        let mut errors = logits.broadcast_sub(log_sum)?.exp()?;
+        if self.spread() > 0.0 {
+            errors = (errors - self.spread())?;
+        }
+        errors.scatter_add_set(&columns, &shares.neg()?, 1)?;
         let Some(cap) = self.head.logit_cap.map(f64::from) else { return Ok(errors) };
         errors * logits.sqr()?.affine(-(cap * cap).recip(), 1.0)?
     }

@@ -2,6 +2,7 @@
 
 mod cross_entropy;
 mod labels;
+mod likeliest;
 mod log_probabilities;
 mod on_host;
 mod prediction;
@@ -29,6 +30,8 @@ pub struct Head {
     pub logit_scale: f32,
     /// The bound that `tanh` then squeezes them under.
     pub logit_cap: Option<f32>,
+    /// The share of each label's probability that is spread evenly over all outputs.
+    pub label_smoothing: f32,
     /// The most tokens whose logits exist at a time, if that is to be less than the head would choose.
     pub max_chunk: Option<usize>,
 }
@@ -36,7 +39,14 @@ pub struct Head {
 impl Head {
     /// With this weight, which may be an [`Embedding`](crate::Embedding)'s table.
     pub fn new(weight: Param) -> Self {
-        Self { weight: weight.into_table(), bias: None, logit_scale: 1.0, logit_cap: None, max_chunk: None }
+        Self {
+            weight: weight.into_table(),
+            bias: None,
+            logit_scale: 1.0,
+            logit_cap: None,
+            label_smoothing: 0.0,
+            max_chunk: None,
+        }
     }
 
     /// The head of a model with this `embedding`: that one's table if they are tied, and otherwise one like it.
@@ -68,8 +78,8 @@ impl Head {
 
     /// For the fused kernel, with no gradient asked for.
     fn options(&self, chunk_tokens: usize) -> HeadOptions {
-        let Self { logit_scale, logit_cap, .. } = *self;
-        HeadOptions { logit_scale, logit_cap, chunk_tokens, input_grad: false, weight_grad: false }
+        let Self { logit_scale, logit_cap, label_smoothing, .. } = *self;
+        HeadOptions { logit_scale, logit_cap, label_smoothing, chunk_tokens, input_grad: false, weight_grad: false }
     }
 
     /// The fused kernel's loss, and the bias's gradient.

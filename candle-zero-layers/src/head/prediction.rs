@@ -3,13 +3,14 @@
 use candle_core::{DType, Result, Tensor, bail};
 use candle_zero_kernels::{self as kernels, HeadTarget, Lookup};
 
-use super::{Head, Labels, cross_entropy, log_probabilities, on_host};
+use super::{Head, Labels, cross_entropy, likeliest, log_probabilities, on_host};
 
 /// Where a prediction's logits come from.
 pub(super) enum Logits {
     /// A head, which computes those of so many tokens at a time.
     Chunked(Head, usize),
-    Whole(Tensor),
+    /// With the labels' smoothing.
+    Whole(Tensor, f32),
 }
 
 /// Hidden states with their head and their labels, of which an objective makes a loss.
@@ -39,7 +40,7 @@ impl Prediction {
 
     /// For a head that is not a [`Head`], and has made `[rows, outputs]` logits of `hidden` in candle's graph.
     pub fn of_logits(logits: Tensor, hidden: Tensor, labels: Labels) -> Result<Self> {
-        Self::new(Logits::Whole(logits), hidden, labels, false)
+        Self::new(Logits::Whole(logits, 0.0), hidden, labels, false)
     }
 
     /// With its logits divided by `temperature`.
@@ -51,9 +52,17 @@ impl Prediction {
                     (head.logit_scale / temperature, head.logit_cap.map(|cap| cap / temperature));
                 Logits::Chunked(Head { logit_scale, logit_cap, ..head }, chunk)
             }
-            Logits::Whole(logits) => Logits::Whole((logits / f64::from(temperature))?),
+            Logits::Whole(logits, smoothing) => Logits::Whole((logits / f64::from(temperature))?, smoothing),
         };
         Ok(Self { logits, ..self })
+    }
+
+    /// With this `share` of each label's probability spread evenly over all outputs, in cross-entropies and
+    /// log-probabilities alike.
+    pub fn with_label_smoothing(mut self, share: f32) -> Self {
+        let (Logits::Chunked(Head { label_smoothing: own, .. }, _) | Logits::Whole(_, own)) = &mut self.logits;
+        *own = share;
+        self
     }
 
     /// `[rows, width]`: what the head reads.
@@ -84,7 +93,7 @@ impl Prediction {
     pub fn log_probabilities(&self) -> Result<Tensor> {
         match &self.logits {
             Logits::Chunked(head, chunk) => log_probabilities::apply(head, *chunk, &self.hidden, &self.labels),
-            Logits::Whole(logits) => log_probabilities::of_logits(logits, &self.labels),
+            Logits::Whole(logits, smoothing) => log_probabilities::of_logits(logits, &self.labels, (*smoothing).into()),
         }
     }
 
@@ -146,7 +155,7 @@ impl Prediction {
     fn values(&self) -> Result<Tensor> {
         match &self.logits {
             Logits::Chunked(head, _) => head.outputs(&self.hidden),
-            Logits::Whole(logits) => logits.to_dtype(DType::F32),
+            Logits::Whole(logits, _) => logits.to_dtype(DType::F32),
         }
     }
 
@@ -170,13 +179,25 @@ impl Prediction {
         Tensor::zeros(samples, values.dtype(), values.device())?.index_add(&of_rows, values, 0)
     }
 
-    /// How many labels are their rows' likeliest, outside training. It holds all logits, so it is for a few classes.
+    /// For a head of a few outputs, outside training: each labelled row's sample and position, and all of its logits.
+    pub fn labelled_logits(&self) -> Result<impl Iterator<Item = ((usize, usize), Vec<f32>)>> {
+        let rows = self.labels.rows.iter().zip(self.values()?.detach().to_vec2::<f32>()?);
+        Ok(rows.filter_map(|((place, label), logits)| label.map(|_| (*place, logits))))
+    }
+
+    /// How many labels are their rows' likeliest, outside training.
     pub fn count_correct(&self) -> Result<usize> {
-        let logits = match &self.logits {
-            Logits::Chunked(head, _) => head.logits(&self.hidden)?,
-            Logits::Whole(logits) => logits.clone(),
+        let (rows, labels) = self.labels.present();
+        let likeliest = match &self.logits {
+            Logits::Chunked(head, chunk) => {
+                let x = kernels::embedding(&self.hidden, &Lookup::new(&rows, self.hidden.device())?)?;
+                likeliest::outputs(head, *chunk, &x)?
+            }
+            Logits::Whole(logits, _) => {
+                let all = logits.argmax(1)?.to_vec1::<u32>()?;
+                rows.iter().map(|&row| all[row as usize]).collect()
+            }
         };
-        let likeliest = logits.to_dtype(DType::F32)?.argmax(1)?.to_vec1::<u32>()?;
-        Ok(likeliest.into_iter().zip(&self.labels.rows).filter(|&(class, (_, label))| Some(class) == *label).count())
+        Ok(likeliest.into_iter().zip(labels).filter(|(output, label)| output == label).count())
     }
 }

@@ -30,9 +30,15 @@ pub enum Pooling<'a> {
     Means(&'a [usize]),
 }
 
-type Backward = Box<dyn Fn(&Tensor) -> Result<Tensor> + Send>;
+type Backward = Box<dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync>;
 
 impl Pooling<'_> {
+    /// As a node of the graph.
+    pub fn apply(self, hidden: &Tensor) -> Result<Tensor> {
+        let (pooled, backward) = self.of(&hidden.detach())?;
+        if hidden.track_op() { candle_zero::with_input_backward(pooled, hidden, backward) } else { Ok(pooled) }
+    }
+
     fn of(self, x: &Tensor) -> Result<(Tensor, Backward)> {
         let lengths = match self {
             Self::Rows(rows) => {

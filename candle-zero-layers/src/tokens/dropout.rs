@@ -89,11 +89,20 @@ impl DropoutKeys {
 
     /// For attention's probabilities, which are of the whole batch, whichever rank holds it.
     pub(crate) fn of_whole_batch(&self, rate: f32) -> Result<Option<Dropout>> {
-        let Some(AllKeys { values, device, on_device }) = self.all.as_deref().filter(|_| rate > 0.0) else {
-            return Ok(None);
-        };
-        let keys = on_device.get().cloned().map_or_else(|| Tensor::new(&values[..], device), Ok)?;
-        Ok(Some(Dropout { rate, token_keys: on_device.get_or_init(|| keys).clone(), place: self.first_site }))
+        let all = self.all.as_deref().filter(|_| rate > 0.0).map(AllKeys::tensor).transpose()?;
+        Ok(all.map(|token_keys| Dropout { rate, token_keys, place: self.first_site }))
+    }
+
+    /// Those of the activations' rows, unless dropout is off.
+    pub(super) fn of_held_rows(&self) -> Result<Option<Tensor>> {
+        self.all.as_deref().map(|all| all.tensor()?.narrow(0, self.held.start, self.held.len())).transpose()
+    }
+}
+
+impl AllKeys {
+    fn tensor(&self) -> Result<Tensor> {
+        let keys = self.on_device.get().cloned().map_or_else(|| Tensor::new(&self.values[..], &self.device), Ok)?;
+        Ok(self.on_device.get_or_init(|| keys).clone())
     }
 }
 

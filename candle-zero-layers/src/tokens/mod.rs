@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::{Device, Result, bail};
+use candle_core::{Device, Result, Tensor, bail};
 use candle_zero::Group;
 use candle_zero_kernels::{self as kernels, Lookup, Segments};
 use parking_lot::Mutex;
@@ -64,6 +64,7 @@ pub struct Tokens {
     load: Option<ExpertLoad>,
     pub(crate) split: TokenSplit,
     keys: DropoutKeys,
+    noise_alpha: f32,
     derived: Arc<Mutex<Derived>>,
 }
 
@@ -76,9 +77,22 @@ impl Tokens {
         let (total, device) = (lengths.iter().sum(), split.sharers.device());
         let all = samples.iter().flat_map(|sample| sample.as_ref()).copied();
         let ids = Lookup::new(&select(all, part(total, split.sharers.rank(), split.sharers.size())), device)?;
-        let (key_rows, caching, longest_elsewhere, load, keys, derived) = Default::default();
+        let (key_rows, caching, longest_elsewhere, load, keys, noise_alpha, derived) = Default::default();
         let (pasts, split) = (vec![0; lengths.len()].into(), split.clone());
-        Ok(Self { ids, lengths, total, pasts, key_rows, caching, longest_elsewhere, load, split, keys, derived })
+        Ok(Self {
+            ids,
+            lengths,
+            total,
+            pasts,
+            key_rows,
+            caching,
+            longest_elsewhere,
+            load,
+            split,
+            keys,
+            noise_alpha,
+            derived,
+        })
     }
 
     /// The same for a causal model, if so many of each sample's first tokens are `shared` with the sample before it. Those
@@ -128,6 +142,20 @@ impl Tokens {
     /// With these keys, which must be one for each token.
     pub fn with_dropout_keys(self, keys: DropoutKeys) -> Self {
         Self { keys, ..self }
+    }
+
+    /// NEFTune: while dropout is on, a sample's embeddings get uniform noise within ± `alpha` over the root of their
+    /// number of elements.
+    pub fn with_noise(self, alpha: f32) -> Self {
+        Self { noise_alpha: alpha, ..self }
+    }
+
+    pub(crate) fn add_noise(&self, embeddings: &Tensor) -> Result<()> {
+        let keys = (self.noise_alpha > 0.0).then(|| self.keys.of_held_rows()).transpose()?.flatten();
+        let (Some(keys), width) = (keys, embeddings.dim(1)?) else { return Ok(()) };
+        let of_sample = |&len: &usize| std::iter::repeat_n(self.noise_alpha / ((len * width) as f32).sqrt(), len);
+        let amplitudes = Tensor::new(select(self.lengths.iter().flat_map(of_sample), self.own()), self.device())?;
+        kernels::add(&kernels::noise(&keys, &amplitudes, width, embeddings.dtype())?, embeddings)
     }
 
     /// For the one sample of a generation: they follow `past` tokens, whose keys and values are cached.

@@ -131,7 +131,7 @@ impl Architecture for Bert {
             Kind::Roberta => ("roberta", "encoder.layer"),
             Kind::Distilled => ("distilbert", "transformer.layer"),
         };
-        let body = super::body(&vb, prefix, "embeddings.word_embeddings.weight");
+        let body = self.parts.body(&vb, prefix, "embeddings.word_embeddings.weight");
         let (tables, EncoderParts { width, init_std, .. }) = (body.pp("embeddings"), self.parts);
         let table = |name, rows| Embedding::load(&tables.pp(name), (rows, width), init_std, true);
         let words = self.parts.words(&tables.pp("word_embeddings"))?;

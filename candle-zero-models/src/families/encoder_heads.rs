@@ -29,6 +29,12 @@ impl EncoderParts {
         Ok(Self { task, vocab_size, width: keys.size(width)?, padding_id, init_std })
     }
 
+    /// The module of the body. That of an embedding model has no name, unless its weights came with a head.
+    pub fn body<'a>(&self, vb: &VarBuilder<'a>, prefix: &str, telltale: &str) -> VarBuilder<'a> {
+        let is_bare = self.task == Task::Embedding && !vb.pp(prefix).contains_tensor(telltale);
+        if is_bare { vb.clone() } else { super::body(vb, prefix, telltale) }
+    }
+
     pub fn words(&self, vb: &VarBuilder) -> Result<Embedding> {
         Ok(Embedding::load(vb, (self.vocab_size, self.width), self.init_std, self.task.masks_words())?
             .with_padding(self.padding_id))

@@ -94,20 +94,13 @@ impl Architecture for ModernBert {
     }
 
     fn build(&self, vb: VarBuilder<'static>) -> Result<Box<dyn Network>> {
-        let (body, parts, task) = (super::body(&vb, "model", "final_norm.weight"), &self.parts, self.parts.task);
+        let (body, parts, task) = (self.parts.body(&vb, "model", "final_norm.weight"), &self.parts, self.parts.task);
         let words = parts.words(&body.pp("embeddings.tok_embeddings"))?;
         let first_norm = (self.norm(&body.pp("embeddings.norm"))?, self.dropouts[0]);
         let layers =
             (0..self.layers.len()).map(|at| self.layer(&body.pp("layers").pp(at), at)).collect::<Result<_>>()?;
-        let (last_norm, head) = (self.norm(&body.pp("final_norm"))?, may_be_new(vb.pp("head")));
-        let dense =
-            Some((parts.linear(&head, "dense", parts.width, parts.width, self.biases[3])?, self.head_activation));
-        let transform = Transform { dense, norm: self.norm(&head.pp("norm"))?, ..Transform::default() };
-        let predictor = match task.masks_words() {
-            true => parts.of_words(transform, &words, self.biases[4].then(|| may_be_new(vb.pp("decoder"))).as_ref())?,
-            false => parts.of_outputs(Transform { dropout: self.dropouts[2], ..transform }, vb.pp("classifier"))?,
-        };
-        let predictor = Some(Predictor { pools_by_mean: self.pools_by_mean, ..predictor });
+        let last_norm = self.norm(&body.pp("final_norm"))?;
+        let predictor = (task != crate::Task::Embedding).then(|| self.predictor(&vb, &words)).transpose()?;
         let (of_tokens, of_samples) = if task.labels_samples() { (None, predictor) } else { (predictor, None) };
         let (masks_words, split) = (task.masks_words(), TokenSplit::of_engine()?);
         Ok(Box::new(Encoder {
@@ -126,6 +119,18 @@ impl Architecture for ModernBert {
 }
 
 impl ModernBert {
+    fn predictor(&self, vb: &VarBuilder, words: &candle_zero_layers::Embedding) -> Result<Predictor> {
+        let (parts, head) = (&self.parts, may_be_new(vb.pp("head")));
+        let dense =
+            Some((parts.linear(&head, "dense", parts.width, parts.width, self.biases[3])?, self.head_activation));
+        let transform = Transform { dense, norm: self.norm(&head.pp("norm"))?, ..Transform::default() };
+        let predictor = match parts.task.masks_words() {
+            true => parts.of_words(transform, words, self.biases[4].then(|| may_be_new(vb.pp("decoder"))).as_ref())?,
+            false => parts.of_outputs(Transform { dropout: self.dropouts[2], ..transform }, vb.pp("classifier"))?,
+        };
+        Ok(Predictor { pools_by_mean: self.pools_by_mean, ..predictor })
+    }
+
     fn norm(&self, vb: &VarBuilder) -> Result<Norm> {
         (if self.biases[0] { Norm::centred } else { Norm::centred_without_bias })(vb, self.parts.width, self.eps)
     }

@@ -130,19 +130,41 @@ impl Model {
             let wave = waves.next().unwrap_or(filler);
             engine.no_grad(|| match batched {
                 Some(network) => Together { network, pace, sampling }.write(wave),
-                None => self.write_one(&mut wave[0], pace, sampling),
+                None => self.write_one(&mut wave[0], pace, sampling, |_| Ok(())),
             })?;
         }
         Ok(answers.into_iter().map(|answer| answer.tokens).collect())
     }
 
-    fn write_one(&self, answer: &mut Answer, pace: Pace, sampling: &Sampling) -> Result<()> {
+    /// [`sample`](Self::sample) for one answer of each rank, which `show` gets whenever it has grown.
+    pub fn stream(
+        &self,
+        engine: &Engine,
+        request: Request,
+        sampling: &Sampling,
+        show: impl FnMut(&[u32]) -> Result<()>,
+    ) -> Result<Vec<u32>> {
+        sampling.draw.check()?;
+        let limit = sampling.max_new_tokens.min(self.spec.longest_answer(request.prompt)?);
+        let mut answer = Answer { request, limit, tokens: Vec::new(), is_open: limit > 0 };
+        let pace = Pace { engine, is_free: engine.keeps_weights_in_place()? };
+        engine.no_grad(|| self.write_one(&mut answer, pace, sampling, show)).map(|()| answer.tokens)
+    }
+
+    fn write_one(
+        &self,
+        answer: &mut Answer,
+        pace: Pace,
+        sampling: &Sampling,
+        mut show: impl FnMut(&[u32]) -> Result<()>,
+    ) -> Result<()> {
         let (mut decoder, mut input) = (self.network.decoder()?, answer.request.prompt.to_vec());
         let draws = Draws::new(1, pace.engine.device())?;
         while pace.goes_on(std::slice::from_ref(answer))? {
             draws.set_keys(std::slice::from_ref(answer))?;
             draws.run(&decoder.next_logits(&input)?.unsqueeze(0)?.contiguous()?, sampling)?;
             draws.hand_out(std::slice::from_mut(answer), sampling, pace.engine.dtype())?;
+            show(&answer.tokens)?;
             input = vec![answer.tokens.last().copied().unwrap_or(0)];
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! One model's part of the cache that all Hub clients share, and the only way into it.
+//! One repository's part of the cache that all Hub clients share, and the only way into it.
 //!
 //! hf-hub keeps whatever body a download gives it, an error page too. So it downloads into a staging cache with the
 //! same layout, from which a file is moved here once it has been checked.
@@ -21,24 +21,25 @@ pub(super) const PAGE_BYTES: u64 = 1 << 20;
 
 pub(super) struct Cache {
     /// With `blobs`, `snapshots`, `refs` and `.no_exist`.
-    model: PathBuf,
+    repository: PathBuf,
     locks: PathBuf,
 }
 
-/// A host's one download of a model. The folder goes before the lock does.
+/// A host's one download from a repository. The folder goes before the lock does.
 pub(super) struct Staging {
     root: TempDir,
-    model: PathBuf,
+    repository: PathBuf,
     _lock: File,
 }
 
 impl Cache {
-    pub fn new(root: &Path, id: &str) -> Self {
-        let name = format!("models--{}", id.replace('/', "--"));
-        Self { model: root.join(&name), locks: root.join(".locks").join(name) }
+    /// `kinds` is `models` or `datasets`.
+    pub fn new(root: &Path, kinds: &str, id: &str) -> Self {
+        let name = format!("{kinds}--{}", id.replace('/', "--"));
+        Self { repository: root.join(&name), locks: root.join(".locks").join(name) }
     }
 
-    /// Waits until no other process is downloading this model, but not for longer than `patience`.
+    /// Waits until no other process is downloading from this repository, but not for longer than `patience`.
     pub fn lock(&self, id: &str, patience: Duration) -> io::Result<Staging> {
         fs::create_dir_all(&self.locks)?;
         let path = self.locks.join("candle-zero.lock");
@@ -62,8 +63,13 @@ impl Cache {
             }
         }
         let root = TempDir::with_prefix_in(STAGING_PREFIX, &self.locks)?;
-        let model = root.path().join(self.model.file_name().unwrap_or_default());
-        Ok(Staging { root, model, _lock: lock })
+        let repository = root.path().join(self.repository.file_name().unwrap_or_default());
+        Ok(Staging { root, repository, _lock: lock })
+    }
+
+    /// Where we keep what the Hub last said that `revision` has. Other clients do not record that.
+    pub fn listing_path(&self, revision: &str) -> PathBuf {
+        self.repository.join("candle-zero").join(hexadecimal(&Sha1::digest(revision)) + ".json")
     }
 
     pub fn note_silence(&self) {
@@ -78,16 +84,16 @@ impl Cache {
 
     /// Records that the revision has no file `name`.
     pub fn note_absent(&self, commit: &str, name: &str) -> io::Result<()> {
-        let folder = self.model.join(".no_exist").join(commit);
+        let folder = self.repository.join(".no_exist").join(commit);
         fs::create_dir_all(&folder).and_then(|()| fs::write(folder.join(name), ""))
     }
 
     /// Lets hf-hub find the contents that other revisions have brought, so that it does not download them again.
     /// Only a hash says that they are the same: a mirror may give one ETag to several files.
     pub fn lend_blobs(&self, staging: &Staging) -> io::Result<()> {
-        let blobs = staging.model.join("blobs");
+        let blobs = staging.repository.join("blobs");
         fs::create_dir_all(&blobs)?;
-        let entries = fs::read_dir(self.model.join("blobs")).into_iter().flatten().flatten();
+        let entries = fs::read_dir(self.repository.join("blobs")).into_iter().flatten().flatten();
         for entry in entries.filter(|entry| cfg!(unix) && hash_digits(&entry.path()).is_some()) {
             // Without the link, the file is downloaded.
             _ = fs::hard_link(entry.path(), blobs.join(entry.file_name()));
@@ -108,7 +114,7 @@ impl Cache {
 
     /// Moves here what hf-hub has noted: which commit is the newest, and which files it lacks.
     pub fn admit_notes(&self, staging: &Staging) -> io::Result<()> {
-        let mut due = vec![staging.model.join("refs"), staging.model.join(".no_exist")];
+        let mut due = vec![staging.repository.join("refs"), staging.repository.join(".no_exist")];
         while let Some(path) = due.pop() {
             if path.is_dir() {
                 due.extend(fs::read_dir(path)?.flatten().map(|entry| entry.path()));
@@ -120,8 +126,8 @@ impl Cache {
     }
 
     fn take(&self, staging: &Staging, staged: &Path) -> io::Result<PathBuf> {
-        let target = self.model.join(staged.strip_prefix(&staging.model).map_err(io::Error::other)?);
-        fs::create_dir_all(target.parent().unwrap_or(&self.model))?;
+        let target = self.repository.join(staged.strip_prefix(&staging.repository).map_err(io::Error::other)?);
+        fs::create_dir_all(target.parent().unwrap_or(&self.repository))?;
         fs::rename(staged, &target).map(|()| target)
     }
 }
@@ -133,16 +139,16 @@ impl Staging {
 
     /// For a second copy of a file. It is cleared too.
     pub fn spare(&self) -> PathBuf {
-        self.model.join("spare")
+        self.repository.join("spare")
     }
 
     pub fn clear(&self) -> io::Result<()> {
-        if self.model.exists() { fs::remove_dir_all(&self.model) } else { Ok(()) }
+        if self.repository.exists() { fs::remove_dir_all(&self.repository) } else { Ok(()) }
     }
 
     /// Where the contents of the staged `file` are, under the name of their ETag.
     pub fn blob_of(&self, file: &Path) -> io::Result<PathBuf> {
-        let blobs = self.model.join("blobs");
+        let blobs = self.repository.join("blobs");
         match fs::read_link(file) {
             Ok(target) => Ok(blobs.join(target.file_name().unwrap_or_default())),
             // On Windows the file is a copy, of the only blob.
@@ -172,11 +178,15 @@ pub(super) fn are_alike(first: &Path, second: &Path) -> io::Result<bool> {
     Ok(hash_of(Sha256::new(), File::open(first)?)? == hash_of(Sha256::new(), File::open(second)?)?)
 }
 
+fn hexadecimal(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 fn hash_of(mut hasher: impl Digest, mut file: File) -> io::Result<String> {
     let mut buffer = vec![0; 1 << 20];
     loop {
         match file.read(&mut buffer)? {
-            0 => return Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect()),
+            0 => return Ok(hexadecimal(&hasher.finalize())),
             len => hasher.update(&buffer[..len]),
         }
     }
@@ -202,5 +212,5 @@ pub(super) fn fits_its_name(file: &Path) -> io::Result<bool> {
     let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
     let starts = ["<!", "<?xml", "<html", "<head>", "<body", "<title>", "<h1>", "{\"error\""];
     let is_page = starts.iter().any(|start| text.starts_with(start.as_bytes()));
-    Ok(!text.is_empty() && !is_page && (!ends_in("json") || text.ends_with(b"}")))
+    Ok(!text.is_empty() && !is_page && (!ends_in("json") || text.ends_with(b"}") || text.ends_with(b"]")))
 }

@@ -1,17 +1,15 @@
 //! Requests to the Hub, with what hf-hub lacks: timeouts, waiting out a rate limit, and a check of what came.
 
 use std::path::{Path, PathBuf};
-use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClient, HFError, HFRepository, HFResult, RepoTypeModel};
-use tracing::subscriber::NoSubscriber;
+use hf_hub::{HFClient, HFError, HFRepository, HFResult, RepoType, RepoTypeDataset, RepoTypeModel};
 
 use super::HubError;
 use super::cache::{self, Cache, Staging};
+use super::watch::{self, Activity};
 
 /// huggingface_hub's, for both of its variables.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -47,29 +45,13 @@ impl Timeout {
     }
 }
 
-/// What hf-hub has reported of one download.
-#[derive(Default)]
-struct Activity {
-    events: AtomicU64,
-    announced_bytes: AtomicU64,
-}
-
-impl ProgressHandler for Activity {
-    fn on_progress(&self, event: &ProgressEvent) {
-        if let ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) = event {
-            self.announced_bytes.store(*total_bytes, Ordering::Relaxed);
-        }
-        self.events.fetch_add(1, Ordering::Relaxed);
-    }
-}
-
-pub(super) struct Client<'a> {
+pub(super) struct Client<'a, Kind: RepoType = RepoTypeModel> {
     id: &'a str,
-    cache: Cache,
+    pub cache: Cache,
     /// Only ever asked what the cache has.
-    cached: HFRepository<RepoTypeModel>,
+    cached: HFRepository<Kind>,
     /// From the first request on.
-    online: Option<Arc<Online>>,
+    online: Option<Arc<Online<Kind>>>,
     runtime: tokio::runtime::Runtime,
     /// For the start of an answer, and for each further part of a file.
     timeouts: [Timeout; 2],
@@ -77,19 +59,40 @@ pub(super) struct Client<'a> {
     pub is_patient: bool,
 }
 
-struct Online {
+struct Online<Kind: RepoType> {
     staging: Staging,
-    repository: HFRepository<RepoTypeModel>,
+    repository: HFRepository<Kind>,
 }
 
-fn repository(id: &str, cache: &Path) -> Result<HFRepository<RepoTypeModel>> {
+fn repository<Kind: RepoType>(id: &str, cache: &Path) -> Result<HFRepository<Kind>> {
     // Its own retries come at once, whatever a rate limit says.
     let client = HFClient::builder().cache_dir(cache).retry_max_attempts(0).build().map_err(HubError::of_client)?;
     let (owner, name) = hf_hub::split_id(id);
-    Ok(client.model(owner, name))
+    Ok(client.repository(Kind::default(), owner, name))
 }
 
-impl<'a> Client<'a> {
+impl Client<'_> {
+    /// The names of all files of the revision.
+    pub fn list(&mut self, commit: &str) -> Result<Vec<String>> {
+        let online = self.online()?;
+        let request = || online.repository.info().revision(commit).expand(vec!["siblings".to_owned()]).send();
+        let info = self.with_retries(|_| self.watch(request(), &Activity::default()))?;
+        Ok(info.siblings.ok_or(HubError::NotFound)?.into_iter().map(|file| file.rfilename).collect())
+    }
+}
+
+impl Client<'_, RepoTypeDataset> {
+    /// The commit that the revision stands for now, and the names of all its files.
+    pub fn list(&mut self, revision: &str) -> Result<(String, Vec<String>)> {
+        let online = self.online()?;
+        let request = || online.repository.info().revision(revision).send();
+        let info = self.with_retries(|_| self.watch(request(), &Activity::default()))?;
+        let (commit, files) = info.sha.zip(info.siblings).ok_or(HubError::BadAnswer)?;
+        Ok((commit, files.into_iter().map(|file| file.rfilename).collect()))
+    }
+}
+
+impl<'a, Kind: RepoType> Client<'a, Kind> {
     /// As the environment describes it. It must not be used on a thread of an async runtime.
     pub fn new(id: &'a str) -> Result<Self> {
         let root = hf_hub::resolve_cache_dir();
@@ -97,13 +100,12 @@ impl<'a> Client<'a> {
         if root.to_string_lossy().find("://").is_some_and(|scheme| scheme > 1) {
             return Err(HubError::Cache("it must be a folder, not an address".to_owned()));
         }
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         Ok(Self {
             id,
-            cache: Cache::new(&root, id),
+            cache: Cache::new(&root, Kind::default().plural(), id),
             cached: repository(id, &root)?,
             online: None,
-            runtime: runtime.map_err(|error| HubError::Unreachable(error.to_string()))?,
+            runtime: watch::runtime()?,
             timeouts: [Timeout::of("HF_HUB_ETAG_TIMEOUT")?, Timeout::of("HF_HUB_DOWNLOAD_TIMEOUT")?],
             is_patient: true,
         })
@@ -119,12 +121,12 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// Becomes the host's one client that may download this model. The cache may have gained files meanwhile.
+    /// Becomes the host's one client that may download from this repository. The cache may have gained files meanwhile.
     pub fn lock(&mut self) -> Result<()> {
         self.online().map(drop)
     }
 
-    fn online(&mut self) -> Result<Arc<Online>> {
+    fn online(&mut self) -> Result<Arc<Online<Kind>>> {
         if let Some(online) = &self.online {
             return Ok(online.clone());
         }
@@ -137,14 +139,6 @@ impl<'a> Client<'a> {
 
     pub fn note_absent(&self, commit: &str, name: &str) -> Result<()> {
         self.cache.note_absent(commit, name).map_err(HubError::of_cache)
-    }
-
-    /// The names of all files of the revision.
-    pub fn list(&mut self, commit: &str) -> Result<Vec<String>> {
-        let online = self.online()?;
-        let request = || online.repository.info().revision(commit).expand(vec!["siblings".to_owned()]).send();
-        let info = self.with_retries(|_| self.watch(request(), &Activity::default()))?;
-        Ok(info.siblings.ok_or(HubError::NotFound)?.into_iter().map(|file| file.rfilename).collect())
     }
 
     /// Brings a file into the cache.
@@ -164,7 +158,7 @@ impl<'a> Client<'a> {
         file
     }
 
-    fn download_once(&self, online: &Online, revision: Option<&str>, name: &str) -> Result<PathBuf> {
+    fn download_once(&self, online: &Online<Kind>, revision: Option<&str>, name: &str) -> Result<PathBuf> {
         let (Online { staging, repository }, activity) = (online, Arc::new(Activity::default()));
         let request = repository.download_file().filename(name).maybe_revision(revision).progress(activity.clone());
         let file = self.watch(request.send(), &activity)?;
@@ -189,7 +183,7 @@ impl<'a> Client<'a> {
     /// status of one into a plain folder.
     fn is_right_without_hash(
         &self,
-        online: &Online,
+        online: &Online<Kind>,
         revision: Option<&str>,
         name: &str,
         file: &Path,
@@ -213,31 +207,17 @@ impl<'a> Client<'a> {
 
     /// Runs `request` until it ends, or until a whole timeout has passed without `activity`.
     fn watch<T>(&self, request: impl Future<Output = HFResult<T>>, activity: &Activity) -> Result<T> {
-        /// A stall is seen at most this late.
-        const TICK: Duration = Duration::from_millis(100);
         // Or each process of a host would wait in its turn, each time that it opens the model.
         if !self.is_patient && self.cache.is_hub_silent() {
             return Err(HubError::Stalled(self.timeouts[0].1));
         }
-        let watched = async {
-            let (mut request, mut seen, mut silence) = (pin!(request), 0, Duration::ZERO);
-            loop {
-                if let Ok(result) = tokio::time::timeout(TICK, &mut request).await {
-                    return result.map_err(HubError::of_client);
-                }
-                let events = activity.events.load(Ordering::Relaxed);
-                silence = if std::mem::replace(&mut seen, events) == events { silence + TICK } else { Duration::ZERO };
-                let Timeout(limit, variable) = self.timeouts[usize::from(events > 0)];
-                if silence >= if self.is_patient { limit } else { limit.min(SHORT_TIMEOUT) } {
-                    if !self.is_patient {
-                        self.cache.note_silence();
-                    }
-                    return Err(HubError::Stalled(variable));
-                }
+        let limits = self.timeouts.map(|own| if self.is_patient { own.0 } else { own.0.min(SHORT_TIMEOUT) });
+        watch::until_silent(&self.runtime, request, activity, limits).unwrap_or_else(|| {
+            if !self.is_patient {
+                self.cache.note_silence();
             }
-        };
-        // hf-hub logs addresses, with any credentials that the endpoint has.
-        tracing::subscriber::with_default(NoSubscriber::new(), || self.runtime.block_on(watched))
+            Err(HubError::Stalled(self.timeouts[usize::from(activity.has_begun())].1))
+        })
     }
 
     /// `request` is told how many tries have failed.

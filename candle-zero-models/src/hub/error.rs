@@ -11,13 +11,13 @@ use hf_hub::HFError;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum HubError {
-    /// The model's terms have not been accepted.
-    #[error("the model is gated: accept the terms on its page, and set HF_TOKEN to a token of that account")]
+    /// The repository's terms have not been accepted.
+    #[error("it is gated: accept the terms on its page, and set HF_TOKEN to a token of that account")]
     Gated,
-    /// To a stranger the Hub answers the same for a private model as for none.
-    #[error("the Hub has no such model or denies access: check the name, and HF_TOKEN if it is private")]
+    /// To a stranger the Hub answers the same for a private repository as for none.
+    #[error("the Hub has no such repository or denies access: check the name, and HF_TOKEN if it is private")]
     Denied,
-    /// The model lacks the file, or there is no such model.
+    /// The repository lacks the file or the revision, or does not exist.
     #[error("the Hub has no such file under that id: check the name")]
     NotFound,
     /// The file is not in the cache, and the Hub may not be asked.
@@ -41,6 +41,12 @@ pub enum HubError {
     /// The connection broke, or the answer was not the Hub's.
     #[error("the Hub's answer was cut short or makes no sense")]
     BadAnswer,
+    /// The Hub would not take an upload.
+    #[error("the Hub refuses it: set HF_TOKEN to a token that may write there")]
+    ReadOnly,
+    /// An upload has stopped, or the Hub's storage has refused it.
+    #[error("the transfer broke off")]
+    Interrupted,
     /// What came is not what the Hub announced.
     #[error("what the Hub sent does not have the file's size and hash")]
     WrongContents,
@@ -89,6 +95,7 @@ impl HubError {
             }
             HFError::Request { source, .. } if source.is_builder() => Self::BAD_ENDPOINT,
             HFError::Url(_) | HFError::InvalidParameter(_) => Self::BAD_ENDPOINT,
+            HFError::Xet { operation: hf_hub::XetOperation::Upload, .. } => Self::Interrupted,
             HFError::Io(error) => Self::of_cache(error),
             _ => Self::BadAnswer,
         }

@@ -5,7 +5,10 @@
 
 mod cache;
 mod client;
+mod dataset;
 mod error;
+mod upload;
+mod watch;
 
 use std::path::{Path, PathBuf};
 
@@ -13,8 +16,12 @@ use candle_core::{Error, Result, bail};
 use candle_zero::Lora;
 
 use self::client::{Cached, Client};
+pub use self::dataset::HubDataset;
 pub use self::error::HubError;
-use crate::folder::{ADAPTER_COMPANIONS, COMPANIONS, CONFIG, NAMED_TEMPLATES, WEIGHTS, weight_names};
+pub use self::upload::HubRepository;
+use crate::folder::{ADAPTER_COMPANIONS, COMPANIONS, CONFIG, NAMED_TEMPLATES, WEIGHTS, read_object, weight_names};
+use crate::sentence;
+use crate::task::encoder_class;
 
 /// The cache records this name as absent once it has all of a revision's named templates.
 const FURTHER_TEMPLATES: &str = "further_chat_templates";
@@ -35,16 +42,21 @@ pub(crate) fn download_if_adapter(id: &str) -> Result<Option<PathBuf>> {
 }
 
 fn start<T: Send>(id: &str, work: impl FnOnce(Download) -> Result<T> + Send) -> Result<T> {
-    // hf-hub does not read this variable. The values are those that huggingface_hub takes as true.
-    let is_offline = std::env::var("HF_HUB_OFFLINE")
-        .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()));
-    let subscriber = tracing::dispatcher::get_default(Clone::clone);
-    let run = move || {
+    on_own_thread(|| {
         let client = Client::new(id).map_err(|error| failure(format!("there is no folder `{id}`"), error))?;
-        let download = Download { id, client, commit: None, offline: is_offline.then_some(HubError::Offline) };
-        tracing::dispatcher::with_default(&subscriber, || work(download))
-    };
-    // The client has an async runtime, which cannot run on a thread of the caller's own.
+        work(Download { id, client, commit: None, offline: is_offline().then_some(HubError::Offline) })
+    })
+}
+
+/// hf-hub does not read this variable. The values are those that huggingface_hub takes as true.
+fn is_offline() -> bool {
+    std::env::var("HF_HUB_OFFLINE").is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
+}
+
+/// A client has an async runtime, which cannot run on a thread of the caller's own.
+fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    let subscriber = tracing::dispatcher::get_default(Clone::clone);
+    let run = move || tracing::dispatcher::with_default(&subscriber, work);
     std::thread::scope(|scope| scope.spawn(run).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
@@ -83,7 +95,11 @@ impl Download<'_> {
         // The cache does not always record that a repository lacks a file, so the Hub is asked even about a whole model.
         let has_weights = self.has_weights(weights);
         self.client.is_patient = !(had_config && has_weights);
-        match self.companions(config) {
+        let is_encoder = read_object(&folder.join(config))
+            .ok()
+            .flatten()
+            .is_some_and(|own| encoder_class(&own).is_some() || own["task_type"] == crate::lora::OF_EMBEDDINGS);
+        match self.companions(config, is_encoder) {
             Ok(()) => {}
             Err((_, HubError::Offline)) => {}
             Err((_, error))
@@ -101,8 +117,9 @@ impl Download<'_> {
     }
 
     /// An error comes with the name of its file.
-    fn companions(&mut self, config: &str) -> std::result::Result<(), (String, HubError)> {
-        for name in COMPANIONS.into_iter().chain(ADAPTER_COMPANIONS.into_iter().filter(|_| config == Lora::CONFIG)) {
+    fn companions(&mut self, config: &str, is_encoder: bool) -> std::result::Result<(), (String, HubError)> {
+        let of_adapter = ADAPTER_COMPANIONS.into_iter().filter(|_| config == Lora::CONFIG);
+        for name in COMPANIONS.into_iter().chain(of_adapter).chain(sentence::FILES.into_iter().filter(|_| is_encoder)) {
             self.optional(name).map_err(|error| (name.to_owned(), error))?;
         }
         self.named_templates().map_err(|error| (NAMED_TEMPLATES.to_owned(), error))

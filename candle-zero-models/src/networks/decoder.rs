@@ -59,7 +59,7 @@ impl Output {
 impl DecoderOnly {
     pub fn hidden(&self, mut pass: Pass) -> Result<Tensor> {
         let tokens = &pass.tokens;
-        let mut x = self.embedding.apply(tokens.ids(), None, None)?;
+        let mut x = self.embedding.of_tokens(tokens, None)?;
         if let Some((positions, dropout)) = &self.positions {
             // Only a rank whose answer is complete goes past the table, while it runs on for the others.
             let last = positions.table().dims()[0] as u32 - 1;
@@ -92,11 +92,16 @@ impl Network for DecoderOnly {
         let shared = Vec::from_iter((0..inputs.len()).map(shared));
         let tokens = Tokens::sharing(&inputs, &shared, &self.split)?.with_dropout(batch.dropout_keys.as_deref(), 0);
         let tokens = tokens.among_samples_up_to(batch.longest).counted_in(batch.load.clone());
+        let tokens = tokens.with_noise(batch.regularization.noise_alpha);
         let placed = labels.into_iter().zip(shared).enumerate().flat_map(|(sample, (own, shared))| {
             own.into_iter().enumerate().skip(shared).map(move |(position, label)| ((sample, position), label))
         });
         let labels = Labels::new(placed, tokens.own());
         Ok(vec![self.head.predict(self.hidden(Pass::new(&tokens))?, labels, &self.split)?])
+    }
+
+    fn takes_noise(&self) -> bool {
+        true
     }
 
     fn activations(&self, workload: Workload) -> Option<Activations> {

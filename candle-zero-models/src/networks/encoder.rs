@@ -1,4 +1,4 @@
-//! An encoder, with a head for each token, one for each sample, or both.
+//! An encoder, with a head for each token, one for each sample, both, or as an embedding model none.
 
 use candle_core::{Result, Tensor, bail};
 use candle_zero_layers::{
@@ -49,8 +49,10 @@ impl Positions {
 }
 
 impl Encoder {
-    fn hidden(&self, samples: &[Sample], tokens: &Tokens) -> Result<Tensor> {
-        let mut x = self.words.apply(tokens.ids(), None, None)?;
+    fn hidden(&self, batch: &Batch) -> Result<(Tensor, Tokens)> {
+        let tokens = Tokens::new(&batch.inputs(), &self.split)?.with_dropout(batch.dropout_keys.as_deref(), 0);
+        let (samples, tokens) = (&batch.samples, tokens.with_noise(batch.regularization.noise_alpha));
+        let mut x = self.words.of_tokens(&tokens, None)?;
         if let Some(table) = &self.token_types {
             let types = samples.iter().flat_map(|sample| {
                 (0..sample.input_ids.len()).map(|position| sample.token_types.get(position).copied().unwrap_or(0))
@@ -66,15 +68,17 @@ impl Encoder {
         }
         let (norm, dropout) = &self.first_norm;
         let x = norm.apply(&x, tokens.dropout_keys().at(Site::First, *dropout)?)?;
-        self.last_norm.apply(&self.layers.apply(x, &Pass::new(tokens))?, None)
+        Ok((self.last_norm.apply(&self.layers.apply(x, &Pass::new(&tokens))?, None)?, tokens))
     }
 }
 
 impl Network for Encoder {
     fn predict(&self, batch: &Batch) -> Result<Vec<Prediction>> {
         let (samples, keys) = (&batch.samples, batch.dropout_keys.as_deref());
-        let tokens = Tokens::new(&batch.inputs(), &self.split)?.with_dropout(keys, 0);
-        let hidden = self.hidden(samples, &tokens)?;
+        if self.of_tokens.is_none() && self.of_samples.is_none() {
+            bail!("an embedding model has no head to predict with: use `Model::embed`");
+        }
+        let (hidden, tokens) = self.hidden(batch)?;
         let predict = |Predictor { transform, head, pools_by_mean }: &Predictor,
                        label: fn(&Sample, usize) -> Option<u32>| {
             let labels = samples.iter().map(|sample| (0..sample.input_ids.len()).map(move |at| label(sample, at)));
@@ -92,11 +96,25 @@ impl Network for Encoder {
         of_tokens.chain(self.of_samples.iter().map(|of| predict(of, of_sample))).collect()
     }
 
+    fn embed(&self, batch: &Batch, by_mean: bool) -> Result<Tensor> {
+        let (hidden, tokens) = self.hidden(batch)?;
+        let firsts = tokens.lengths().iter().scan(0, |next, &len| Some(std::mem::replace(next, *next + len as u32)));
+        let firsts: Vec<u32> = firsts.collect();
+        if by_mean { Pooling::Means(tokens.lengths()) } else { Pooling::Rows(&firsts) }.apply(&hidden)
+    }
+
+    fn takes_noise(&self) -> bool {
+        true
+    }
+
     fn activations(&self, workload: Workload) -> Option<Activations> {
-        let Predictor { transform, head, .. } = self.of_tokens.as_ref().or(self.of_samples.as_ref())?;
-        let (mut size, mut all) = (workload.size(workload.input_tokens, head.width()), Activations::default());
+        let width = self.words.table().dims()[1];
+        let (mut size, mut all) = (workload.size(workload.input_tokens, width), Activations::default());
         self.layers.add_cost(&size, &mut all);
         all.kept += workload.bytes(self.first_norm.0.saved(size.hidden()));
+        let Some(Predictor { transform, head, .. }) = self.of_tokens.as_ref().or(self.of_samples.as_ref()) else {
+            return Some(all);
+        };
         // The custom is to mask 15% of the words.
         let labelled = if self.masks_words { size.tokens.div_ceil(5) } else { size.tokens };
         size.tokens = if self.of_tokens.is_some() { labelled } else { workload.rows };

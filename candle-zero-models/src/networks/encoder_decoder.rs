@@ -32,7 +32,7 @@ pub(crate) struct EncoderDecoder {
 impl EncoderDecoder {
     fn run(&self, half: &Half, pass: Pass) -> Result<Tensor> {
         let keys = pass.tokens.dropout_keys().clone();
-        let x = self.embedding.apply(pass.tokens.ids(), None, keys.at(Site::First, self.dropout)?)?;
+        let x = self.embedding.of_tokens(&pass.tokens, keys.at(Site::First, self.dropout)?)?;
         let x = half.layers.apply(x, &Pass { bias: Some(half.bias.apply()?), ..pass })?;
         half.norm.apply(&x, keys.at(Site::Last, self.dropout)?)
     }
@@ -46,11 +46,16 @@ impl Network for EncoderDecoder {
     fn predict(&self, batch: &Batch) -> Result<Vec<Prediction>> {
         let (keys, samples) = (batch.dropout_keys.as_deref(), batch.samples.iter());
         let targets: Vec<_> = samples.clone().map(|sample| sample.shifted_labels(self.start_id, self.pad_id)).collect();
-        let tokens = Tokens::new(&targets, &self.split)?.with_dropout(keys, 1);
-        let source = self.encode(Tokens::new(&batch.inputs(), &self.split)?.with_dropout(keys, 0))?;
+        let noise = batch.regularization.noise_alpha;
+        let tokens = Tokens::new(&targets, &self.split)?.with_dropout(keys, 1).with_noise(noise);
+        let source = self.encode(Tokens::new(&batch.inputs(), &self.split)?.with_dropout(keys, 0).with_noise(noise))?;
         let hidden = self.run(&self.decoder, Pass { source: Some(source), ..Pass::new(&tokens) })?;
         let labels = Labels::of_samples(samples.map(|sample| sample.labels.iter().copied()), tokens.own());
         Ok(vec![self.head.predict(hidden, labels, &self.split)?])
+    }
+
+    fn takes_noise(&self) -> bool {
+        true
     }
 
     fn activations(&self, workload: Workload) -> Option<Activations> {

@@ -74,6 +74,15 @@ pub(crate) trait Network: Send + Sync {
     /// As an [`Objective`](crate::Objective) takes them. No sample is empty.
     fn predict(&self, batch: &Batch) -> Result<Vec<Prediction>>;
 
+    /// `[samples, width]`: the mean of each sample's hidden states, or its first.
+    fn embed(&self, _batch: &Batch, _by_mean: bool) -> Result<Tensor> {
+        bail!("only an encoder gives embeddings")
+    }
+
+    fn takes_noise(&self) -> bool {
+        false
+    }
+
     /// `None` if candle's autograd decides what is kept.
     fn activations(&self, _workload: Workload) -> Option<Activations> {
         None

@@ -154,6 +154,10 @@ impl<M: Stock> Network for Loaded<M> {
         prediction((model.head(), model.logit_cap()), &hidden, samples.iter().map(|sample| sample.next_tokens()))
     }
 
+    fn takes_noise(&self) -> bool {
+        self.fused.is_some()
+    }
+
     fn activations(&self, workload: Workload) -> Option<Activations> {
         self.fused.as_ref()?.activations(workload)
     }

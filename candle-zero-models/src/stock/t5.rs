@@ -118,6 +118,10 @@ impl Network for Loaded {
         prediction((self.model.head(), None), &hidden, samples.iter().map(|sample| sample.labels.iter().copied()))
     }
 
+    fn takes_noise(&self) -> bool {
+        self.fused.is_some()
+    }
+
     fn activations(&self, workload: Workload) -> Option<Activations> {
         self.fused.as_ref()?.activations(workload)
     }

@@ -100,7 +100,7 @@ pub(super) fn tags(column: &str, list: &Value, by_name: bool) -> RowResult<Vec<O
 
 /// The names of a model's classes, by number.
 #[derive(Debug)]
-pub(super) struct Classes(pub Vec<String>);
+pub(crate) struct Classes(pub Vec<String>);
 
 impl Classes {
     pub fn of(config: &Value, task: Task) -> Self {
@@ -113,7 +113,7 @@ impl Classes {
 
     /// A `ClassLabel` is the model's class of that name. If there is none, it keeps its number, which is its place in
     /// the head of a model that was trained on the same data.
-    pub fn of_answer(&self, Answer { label, name }: &Answer) -> RowResult<u32> {
+    pub(super) fn of_answer(&self, Answer { label, name }: &Answer) -> RowResult<u32> {
         let is_named = |name: &&String| self.0.iter().any(|own| own.trim().to_lowercase() == name.to_lowercase());
         self.number(name.as_ref().filter(|name| name.parse::<i64>().is_err()).filter(is_named).unwrap_or(label))
     }

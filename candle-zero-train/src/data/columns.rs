@@ -9,10 +9,11 @@ use serde_json::Value;
 use super::aligned::AlignedColumns;
 use super::chat::{Chat, Message, REASONING, check_variables};
 use super::fields::{Fields, Learned, same};
+use super::inputs::InputColumns;
 use super::read::{Purpose, Reader, Source, Wanted};
 use super::row::{Row, Tokens};
 use super::value::{self, items, unpacked};
-use super::{DataOptions, Record, RowResult, classes, listed};
+use super::{DataOptions, Record, RowKind, RowResult, classes, listed, related};
 
 /// Usual names of a prompt's column. Those of the second list also serve other purposes, so they give way to the first.
 pub(super) const PROMPTS: [&[&str]; 2] = [
@@ -33,11 +34,11 @@ pub(super) const CHATS: [&str; 3] = ["messages", "conversations", "conversation"
 const LABELS: [&[&str]; 2] = [&["label", "labels"], &["class", "category", "sentiment", "target"]];
 const VALUES: [&[&str]; 2] = [&["label", "labels"], &["score", "rating", "value", "target"]];
 /// A sentence as a list of words, and a class for each.
-const WORDS: [&[&str]; 2] = [&["tokens"], &["words"]];
+pub(super) const WORDS: [&[&str]; 2] = [&["tokens"], &["words"]];
 const TAGS: [&[&str]; 2] = [&["ner_tags", "labels", "tags"], &["label", "pos_tags", "upos"]];
 /// What an encoder reads.
-const TEXTS: [&[&str]; 2] = [&["text"], &["sentence", "review", "document", "content", "comment", "tweet"]];
-const TEXT_PAIRS: [[&str; 2]; 7] = [
+pub(super) const TEXTS: [&[&str]; 2] = [&["text"], &["sentence", "review", "document", "content", "comment", "tweet"]];
+pub(super) const TEXT_PAIRS: [[&str; 2]; 7] = [
     ["text", "text_pair"],
     ["text1", "text2"],
     ["text_a", "text_b"],
@@ -51,6 +52,8 @@ const TEXT_PAIRS: [[&str; 2]; 7] = [
 #[derive(PartialEq)]
 pub(super) enum Columns {
     Aligned(AlignedColumns),
+    Inputs(InputColumns),
+    Related(Vec<String>),
     Tokens {
         label: Option<Label>,
     },
@@ -99,10 +102,16 @@ impl Columns {
     }
 
     fn choose(first: &Fields<'_>, options: &DataOptions, task: Task) -> RowResult<Self> {
+        if options.rows == Some(RowKind::Prompts)
+            && let Some(inputs) = InputColumns::choose(first, options, task)?
+        {
+            return Ok(Self::Inputs(inputs));
+        }
         if let Some(kind) = options.rows {
             return AlignedColumns::choose(first, options, kind).map(Self::Aligned);
         }
         let label = match task {
+            Task::Embedding => return related::columns(first, options).map(Self::Related),
             Task::TokenClassification { .. }
                 if first.find("input_ids").is_none() || !options.text_columns.is_empty() =>
             {
@@ -127,7 +136,7 @@ impl Columns {
             let order = (task == Task::PreTraining).then_some("next_sentence_label");
             return Ok(Self::Tokens { label: label.or(order).map(labelled_by) });
         }
-        if texts.is_empty() && matches!(task, Task::Causal | Task::SequenceToSequence) {
+        if texts.is_empty() && task.writes_text() {
             return Self::of_a_language_model(first, options);
         }
         if texts.is_empty() {
@@ -196,6 +205,15 @@ impl Columns {
         }
     }
 
+    /// The samples that make one row of a step, unless each sample is one. 0 stands for a prompt.
+    pub fn samples_a_row(&self, kind: Option<RowKind>) -> Option<usize> {
+        match self {
+            Self::Aligned(columns) => Some(columns.samples_a_row(kind)),
+            Self::Related(columns) => Some(columns.len()),
+            _ => None,
+        }
+    }
+
     /// The row's class or value, if the columns have one.
     fn label(&self, fields: &Fields<'_>) -> RowResult<Option<classes::Answer>> {
         let (Self::Tokens { label: Some(label) } | Self::Labelled { label, .. }) = self else { return Ok(None) };
@@ -226,6 +244,8 @@ impl Columns {
         let text = |name: &str| fields.require(name)?.map(|value| value::text(name, value)).transpose();
         let (row, learned) = match self {
             Self::Aligned(columns) => return Ok(columns.read(record, options)?.map_or(Row::Incomplete, Row::Aligned)),
+            Self::Inputs(columns) => return columns.read(&fields),
+            Self::Related(columns) => return related::read(columns, &fields),
             Self::Tokens { label } => {
                 let is_the_class = |name: &str| label.as_ref().is_some_and(|label| same(&label.column, name));
                 let column = |name: &str| fields.take(name).filter(|_| !is_the_class(name));
@@ -363,6 +383,11 @@ impl fmt::Display for Columns {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Aligned(columns) => columns.fmt(f),
+            Self::Inputs(columns) => columns.fmt(f),
+            Self::Related(columns) => {
+                write!(f, "`{}` as the anchor and `{}` as its positive", columns[0], columns[1])?;
+                if columns.len() > 2 { write!(f, ", against {}", listed(columns[2..].iter())) } else { Ok(()) }
+            }
             Self::Tokens { .. } => write!(f, "`input_ids`"),
             Self::Messages(column) => write!(f, "`{column}`"),
             Self::Pair { prompt, response, .. } => {
@@ -403,7 +428,7 @@ pub(super) fn pick<'a>(
     Ok(None)
 }
 
-fn must_find<'a>(fields: &Fields<'a>, name: &str, flag: &str) -> RowResult<&'a str> {
+pub(super) fn must_find<'a>(fields: &Fields<'a>, name: &str, flag: &str) -> RowResult<&'a str> {
     let (found, _) = fields.find(name).ok_or_else(|| format!("{flag} names `{name}`, but {}", fields.listing()))?;
     Ok(found)
 }

@@ -1,6 +1,7 @@
 //! Tokenised samples, or a share of them.
 
 use std::fmt;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use candle_zero_models::{ModelFolder, Sample, Task};
 
 use super::loader::Loader;
 use super::masking::Masking;
-use super::read::Purpose;
+use super::read::{Files, Purpose};
 use super::store::{NONE, Sink, Store, Writer};
 use super::summary::Summary;
 use super::{DataOptions, Record, RowCounts, RowKind};
@@ -18,6 +19,8 @@ use crate::order::shuffled;
 
 /// Sets the choice of held-out samples apart from every epoch's order.
 const HOLD_OUT: u64 = u64::MAX;
+/// Likewise that of the rows that a weight's fraction takes.
+const FRACTION: u64 = u64::MAX - 1;
 
 /// Samples in file order, in memory or, if the files are large, in a memory-mapped cache. Never empty.
 pub struct Dataset {
@@ -27,15 +30,17 @@ pub struct Dataset {
     fingerprint: u64,
 }
 
-/// Which of a store's samples a dataset has. Each list is sorted.
+/// Which of a store's samples a dataset has.
 enum Part {
     /// For each sample that is left out, how many are kept before it.
     AllBut(Vec<usize>),
+    /// A row's samples follow each other, and it may be there several times.
     Only(Vec<usize>),
 }
 
 impl Dataset {
-    /// Reads and tokenises a file, or the training files of a folder or a zip archive, for `model`.
+    /// Reads and tokenises a file, or the training files of a folder, a zip archive or (feature `hub`) a dataset of the
+    /// Hub, for `model`. The path may end in `:subset=NAME,split=NAME,revision=NAME,weight=X`, with any of the four.
     ///
     /// A file is JSON, unless its name ends in `.csv`, `.tsv`, `.txt`, `.parquet` or `.arrow` (feature `parquet`), or
     /// `.xlsx` (feature `xlsx`). It may be packed with gzip or Zstandard. Each file's first row decides which columns
@@ -65,10 +70,19 @@ impl Dataset {
         Loader::new(model, options)?.load(paths, Purpose::Training)
     }
 
+    /// The same for the split that is meant for evaluation.
+    pub(crate) fn load_held_out(
+        paths: &[impl AsRef<Path>],
+        model: &ModelFolder,
+        options: &DataOptions,
+    ) -> Result<Self> {
+        Loader::new(model, options)?.load(paths, Purpose::Evaluation)
+    }
+
     /// Reads prompts to answer, from rows that have text or messages under `prompt` or another usual name. Each sample is
     /// a prompt in the model's chat template, and has its row's [`fields`](Self::fields).
     pub fn load_prompts(paths: &[impl AsRef<Path>], model: &ModelFolder, options: &DataOptions) -> Result<Self> {
-        Self::load_all(paths, model, &DataOptions { rows: Some(RowKind::Prompts), ..options.clone() })
+        Self::load_held_out(paths, model, &DataOptions { rows: Some(RowKind::Prompts), ..options.clone() })
     }
 
     /// Keeps samples that are already tokenised. Each needs a token, and at least one a label, a class or a value.
@@ -135,6 +149,49 @@ impl Dataset {
         };
         let kept_before = held.iter().enumerate().map(|(held_before, index)| index - held_before).collect();
         Ok((part(0, Part::AllBut(kept_before)), part(1, Part::Only(held))))
+    }
+
+    /// With each row as often as its source's weight says. The rows that a fraction takes depend on the seed alone.
+    pub(super) fn weighted(self, files: &Files, seed: u64) -> Result<Self> {
+        if files.origins().iter().all(|origin| origin.weight == 1.0) {
+            return Ok(self);
+        }
+        let (ends, mut of_origins) = (&self.store.summary().file_ends, vec![Vec::new(); files.origins().len()]);
+        for row in self.rows() {
+            let file = ends.partition_point(|&end| end <= self.stored(row.start)).min(ends.len() - 1);
+            of_origins[files.sources()[file].origin].push(row);
+        }
+        let mut indices = Vec::new();
+        for (rows, origin) in of_origins.iter().zip(files.origins()) {
+            let wanted = (origin.weight * rows.len() as f64).round() as usize;
+            if wanted == 0 {
+                bail!("{origin} would give none of its {} row(s): raise its weight", rows.len())
+            }
+            tracing::info!("{origin} gives {wanted} rows, from its {}", rows.len());
+            let is_extra = |at| shuffled(at, rows.len(), mix(seed, FRACTION)) < wanted % rows.len();
+            let extra = rows.iter().enumerate().filter(|(at, _)| is_extra(*at)).map(|(_, row)| row);
+            let all = std::iter::repeat_n(rows, wanted / rows.len()).flatten().chain(extra);
+            indices.extend(all.flat_map(Range::clone).map(|index| self.stored(index)));
+        }
+        let fingerprint = indices.iter().fold(self.fingerprint, |digest, &index| mix(digest, index as u64));
+        Ok(Self { part: Part::Only(indices), fingerprint, ..self })
+    }
+
+    /// The samples of each of the files' rows.
+    pub(crate) fn rows(&self) -> impl Iterator<Item = Range<usize>> {
+        let split_rows = &self.store.summary().split_rows;
+        let row_from = move |first: usize| {
+            let stored = (first < self.len()).then(|| self.stored(first))?;
+            let split = split_rows.binary_search_by_key(&stored, |samples| samples.start);
+            Some(first..first + split.map_or(1, |at| split_rows[at].len()))
+        };
+        std::iter::successors(row_from(0), move |last| row_from(last.end))
+    }
+
+    /// Of the rows to predict for that have no sample: how many samples come before each, and its columns.
+    pub(crate) fn empty_rows(&self) -> impl Iterator<Item = (usize, Record)> {
+        let parsed = |(at, fields): &(usize, String)| (*at, serde_json::from_str(fields).unwrap_or_default());
+        self.store.summary().empty_rows.iter().map(parsed)
     }
 
     /// The number of samples.

@@ -8,6 +8,7 @@ use candle_zero_models::{ModelFolder, ModelOptions, Sample, Task};
 use super::bert::{Bert, Framing};
 use super::classes::{Answer, Classes};
 use super::columns::Columns;
+use super::inputs::{Input, InputColumns};
 use super::masking::Masking;
 use super::row::{Row, Tokens};
 use super::tokenizer::Tokenised;
@@ -57,6 +58,8 @@ pub(super) struct Encoded {
     pub stop_tokens: Vec<u32>,
     /// Of a prompt's row, as JSON.
     pub fields: Option<String>,
+    /// Those that a tagger is to predict for.
+    pub words: Option<Vec<String>>,
 }
 
 impl Encoder {
@@ -70,9 +73,10 @@ impl Encoder {
             bail!("{}: `vocab_size` must be a positive number", file.display())
         };
         // A prompt that is only answered may be as long as the model takes it.
-        let own_limit =
-            stated_positions(model).filter(|_| options.rows != Some(RowKind::Prompts)).unwrap_or(usize::MAX);
-        let mut max_length = options.max_length.unwrap_or(own_limit);
+        let is_answered = options.rows == Some(RowKind::Prompts) && task.writes_text();
+        let own_limit = stated_positions(model).filter(|_| !is_answered).unwrap_or(usize::MAX);
+        let of_sentences = spec.as_ref().and_then(|spec| spec.sentence_modules()?.max_length);
+        let mut max_length = options.max_length.unwrap_or(own_limit.min(of_sentences.unwrap_or(usize::MAX)));
         // A table of positions cannot be read past its end, though packed samples each start it afresh.
         match spec.and_then(|spec| spec.max_length()) {
             Some(positions) if max_length > positions => {
@@ -119,7 +123,7 @@ impl Encoder {
 
     /// Opens the tokenizer if rows of these columns need it. Returns any warning.
     pub fn prepare(&mut self, columns: &Columns) -> Result<Option<String>> {
-        if matches!(columns, Columns::Tokens { .. }) && !self.can_mask() {
+        if matches!(columns, Columns::Tokens { .. } | Columns::Inputs(InputColumns::Tokens)) && !self.can_mask() {
             return Ok(None);
         }
         let has_template = self.open_tokenizer()?.has_chat_template();
@@ -172,7 +176,7 @@ impl Encoder {
         };
         let are_pairs = self.task() == Task::PreTraining && !matches!(row, Row::Tokens(_));
         let has_empty_answer = matches!(&row, Row::Chat(chat) if chat.has_empty_answer());
-        let has_own_tokens = matches!(row, Row::Tokens(_));
+        let (has_own_tokens, is_whole) = (matches!(row, Row::Tokens(_)), are_pairs || matches!(row, Row::Related(_)));
         let cuts_text = self.options.cuts_text;
         let (mut samples, was_cut) = match (row, self.task()) {
             (Row::Incomplete, _) => {
@@ -181,6 +185,12 @@ impl Encoder {
             (Row::Aligned(row), _) => {
                 let encoded = aligned_tokens::encode(row, tokenizer()?, self.options.rows, self.fit.max_length)?;
                 return encoded.samples.iter().try_for_each(|sample| self.check(sample)).map(|()| encoded);
+            }
+            (Row::Input(input), _) => return self.input(input, bert),
+            (Row::Related(texts), _) => {
+                let each = texts.iter().map(|text| bert()?.sample(&[text.trim().to_owned()]));
+                let (samples, were_cut): (_, Vec<_>) = each.collect::<RowResult<_>>()?;
+                (samples, were_cut.contains(&true))
             }
             (Row::Tokens(tokens), _) => one(self.cut(self.unpadded(tokens)?, 0)),
             (Row::Labelled { texts, label }, _) => {
@@ -220,8 +230,43 @@ impl Encoder {
         let ends = self.tokenizer.iter().filter(|_| !has_own_tokens).flat_map(Tokenizer::stop_tokens);
         let stop_tokens = ends.copied().filter(is_taught).collect();
         [counts.cut, counts.nothing_to_learn, counts.empty_answers, counts.split] =
-            [was_cut, !has_target, has_empty_answer, samples.len() > 1 && !are_pairs].map(u64::from);
-        Ok(Encoded { samples, are_pairs, counts, stop_tokens, fields: None })
+            [was_cut, !has_target, has_empty_answer, samples.len() > 1 && !is_whole].map(u64::from);
+        Ok(Encoded { samples, are_pairs, counts, stop_tokens, ..Encoded::default() })
+    }
+
+    /// A tagger's samples have the number of each word for its label, and the count of their row's words for their class.
+    fn input<'a>(&self, input: Input, bert: impl Fn() -> RowResult<Bert<'a>>) -> RowResult<Encoded> {
+        let (mut samples, was_cut, words) = match input {
+            Input::Texts(texts) => {
+                let trimmed =
+                    |text: &String| if self.task() == Task::Embedding { text.trim() } else { text }.to_owned();
+                let (sample, was_cut) = bert()?.sample(&Vec::from_iter(texts.iter().map(trimmed)))?;
+                (vec![sample], was_cut, None)
+            }
+            Input::Words(words) => {
+                let numbered = words.iter().zip(0..).filter(|(word, _)| !word.trim().is_empty());
+                let samples = bert()?.tagged(&Vec::from_iter(numbered.map(|(word, at)| (word.as_str(), Some(at)))))?;
+                (samples, false, Some(words))
+            }
+            Input::Tokens(Tokens { input_ids, labels, token_types, attended, learned, .. }) => {
+                let is_answer = |at: usize| learned[at] && labels.as_ref().is_some_and(|own| own.get(at) > Some(&None));
+                let end = (self.task() == Task::Causal).then(|| answer_span(input_ids.len(), is_answer)).flatten();
+                let attended = &attended[..end.map_or(attended.len(), |span| span.start)];
+                let types = token_types.filter(|_| self.fit.framing.reads_types && !self.task().writes_text());
+                let sample = Sample::new(keep(input_ids, attended), Vec::new());
+                let (sample, was_cut) = self.cut(sample.with_token_types(keep(types.unwrap_or_default(), attended)), 0);
+                (vec![sample], was_cut, None)
+            }
+        };
+        samples.iter().try_for_each(|sample| self.check_inputs(sample))?;
+        for sample in samples.iter_mut().filter(|_| matches!(self.task(), Task::TokenClassification { .. })) {
+            if words.is_none() {
+                sample.labels = (0..sample.input_ids.len() as u32).map(Some).collect();
+            }
+            sample.class = Some(words.as_ref().map_or(sample.input_ids.len(), Vec::len) as u32);
+        }
+        let counts = RowCounts { read: 1, cut: was_cut.into(), ..RowCounts::default() };
+        Ok(Encoded { samples, counts, words, ..Encoded::default() })
     }
 
     fn learns_masked_words(&self) -> bool {
@@ -278,7 +323,7 @@ impl Encoder {
             }
         };
         // As in transformers' language-model collators, only an encoder reads token types.
-        let has_types = !matches!(self.task(), Task::Causal | Task::SequenceToSequence) && self.fit.framing.reads_types;
+        let has_types = !self.task().writes_text() && self.fit.framing.reads_types;
         let token_types = keep(token_types.filter(|_| has_types).unwrap_or_default(), &attended);
         self.labelled(Sample::new(keep(input_ids, &attended), labels).with_token_types(token_types), label)
     }
@@ -291,22 +336,30 @@ impl Encoder {
     }
 
     fn check(&self, sample: &Sample) -> RowResult<()> {
-        let Fit { vocab_size, token_types, .. } = self.fit;
+        self.check_inputs(sample)?;
+        let mut labels = sample.labels.iter().flatten();
+        let Task::TokenClassification { classes } = self.task() else { return self.check_range("label", labels) };
+        match labels.find(|&&class| class as usize >= classes) {
+            Some(class) => Err(format!("label {class} is past the model's {classes} classes, which count from 0")),
+            None => Ok(()),
+        }
+    }
+
+    fn check_inputs(&self, sample: &Sample) -> RowResult<()> {
+        let token_types = self.fit.token_types;
         if sample.input_ids.is_empty() {
             return Err("the row has no tokens: remove it".to_owned());
         }
         if let Some(kind) = sample.token_types.iter().find(|&&kind| u64::from(kind) >= token_types) {
             return Err(format!("token type {kind} is past the {token_types} that the model has (`type_vocab_size`)"));
         }
-        let ids = sample.input_ids.iter().map(|&id| ("token id", id));
-        let mut labels = sample.labels.iter().flatten().map(|&id| ("label", id));
-        if let Task::TokenClassification { classes } = self.task()
-            && let Some((_, class)) = labels.find(|&(_, class)| class as usize >= classes)
-        {
-            return Err(format!("label {class} is past the model's {classes} classes, which count from 0"));
-        }
-        match ids.chain(labels).find(|&(_, id)| u64::from(id) >= vocab_size) {
-            Some((kind, id)) => Err(format!(
+        self.check_range("token id", sample.input_ids.iter())
+    }
+
+    fn check_range<'a>(&self, kind: &str, mut ids: impl Iterator<Item = &'a u32>) -> RowResult<()> {
+        let vocab_size = self.fit.vocab_size;
+        match ids.find(|&&id| u64::from(id) >= vocab_size) {
+            Some(id) => Err(format!(
                 "{kind} {id} is past the model's vocabulary of {vocab_size}: use the tokenizer that belongs to the model"
             )),
             None => Ok(()),
@@ -336,6 +389,13 @@ impl Encoder {
         let pieces = starts.map(|start| start..len.min(start + limit));
         pieces.map(|piece| Sample::new(whole.input_ids[piece.clone()].to_vec(), whole.labels[piece].to_vec())).collect()
     }
+}
+
+/// The last run of places that `is_answer` holds for, unless it starts with the first prediction, as a plain text does.
+pub(crate) fn answer_span(len: usize, is_answer: impl Fn(usize) -> bool) -> Option<std::ops::Range<usize>> {
+    let end = (0..len).rfind(|&at| is_answer(at))? + 1;
+    let start = (0..end).rfind(|&at| !is_answer(at))? + 1;
+    Some(start..end).filter(|_| start > 1)
 }
 
 fn keep<T>(items: impl IntoIterator<Item = T>, mask: &[bool]) -> Vec<T> {

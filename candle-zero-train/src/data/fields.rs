@@ -103,6 +103,15 @@ impl<'a> Fields<'a> {
         }
     }
 
+    /// The fields that are not used, and may say how good the row is.
+    pub fn verdicts(&self) -> Vec<&'a str> {
+        let is_one =
+            |(name, value): &(&String, &Value)| is_a_verdict(name, value) || has_word(name, "similarity duplicate");
+        let unused =
+            self.all().filter(|(name, value)| !(self.used.borrow().contains(&name.as_str()) || is_blank(value)));
+        unused.filter(is_one).map(|(name, _)| name.as_str()).collect()
+    }
+
     /// For a row whose other fields are for rewards: fails if one holds what the prompt needs.
     pub fn check_material(&self) -> RowResult<()> {
         let is_material = |name: &str| {

@@ -7,11 +7,11 @@ use candle_zero_models::{ModelFolder, Sample};
 
 use super::columns::Columns;
 use super::encoder::{Encoded, Encoder};
-use super::read::{Files, Purpose};
+use super::read::{Files, Purpose, Source};
 use super::sentences::Pairs;
 use super::store::Sink;
 use super::summary::{Note, Summary};
-use super::{DataOptions, Dataset, cache};
+use super::{DataOptions, Dataset, Record, RowKind, cache, value};
 use crate::TrainConfig;
 
 /// The data to train on, and any to evaluate on. `model` gets the chat template and the stop tokens that they teach.
@@ -23,33 +23,25 @@ pub(crate) fn training_and_evaluation(
         bail!("give either --eval-data or --eval-share")
     }
     let mut loader = Loader::new(model, &config.data_options)?;
-    let data = loader.load(&config.data, Purpose::Training)?;
+    let files = Files::list(&config.data, Purpose::Training)?;
+    let (data, seed) = (loader.read(&files, Purpose::Training)?, config.zero.seed);
     *model = loader.encoder.model().clone();
     for token in model.add_stop_tokens(&data.stop_tokens())? {
         tracing::info!("the data teaches the model to end with token {token}, at which its output will stop too");
     }
     let Some(share) = config.eval_share else {
-        let held_out = (!config.eval_data.is_empty()).then(|| loader.load(&config.eval_data, Purpose::Evaluation));
-        let held_out = held_out.transpose()?;
-        // One folder under both flags asks for its two splits.
-        if let Some(folder) = config.eval_data.iter().find(|own| own.is_dir() && config.data.contains(own))
-            && held_out.as_ref().is_some_and(|own| own.fingerprint() == data.fingerprint())
-        {
-            bail!(
-                "{} has no other rows for validation or testing than those to train on: give --eval-share, or name \
-                 the files to evaluate on",
-                folder.display()
-            )
-        }
-        return Ok((data, held_out));
+        let held_out = (!config.eval_data.is_empty()).then(|| loader.held_out(&config.eval_data, &files, &data));
+        return Ok((data.weighted(&files, seed)?, held_out.transpose()?));
     };
-    let (data, held_out) = data.hold_out(share, config.zero.seed)?;
+    // Before any row is repeated, which would put it on both sides.
+    let (data, held_out) = data.hold_out(share, seed)?;
+    tracing::info!("holding out {} of {} samples for evaluation", held_out.len(), data.len() + held_out.len());
+    let data = data.weighted(&files, seed)?;
     for (part, rows) in [(&data, "left to train on"), (&held_out, "held out")] {
         if part.first_to_learn(loader.encoder.task()).is_none() {
             bail!("no row that is {rows} has anything to learn: change --eval-share")
         }
     }
-    tracing::info!("holding out {} of {} samples for evaluation", held_out.len(), data.len() + held_out.len());
     Ok((data, Some(held_out)))
 }
 
@@ -65,12 +57,38 @@ impl Loader {
 
     pub fn load(&mut self, paths: &[impl AsRef<Path>], purpose: Purpose) -> Result<Dataset> {
         let files = Files::list(paths, purpose)?;
+        self.read(&files, purpose)?.weighted(&files, 0)
+    }
+
+    /// Fails if a source of several splits has none to evaluate on but the `data` of the `trained` files.
+    fn held_out(&mut self, paths: &[impl AsRef<Path>], trained: &Files, data: &Dataset) -> Result<Dataset> {
+        let files = Files::list(paths, Purpose::Evaluation)?;
+        let own = self.read(&files, Purpose::Evaluation)?;
+        for source in files.sources() {
+            let origin = &files.origins()[source.origin];
+            let is_by_name = origin.split.is_some() || (origin.path == source.path && !source.is_member());
+            let is_trained = |other: &Source| {
+                source.repeats(other) || (source.path == other.path && own.fingerprint() == data.fingerprint())
+            };
+            if !is_by_name && trained.sources().iter().any(is_trained) {
+                bail!(
+                    "{} has no other rows for validation or testing than those to train on: give --eval-share, or name \
+                     the files to evaluate on",
+                    origin.path.display()
+                )
+            }
+        }
+        own.weighted(&files, 0)
+    }
+
+    /// Each row once, whatever its source's weight is.
+    fn read(&mut self, files: &Files, purpose: Purpose) -> Result<Dataset> {
         let (model, options) = (self.encoder.model().clone(), self.encoder.options().clone());
         let settings = format!("{purpose:?} {:?}", self.encoder.fit());
-        let tokenise = |sink: &mut dyn Sink| self.tokenise(&files, purpose, sink);
+        let tokenise = |sink: &mut dyn Sink| self.tokenise(files, purpose, sink);
         let store =
-            cache::store(&files, options.cache_dir.as_deref(), || recipe(&model, &options, &settings), tokenise)?;
-        store.summary().report(&files, self.encoder.fit().max_length)?;
+            cache::store(files, options.cache_dir.as_deref(), || recipe(&model, &options, &settings), tokenise)?;
+        store.summary().report(files, self.encoder.fit().max_length)?;
         Ok(Dataset::new(store, self.encoder.masking()?))
     }
 
@@ -90,17 +108,30 @@ impl Loader {
                 summary.notes.extend(self.encoder.prepare(&columns)?.map(Note::Warning));
             }
             has_chats |= matches!(columns, Columns::Messages(_) | Columns::Pair { .. } | Columns::Aligned(_));
-            if let Columns::Aligned(own) = &columns
-                && let count = own.samples_a_row(self.encoder.options().rows)
+            if let Some(count) = columns.samples_a_row(self.encoder.options().rows)
                 && summary.samples_a_row.replace(count).is_some_and(|before| before != count)
             {
-                bail!("the rows of {source} have another number of completions than those of the file before it")
+                bail!(
+                    "the rows of {source} have another number of completions or texts than those of the file before it"
+                )
             }
             let encoder = &self.encoder;
             let notes = reader.for_each(
-                |record| encoder.encode(columns.read(record, encoder.options())?),
-                |Encoded { samples, are_pairs, counts, stop_tokens, fields }| {
-                    summary.fields.extend(fields);
+                |record| {
+                    let mut own = encoder.encode(columns.read(record, encoder.options())?)?;
+                    if encoder.options().rows == Some(RowKind::Prompts) {
+                        own.fields.get_or_insert_with(|| as_json(record, own.words.as_deref()));
+                    }
+                    Ok(own)
+                },
+                |Encoded { samples, are_pairs, counts, stop_tokens, fields, .. }| {
+                    match (fields, samples.len()) {
+                        (Some(fields), 0) => summary.empty_rows.push((written, fields)),
+                        (Some(fields), len) => {
+                            summary.fields.extend([fields].into_iter().chain(vec![String::new(); len - 1]))
+                        }
+                        (None, _) => {}
+                    }
                     summary.counts.add(counts);
                     summary.stop_tokens.extend(stop_tokens);
                     // A run from a checkpoint of format 1 must hold out the single samples that it began with.
@@ -112,6 +143,7 @@ impl Loader {
                 },
             )?;
             summary.notes.extend(notes.into_iter().map(|note| Note::Fact(file, note)));
+            summary.file_ends.push(written);
             last_columns = Some(columns);
         }
         pairs.finish().iter().try_for_each(push)?;
@@ -120,6 +152,17 @@ impl Loader {
         }
         Ok(summary)
     }
+}
+
+/// A row to predict for, with the `words` that its text was split into.
+fn as_json(record: &Record, words: Option<&[String]>) -> String {
+    let mut row: Record = record.iter().map(|(name, own)| (name.clone(), value::plain(own))).collect();
+    if let Some(words) =
+        words.filter(|words| !row.values().any(|own| *value::unpacked(own) == serde_json::json!(words)))
+    {
+        row.insert("predicted_words".to_owned(), words.into());
+    }
+    serde_json::Value::Object(row).to_string()
 }
 
 /// A digest of all that decides the tokens, besides the data.

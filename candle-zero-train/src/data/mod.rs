@@ -5,6 +5,7 @@
 //! | `read` | Splits a file into records; `value` and `python_literal` read what a cell holds |
 //! | `columns` | Decides what the columns mean, and makes a `row` of each record; `fields` accounts for the others |
 //! | `aligned` | The same for pairs, labelled answers and prompts, which `aligned_tokens` makes into samples |
+//! | `related`, `inputs` | The same for an embedding model's texts, and for rows to predict for |
 //! | `chat` | Renders a conversation, and finds its answers |
 //! | `tokenizer` | Makes tokens and labels of text, and through `long_text` of any length |
 //! | `bert` | BERT's inputs; `masking` hides words, `sentences` makes pairs and `classes` numbers the labels |
@@ -24,6 +25,7 @@ mod dataset;
 mod encoder;
 mod fields;
 mod fingerprint;
+mod inputs;
 mod loader;
 mod long_text;
 mod mapped;
@@ -32,6 +34,7 @@ mod options;
 mod preview;
 mod python_literal;
 mod read;
+mod related;
 mod row;
 mod sentences;
 mod store;
@@ -41,17 +44,19 @@ mod value;
 
 pub(crate) use aligned::RowKind;
 pub use classes::class_names;
-pub(crate) use classes::class_names_for;
+pub(crate) use classes::{Classes, class_names_for};
 pub use dataset::Dataset;
-pub(crate) use encoder::stated_positions;
+pub(crate) use encoder::{answer_span, stated_positions};
 pub(crate) use fields::same;
 pub(crate) use loader::training_and_evaluation;
 pub use options::{ChatTemplate, DataOptions};
+pub use preview::inert;
+pub use read::DataOrigin;
 pub use summary::RowCounts;
 pub use tokenizer::Tokenizer;
 
 /// One row of a file: its values by column name.
-type Record = serde_json::Map<String, serde_json::Value>;
+pub(crate) type Record = serde_json::Map<String, serde_json::Value>;
 
 /// The outcome of a step that sees one row. The error is a sentence, to which the caller adds the file and line.
 type RowResult<T> = Result<T, String>;

@@ -95,7 +95,8 @@ impl DataOptions {
         let task = if self.rows == Some(RowKind::WholePairs) { Task::Causal } else { task };
         let is_labelled = self.rows == Some(RowKind::Labelled);
         let classifies = matches!(task, Task::Classification { .. } | Task::Regression);
-        if self.rows.is_some() && (!self.text_columns.is_empty() || (self.response_column.is_some() && !is_labelled)) {
+        let reads_texts = self.rows.is_none() || (self.rows == Some(RowKind::Prompts) && !task.writes_text());
+        if !reads_texts && (!self.text_columns.is_empty() || (self.response_column.is_some() && !is_labelled)) {
             bail!("--text-column and --response-column name no part of these rows: only --prompt-column does")
         }
         if self.max_length == Some(0) {
@@ -104,13 +105,13 @@ impl DataOptions {
         if let Some(share) = self.mask_share.filter(|share| !(*share > 0.0 && *share <= 1.0)) {
             bail!("--mlm-probability must be above 0 and at most 1, not {share}")
         }
-        if self.names_a_pair() && !matches!(task, Task::Causal | Task::SequenceToSequence) {
+        if self.names_a_pair() && !task.writes_text() {
             bail!("this model writes no responses: use --text-column in place of --prompt-column and --response-column")
         }
         if self.names_a_pair() && !self.text_columns.is_empty() {
             bail!("give either --text-column, or --prompt-column and --response-column")
         }
-        if self.text_columns.len() > 1 + usize::from(classifies) {
+        if self.text_columns.len() > 1 + usize::from(classifies) && task != Task::Embedding {
             bail!("--text-column takes one column, or two for a classifier of pairs")
         }
         if self.label_column.is_some()

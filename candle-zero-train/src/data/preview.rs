@@ -28,7 +28,7 @@ impl Dataset {
         let (ids, labels) = (&sample.input_ids, &sample.labels);
         let mut text = match task {
             _ if self.has_prompts() => spelling.marked(ids, &[])?,
-            Task::Classification { .. } | Task::Regression => spelling.marked(ids, &[])?,
+            Task::Classification { .. } | Task::Regression | Task::Embedding => spelling.marked(ids, &[])?,
             Task::TokenClassification { .. } => {
                 let Classes(names) = Classes::of(model.config(), task);
                 let name = |label: &Option<u32>| label.and_then(|class| names.get(class as usize));
@@ -99,7 +99,7 @@ fn shortened(text: &str) -> String {
 }
 
 /// Escapes what a terminal would act on: control characters, and those that turn the direction of writing.
-fn inert(text: &str) -> String {
+pub fn inert(text: &str) -> String {
     let acts =
         |c: char| (c.is_control() && c != '\n') || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.chars().map(|c| if acts(c) { c.escape_default().to_string() } else { c.to_string() }).collect()

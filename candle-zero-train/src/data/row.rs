@@ -6,6 +6,7 @@ use super::RowResult;
 use super::aligned::AlignedRow;
 use super::chat::Chat;
 use super::classes::Answer;
+use super::inputs::Input;
 use super::value::{describe, number, unpacked};
 
 /// The label that PyTorch's cross-entropy skips.
@@ -26,6 +27,10 @@ pub(super) enum Row {
     },
     /// Words, each with any class.
     Tagged(Vec<(String, Option<String>)>),
+    /// An anchor, its positive and any negatives.
+    Related(Vec<String>),
+    /// To predict for.
+    Input(Input),
     /// Its prompt, response or text is null, as an empty cell is.
     Incomplete,
 }

@@ -27,7 +27,6 @@ pub struct RowCounts {
     /// Those with letters that the tokenizer lacks, which are not learned.
     pub unknown_tokens: u64,
     /// Pairs whose two answers have the same tokens.
-    #[serde(default)]
     pub equal_answers: u64,
 }
 
@@ -61,9 +60,12 @@ pub(super) struct Summary {
     pub split_rows: Vec<Range<usize>>,
     /// Under an objective: the samples that make one row of a step, or 0 if they are prompts.
     pub samples_a_row: Option<usize>,
-    /// For each prompt, its row's columns as JSON.
-    #[serde(default)]
+    /// For each prompt, or the first sample of another row to predict for, its row's columns as JSON.
     pub fields: Vec<String>,
+    /// Of the rows to predict for that have no sample: how many samples come before each, and its columns as JSON.
+    pub empty_rows: Vec<(usize, String)>,
+    /// How many samples there are after each file.
+    pub file_ends: Vec<usize>,
 }
 
 impl Summary {
@@ -82,7 +84,9 @@ impl Summary {
                 "{files}: {split} of {read} rows become several samples, so that all of their text is learned"
             );
         }
-        let are_incomplete = "have null, NaN or an empty cell for their prompt, response or text, and are left out";
+        let fate = if self.empty_rows.is_empty() { "are left out" } else { "get no answer" };
+        let are_incomplete =
+            &*format!("have null, NaN or an empty cell for their prompt, response or text, and {fate}");
         for (count, what) in [
             (incomplete, are_incomplete),
             (

@@ -104,6 +104,13 @@ impl Tokenizer {
         ids.map_err(Error::msg)
     }
 
+    /// The ids that ask for the next answer of a conversation. Its `turns` are the user's and the model's by turns.
+    pub fn conversation(&self, system: Option<&str>, turns: &[String]) -> Result<Vec<u32>> {
+        let turns = ["user", "assistant"].into_iter().cycle().zip(turns).map(|(role, text)| Message::new(role, text));
+        let messages = system.map(|text| Message::new("system", text)).into_iter().chain(turns);
+        self.question(&Chat::of(messages.collect())).map_err(Error::msg)
+    }
+
     /// The text of `ids`, without special tokens.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         self.inner.decode(ids, true).map_err(Error::msg)
@@ -124,7 +131,7 @@ impl Tokenizer {
         })
     }
 
-    pub(super) fn exists(model: &ModelFolder) -> bool {
+    pub(crate) fn exists(model: &ModelFolder) -> bool {
         model.path().join("tokenizer.json").is_file()
     }
 
@@ -140,6 +147,11 @@ impl Tokenizer {
             .ok_or_else(|| format!("the tokenizer has no {token}: set `{role}` in tokenizer_config.json"))
     }
 
+    /// Whether it stands for letters that the tokenizer lacks, and for nothing else.
+    pub(crate) fn is_unknown(&self, id: u32) -> bool {
+        Some(id) == self.unknown && !self.stop_tokens.contains(&id)
+    }
+
     pub(super) fn special_ids(&self) -> &[u32] {
         &self.special_ids
     }
@@ -148,7 +160,8 @@ impl Tokenizer {
         self.inner.get_vocab_size(true)
     }
 
-    pub(super) fn has_chat_template(&self) -> bool {
+    /// Whether it can format a conversation.
+    pub fn has_chat_template(&self) -> bool {
         self.chat.is_some()
     }
 

@@ -1,5 +1,6 @@
-//! What a run leaves for people to look at: TensorBoard's events, and a page that needs no program.
+//! What a run leaves for people to look at: TensorBoard's events, a page that needs no program, and the model's card.
 
+pub(crate) mod card;
 mod chart;
 mod events;
 mod report;
@@ -10,7 +11,7 @@ use candle_core::Result;
 use serde_json::{Map, Value};
 
 use crate::setup::Setup;
-use crate::{Metrics, Trainer};
+use crate::{Metrics, Summary, Trainer};
 use events::Events;
 
 const RUNS: &str = "runs";
@@ -52,6 +53,11 @@ impl<'a> Monitor<'a> {
         if self.last_report.is_none_or(|last| last.elapsed() >= REPORT_INTERVAL) {
             self.report();
         }
+    }
+
+    /// On rank 0, after a run that has finished: writes `README.md`, with the base, the data, the settings and the scores.
+    pub fn write_card(&self, summary: &Summary) {
+        or_notice(card::write(self.setup, &self.settings, summary));
     }
 
     fn report(&mut self) {

@@ -46,7 +46,7 @@ fn arriving(folder: &Folder) -> PathBuf {
 }
 
 /// Whether a loader would take an entry with this name for a part of the model.
-fn is_of_a_model(folder: &Folder, name: &str) -> bool {
+pub(crate) fn is_of_a_model(folder: &Folder, name: &str) -> bool {
     let stem = name.strip_suffix(".safetensors").or(name.strip_suffix(".safetensors.index.json"));
     stem.is_some_and(|stem| stem == "model" || (stem.starts_with("model-0") && stem.contains("-of-")))
         || name.starts_with("pytorch_model")
@@ -56,7 +56,7 @@ fn is_of_a_model(folder: &Folder, name: &str) -> bool {
         || folder.model_entries.iter().any(|entry| entry == name)
 }
 
-fn entries(folder: &Folder) -> Result<Vec<String>> {
+pub(crate) fn entries(folder: &Folder) -> Result<Vec<String>> {
     Ok(names_in(folder.path())?.into_iter().filter(|name| is_of_a_model(folder, name)).collect())
 }
 

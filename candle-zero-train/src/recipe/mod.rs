@@ -130,7 +130,8 @@ impl Recipe {
             setting("cuts_text", "how text is cut and packed", json!(config.data_options.cuts_text)),
         ];
         // By way of its digits, or an f32 would gain some.
-        let dropout = config.model_options.dropout.and_then(|rate| rate.to_string().parse::<f64>().ok());
+        let widened = |value: f32| value.to_string().parse::<f64>().ok();
+        let (dropout, regularization) = (config.model_options.dropout.and_then(widened), config.regularization);
         let mut adjustable = vec![
             setting("steps", "the number of steps", json!(steps)),
             setting("learning_rate", "--learning-rate", json!(zero.optimizer.learning_rate)),
@@ -144,6 +145,12 @@ impl Recipe {
             setting("fp8", "--fp8", json!(zero.fp8)),
             setting("reduce_dtype", "--reduce-dtype", json!(zero.reduce_dtype.as_str())),
             setting("dropout", "--dropout", json!(dropout)),
+            setting("neftune_noise_alpha", "--neftune-noise-alpha", json!(widened(regularization.noise_alpha))),
+            setting(
+                "label_smoothing_factor",
+                "--label-smoothing-factor",
+                json!(widened(regularization.label_smoothing)),
+            ),
             setting("router_aux_loss", "--router-aux-loss", json!(config.model_options.router_aux_loss)),
             setting("lora_dropout", "--lora-dropout", json!(lora.map(|lora| lora.dropout))),
             setting("freeze", "--freeze", json!(zero.freeze)),

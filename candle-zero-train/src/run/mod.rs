@@ -13,11 +13,12 @@ pub(crate) use rescue::text;
 
 use crate::base::Base;
 use crate::checkpoints::Checkpoints;
+use crate::evaluation::Scores;
 use crate::output::metrics::Log;
 use crate::output::model::Point;
 use crate::output::{self, Lock};
 use crate::setup::{Opened, Setup};
-use crate::subject::{Learner, Scores};
+use crate::subject::Learner;
 use crate::{Metrics, Score};
 
 /// The first two steps load kernels and fill the memory pool.
@@ -43,6 +44,21 @@ pub struct Summary {
     pub steps: u64,
     /// Under [`load_best_model_at_end`](crate::TrainConfig::load_best_model_at_end), the step that the model is of.
     pub best: Option<Score>,
+}
+
+impl Summary {
+    /// Those of the model that was saved, if it was evaluated, by their names in the metrics without `eval_`. The loss
+    /// comes first.
+    pub fn scores(&self) -> Vec<(String, f64)> {
+        let (loss, named) = match (&self.best, &self.last) {
+            (Some(best), _) => {
+                let named = best.eval_scores.iter().map(|(name, own)| (name.clone(), f64::from(*own)));
+                (best.eval_loss.map(f64::from), named.collect())
+            }
+            (None, last) => last.as_ref().map(|last| (last.eval_loss, last.eval_scores.clone())).unwrap_or_default(),
+        };
+        loss.map(|loss| ("loss".to_owned(), loss)).into_iter().chain(named).collect()
+    }
 }
 
 pub(crate) struct Run<'a> {
@@ -128,12 +144,11 @@ impl<'a> Run<'a> {
                 _ = log.record(&metrics);
             }
             if let Some(scores) = scores? {
-                let evaluation = scores.evaluation();
-                metrics.eval_scores = scores.named;
-                (metrics.eval_loss, metrics.eval_accuracy) = (Some(evaluation.loss), evaluation.accuracy);
+                (metrics.eval_loss, metrics.eval_accuracy) = (Some(scores.loss), scores.accuracy());
                 if self.checkpoints.has_trained {
-                    self.checkpoints.history.add(number, evaluation, config);
+                    self.checkpoints.history.add(number, &scores, config);
                 }
+                metrics.eval_scores = scores.named;
             }
             let recorded = self.log.as_mut().map_or(Ok(()), |log| log.record(&metrics).map(|()| on_step(&metrics)));
             saved.and(self.engine.group().share_outcome(recorded)).map_err(Failure::Shared)?;
@@ -215,7 +230,7 @@ impl<'a> Run<'a> {
             false => (None, None),
         };
         if best.is_some() || self.makes_a_model(health)? {
-            return self.save_model(best, from.as_ref()).map(|()| best).map_err(Failure::Shared);
+            return self.save_model(best.clone(), from.as_ref()).map(|()| best).map_err(Failure::Shared);
         }
         let reason = match (health.skipped, self.checkpoints.has_trained) {
             (0, true) => "its loss is not finite after the last update. Lower the learning rate".to_owned(),

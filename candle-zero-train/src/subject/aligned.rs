@@ -26,7 +26,7 @@ fn in_rounds(data: &Dataset, size: usize) -> impl Iterator<Item = Vec<Example>> 
 /// The rows of every step and evaluation of a run.
 pub(super) fn all_rounds<'a>(subject: &'a HubModel, setup: &'a Setup) -> impl Iterator<Item = Vec<Example>> {
     let of_step = |number| setup.rows_of_step(number).iter().map(|row| example(&subject.data, row)).collect();
-    let evaluations = subject.eval_data.iter().flat_map(|data| in_rounds(data, setup.rows_a_step()));
+    let evaluations = subject.eval_data().into_iter().flat_map(|data| in_rounds(data, setup.rows_a_step()));
     (1..=setup.total_steps).map(of_step).chain(evaluations)
 }
 
@@ -100,7 +100,7 @@ impl Learner for Aligned<'_> {
     }
 
     fn evaluate(&mut self, engine: &Engine, _: &TrainConfig) -> Result<Option<Scores>> {
-        let Some(data) = &self.subject.eval_data else { return Ok(None) };
+        let Some(data) = self.subject.eval_data() else { return Ok(None) };
         let (loss, named) = self.aligner.evaluate(engine, &self.model, in_rounds(data, self.rows_a_step))?;
         Ok(Some(Scores { loss, named }))
     }

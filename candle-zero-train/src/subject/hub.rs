@@ -6,24 +6,26 @@ use candle_core::{DType, Result, bail};
 use candle_nn::VarBuilder;
 use candle_zero::{Engine, Group, Step, Weights};
 use candle_zero_kernels::mix;
-use candle_zero_models::{Model, ModelFolder, ModelSource, ModelSpec, Task};
+use candle_zero_models::{Model, ModelFolder, ModelSource, ModelSpec, Outline, Sample, Task};
 
 use super::aligned::{self, Aligned};
-use super::{ACCURACY, Build, Learner, Scores, Subject, TRIES};
+use super::embedding::{self, Embedder};
+use super::{Build, Learner, Scores, Subject, TRIES};
 use crate::alignment::{Aligner, Prepared};
 use crate::data::training_and_evaluation;
+use crate::evaluation::Evaluator;
 use crate::order::{self, Row, Rows};
 use crate::output::{self, Folder, ModelFiles};
 use crate::setup::{Opened, Outset, Setup};
 use crate::step::step_with_load;
-use crate::{BestMetric, Dataset, Evaluation, Load, ObjectiveKind, Planner, RowTokens, TrainConfig, evaluate};
+use crate::{BestMetric, DataOrigin, Dataset, Load, ObjectiveKind, Planner, RowTokens, TrainConfig, evaluate};
 
 /// What [`Trainer::new`](crate::Trainer::new) trains: the model and the data that a [`TrainConfig`] names.
 pub struct HubModel {
     pub(crate) folder: ModelFolder,
     pub(crate) spec: ModelSpec,
     pub(crate) data: Dataset,
-    pub(super) eval_data: Option<Dataset>,
+    evaluator: Option<Evaluator>,
     /// Unless the training is supervised.
     objective: Option<Prepared>,
 }
@@ -36,7 +38,8 @@ impl HubModel {
         let mut output = Folder::new(&config.output_dir);
         output
             .add_inputs(config.additions.adapter.iter().chain([&config.model]).chain(&config.alignment.teacher_model));
-        output.add_data(config.data.iter().chain(&config.eval_data));
+        let origins = config.data.iter().chain(&config.eval_data).map(|own| Ok(DataOrigin::parse(own)?.path));
+        output.add_data(origins.collect::<Result<Vec<_>>>()?);
         let mut outset = Outset::new(config, output)?;
         let Outset { config, output, earlier, limits } = &mut outset;
         // A run keeps the alpha that it started with, whatever the default was then.
@@ -49,12 +52,7 @@ impl HubModel {
         // Only now is it known where an adapter's base or a Hub model is.
         output.add_inputs(folder.folders());
         output::check(output, config.resume)?;
-        if config.best_metric() == BestMetric::Accuracy
-            && !spec.task().has_classes()
-            && !config.alignment.objective.takes_pairs()
-        {
-            bail!("--metric-for-best-model accuracy needs a model with classes: this one has only a loss");
-        }
+        check_scores(config, spec.task())?;
         if lora.is_some() {
             config.save_dtype.get_or_insert(DType::F32);
             if config.from_scratch && weights.quantization().is_some() {
@@ -69,15 +67,19 @@ impl HubModel {
         config.zero.lora = lora;
         Prepared::check(config, &spec)?;
         let outline = spec.outline(&config.zero, &weights)?;
+        check_regularization(config, &outline)?;
         let (data, eval_data) = training_and_evaluation(config, &mut folder)?;
 
         let lengths = (0..data.len()).map(|sample| data.tokens(sample..sample + 1, false).0);
         let capacity = config.data_options.max_length.filter(|_| config.packing);
-        let rows = match config.data_options.rows {
-            Some(_) => Rows::in_groups(data.len(), data.samples_a_row()),
-            None => order::rows(lengths, capacity, config.data_options.cuts_text),
+        let rows = match config.data_options.rows.is_some() || spec.task() == Task::Embedding {
+            true => Rows::in_groups(data.len(), data.samples_a_row()),
+            false => order::rows(lengths, capacity, config.data_options.cuts_text),
         };
-        aligned::check_rows(config, &data, eval_data.as_ref())?;
+        match spec.task() {
+            Task::Embedding => embedding::check(config, &data)?,
+            _ => aligned::check_rows(config, &data, eval_data.as_ref())?,
+        }
         let prepare = || Prepared::open(config, (&spec, &weights, Some(&folder)), data.stored_completions(), true);
         let objective = (config.alignment.objective != ObjectiveKind::Sft).then(prepare).transpose()?;
         let (tokens, longest) = match objective.as_ref().filter(|_| config.data_options.rows.is_some()) {
@@ -99,9 +101,60 @@ impl HubModel {
             adapter,
             planner,
         };
-        let model = Arc::new(Self { folder, spec, data, eval_data, objective });
+        let evaluator = eval_data.map(|own| Evaluator::new(own, config, &folder, &spec)).transpose()?;
+        let model = Arc::new(Self { folder, spec, data, evaluator, objective });
         Ok((outset.finish(model.clone(), opened)?, model))
     }
+
+    pub(super) fn eval_data(&self) -> Option<&Dataset> {
+        self.evaluator.as_ref().map(|own| &own.data)
+    }
+
+    /// Each with its dropout key. `key` stands for the seed and the step.
+    pub(super) fn samples_of(&self, row: &Row, key: u64) -> impl Iterator<Item = (Sample, u64)> + use<'_> {
+        row.clone().into_iter().map(move |index| {
+            let key = mix(key, index as u64);
+            (self.data.training_sample(index, key), key)
+        })
+    }
+
+    /// By the task's own scores.
+    pub(super) fn evaluate(&self, engine: &Engine, model: &Model, config: &TrainConfig) -> Result<Option<Scores>> {
+        let scores = |own: &Evaluator| engine.without_fp8(|| own.scores(engine, model, config.batch_size));
+        self.evaluator.as_ref().map(scores).transpose()
+    }
+}
+
+/// Fails unless the run's evaluations will have the scores that are asked for.
+fn check_scores(config: &TrainConfig, task: Task) -> Result<()> {
+    let objective = config.alignment.objective;
+    let has = |metric: BestMetric| match (objective, metric) {
+        (ObjectiveKind::Sft, _) => Evaluator::has(task, metric),
+        (_, BestMetric::Accuracy) => objective.takes_pairs(),
+        _ => metric == BestMetric::Loss || (objective, metric) == (ObjectiveKind::Grpo, BestMetric::Reward),
+    };
+    if !has(config.best_metric()) {
+        let own = Vec::from_iter(BestMetric::ALL.into_iter().filter(|own| has(*own)).map(BestMetric::name)).join(", ");
+        bail!("--metric-for-best-model {} is no score of this run, which has only {own}", config.best_metric().name());
+    }
+    if objective != ObjectiveKind::Sft && (config.predict_with_generate || config.generation_max_length.is_some()) {
+        bail!("--predict-with-generate is for supervised training: run `candle-zero evaluate` with it afterwards");
+    }
+    Ok(())
+}
+
+fn check_regularization(config: &TrainConfig, outline: &Outline) -> Result<()> {
+    let (own, task) = (config.regularization, outline.spec().task());
+    if own != Default::default() && config.alignment.objective != ObjectiveKind::Sft {
+        bail!("--neftune-noise-alpha and --label-smoothing-factor are for supervised training: leave them out");
+    }
+    if own.label_smoothing > 0.0 && matches!(task, Task::Regression | Task::Embedding) {
+        bail!("--label-smoothing-factor needs a model that predicts words or classes");
+    }
+    if own.noise_alpha > 0.0 && !outline.takes_noise() {
+        bail!("--neftune-noise-alpha cannot act on RWKV, or on a stock model that is not fused");
+    }
+    Ok(())
 }
 
 impl Subject for HubModel {
@@ -110,7 +163,11 @@ impl Subject for HubModel {
     }
 
     fn learner(&self, vb: VarBuilder<'static>) -> Result<Box<dyn Learner + '_>> {
-        Ok(Box::new(Loaded { subject: self, model: self.spec.build(vb)?, load: None }))
+        let model = self.spec.build(vb)?;
+        Ok(match self.spec.task() {
+            Task::Embedding => Box::new(Embedder { subject: self, model }),
+            _ => Box::new(Loaded { subject: self, model, load: None }),
+        })
     }
 
     fn start<'a>(&'a self, setup: &Setup, group: &Group) -> Result<Build<'a>> {
@@ -140,14 +197,11 @@ struct Loaded<'a> {
 
 impl Learner for Loaded<'_> {
     fn step(&mut self, engine: &mut Engine, config: &TrainConfig, rows: &[Row], key: u64) -> Result<Step> {
-        let keyed = |index: usize| {
-            let key = mix(key, index as u64);
-            (self.subject.data.training_sample(index, key), key)
-        };
         let objective = config.alignment.own_loss.as_ref().map_or(self.model.spec().task().objective(), |own| &*own.0);
-        let samples_of = |row: &Row| row.clone().into_iter().map(keyed);
+        let samples_of = |row: &Row| self.subject.samples_of(row, key);
         let step;
-        (step, self.load) = step_with_load(objective, engine, &self.model, rows, config.batch_size, samples_of)?;
+        (step, self.load) =
+            step_with_load(objective, engine, &self.model, rows, config.batch_size, config.regularization, samples_of)?;
         Ok(step)
     }
 
@@ -156,10 +210,7 @@ impl Learner for Loaded<'_> {
     }
 
     fn evaluate(&mut self, engine: &Engine, config: &TrainConfig) -> Result<Option<Scores>> {
-        let Some(data) = &self.subject.eval_data else { return Ok(None) };
-        let Evaluation { loss, accuracy } =
-            engine.without_fp8(|| evaluate(engine, &self.model, data, config.batch_size))?;
-        Ok(Some(Scores { loss, named: accuracy.map(|share| (ACCURACY.to_owned(), share)).into_iter().collect() }))
+        self.subject.evaluate(engine, &self.model, config)
     }
 
     fn is_sound(&mut self, engine: &Engine, _: &TrainConfig) -> Result<bool> {

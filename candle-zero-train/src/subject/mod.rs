@@ -1,6 +1,7 @@
 //! What the training loop needs of a model and its data, whoever wrote them.
 
 mod aligned;
+mod embedding;
 mod hub;
 mod own;
 mod trainable;
@@ -15,9 +16,10 @@ pub use hub::HubModel;
 pub(crate) use own::{OWN, open as open_own};
 pub use trainable::{Pass, RowsLoss, Trainable};
 
+use crate::evaluation::Scores;
 use crate::order::Row;
 use crate::setup::Setup;
-use crate::{Evaluation, Load, TrainConfig};
+use crate::{Load, TrainConfig};
 
 /// The score that can choose the best model.
 pub(crate) const ACCURACY: &str = "accuracy";
@@ -76,20 +78,4 @@ pub(crate) trait Learner {
 
     /// Whether the weights give a finite loss on any of a few rows, so that a loss which was not is its rows' fault.
     fn is_sound(&mut self, engine: &Engine, config: &TrainConfig) -> Result<bool>;
-}
-
-/// What an evaluation has found.
-pub(crate) struct Scores {
-    pub loss: f64,
-    pub named: BTreeMap<String, f64>,
-}
-
-impl Scores {
-    /// The part that the search for the best model reads.
-    pub fn evaluation(&self) -> Evaluation {
-        Evaluation {
-            loss: self.loss,
-            accuracy: self.named.get(ACCURACY).or(self.named.get("rewards/accuracies")).copied(),
-        }
-    }
 }

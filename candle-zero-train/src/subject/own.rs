@@ -9,7 +9,7 @@ use candle_zero::{Blueprint, Engine, Step, Weights};
 use candle_zero_kernels::mix;
 use candle_zero_kernels::profile::{self, Kind};
 
-use super::{ACCURACY, Learner, Pass, RowsLoss, Scores, Subject, TRIES, Trainable};
+use super::{Learner, Pass, RowsLoss, Scores, Subject, TRIES, Trainable};
 use crate::order::{Row, Rows};
 use crate::output::{Folder, ModelFiles};
 use crate::setup::{Opened, Outset, Setup};
@@ -66,6 +66,8 @@ fn check_settings(config: &TrainConfig, eval_rows: usize) -> Result<()> {
         ("eval_data", !config.eval_data.is_empty(), EVALUATION),
         ("eval_share", config.eval_share.is_some(), EVALUATION),
         ("model_options", config.model_options != Default::default(), "`Trainable::build` decides what it is"),
+        ("regularization", config.regularization != Default::default(), "`Trainable::loss` is its objective"),
+        ("predict_with_generate", config.predict_with_generate || config.generation_max_length.is_some(), EVALUATION),
         ("additions", config.additions != Default::default(), "for LoRA, set `zero.lora`"),
         (
             "alignment",
@@ -89,8 +91,8 @@ fn check_scores(names: &[&str], config: &TrainConfig) -> Result<()> {
     if let Some(at) = (0..names.len()).find(|&at| names[at] == "loss" || names[..at].contains(&names[at])) {
         bail!("`Trainable::SCORES` would give the metrics a second `eval_{}`", names[at]);
     }
-    if config.best_metric() == BestMetric::Accuracy && !names.contains(&ACCURACY) {
-        bail!("`metric_for_best_model` is the accuracy, which is not among `Trainable::SCORES`");
+    if config.best_metric() != BestMetric::Loss && !names.contains(&config.best_metric().name()) {
+        bail!("`metric_for_best_model` is the {}, which is not among `Trainable::SCORES`", config.best_metric().name());
     }
     Ok(())
 }

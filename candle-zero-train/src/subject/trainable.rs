@@ -17,7 +17,7 @@ pub trait Trainable: Send + Sync + 'static {
     type Model;
 
     /// The names of the scores that [`loss`](Self::loss) adds in an evaluation. Each is logged as `eval_NAME`, and
-    /// `accuracy` can also choose the best model.
+    /// one that a [`BestMetric`](crate::BestMetric) names, such as `accuracy`, can also choose the best model.
     const SCORES: &'static [&'static str] = &[];
 
     /// What a new run starts from, which may be [`Weights::random`].

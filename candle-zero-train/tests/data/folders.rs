@@ -63,6 +63,7 @@ fn a_folder_that_could_mean_two_things_is_refused() {
     }
 }
 
+#[cfg(feature = "hub")]
 #[test]
 fn the_configs_of_a_readme_name_the_files() {
     let read = |configs: &str| {
@@ -76,7 +77,7 @@ fn the_configs_of_a_readme_name_the_files() {
     ] {
         assert_eq!(read(configs).unwrap(), ["a-1.json", "a-2.json"]);
     }
-    assert_refused(read("- config_name: other"), "README.md has the configurations `default`, `other`");
+    assert_refused(read("  data_files: [a-1.json"), "is no YAML");
     assert_refused(read("  data_files: d.json"), "README.md names `d.json`, which it lacks");
 }
 

@@ -14,6 +14,7 @@ mod layouts;
 mod long;
 mod model;
 mod notices;
+mod origins;
 mod preview;
 mod properties;
 mod recorded;

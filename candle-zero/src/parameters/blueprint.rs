@@ -127,6 +127,7 @@ pub struct Blueprint {
     pub(crate) flats: Vec<FlatPlan>,
     routed: usize,
     unread: Vec<String>,
+    new: Vec<String>,
     lora: Option<Lora>,
 }
 
@@ -134,7 +135,7 @@ impl Blueprint {
     /// With what its user is told, too.
     pub(crate) fn described(Registry { params, lora, weights, .. }: &Registry, config: &ZeroConfig) -> Result<Self> {
         let unread = unread(weights.names(), params, weights)?;
-        Ok(Self { unread, lora: lora.clone(), ..Self::new(params, config)? })
+        Ok(Self { unread, new: new_tensors(params, weights), lora: lora.clone(), ..Self::new(params, config)? })
     }
 
     pub(crate) fn new(params: &[Declared], config: &ZeroConfig) -> Result<Self> {
@@ -208,12 +209,17 @@ impl Blueprint {
         // The root unit is updated first, so that its gather runs beside the other units' updates.
         flats.sort_by_key(|flat| flat.unit);
         let routed = params.iter().filter(|param| param.role.is_routed).map(|param| param.shape.elem_count()).sum();
-        Ok(Self { unit_names, flats, routed, unread: Vec::new(), lora: None })
+        Ok(Self { unit_names, flats, routed, unread: Vec::new(), new: Vec::new(), lora: None })
     }
 
     /// The stored tensors that the model does not read. A tied tensor's second name is not among them.
     pub fn unread(&self) -> &[String] {
         &self.unread
+    }
+
+    /// The model's tensors that the weights lack, and that start at random.
+    pub fn new_tensors(&self) -> &[String] {
+        &self.new
     }
 
     /// LoRA's settings as they are saved with the adapter, with what only the model can tell filled in.
@@ -337,6 +343,14 @@ pub(crate) fn unread<'a>(
     Ok(unread)
 }
 
+fn new_tensors(params: &[Declared], weights: &Weights) -> Vec<String> {
+    params
+        .iter()
+        .filter(|param| param.is_new && weights.shape(&param.name).is_none())
+        .map(|own| own.name.clone())
+        .collect()
+}
+
 /// What a user should know about how the model was loaded.
 pub(crate) fn notices(params: &[Declared], config: &ZeroConfig, weights: &Weights) -> Result<Vec<String>> {
     let mut notices = Vec::new();
@@ -345,8 +359,7 @@ pub(crate) fn notices(params: &[Declared], config: &ZeroConfig, weights: &Weight
         let sample = names::sample_of(&unread);
         notices.push(format!("the model does not read these stored tensors, which are saved as they are: {sample}"));
     }
-    let new = params.iter().filter(|param| param.is_new && weights.shape(&param.name).is_none());
-    let new: Vec<&str> = new.map(|param| param.name.as_str()).collect();
+    let new = new_tensors(params, weights);
     if !new.is_empty() {
         notices.push(format!("the weights lack these tensors, which start anew: {}", names::sample_of(&new)));
     }

@@ -1,13 +1,14 @@
 //! Matrix products in FP8: on Hopper GPUs from bf16, and on the CPU as a twin that rounds in the same way from f32.
 //!
-//! A value is an E4M3 code times a scale. Every scale is the least power of two under which no code passes 448, so a
+//! A value is an E4M3 code times a scale. A row's scale makes its largest value just 448, so that an outlier, which weighs
+//! most in every sum, is not rounded at all. The scales of weights and tiles differ only by powers of two, so there a
 //! value keeps its four leading bits whatever its neighbours are, unless one of them is more than 2¹³ times as large.
 //! Values lie in three ways:
 //!
 //! | Form | Of | A scale for each | Bytes |
 //! | --- | --- | --- | --- |
 //! | Rows | Activations and their gradients | Token | A u8 matrix: the codes, zeros up to a multiple of 128, and 128 bytes that start with the f32 scale |
-//! | [`Records`] | Weights, as they are kept and sent | 128 elements in a row | 4,096 codes, then their 32 scales' biased exponents |
+//! | [`Records`] | Weights, as they are kept and sent | 128 elements in a row | 4,096 codes, then their 32 scales in bf16 |
 //! | Tiles | The right operand, made for one product | 128 × 128 | As tensor cores read them |
 
 mod code;

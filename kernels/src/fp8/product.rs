@@ -5,6 +5,7 @@ use std::ops::Range;
 use candle_core::{DType, Device, Result, Tensor, bail};
 use rayon::prelude::*;
 
+use super::code::rescaled;
 use super::rows::{count_rows, decoded, scale_of};
 use super::{BLOCK, Records, code, compute_type, dequantize, quantize};
 use crate::{Dispatch, Target, check, cpu, empty, host, matmul_into};
@@ -99,11 +100,6 @@ impl Matrices {
     }
 }
 
-#[inline(always)]
-fn rescaled(code: f32, ratio: f32) -> f32 {
-    code::decode(code::encode(code * ratio))
-}
-
 fn check_operands(x: &Tensor, order: Option<&Dispatch>, groups: usize, out: &Tensor) -> Result<()> {
     check::typed(OP, "out", out, &[compute_type(x.device()), DType::F32], x)?;
     order.map_or(Ok(()), |order| check::typed(OP, "the order", &order.starts, &[DType::U32], x))?;
@@ -142,14 +138,16 @@ pub fn sum_products(a: &Tensor, b: &Tensor, order: Option<&Dispatch>, b_by_token
     let mut shared = vec![f32::MIN_POSITIVE; rows];
     for Range { start, end } in starts.windows(2).map(|ends| ends[0] as usize..ends[1] as usize) {
         for (first, block) in (start..).step_by(BLOCK).zip(shared[start..end].chunks_mut(BLOCK)) {
-            block.fill((first..first + block.len()).map(|row| of_a[row] * of_b[row]).fold(block[0], f32::max));
+            let largest = (first..first + block.len()).map(|row| of_a[row] * of_b[row]).fold(block[0], f32::max);
+            block.fill(code::next_power_of_two(largest));
         }
     }
+    let ratios = Vec::from_iter((0..rows).map(|row| half::f16::from_f32(of_a[row] * of_b[row] / shared[row]).to_f32()));
     let b = decoded(
         b,
         width,
         #[inline(always)]
-        |row, scale, code| rescaled(code, of_a[row] * scale / shared[row]) * shared[row],
+        |row, _, code| rescaled(code, ratios[row]) * shared[row],
     )?;
     let a = decoded(a, height, |_, _, code| code)?;
     match order {

@@ -1,8 +1,8 @@
 //! Weights in FP8. A block's scale depends on that block alone, so any rank or thread can write its own part.
 //!
-//! Each write has a turn: the number of updates so far. Turn 0 rounds to the nearest code, and later ones up or down at
-//! random. An error that stayed the same would be learned: the master weights would take on its opposite, and keep that
-//! when they are saved.
+//! Each write has a turn: the number of updates so far. It sets the significand of all scales, so a weight's nearest code
+//! is another in each. An error that stayed the same would be learned: the master weights would take on its opposite, and
+//! keep that when they are saved. To round up or down at random would prevent that too, with twice the variance.
 
 use candle_core::{DType, Result, Tensor, bail};
 
@@ -11,7 +11,7 @@ use crate::{AdamWStep, check, cpu, empty, host};
 
 const OP: &str = "fp8::Records";
 const CODES: usize = Records::ELEMENTS;
-const BYTES: usize = CODES + CODES / BLOCK;
+const BYTES: usize = CODES + 2 * CODES / BLOCK;
 
 /// The weights that lie in some records from an element on.
 #[derive(Clone, Debug)]
@@ -60,11 +60,12 @@ impl Records {
     /// Stores the contiguous `values`, and zeros in the rest of their last block.
     pub fn write(&self, values: &Tensor, turn: u64) -> Result<()> {
         let (_span, count) = (crate::profile::op("fp8_records"), values.elem_count());
+        let fraction = code::scale_fraction(turn);
         self.check_for_writing(values)?;
         #[cfg(feature = "cuda")]
         if let Some(gpu) = crate::cuda::Gpu::of(values.device())? {
             let kernel = gpu.kernel("fp8_records_sm90", "write_records", [values]);
-            return kernel.over(2 * count, &[values, &self.bytes, &self.first, &(turn as u32), &count]);
+            return kernel.over(2 * count, &[values, &self.bytes, &self.first, &fraction, &count]);
         }
         let (values, skipped) = (&*host::span::<f32>(values)?, self.first % CODES);
         let records = self.bytes.narrow(0, self.first / CODES * BYTES, Self::bytes_of(skipped + count))?;
@@ -74,15 +75,13 @@ impl Records {
                 BYTES,
                 #[inline(always)]
                 |record, bytes: &mut [u8]| {
-                    let (codes, exponents) = bytes.split_at_mut(CODES);
-                    for (block, (codes, exponent)) in codes.chunks_mut(BLOCK).zip(exponents).enumerate() {
+                    let (codes, scales) = bytes.split_at_mut(CODES);
+                    for (block, (codes, scale)) in codes.chunks_mut(BLOCK).zip(scales.chunks_mut(2)).enumerate() {
                         let start = (record * CODES + block * BLOCK).wrapping_sub(skipped);
                         if start < count {
                             let mut own = [0.0; BLOCK];
-                            for (place, (own, &value)) in own.iter_mut().zip(&values[start..]).enumerate() {
-                                *own = code::dithered(value, place, turn as u32);
-                            }
-                            *exponent = code::encode_all(&own, codes) as u8;
+                            own.iter_mut().zip(&values[start..]).for_each(|(own, value)| *own = *value);
+                            scale.copy_from_slice(&code::encode_block(own, fraction, codes).to_le_bytes());
                         }
                     }
                 },
@@ -94,7 +93,8 @@ impl Records {
     #[inline(always)]
     pub(super) fn element(&self, bytes: &[u8], index: usize) -> (f32, f32) {
         let (record, place) = (&bytes[(self.first + index) / CODES * BYTES..], (self.first + index) % CODES);
-        (code::decode(record[place]), code::power_of_two(record[CODES + place / BLOCK].into()))
+        let scale = &record[CODES + place / BLOCK * 2..];
+        (code::decode(record[place]), f32::from_le_bytes([0, 0, scale[0], scale[1]]))
     }
 
     /// On the CPU: calls `visit` with each run of the `elements` that has one scale: its offset, codes and scale.
@@ -156,9 +156,11 @@ impl Records {
             let (_span, count) = (crate::profile::op("adamw"), grad.elem_count() / BLOCK * BLOCK);
             let ([master, first, second], factors) = (state, crate::adamw::Factors::new(step)?);
             let kernel = gpu.kernel("fp8_records_sm90", "adamw", [grad]);
-            let turn = step.step as u32;
-            kernel
-                .over(2 * count, &[master, first, second, grad, &self.bytes, &self.first, &turn, &factors, &count])?;
+            let fraction = code::scale_fraction(step.step);
+            kernel.over(
+                2 * count,
+                &[master, first, second, grad, &self.bytes, &self.first, &fraction, &factors, &count],
+            )?;
             return Ok(count);
         }
         Ok(0)

@@ -47,7 +47,7 @@ pub fn quantize(x: &Tensor) -> Result<Tensor> {
             #[inline(always)]
             |row, out: &mut [u8]| {
                 let (codes, rest) = out.split_at_mut(row_bytes(width) - BLOCK);
-                let scale = code::power_of_two(code::encode_all(&x[row * stride..][..width], codes));
+                let scale = code::encode_row(&x[row * stride..][..width], codes);
                 rest[..size_of::<f32>()].copy_from_slice(&scale.to_ne_bytes());
             },
         )

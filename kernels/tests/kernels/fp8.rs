@@ -20,12 +20,19 @@ fn rounded(values: &Tensor) -> Result<Tensor> {
     values.to_dtype(DType::F8E4M3)?.to_dtype(DType::F32)
 }
 
-/// The codes of each row, and a column of their scales.
-fn in_rows(x: &Tensor) -> Result<(Tensor, Tensor)> {
+fn power_of_two(least: f64) -> f32 {
+    least.log2().ceil().max(-126.0).exp2() as f32
+}
+
+/// The codes of each row, and a column of the scales that `scale` makes of their largest values.
+fn scaled(x: &Tensor, scale: fn(f32) -> f32) -> Result<(Tensor, Tensor)> {
     let x = on_host(x)?;
-    let scale = |largest: f32| (f64::from(largest) / 448.0).log2().ceil().max(-126.0).exp2() as f32;
     let scales = Tensor::from_iter(values(&x.abs()?.max(1)?)?.into_iter().map(scale), &Device::Cpu)?.unsqueeze(1)?;
-    Ok((rounded(&x.broadcast_div(&scales)?)?, scales))
+    Ok((rounded(&x.broadcast_mul(&scales.recip()?)?)?, scales))
+}
+
+fn in_rows(x: &Tensor) -> Result<(Tensor, Tensor)> {
+    scaled(x, |largest| (largest / 448.0).max(f32::MIN_POSITIVE))
 }
 
 fn as_rows(x: &Tensor) -> Result<Tensor> {
@@ -36,7 +43,7 @@ fn as_rows(x: &Tensor) -> Result<Tensor> {
 fn in_blocks(all: &Tensor) -> Result<[Tensor; 2]> {
     let count = all.elem_count();
     let blocks = on_host(all)?.flatten_all()?.pad_with_zeros(0, 0, count.next_multiple_of(128) - count)?;
-    let (codes, scales) = in_rows(&blocks.reshape(((), 128))?)?;
+    let (codes, scales) = scaled(&blocks.reshape(((), 128))?, |largest| power_of_two(f64::from(largest) / 448.0))?;
     let shaped = |own: Tensor| own.flatten_all()?.narrow(0, 0, count)?.reshape(all.shape());
     Ok([shaped(codes.broadcast_mul(&scales)?)?, shaped(scales.broadcast_as(codes.shape())?)?])
 }
@@ -57,8 +64,11 @@ fn in_tiles(matrix: &Tensor, scales: &Tensor) -> Result<Tensor> {
 
 fn weight_gradient(dy: &Tensor, x: &Tensor) -> Result<Tensor> {
     let ((dy, of_dy), (x, of_x)) = (in_rows(dy)?, in_rows(x)?);
-    let scales = (of_dy * of_x)?.broadcast_as(x.shape())?;
-    dy.t()?.matmul(&in_tiles(&(x * &scales)?, &scales)?)
+    let (scales, in_f16) = ((of_dy * of_x)?, |own: Tensor| own.to_dtype(DType::F16)?.to_dtype(DType::F32));
+    // Each 128 tokens share a scale, to which a token's codes are brought in f16.
+    let shared = |own: &[f32]| vec![power_of_two(own.iter().copied().fold(0.0, f32::max).into()); own.len()];
+    let shared = Tensor::from_iter(values(&scales)?.chunks(128).flat_map(shared), &Device::Cpu)?.unsqueeze(1)?;
+    dy.t()?.matmul(&rounded(&in_f16(x.broadcast_mul(&in_f16((scales / &shared)?)?)?)?)?.broadcast_mul(&shared)?)
 }
 
 /// With rows of zeros, and if `has_outliers` a few values of 1,000 times the usual.
@@ -229,11 +239,11 @@ fn adamw_writes_the_records_of_its_result() -> Result<()> {
             records.adamw(own.each_ref(), &grad, &step)?;
             kernels::adamw(&plain[0], &plain[1], &plain[2], &grad, None, &step)?;
             own.iter().zip(&plain).try_for_each(|(own, plain)| assert_close("the state", own, plain, 0.0))?;
-            let block = Records::of(&on_host(&plain[0])?, 3)?.read(count)?.pad_with_zeros(
-                0,
-                0,
-                count.next_multiple_of(128) - count,
-            )?;
+            let block = Records::of(&on_host(&plain[0])?, 3)?
+                .read(count)?
+                .to_dtype(backend.dtype)?
+                .to_dtype(DType::F32)?
+                .pad_with_zeros(0, 0, count.next_multiple_of(128) - count)?;
             assert_close("the weights", &before.read(count + 384)?, &around.slice_scatter0(&block, 128)?, 0.0)?;
         }
     }
@@ -241,14 +251,26 @@ fn adamw_writes_the_records_of_its_result() -> Result<()> {
 }
 
 #[test]
-fn the_turns_round_a_weight_to_its_neighbours_without_bias() -> Result<()> {
+fn the_turns_round_a_weight_to_a_near_value_without_bias() -> Result<()> {
     for backend in &fp8_backends()? {
         let weights = backend.random(1000, 1)?;
         let in_turn = |values: &Tensor, turn| on_host(&Records::of(values, turn)?.read(1000)?);
         let (exact, turns) =
             (on_host(&weights)?, (1..=40).map(|turn| in_turn(&weights, turn)).collect::<Result<Vec<_>>>()?);
-        assert_close("the twin's", &turns[6], &in_turn(&exact, 7)?, 0.0)?;
-        assert!(values(&(&turns[6] / &exact)?)?.into_iter().all(|ratio| (ratio - 1.0).abs() < 0.125));
+        assert_close("the twin's", &turns[6], &in_turn(&exact, 7)?.to_dtype(backend.dtype)?, 0.0)?;
+        assert!(values(&(&turns[6] / &exact)?)?.into_iter().all(|ratio| (ratio - 1.0).abs() < 0.067));
+        // A tile of them is rounded no further.
+        let (own, ones) = (
+            Matrices { records: Records::of(&weights, 7)?, shape: (1, 5, 200) },
+            backend.place(&Tensor::eye(5, DType::F32, &Device::Cpu)?)?,
+        );
+        let out = Output::new(&backend.f32(), (5, 200), 0, false)?;
+        own.multiply(&ones, false, None, None, &out.target)?;
+        out.assert_got(
+            "a tile",
+            &on_host(&Records::of(&exact, 7)?.read(1000)?)?.reshape((5, 200))?,
+            tolerance(backend, DType::F32),
+        )?;
         // The nearest codes are off by 0.025, and the mean of so many independent draws by 0.006.
         assert_close("the mean", &Tensor::stack(&turns, 0)?.mean(0)?, &exact, 0.003)?;
     }

@@ -4,7 +4,14 @@ use candle_zero_kernels::{HeadOptions, HeadTarget, head_loss, head_loss_against,
 use crate::support::*;
 
 fn options(logit_scale: f32, chunk_tokens: usize) -> HeadOptions {
-    HeadOptions { logit_scale, logit_cap: None, chunk_tokens, input_grad: true, weight_grad: true }
+    HeadOptions {
+        logit_scale,
+        logit_cap: None,
+        label_smoothing: 0.0,
+        chunk_tokens,
+        input_grad: true,
+        weight_grad: true,
+    }
 }
 
 /// In 16 bits the logits are rounded, then their gradient, and then that of x.
@@ -23,13 +30,14 @@ fn labels(tokens: usize, vocabulary: usize) -> Vec<u32> {
 #[test]
 fn any_chunks_match_the_plain_loss() -> Result<()> {
     let cases = [(1, 3, 2, 0, 1.0), (13, 57, 101, 3, 0.37), (70, 64, 1024, 8, 1.0), (6, 16, 128_257, 0, 1.5)];
-    let capped = [(cases[1], Some(0.6)), (cases[2], Some(30.0))];
+    let capped = [(cases[1], Some(0.6), 0.0), (cases[2], Some(30.0), 0.0)];
+    let smoothed = [(cases[0], None, 0.5), (cases[1], Some(0.6), 0.2), (cases[3], None, 0.1)];
     for backend in backends()? {
         let tolerance = tolerance(&backend);
-        for ((tokens, width, vocabulary, offset, scale), logit_cap) in
-            cases.map(|case| (case, None)).into_iter().chain(capped)
+        for ((tokens, width, vocabulary, offset, scale), logit_cap, label_smoothing) in
+            cases.map(|case| (case, None, 0.0)).into_iter().chain(capped).chain(smoothed)
         {
-            let options = |chunk_tokens| HeadOptions { logit_cap, ..options(scale, chunk_tokens) };
+            let options = |chunk_tokens| HeadOptions { logit_cap, label_smoothing, ..options(scale, chunk_tokens) };
             let x = backend.place_at(&random((tokens, width), 1)?, offset)?;
             let weight = backend.place_at(&(random((vocabulary, width), 2)? * 0.5)?, offset)?;
             let labels = labels(tokens, vocabulary);

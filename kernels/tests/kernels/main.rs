@@ -22,6 +22,7 @@ mod layer_norm;
 mod matmul;
 mod memory;
 mod nf4;
+mod noise;
 #[cfg(feature = "cuda")]
 mod pool;
 mod random;

@@ -25,7 +25,7 @@ const NESTED: &str = "cannot hold other keys: write every setting at the top lev
 pub fn with_flag(command: Command) -> Command {
     let help = "A TOML, YAML or JSON file with any of these flags as keys; flags that are given win";
     let flag = Arg::new(FLAG).long(FLAG).value_name("FILE").value_parser(clap::value_parser!(PathBuf)).help(help);
-    if find(&command, "stage").is_some() { command.arg(flag.help_heading(None)) } else { command }
+    if find(&command, "learning-rate").is_some() { command.arg(flag.help_heading(None)) } else { command }
 }
 
 /// The ids of the flags that the user set, as opposed to those that have their default.

@@ -32,10 +32,17 @@ pub fn translate(entries: Vec<Entry>, given: &[&str], file: &impl std::fmt::Disp
             "{file}: `lora_r` trains an adapter here. For the whole model, as in TRL, add `use_peft: false`"
         );
     }
+    let is_set = |key: &&str| all.get(*key).is_some_and(|own| !own.is_null());
+    if let Some(key) =
+        ["dataset_config", "dataset_config_name", "dataset_train_split", "dataset_test_split"].into_iter().find(is_set)
+        && (!is_set(&"dataset_name") || given.contains(&"data"))
+    {
+        tracing::warn!("{file}: `{key}` has no effect, since the rows are not those of a `dataset_name`");
+    }
     let (mut own, mut idle) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
     for entry in entries {
         let field = name(&entry);
-        if field == "dataset_name" && given.contains(&"data") {
+        if ["dataset_name", "datasets", "dataset_mixer"].contains(&&*field) && given.contains(&"data") {
             continue;
         }
         let Some(rule) = rule(&field) else {

@@ -98,8 +98,8 @@ fn settings_that_could_not_act_are_refused() {
         ("--load-best-model-at-end --save-steps 1", "--eval-data"),
         ("--load-best-model-at-end --eval-share 0.5", "--eval-steps"),
         ("--early-stopping-patience 1 --eval-share 0.5", "--eval-steps"),
-        ("--metric-for-best-model accuracy --eval-share 0.5", "needs a model with classes"),
-        ("--metric-for-best-model f1", "loss, accuracy"),
+        ("--metric-for-best-model accuracy --eval-share 0.5", "no score of this run, which has only loss, mean_token"),
+        ("--metric-for-best-model bleu", "loss, accuracy"),
     ] {
         assert_refusal(&output.train(flags), &[words]);
     }

@@ -114,7 +114,8 @@ fn an_output_folder_may_lie_in_the_models() {
         let flags = format!("--resume --save-steps 1 --save-total-limit 1 --max-steps {steps}");
         run(&mut train_command(model.path(), &data, &model.path().join("tuned"), &flags)).success();
     }
-    let names = [".candle-zero", "checkpoint-2", "config.json", "metrics.jsonl", WEIGHTS, "report.html", "runs"];
+    let names =
+        [".candle-zero", "README.md", "checkpoint-2", "config.json", "metrics.jsonl", WEIGHTS, "report.html", "runs"];
     assert_eq!(names_in(&model.path().join("tuned")), names);
 }
 

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 
 use candle_core::{Error, Result, bail};
 
-use super::splits::{self, Purpose};
-use super::{card, packed, unreadable};
+use super::splits::Purpose;
+use super::{DataOrigin, card, packed, unreadable};
 use crate::data::fields::is_among;
 use crate::data::listed;
 
@@ -80,9 +80,22 @@ pub(in crate::data) struct Source {
     pub path: PathBuf,
     pub(super) member: Option<String>,
     pub(super) format: Format,
+    /// The index of the value of `--data` that it came from.
+    pub origin: usize,
 }
 
 impl Source {
+    pub fn is_member(&self) -> bool {
+        self.member.is_some()
+    }
+
+    /// Whether both have the same rows, whatever they are read for. A workbook or a JSON object may hold several splits.
+    pub fn repeats(&self, other: &Self) -> bool {
+        let may_have_splits =
+            self.format == Format::Workbook || self.to_string().to_lowercase().replace(".jsonl", "").contains(".json");
+        (&self.path, &self.member) == (&other.path, &other.member) && !may_have_splits
+    }
+
     /// All that decides its rows besides the file's bytes.
     pub fn reading(&self) -> String {
         format!("{:?} {:?}", self.format, self.member)
@@ -97,68 +110,120 @@ impl fmt::Display for Source {
 }
 
 /// At least one.
-pub(in crate::data) struct Files(Vec<Source>);
+pub(in crate::data) struct Files {
+    sources: Vec<Source>,
+    origins: Vec<DataOrigin>,
+}
 
 impl Files {
-    /// The files in the order given. A folder or an archive stands for its files of the split that is wanted, in the
-    /// order of their names.
+    /// The files in the order given. A folder, an archive or a dataset of the Hub stands for its files of the split that
+    /// is wanted, in the order of their names.
     pub fn list(paths: &[impl AsRef<Path>], purpose: Purpose) -> Result<Self> {
-        let mut files = Vec::new();
-        for path in paths.iter().map(AsRef::as_ref) {
-            let mut chosen = vec![path.to_owned()];
-            if path.metadata().map_err(|error| unreadable(path, error))?.is_dir() {
-                let names = names_below(path, 0).map_err(|error| unreadable(path, error))?;
-                let read = |name: &str| std::fs::read_to_string(path.join(name));
-                chosen = data_among(path, names, purpose, read)?.iter().map(|name| path.join(name)).collect();
-            }
-            for path in chosen {
-                if !is_archive(&path.to_string_lossy()) {
-                    files.push(Source { format: Format::of(&path), path, member: None });
-                    continue;
-                }
-                let members = packed::members(&path).map_err(|error| unreadable(&path, error))?;
-                let source =
-                    |member: &str, format| Source { path: path.clone(), member: Some(member.to_owned()), format };
-                // pandas names the one member of `data.zip` just `data`.
-                if let [member] = &members[..]
-                    && Format::named(member).is_none()
-                    && (!member.contains('.') || path.file_stem().is_some_and(|stem| stem == member.as_str()))
-                {
-                    files.push(source(member, Format::Table(b',')));
-                    continue;
-                }
-                let read = |name: &str| io::read_to_string(packed::stream(&source(name, Format::Text))?);
-                for member in data_among(&path, members, purpose, read)? {
-                    let Some(format) = Format::named(&member) else {
-                        bail!("{} holds another archive: unpack it first", path.display())
-                    };
-                    files.push(source(&member, format));
+        let origins = paths.iter().map(|path| DataOrigin::parse(path.as_ref())).collect::<Result<Vec<_>>>()?;
+        let mut sources = Vec::new();
+        for (index, origin) in origins.iter().enumerate() {
+            for path in files_of(origin, purpose)? {
+                // The options of a folder have chosen among its files, and say nothing of an archive's.
+                let of_archive = if path == origin.path { origin } else { &DataOrigin::parse(&path)? };
+                match is_archive(&path.to_string_lossy()) {
+                    true => sources.extend(members_of(of_archive, index, purpose)?),
+                    false => sources.push(Source { format: Format::of(&path), path, member: None, origin: index }),
                 }
             }
         }
-        if files.is_empty() {
+        if sources.is_empty() {
             bail!("a dataset needs at least one file")
         }
-        Ok(Self(files))
+        Ok(Self { sources, origins })
+    }
+
+    pub fn origins(&self) -> &[DataOrigin] {
+        &self.origins
     }
 
     pub fn sources(&self) -> &[Source] {
-        &self.0
+        &self.sources
     }
 
     /// A file that can be read only once, such as a pipe.
     pub fn stream(&self) -> Option<&Path> {
-        self.0.iter().map(|source| source.path.as_path()).find(|file| !file.is_file())
+        self.sources.iter().map(|source| source.path.as_path()).find(|file| !file.is_file())
     }
 }
 
 impl fmt::Display for Files {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0.len() {
-            1 => write!(f, "{}", self.0[0]),
-            files => write!(f, "{} and {} more file(s)", self.0[0], files - 1),
+        match (&self.origins[..], self.sources.len()) {
+            ([only], _) if only.hub_id().is_some() => write!(f, "{only}"),
+            (_, 1) => write!(f, "{}", self.sources[0]),
+            (_, files) => write!(f, "{} and {} more file(s)", self.sources[0], files - 1),
         }
     }
+}
+
+fn files_of(origin: &DataOrigin, purpose: Purpose) -> Result<Vec<PathBuf>> {
+    if let Some(id) = origin.hub_id() {
+        return fetch(id, origin, purpose);
+    }
+    let path = &origin.path;
+    let is_folder = path.metadata().map_err(|error| unreadable(path, error))?.is_dir();
+    if origin.revision.is_some() {
+        bail!("{origin}: only a dataset of the Hub has revisions, and {} is on this machine", path.display())
+    }
+    if is_folder {
+        let names = names_below(path, 0).map_err(|error| unreadable(path, error))?;
+        let read = |name: &str| Ok(std::fs::read_to_string(path.join(name)).unwrap_or_default());
+        return Ok(data_among(origin, names, purpose, read)?.iter().map(|name| path.join(name)).collect());
+    }
+    if !is_archive(&path.to_string_lossy()) {
+        refuse_parts(origin)?;
+    }
+    Ok(vec![path.clone()])
+}
+
+fn refuse_parts(origin: &DataOrigin) -> Result<()> {
+    if origin.subset.is_some() || origin.split.is_some() {
+        bail!("{origin}: a single file has no subset or split to choose")
+    }
+    Ok(())
+}
+
+#[cfg(feature = "hub")]
+fn fetch(id: &str, origin: &DataOrigin, purpose: Purpose) -> Result<Vec<PathBuf>> {
+    let dataset = candle_zero_models::HubDataset::open(id, origin.revision.as_deref().unwrap_or("main"))?;
+    tracing::info!("{id} is a dataset of the Hub, at revision={}", dataset.commit);
+    let read = |name: &str| Ok(std::fs::read_to_string(&dataset.fetch(&[name])?[0])?);
+    let chosen = data_among(origin, dataset.files.clone(), purpose, read)?;
+    dataset.fetch(&Vec::from_iter(chosen.iter().map(String::as_str)))
+}
+
+#[cfg(not(feature = "hub"))]
+fn fetch(id: &str, _: &DataOrigin, _: Purpose) -> Result<Vec<PathBuf>> {
+    bail!("there is no file or folder `{id}`, and downloading from the Hub needs the Cargo feature `hub`")
+}
+
+fn members_of(archive: &DataOrigin, origin: usize, purpose: Purpose) -> Result<Vec<Source>> {
+    let path = &archive.path;
+    let members = packed::members(path).map_err(|error| unreadable(path, error))?;
+    let source = |member: &str, format| Source { path: path.clone(), member: Some(member.to_owned()), format, origin };
+    // pandas names the one member of `data.zip` just `data`.
+    if let [member] = &members[..]
+        && Format::named(member).is_none()
+        && (!member.contains('.') || path.file_stem().is_some_and(|stem| stem == member.as_str()))
+    {
+        return refuse_parts(archive).map(|()| vec![source(member, Format::Table(b','))]);
+    }
+    let read =
+        |name: &str| Ok(packed::stream(&source(name, Format::Text)).and_then(io::read_to_string).unwrap_or_default());
+    let of_member = |member: &String| match Format::named(member) {
+        Some(format) => Ok(source(member, format)),
+        None => bail!("{} holds another archive: unpack it first", path.display()),
+    };
+    data_among(archive, members, purpose, read)?.iter().map(of_member).collect()
+}
+
+pub(super) fn is_data_name(name: &str) -> bool {
+    Format::named(name).is_some() || is_archive(name)
 }
 
 fn is_archive(name: &str) -> bool {
@@ -204,12 +269,12 @@ fn names_below(folder: &Path, depth: usize) -> io::Result<Vec<String>> {
 }
 
 fn data_among(
-    within: &Path,
+    origin: &DataOrigin,
     mut names: Vec<String>,
     purpose: Purpose,
-    read: impl Fn(&str) -> io::Result<String>,
+    read: impl Fn(&str) -> Result<String>,
 ) -> Result<Vec<String>> {
-    let within = within.display();
+    let within = origin.path.display();
     names.retain(|name| !name.split('/').any(is_hidden));
     names.sort();
     let data: Vec<_> = names.iter().map(String::as_str).filter(|name| is_data(name)).collect();
@@ -220,9 +285,8 @@ fn data_among(
     // An archive often holds one folder.
     let is_above_all = |folder: &&str| data.iter().all(|name| name.starts_with(folder));
     let folder = names.iter().filter_map(|name| name.strip_suffix("README.md")).find(is_above_all);
-    let card = folder.and_then(|folder| read(&format!("{folder}README.md")).ok()).unwrap_or_default();
-    let chosen = card::choose(&card, folder.unwrap_or_default(), &data, purpose).transpose();
-    let chosen = chosen.unwrap_or_else(|| splits::choose_files(&data, purpose)).map_err(refuse)?;
+    let card = folder.map(|folder| read(&format!("{folder}README.md"))).transpose()?.unwrap_or_default();
+    let chosen = card::choose(&card, folder.unwrap_or_default(), &data, origin, purpose).map_err(refuse)?;
     let (prose, tables): (Vec<&str>, Vec<&str>) =
         chosen.iter().partition(|name| Format::named(name) == Some(Format::Text));
     if !prose.is_empty() && !tables.is_empty() {
@@ -243,8 +307,8 @@ fn data_among(
     }
     tracing::info!("{within}: taking {}", listed(chosen.iter()));
     let others: Vec<_> = names.iter().filter(|name| chosen.binary_search(&name.as_str()).is_err()).collect();
-    if !others.is_empty() {
-        tracing::warn!("{within}: leaving out {}, which are no data of this split", listed(others.iter()));
+    if !others.is_empty() && origin.hub_id().is_none() {
+        tracing::warn!("{within}: leaving out {}, as no part of this split's data", listed(others.iter()));
     }
     Ok(chosen.into_iter().map(str::to_owned).collect())
 }

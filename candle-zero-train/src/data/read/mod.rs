@@ -10,6 +10,7 @@ mod encoding;
 mod files;
 mod header;
 mod json;
+mod origin;
 mod packed;
 mod paragraphs;
 mod splits;
@@ -30,7 +31,8 @@ use rayon::prelude::*;
 
 use self::files::Format;
 pub(super) use self::files::{Files, Source};
-pub(super) use self::splits::Purpose;
+pub use self::origin::DataOrigin;
+pub(crate) use self::splits::Purpose;
 use self::text::Text;
 use super::{Record, RowResult};
 

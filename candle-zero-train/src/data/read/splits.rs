@@ -1,11 +1,11 @@
 //! Tells a dataset's splits apart by their names, with the words that `datasets` knows.
 
 use crate::data::fields::is_among;
-use crate::data::{RowResult, listed};
+use crate::data::{RowResult, listed, same};
 
 /// What the rows are read for.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(in crate::data) enum Purpose {
+pub(crate) enum Purpose {
     Training,
     Evaluation,
 }
@@ -68,13 +68,41 @@ pub(super) fn choose_files<'a>(paths: &[&'a str], purpose: Purpose) -> RowResult
     } else if paths.iter().any(|path| !path.contains('/')) {
         paths.retain(|path| !is_a_copy(path));
     }
-    let chosen = choose(&paths, purpose)?;
+    of_one_dataset(choose(&paths, purpose)?)
+}
+
+fn of_one_dataset(chosen: Vec<&str>) -> RowResult<Vec<&str>> {
     match chosen.iter().find(|path| dataset_of(path) != dataset_of(chosen[0])) {
         Some(other) => Err(format!(
-            "{} may belong to different splits, configurations or copies: give the files or the folder to learn by name",
+            "{} may belong to different splits, configurations or copies: give the files or the folder to learn by \
+             name, or choose with SOURCE:subset=NAME,split=NAME",
             listed([chosen[0], *other].iter())
         )),
         None => Ok(chosen),
+    }
+}
+
+/// The one of a dataset's splits that serves the purpose, unless that is in doubt.
+pub(super) fn usual<'a>(names: &[&'a str], purpose: Purpose) -> Option<&'a str> {
+    let plain = if purpose == Purpose::Training { "train" } else { "validation" };
+    let only = choose(names, purpose).ok().filter(|chosen| chosen.len() == 1).map(|chosen| chosen[0]);
+    names.iter().copied().find(|name| *name == plain).or(only)
+}
+
+/// The files of the split that a user has named. It is a folder, the start of a file's name, or any word for the same.
+pub(super) fn files_of<'a>(paths: &[&'a str], name: &str) -> RowResult<Vec<&'a str>> {
+    let is_named = |path: &str| {
+        let stem = before_shard_number(path).unwrap_or(path);
+        stem.split('/').any(|part| same(part.split('.').next().unwrap_or(part), name))
+    };
+    let kind = WORDS.iter().find(|(_, words)| words.iter().any(|word| same(word, name))).map(|(split, _)| *split);
+    let is_of_kind = |path: &str| kind.is_some() && split_of(path) == Ok(kind);
+    let is_unnamed = |path: &str| kind == Some(Split::Train) && split_of(path) == Ok(None);
+    let tests: [&dyn Fn(&str) -> bool; 3] = [&is_named, &is_of_kind, &is_unnamed];
+    let mut found = tests.into_iter().map(|test| Vec::from_iter(paths.iter().copied().filter(|path| test(path))));
+    match found.find(|own| !own.is_empty()) {
+        Some(own) => of_one_dataset(own),
+        None => Err(format!("it has no split {}: its files are {}", listed([name].iter()), listed(paths.iter()))),
     }
 }
 

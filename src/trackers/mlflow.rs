@@ -1,15 +1,14 @@
-//! Sends a run's settings and metrics to an MLflow server, through its REST API.
-//!
-//! A thread does all the asking, and the run only ever adds to its queue. So a server that is down costs a notice.
+//! MLflow, through its REST API.
 
 use std::collections::VecDeque;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::Receiver;
 use std::time::{Duration, SystemTime};
 
 use candle_core::{Result, bail};
-use candle_zero_train::{Metrics, TrainConfig};
 use reqwest::{Client, Url};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
+
+use super::{Event, Run, since_1970};
 
 /// The API's limits for one request, and for one value.
 const MOST_METRICS: usize = 1000;
@@ -19,8 +18,6 @@ const LONGEST_VALUE: usize = 500;
 const MOST_WAITING: usize = 1 << 18;
 const TIMEOUT: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_secs(5);
-/// What a finished run waits for the rest to be sent.
-const FAREWELL: Duration = Duration::from_secs(3);
 /// The tag by which a resumed run finds its record.
 const IDENTITY: &str = "candle_zero_run";
 
@@ -39,98 +36,43 @@ impl Server {
             ),
         }
     }
+
+    /// What a thread is to do with its queue.
+    pub(super) fn reporter(self, run: Run) -> Result<impl FnOnce(&Receiver<Event>)> {
+        let shown = |value: &Value| {
+            let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+            text.chars().take(LONGEST_VALUE).collect::<String>()
+        };
+        let record = Record {
+            client: Client::builder().timeout(TIMEOUT).build().map_err(candle_core::Error::wrap)?,
+            server: self,
+            settings: run.settings.iter().map(|(key, value)| json!({ "key": key, "value": shown(value) })).collect(),
+            run,
+            id: None,
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        Ok(move |queue: &Receiver<Event>| record.serve(&runtime, queue))
+    }
 }
 
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|own| !own.is_empty())
 }
 
-fn since_1970(time: SystemTime) -> Duration {
-    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
-}
-
 fn milliseconds(time: SystemTime) -> u64 {
     since_1970(time).as_millis() as u64
 }
 
-enum Event {
-    Metric(Value),
-    End(&'static str),
-}
-
-pub struct Tracker {
-    events: Sender<Event>,
-    /// Ends with the thread.
-    ended: Receiver<()>,
-    /// What the server is told when this is dropped.
-    pub status: &'static str,
-}
-
-impl Tracker {
-    pub fn start(
-        server: Server,
-        name: Option<&str>,
-        config: &TrainConfig,
-        settings: &Map<String, Value>,
-    ) -> Result<Self> {
-        let folder = config.output_dir.file_name().unwrap_or_default().to_string_lossy();
-        let plain = settings.iter().filter(|(_, value)| !value.is_null() && !value.is_object());
-        let shown = |value: &Value| {
-            value
-                .as_str()
-                .map_or_else(|| value.to_string(), str::to_owned)
-                .chars()
-                .take(LONGEST_VALUE)
-                .collect::<String>()
-        };
-        let record = Record {
-            client: Client::builder().timeout(TIMEOUT).build().map_err(candle_core::Error::wrap)?,
-            server,
-            name: name.map_or(folder.into_owned(), str::to_owned),
-            started: config.data_options.time.unwrap_or_else(SystemTime::now),
-            settings: plain.map(|(key, value)| json!({ "key": key, "value": shown(value) })).collect(),
-            id: None,
-        };
-        let ((events, queue), (running, ended)) = (mpsc::channel(), mpsc::channel());
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        std::thread::Builder::new().name("MLflow".to_owned()).spawn(move || {
-            record.serve(&runtime, &queue);
-            drop(running);
-        })?;
-        Ok(Self { events, ended, status: "FAILED" })
-    }
-
-    pub fn record(&self, metrics: &Metrics) {
-        let (fields, now) = (serde_json::to_value(metrics).unwrap_or_default(), milliseconds(SystemTime::now()));
-        // The server refuses a whole request for one name with other characters.
-        let allowed = |own: char| if own.is_alphanumeric() || "_-./".contains(own) { own } else { '_' };
-        for (name, value) in
-            fields.as_object().into_iter().flatten().filter(|(name, own)| own.is_number() && *name != "step")
-        {
-            let key: String = name.chars().map(allowed).collect();
-            _ = self
-                .events
-                .send(Event::Metric(json!({ "key": key, "value": value, "timestamp": now, "step": metrics.step })));
-        }
-    }
-}
-
-impl Drop for Tracker {
-    fn drop(&mut self) {
-        _ = self.events.send(Event::End(self.status));
-        if self.ended.recv_timeout(FAREWELL) == Err(RecvTimeoutError::Timeout) {
-            tracing::warn!("MLflow may lack the last steps, since it has not answered: metrics.jsonl has them all");
-        }
-    }
+/// The server refuses a whole request for one name with other characters.
+fn allowed(name: &str) -> String {
+    name.chars().map(|own| if own.is_alphanumeric() || "_-./".contains(own) { own } else { '_' }).collect()
 }
 
 /// The server's record of the run.
 struct Record {
     client: Client,
     server: Server,
-    name: String,
-    /// A resumed run keeps the time of its first start, to the nanosecond.
-    started: SystemTime,
+    run: Run,
     /// Those that it has yet to get.
     settings: Vec<Value>,
     id: Option<Value>,
@@ -146,8 +88,12 @@ impl Record {
         while status.is_none() {
             for event in queue.recv_timeout(PAUSE).into_iter().chain(queue.try_iter()) {
                 match event {
-                    Event::Metric(own) => waiting.push_back(own),
-                    Event::End(own) => status = Some(own),
+                    Event::Step { number, at, numbers } => waiting.extend(numbers.iter().map(|(name, value)| {
+                        json!({ "key": allowed(name), "value": value, "timestamp": milliseconds(at), "step": number })
+                    })),
+                    Event::End(Some(true)) => status = Some("FINISHED"),
+                    Event::End(Some(false)) => status = Some("KILLED"),
+                    Event::End(None) => status = Some("FAILED"),
                 }
             }
             waiting.drain(..waiting.len().saturating_sub(MOST_WAITING));
@@ -197,14 +143,14 @@ impl Record {
                 Err(_) => self.ask("experiments/create", json!({ "name": name })).await?["experiment_id"].clone(),
             },
         };
-        let identity = since_1970(self.started).as_nanos().to_string();
+        let identity = self.run.identity();
         let filter = format!("tags.{IDENTITY} = '{identity}'");
         let found = self.ask("runs/search", json!({ "experiment_ids": [experiment], "filter": filter })).await?;
         let (earlier, tags) = (&found["runs"][0], [json!({ "key": IDENTITY, "value": identity })]);
         if earlier.is_null() {
-            let started = milliseconds(self.started);
+            let started = milliseconds(self.run.started);
             let run =
-                json!({ "experiment_id": experiment, "run_name": self.name, "start_time": started, "tags": tags });
+                json!({ "experiment_id": experiment, "run_name": self.run.name, "start_time": started, "tags": tags });
             return Ok(self.ask("runs/create", run).await?["run"]["info"]["run_id"].clone());
         }
         // A setting cannot be changed there, so it stays that of the first start.

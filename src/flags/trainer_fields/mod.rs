@@ -1,8 +1,7 @@
 //! What becomes of the fields of transformers' `TrainingArguments` and of TRL's `SFTConfig`, `ModelConfig` and
 //! `ScriptArguments` that are no flags here, or whose values are written in another way.
 
-use std::collections::BTreeSet;
-use std::path::PathBuf;
+mod datasets;
 
 use serde_json::{Map, Value, json};
 
@@ -57,17 +56,14 @@ const RULES: &[(&str, Rule)] = &[
         "save_only_model save_safetensors enable_jit_checkpoint restore_callback_states_from_checkpoint",
         Harmless("a checkpoint always has all that a resume needs, and a signal writes one"),
     ),
-    (
-        "hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision",
-        Harmless("nothing is uploaded"),
-    ),
+    ("hub_strategy hub_always_push", Harmless("--push-to-hub uploads the model once, at the end")),
+    ("hub_token", Harmless("the token comes from HF_TOKEN")),
+    ("hub_revision", Only(r#""main""#, "leave it out: uploads go to the main branch")),
     ("do_train lora_task_type", Harmless("the command and the model say what is done")),
     ("local_rank num_gpus", Only("-1", "give --ranks, or start the command with torchrun, mpirun or srun")),
     ("fsdp fsdp_config", Only("false", "give --stage, --shard-group-size and --offload-optimizer")),
     ("parallelism_config", Only("", "give --sequence-parallel-size, --expert-parallel-size or --shard-group-size")),
     ("average_tokens_across_devices", Only("true", "leave it out: the loss is always the mean over all ranks' tokens")),
-    ("label_smoothing_factor", Only("0", "leave it out: the loss is the plain cross-entropy")),
-    ("neftune_noise_alpha", Only("0", "leave it out, or regularise with --dropout: the embeddings get no noise")),
     ("optim_target_modules", Only("", "give --param-group, or --freeze")),
     ("shuffle_dataset", Harmless("each epoch has a new order, unless --no-shuffle is given")),
     ("eval_delay", Only("0", "leave it out: evaluations follow --eval-steps from the start")),
@@ -78,7 +74,8 @@ const RULES: &[(&str, Rule)] = &[
     ("label_smoothing loss_weights", Only("0", "leave it out: the loss is the plain form of one --loss-type")),
     ("disable_dropout", Only("true", "leave it out: an objective that compares passes never drops anything")),
     ("sync_ref_model", Only("false", "leave it out: the reference stays the model of the start")),
-    ("dataset_mixer datasets", Only("", "download the files, and give them all as --data")),
+    ("datasets", Becomes(datasets::mixture, "give them all as --data")),
+    ("dataset_mixer", Becomes(datasets::mixer, "give each as --data SOURCE:weight=X")),
     ("env", Only("", "set those variables in the shell")),
     ("data_seed", Becomes(data_seed, "give --seed, which also keys the order of the rows")),
     ("chat_template", Becomes(chat_template, "")),
@@ -86,14 +83,13 @@ const RULES: &[(&str, Rule)] = &[
     ("ignore_data_skip", Only("false", "leave it out: a resume finds its rows at no cost")),
     ("save_on_each_node", Only("false", "give an --output-dir that all hosts share")),
     ("overwrite_output_dir", Only("false", "give --resume, or another --output-dir")),
-    ("push_to_hub", Only("false", "leave it out, and upload the output folder afterwards, as with `hf upload`")),
-    ("do_predict", Only("false", "run `candle-zero generate --data` afterwards")),
+    ("do_predict", Only("false", "run `candle-zero predict` afterwards")),
     ("model_revision", Only(r#""main""#, "download that revision, and give its folder as --model")),
     ("model_init_kwargs router_aux_loss_coef", Only("", "write the value into the model's config.json")),
     ("dataset_kwargs", Only("", "leave it out: rows that have `input_ids` are taken as they are")),
-    ("dataset_config", Only("", "give that subset's files as --data")),
-    ("dataset_train_split", Only(r#""train""#, "give that split's files as --data")),
-    ("dataset_test_split", Becomes(|_, _| Ok(Vec::new()), "give that split's files as --eval-data")),
+    ("dataset_config dataset_config_name", Becomes(|_, _| Ok(Vec::new()), "give --data SOURCE:subset=NAME")),
+    ("dataset_train_split", Becomes(|_, _| Ok(Vec::new()), "give --data SOURCE:split=NAME")),
+    ("dataset_test_split", Becomes(|_, _| Ok(Vec::new()), "give --eval-data SOURCE:split=NAME")),
     (
         "eos_token",
         Only("", "leave it out: the token that ends the chat template's answers is learnt, and saved as an end"),
@@ -139,7 +135,7 @@ const RULES: &[(&str, Rule)] = &[
     ),
     ("max_steps", Becomes(|own, _| Ok(when(own != -1, "max_steps", own.clone())), "")),
     ("loss_type", Becomes(|own, _| Ok(when(own != "nll" && own != "chunked_nll", "loss_type", sole(own))), "")),
-    ("dataset_name", Becomes(dataset_name, "give --data")),
+    ("dataset_name", Becomes(datasets::named, "give --data")),
     ("dataset_text_field", Becomes(|own, _| Ok(when(own != "text", "text_column", own.clone())), "give --text-column")),
     ("max_seq_length", Becomes(|own, _| Ok(when(true, "max_length", own.clone())), "give --max-length")),
     ("train_sampling_strategy", Becomes(sampling, "give --no-shuffle, or leave it out")),
@@ -284,25 +280,6 @@ fn eval_strategy(own: &Value, all: &Fields) -> Outcome {
     strategy(own, "eval_steps", all, all.get("logging_steps").filter(|own| own.is_u64()).cloned().unwrap_or(json!(500)))
 }
 
-/// TRL evaluates on the dataset's test split.
-fn dataset_name(own: &Value, all: &Fields) -> Outcome {
-    let path = PathBuf::from(&*shellexpand::tilde(own.as_str().ok_or("write the path of a file or a folder")?));
-    if !path.exists() {
-        return Err("it is no file or folder. Get a dataset of the Hub with `hf download --repo-type dataset` first");
-    }
-    let strategy = ["eval_strategy", "evaluation_strategy"].into_iter().find_map(|key| all.get(key)?.as_str());
-    let evaluates = matches!(strategy, Some("steps" | "epoch")) && !has(all, "eval_data") && !has(all, "eval_share");
-    let split = all.get("dataset_test_split").and_then(Value::as_str).unwrap_or("test");
-    let entries =
-        [path.join("data"), path].into_iter().flat_map(|folder| folder.read_dir().into_iter().flatten().flatten());
-    let of_split = entries.filter(|entry| entry.file_name().to_string_lossy().split(['.', '-']).next() == Some(split));
-    let files = BTreeSet::from_iter(of_split.map(|entry| entry.path().display().to_string()));
-    if evaluates && files.is_empty() {
-        return Err("it has no file that is named for the split to evaluate on: give --eval-data or --eval-share");
-    }
-    Ok([when(true, "data", own.clone()), when(evaluates, "eval_data", Vec::from_iter(files))].concat())
-}
-
 fn data_seed(own: &Value, all: &Fields) -> Outcome {
     let is_the_seed = own == all.get("seed").unwrap_or(&json!(42));
     is_the_seed.then(Vec::new).ok_or("leave it out: --seed also keys the order of the rows")
@@ -324,11 +301,14 @@ fn resume(own: &Value, _: &Fields) -> Outcome {
 }
 
 fn direction(own: &Value, all: &Fields) -> Outcome {
-    let is_score = all.get("metric_for_best_model").and_then(Value::as_str).is_some_and(|name| !name.ends_with("loss"));
+    let is_score = all
+        .get("metric_for_best_model")
+        .and_then(Value::as_str)
+        .is_some_and(|name| !name.ends_with("loss") && !name.ends_with("perplexity"));
     if own == is_score {
         Ok(Vec::new())
     } else {
-        Err("leave it out: the best model has the lowest loss, or the highest accuracy")
+        Err("leave it out: the best model has the lowest loss, or the highest of any other score")
     }
 }
 
@@ -341,10 +321,10 @@ fn sampling(own: &Value, _: &Fields) -> Outcome {
 
 fn report_to(own: &Value, _: &Fields) -> Outcome {
     let names = own.as_array().map_or(std::slice::from_ref(own), Vec::as_slice);
-    if !names.iter().all(|name| ["none", "tensorboard", "mlflow"].iter().any(|known| name == known)) {
-        return Err("write mlflow, none, or tensorboard, whose events are always written");
+    if !names.iter().all(|name| crate::trackers::NAMES.iter().any(|known| name == known)) {
+        return Err("write mlflow, wandb, none, or tensorboard, whose events are always written");
     }
-    Ok(when(names.contains(&json!("mlflow")), "report_to", "mlflow"))
+    Ok(when(true, "report_to", own.clone()))
 }
 
 fn use_peft(own: &Value, all: &Fields) -> Outcome {

@@ -1,0 +1,85 @@
+//! Answers to prompts that all ranks know.
+
+use candle_core::{Error, Result};
+use candle_zero::Engine;
+use candle_zero_kernels::mix;
+use candle_zero_models::{Model, ModelFolder, Request, Sampling};
+
+use crate::{Tokenizer, TrainConfig};
+
+/// What a CPU rank writes at once. More would take memory, and gain no speed.
+const CPU_SEQUENCES: usize = 16;
+
+/// What a model has written.
+pub struct Answer {
+    /// Without the one that ended it.
+    pub tokens: Vec<u32>,
+    /// Whether it has ended by itself.
+    pub is_finished: bool,
+}
+
+/// How a model answers.
+pub struct Answerer {
+    /// `None` if the model has none, and its prompts are ids.
+    pub tokenizer: Option<Tokenizer>,
+    /// Greedy at first.
+    pub sampling: Sampling,
+    seed: u64,
+}
+
+impl Answerer {
+    /// The default of [`TrainConfig::generation_max_length`].
+    pub const MAX_NEW_TOKENS: usize = 256;
+
+    pub(super) fn new(config: &TrainConfig, folder: &ModelFolder) -> Result<Self> {
+        let tokenizer =
+            Tokenizer::exists(folder).then(|| Tokenizer::open_with(folder, &config.data_options)).transpose()?;
+        let stop_tokens =
+            tokenizer.as_ref().map_or_else(|| folder.stop_tokens(), |own| Ok(own.stop_tokens().to_vec()))?;
+        let mut sampling = Sampling::greedy(config.generation_max_length.unwrap_or(Self::MAX_NEW_TOKENS), &stop_tokens);
+        sampling.max_sequences = if config.on_gpu { Sampling::MAX_SEQUENCES } else { CPU_SEQUENCES };
+        Ok(Self { tokenizer, sampling, seed: config.zero.seed })
+    }
+
+    /// Without a tokenizer, the ids with spaces between them.
+    pub fn text(&self, tokens: &[u32]) -> Result<String> {
+        let spelled = || Ok(Vec::from_iter(tokens.iter().map(u32::to_string)).join(" "));
+        self.tokenizer.as_ref().map_or_else(spelled, |own| own.decode(tokens))
+    }
+
+    /// The request for the prompt with this index.
+    pub fn request<'a>(&self, index: usize, prompt: &'a [u32]) -> Request<'a> {
+        Request { prompt, key: mix(self.seed, index as u64) }
+    }
+
+    /// Of all the tokens that the model has given.
+    pub fn answer(&self, mut tokens: Vec<u32>) -> Answer {
+        Answer { is_finished: tokens.pop_if(|last| self.sampling.stop_tokens.contains(last)).is_some(), tokens }
+    }
+
+    /// Gives `take` the answer to each of so many prompts in order, with its index. Every rank must call it.
+    pub fn answer_all(
+        &self,
+        engine: &Engine,
+        model: &Model,
+        len: usize,
+        prompt: impl Fn(usize) -> Vec<u32>,
+        mut take: impl FnMut(usize, Answer) -> Result<()>,
+    ) -> Result<()> {
+        let (group, size) = (engine.group(), self.sampling.max_sequences.saturating_mul(engine.group().size()));
+        for first in (0..len).step_by(size) {
+            let bound = |rank: usize| first + size.min(len - first) * rank / group.size();
+            let prompts =
+                Vec::from_iter((bound(group.rank())..bound(group.rank() + 1)).map(|index| (index, prompt(index))));
+            let requests = Vec::from_iter(prompts.iter().map(|(index, own)| self.request(*index, own)));
+            let own = serde_json::to_string(&model.sample(engine, &requests, &self.sampling)?).map_err(Error::wrap)?;
+            let all = group.joined_text(&own)?;
+            let of_ranks = serde_json::Deserializer::from_str(&all).into_iter::<Vec<Vec<u32>>>();
+            let of_ranks = of_ranks.collect::<serde_json::Result<Vec<_>>>().map_err(Error::wrap)?;
+            (first..)
+                .zip(of_ranks.into_iter().flatten())
+                .try_for_each(|(index, tokens)| take(index, self.answer(tokens)))?;
+        }
+        Ok(())
+    }
+}
