@@ -68,7 +68,7 @@ def main() -> None:
     rows = read((DATA / "voyages.jsonl").read_text().replace("-SHIP", "-MISC").replace("-PORT", "-LOC"))
     check(binary, "dslim/bert-base-NER", rows, of_entities)
     pairs = read((DATA / "pirate-pairs-eval.jsonl").read_text())
-    rows = [{"question": row["prompt"][0]["content"], "answer": row["rejected"][0]["content"]} for row in pairs]
+    rows = [{"question": row["prompt"], "answer": row["rejected"]} for row in pairs]
     for model in ["google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"]:
         check(binary, model, rows, of_answers)
 

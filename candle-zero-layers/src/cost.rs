@@ -126,6 +126,8 @@ pub struct Activations {
     pub layers: usize,
     /// For the time that they take.
     pub forward: Work,
+    /// If they are an encoder's, so many of the first layers, with their share of the forward's operations.
+    pub encoder: Option<(usize, f64)>,
     /// The price of the saving: the arithmetic operations that the backward does again.
     pub redone_operations: f64,
     /// The backwards beyond one that a recurrent model's segments take. The bytes are those of one segment.

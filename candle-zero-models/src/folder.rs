@@ -87,7 +87,9 @@ impl ModelFolder {
         };
         match read_object(&path.join(CONFIG))? {
             Some(config) => {
-                Ok(Self { base: path.clone(), config, path, replaced: BTreeMap::new(), other_template: None })
+                let mut own =
+                    Self { base: path.clone(), config, path, replaced: BTreeMap::new(), other_template: None };
+                own.add_word_pieces().map(|()| own)
             }
             None => bail!("{} has no {CONFIG}: give the folder of a model saved in the Hub's layout", path.display()),
         }
@@ -142,6 +144,12 @@ impl ModelFolder {
         }
     }
 
+    /// Whether text can be read.
+    #[doc(hidden)]
+    pub fn has_tokenizer(&self) -> bool {
+        self.replaced.contains_key(TOKENIZER) || self.path.join(TOKENIZER).is_file()
+    }
+
     fn is_set_aside(&self, name: &Path) -> bool {
         self.other_template.is_some()
             && [TEMPLATE, PROCESSOR_TEMPLATE, NAMED_TEMPLATES].iter().any(|own| name.starts_with(own))
@@ -171,6 +179,7 @@ impl ModelFolder {
             // transformers saves a tokenizer beside an adapter, but not the model's stop tokens.
             let generation = self.read(GENERATION_CONFIG)?.filter(|_| !adapter.join(GENERATION_CONFIG).exists());
             generation.into_iter().for_each(|contents| self.replace(GENERATION_CONFIG, contents));
+            self.replaced.remove(TOKENIZER);
             self.path = adapter.to_owned();
         }
         Ok(())

@@ -25,6 +25,7 @@ mod spec;
 mod stock;
 mod task;
 mod tokenizer;
+mod word_pieces;
 
 pub use batch::{Batch, Guidance, Loss, Regularization};
 pub use candle_zero_kernels::Draw;

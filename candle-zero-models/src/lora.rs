@@ -156,6 +156,20 @@ pub(crate) fn store_task(folder: &mut ModelFolder, task: Task) {
     folder.replace(ADAPTER_TASK, format!("{:#}\n", json!({ "task": task, "labels": labels })));
 }
 
+/// transformers finds the class of an older model's tokenizer in `config.json`, which an adapter's folder lacks.
+pub(crate) fn name_tokenizer(folder: &mut ModelFolder) -> Result<()> {
+    const SETTINGS: &str = "tokenizer_config.json";
+    let of_others =
+        [("gpt2", "GPT2"), ("t5", "T5"), ("mt5", "T5")].into_iter().find(|own| folder.config()["model_type"] == own.0);
+    let class = encoder_class(folder.config()).filter(|class| *class != "ModernBert").or(of_others.map(|own| own.1));
+    let mut settings = folder.json(SETTINGS)?.unwrap_or(json!({}));
+    if let Some(class) = class.filter(|_| folder.has_tokenizer() && settings["tokenizer_class"].is_null()) {
+        settings["tokenizer_class"] = format!("{class}Tokenizer").into();
+        folder.replace(SETTINGS, format!("{settings:#}\n"));
+    }
+    Ok(())
+}
+
 /// What [`store_task`] wrote, if anything.
 pub(crate) fn stored_task(adapter: &Path) -> Result<(Option<BertTask>, Vec<String>)> {
     let file = adapter.join(ADAPTER_TASK);

@@ -135,6 +135,7 @@ impl ModelSource {
         if let Some(lora) = &mut lora {
             weights = lora::as_transformers_names(weights, base.config(), folder.config());
             lora::store_task(&mut folder, spec.task());
+            lora::name_tokenizer(&mut folder)?;
             // The adapter must find its base from any working directory.
             let local = std::fs::canonicalize(&base_name).map(|path| path.to_string_lossy().into_owned());
             lora.base_model = Some(local.unwrap_or(base_name.clone()));

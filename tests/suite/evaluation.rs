@@ -217,3 +217,22 @@ fn a_chat_remembers_its_turns_until_it_is_reset() {
     assert_ne!(expected[0], expected[1]);
     assert_eq!(said, first + &expected.concat());
 }
+
+#[test]
+fn a_bert_that_has_only_a_vocabulary_reads_text_and_its_adapter_names_the_tokenizer() {
+    let (usual, older) = (with_text("bert_classify", json!({})), with_text("bert_classify", json!({})));
+    let words = (5..131).map(|at| if at == 9 { "##s\n".to_owned() } else { format!("w{at}\n") });
+    fs::write(
+        older.path().join("vocab.txt"),
+        "[PAD]\n[SEP]\n[CLS]\n[MASK]\n[UNK]\n".to_owned() + &words.collect::<String>(),
+    )
+    .unwrap();
+    fs::remove_file(older.path().join("tokenizer.json")).unwrap();
+    let [plain, spelled] =
+        ["w7 w9 [UNK] w8", "W7s, Ŵ8"].map(|text| Data::new(&[json!({ "text": text, "label": "a" })]));
+    let probability =
+        |model: &TempDir, data: &Data| predictions(model.path(), &data.path(), "")[0]["probability"].clone();
+    assert_eq!(probability(&older, &spelled), probability(&usual, &plain));
+    let adapter = Trained::new(older.path(), &spelled.path(), "--lora-r 2 --max-steps 1").folder;
+    assert_eq!(read_json(adapter.path().join("tokenizer_config.json"))["tokenizer_class"], "BertTokenizer");
+}

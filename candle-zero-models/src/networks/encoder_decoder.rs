@@ -62,9 +62,12 @@ impl Network for EncoderDecoder {
         let size = |tokens| workload.size(tokens, self.head.width());
         let mut all = Activations::default();
         self.encoder.layers.add_cost(&size(workload.input_tokens), &mut all);
+        let encoder = all;
         self.decoder.layers.add_cost(&size(workload.target_tokens), &mut all);
         all.head = self.head.cost(&size(workload.target_tokens));
         all.forward.products += self.head.operations(&size(workload.target_tokens));
+        let operations = |own: Activations| own.forward.products + own.forward.attention;
+        all.encoder = Some((encoder.layers, operations(encoder) / operations(all).max(1.0)));
         Some(all)
     }
 

@@ -274,7 +274,7 @@ impl Encoder {
     }
 
     fn can_mask(&self) -> bool {
-        self.learns_masked_words() && Tokenizer::exists(&self.model)
+        self.learns_masked_words() && self.model.has_tokenizer()
     }
 
     fn open_tokenizer(&mut self) -> Result<&Tokenizer> {

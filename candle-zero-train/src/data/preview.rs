@@ -18,7 +18,7 @@ impl Dataset {
     pub fn preview(&self, model: &ModelFolder) -> Result<String> {
         let task = Task::of(model.config())?;
         let sample = self.first_to_learn(task).ok_or_else(|| Error::msg("no sample has anything to learn"))?;
-        let spelling = Spelling(Tokenizer::exists(model).then(|| Tokenizer::open(model)).transpose()?);
+        let spelling = Spelling(model.has_tokenizer().then(|| Tokenizer::open(model)).transpose()?);
         let samples = if self.samples_a_row() > 1 { vec![self.sample(0), self.sample(1)] } else { vec![sample] };
         let shown = samples.iter().map(|sample| self.shown(sample, model, task, &spelling));
         Ok(shown.collect::<Result<Vec<_>>>()?.join("\n\n"))

@@ -131,10 +131,6 @@ impl Tokenizer {
         })
     }
 
-    pub(crate) fn exists(model: &ModelFolder) -> bool {
-        model.path().join("tokenizer.json").is_file()
-    }
-
     /// The text of `ids`, with special tokens.
     pub(super) fn spelled(&self, ids: &[u32]) -> Result<String> {
         self.inner.decode(ids, false).map_err(Error::msg)

@@ -33,7 +33,7 @@ impl Answerer {
 
     pub(super) fn new(config: &TrainConfig, folder: &ModelFolder) -> Result<Self> {
         let tokenizer =
-            Tokenizer::exists(folder).then(|| Tokenizer::open_with(folder, &config.data_options)).transpose()?;
+            folder.has_tokenizer().then(|| Tokenizer::open_with(folder, &config.data_options)).transpose()?;
         let stop_tokens =
             tokenizer.as_ref().map_or_else(|| folder.stop_tokens(), |own| Ok(own.stop_tokens().to_vec()))?;
         let mut sampling = Sampling::greedy(config.generation_max_length.unwrap_or(Self::MAX_NEW_TOKENS), &stop_tokens);

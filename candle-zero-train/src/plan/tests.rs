@@ -77,3 +77,34 @@ fn only_what_leaves_a_host_goes_at_the_rate_between_hosts() {
     );
     assert_eq!(Links::default().ring(64, 8), 10e9);
 }
+
+/// The figures are those of rehearsals on an H100, with 300 GB/s within a host and 25 between hosts.
+#[test]
+fn t5_11b_is_planned_as_it_was_rehearsed() {
+    let config = serde_json::json!({
+        "model_type": "t5", "d_model": 1024, "d_kv": 128, "d_ff": 65536, "num_layers": 24, "num_heads": 128,
+        "vocab_size": 32128, "dropout_rate": 0.0, "decoder_start_token_id": 0,
+    });
+    let mut plain = ZeroConfig::stage3();
+    (plain.dtype, plain.accumulate_by_layer) = (DType::BF16, Some(1));
+    let [mut recomputed, mut encoder_alone, mut offloaded] = [(); 3].map(|()| plain.clone());
+    (recomputed.recompute, encoder_alone.recompute) = (true, true);
+    (encoder_alone.keep_attention, encoder_alone.recompute_layers) = (true, Some(24));
+    (offloaded.offload_optimizer, offloaded.offload_share) = (Placement::Host, 0.85);
+    let spec = candle_zero_models::ModelSpec::new(&config, &ModelOptions::default()).unwrap();
+    for (ranks, zero, accumulation, gibibytes, seconds) in
+        [(8, recomputed, 1, 37.9, 1.91), (64, encoder_alone, 1, 59.5, 1.72), (64, offloaded, 2, 74.7, 2.02)]
+    {
+        let (limits, mut links) = (Limits { ranks_per_host: Some(8), ..Limits::default() }, Links::default());
+        (links.within_host, links.between_hosts) = (300e9, (ranks > 8).then_some(25e9));
+        let outline = spec.outline(&zero, &Weights::random()).unwrap();
+        let planner = Planner::new(outline, true, ranks, RowTokens::of([(2048, 256)]), limits).with_links(links);
+        let settings = Settings { zero, batch_size: 8 / accumulation, accumulation };
+        let (peak, time) =
+            (planner.estimate(&settings).peak_bytes as f64 / f64::from(1 << 30), planner.time(&settings).step_s);
+        assert!(
+            (peak / gibibytes - 1.0).abs() < 0.05 && (time / seconds - 1.0).abs() < 0.1,
+            "{settings}: {peak} {time}"
+        );
+    }
+}

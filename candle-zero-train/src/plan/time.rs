@@ -144,7 +144,15 @@ impl Planner {
         // An upload and the gather that follows it overlap only in a window of two.
         let is_serial =
             zero.stage == Stage::Weights && zero.prefetch <= usize::from(zero.offload_weights != Placement::Device);
-        let beyond = |traffic: f64, compute: f64| if is_serial { traffic } else { (traffic - compute).max(0.0) };
+        // A decoder with short targets has most of the traffic and little of the work, which its encoder's cannot hide.
+        let (layers, work) = self.activations(settings, self.rows.mean).and_then(|own| own.encoder).unwrap_or((0, 0.0));
+        let bytes = |count: usize| units[1..].iter().take(count).map(|unit| unit.0 as f64).sum::<f64>();
+        let sent = bytes(layers) / bytes(usize::MAX).max(1.0);
+        let beyond = |traffic: f64, compute: f64| {
+            let of_stacks =
+                [(sent, work), (1.0 - sent, 1.0 - work)].map(|(sent, work)| traffic * sent - compute * work);
+            if is_serial { traffic } else { of_stacks.into_iter().map(|excess| excess.max(0.0)).sum() }
+        };
         let exposed =
             ends + beyond(in_forward, forward * gathers / trips) + beyond(in_backward, backward * reductions / trips);
         (exposed, (in_forward + in_backward - exposed).max(0.0))
