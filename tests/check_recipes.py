@@ -21,14 +21,20 @@ def main() -> None:
     given = parser.parse_args()
     page = (Path(__file__).parent.parent / "docs" / "recipes.md").read_text()
     with tempfile.TemporaryDirectory() as folder:
-        own = {"REPOSITORY": given.repository, "CARGO_INSTALL_ROOT": folder, "PATH": f"{folder}/bin:{os.environ['PATH']}"}
+        own = {
+            "REPOSITORY": given.repository,
+            "CARGO_INSTALL_ROOT": folder,
+            "PATH": f"{folder}/bin:{os.environ['PATH']}",
+        }
         for section in page.split("\n## ")[1:]:
             title, started = section.splitlines()[0], time.monotonic()
             if "candle-zero push" in section and not given.upload:
                 print(f"== {title}: skipped", flush=True)
                 continue
             for commands in re.findall(r"```sh\n(.*?)```", section, re.DOTALL):
-                subprocess.run(["bash", "-eo", "pipefail", "-c", commands], cwd=folder, env=os.environ | own, check=True)
+                subprocess.run(
+                    ["bash", "-eo", "pipefail", "-c", commands], cwd=folder, env=os.environ | own, check=True
+                )
             print(f"== {title}: {time.monotonic() - started:.0f} s", flush=True)
 
 

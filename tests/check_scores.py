@@ -1,6 +1,6 @@
 """Fail unless `evaluate` gives what scikit-learn, seqeval and rouge-score make of `predict`'s lines, on 1 and 3 ranks.
 
-    python tests/check_scores.py [BINARY]      (it downloads four real checkpoints)
+python tests/check_scores.py [BINARY]      (it downloads four real checkpoints)
 """
 
 import csv
@@ -55,7 +55,9 @@ def check(binary: str, model: str, rows: Rows, score: Callable[[Rows], dict[str,
             (ours,) = read(subprocess.check_output([binary, "evaluate", *flags, *more], text=True))
             theirs = score(read(subprocess.check_output([binary, "predict", *flags], text=True)))
             print(model, f"on {ranks}:", {name: round(own, 4) for name, own in ours.items()}, flush=True)
-            if theirs != (first := first or theirs) or any(abs(ours[f"eval_{name}"] - own) > 1e-12 for name, own in theirs.items()):
+            if theirs != (first := first or theirs) or any(
+                abs(ours[f"eval_{name}"] - own) > 1e-12 for name, own in theirs.items()
+            ):
                 sys.exit(f"expected {theirs}, and on one rank {first}")
 
 

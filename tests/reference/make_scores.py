@@ -43,18 +43,26 @@ def of_heads() -> Json:
     shares = sklearn.precision_recall_fscore_support(wanted, got, average="macro", zero_division=0)
     classes = {"accuracy": sklearn.accuracy_score(wanted, got), **dict(zip(["precision", "recall", "f1"], shares))}
     probabilities = [own.softmax(0).max().item() for own in outputs]
-    record = {"bert_classify": {"scores": classes, "predictions": ["abc"[own] for own in got], "probabilities": probabilities}}
+    record: Json = {
+        "bert_classify": {"scores": classes, "predictions": ["abc"[own] for own in got], "probabilities": probabilities}
+    }
 
     outputs, rows = logits("bert_tokens")
     every = [[TAGS[own] for own in output.argmax(1)] for output in outputs]
     wanted = [[TAGS[own] for own in row["labels"] if own != -100] for row in rows]
     got = [[tag for tag, label in zip(tags, row["labels"]) if label != -100] for tags, row in zip(every, rows)]
-    scores = {name: getattr(seqeval, f"{name}_score")(wanted, got) for name in ["accuracy", "precision", "recall", "f1"]}
+    scores = {
+        name: getattr(seqeval, f"{name}_score")(wanted, got) for name in ["accuracy", "precision", "recall", "f1"]
+    }
     record["bert_tokens"] = {"scores": scores, "predictions": every}
 
     outputs, rows = logits("bert_regression")
     both = [row["label"] for row in rows], [own.item() for own in outputs]
-    scores = {"loss": sklearn.mean_squared_error(*both), "pearson": stats.pearsonr(*both)[0], "spearman": stats.spearmanr(*both)[0]}
+    scores = {
+        "loss": sklearn.mean_squared_error(*both),
+        "pearson": stats.pearsonr(*both)[0],
+        "spearman": stats.spearmanr(*both)[0],
+    }
     return {**record, "bert_regression": {"scores": scores, "predictions": both[1]}}
 
 
@@ -63,7 +71,9 @@ def of_answers(name: str) -> Json:
     (model, rows), rng, made, scores, hits = opened(name), random.Random(1), [], [], []
     for at, row in enumerate(rows[:13]):
         prompt, skipped = row["input_ids"][:5], 1 if name == "t5" else len(row["input_ids"][:5])
-        written = model.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False, eos_token_id=1, pad_token_id=0)
+        written = model.generate(
+            torch.tensor([prompt]), max_new_tokens=12, do_sample=False, eos_token_id=1, pad_token_id=0
+        )
         written = [token for token in written[0, skipped:].tolist() if token != 1]
         answer = [rng.randrange(2, 131) if at % 4 and rng.random() < 0.5 else token for token in written]
         answer += [rng.randrange(2, 131) for _ in range(at % 4)]
@@ -83,7 +93,9 @@ def record_gradients(name: str, model: Any, loss: torch.Tensor, names: list[str]
     loss.backward()
     gradients = {key: own.grad for key, own in model.named_parameters() if own.grad is not None}
     gradients = on_disk(model, gradients) if names else gradients
-    save_file({key: own for key, own in gradients.items() if not names or any(part in key for part in names)}, OUT / name)
+    save_file(
+        {key: own for key, own in gradients.items() if not names or any(part in key for part in names)}, OUT / name
+    )
     return loss.item()
 
 
@@ -96,12 +108,17 @@ def of_smoothing(name: str) -> float:
 
 def of_embeddings(pooling: str, texts: int) -> Json:
     rng = random.Random(2)
-    rows = [[" ".join(f"w{rng.randrange(5, 131)}" for _ in range(rng.randrange(1, 9))) for _ in range(texts)] for _ in range(7)]
+    rows = [
+        [" ".join(f"w{rng.randrange(5, 131)}" for _ in range(rng.randrange(1, 9))) for _ in range(texts)]
+        for _ in range(7)
+    ]
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(HERE / "cases" / "bert_classify", folder, dirs_exist_ok=True)
         vocabulary = {word: at for at, word in enumerate(["[PAD]", "[SEP]", "[CLS]", "[MASK]", "[UNK]"])}
         transformers.BertTokenizer({**vocabulary, **{f"w{at}": at for at in range(5, 131)}}).save_pretrained(folder)
-        model = SentenceTransformer(modules=[modules.Transformer(folder), modules.Pooling(35, pooling)], device="cpu").eval()
+        model = SentenceTransformer(
+            modules=[modules.Transformer(folder), modules.Pooling(35, pooling)], device="cpu"
+        ).eval()
     columns = [model.preprocess([row[at] for row in rows]) for at in range(texts)]
     loss = losses.MultipleNegativesRankingLoss(model)(columns, None)
     return {
@@ -113,7 +130,7 @@ def of_embeddings(pooling: str, texts: int) -> Json:
 
 def main() -> None:
     OUT.mkdir(exist_ok=True)
-    record = {
+    record: Json = {
         "words": WORDS,
         "tags": TAGS,
         **of_heads(),
