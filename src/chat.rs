@@ -2,7 +2,7 @@
 
 use std::io::{IsTerminal, Write};
 
-use candle_core::{Result, bail};
+use candle_core::{Error, Result, bail};
 use candle_zero::Group;
 use candle_zero_train::{Answerer, Inference, Tokenizer, inert};
 use clap::Args;
@@ -13,6 +13,8 @@ use crate::flags::values::count;
 use crate::flags::{DrawFlags, Given};
 use crate::inference::ModelFlags;
 use crate::launch::Launch;
+
+const HELP: &str = "each line is a message; /reset starts a new conversation, and /exit or Ctrl-D ends";
 
 #[derive(Args)]
 pub struct Flags {
@@ -48,10 +50,6 @@ impl Chat {
                 "the model has no chat template: give --chat-template FILE, or ask it single questions with `generate`"
             );
         }
-        tokenizer
-            .idle_variables(&inference.config.data_options)
-            .into_iter()
-            .for_each(|notice| tracing::warn!("{notice}"));
         tokenizer.conversation(flags.system.as_deref(), &["Hello".to_owned()])?;
         Ok(Self { launch, inference, answerer, tokenizer })
     }
@@ -60,16 +58,20 @@ impl Chat {
         let ((engine, model), mut turns) = (self.inference.load(group)?, Vec::new());
         let is_typed = std::io::stdin().is_terminal();
         if is_typed {
-            tracing::info!("each line is a message; /reset starts a new conversation, and /exit or Ctrl-D ends");
+            tracing::info!("{HELP}");
         }
         let lines = std::iter::from_fn(|| {
             _ = is_typed.then(|| write!(std::io::stderr(), "> "));
             std::io::stdin().lines().next()
         });
         for (index, line) in lines.enumerate() {
-            match line?.trim() {
+            match line.map_err(|error| Error::Msg(format!("cannot read message {}: {error}", index + 1)))?.trim() {
                 "" => continue,
-                "/exit" => break,
+                "/exit" | "/quit" | "/bye" => break,
+                "/help" | "/?" => {
+                    tracing::info!("{HELP}");
+                    continue;
+                }
                 "/reset" => {
                     turns.clear();
                     continue;

@@ -74,17 +74,13 @@ impl Job {
         (sampling.draw, sampling.max_sequences) = (draw, flags.max_num_seqs.unwrap_or(sampling.max_sequences));
         let prompts = match &flags.prompt {
             Some(text) => {
-                let tokenizer = inference.tokenizer()?;
-                tokenizer
-                    .idle_variables(&inference.config.data_options)
-                    .into_iter()
-                    .for_each(|notice| tracing::warn!("{notice}"));
-                let prompt = tokenizer.prompt(flags.system.as_deref(), text, !flags.raw)?;
+                let prompt = inference.tokenizer()?.prompt(flags.system.as_deref(), text, !flags.raw)?;
                 inference.source.spec.longest_answer(&prompt).map(|_| Prompts::One(prompt, answerer))?
             }
             None => {
                 let mut rows = inference.predictor()?;
-                (rows.answerer, rows.column) = (Some(answerer), ["completion", "reference_completion"]);
+                (rows.answerer, rows.column) = (Some(answerer), "completion");
+                rows.given_column = Some("reference_completion");
                 Prompts::Rows(rows)
             }
         };

@@ -46,6 +46,10 @@ fn check_free(path: &Path) -> Result<()> {
     if path.metadata().is_ok_and(|found| found.is_dir() || (found.is_file() && found.len() > 0)) {
         bail!("{} exists already: choose another --output, or move it away", path.display());
     }
+    let ending = path.extension().unwrap_or_default().to_ascii_lowercase();
+    if ["csv", "tsv", "xlsx", "parquet", "arrow", "gz", "zip"].iter().any(|other| ending == *other) {
+        bail!("{} would get JSON lines: give an --output that ends in .jsonl", path.display());
+    }
     let folder = std::path::absolute(path)?.parent().map(Path::to_owned).unwrap_or_default();
     folder.read_dir().map(drop).map_err(|error| unwritable(path, &error))
 }

@@ -99,13 +99,19 @@ impl ModelFolder {
             let class = format!("sentence_transformers.models.{class}");
             json!({ "idx": index, "name": index.to_string(), "path": path, "type": class })
         });
-        let pooling = json!({
+        let given = |name: &str, key: &str| {
+            let mut files = self.folders().into_iter().rev().filter_map(|own| read_object(&own.join(name)).transpose());
+            files.next().transpose().map(|file| file?.get(key).cloned())
+        };
+        let mut pooling = json!({
             "word_embedding_dimension": config.get("hidden_size").or(config.get("dim")),
             "pooling_mode_cls_token": !pools_by_mean,
             "pooling_mode_mean_tokens": pools_by_mean,
         });
-        let mut given = self.folders().into_iter().rev().filter_map(|own| read_object(&own.join(SETTINGS)).transpose());
-        let prompts = given.next().transpose()?.and_then(|own| own.get("prompts").cloned()).unwrap_or(json!({}));
+        if given(POOLING, "include_prompt")? == Some(false.into()) {
+            pooling["include_prompt"] = false.into();
+        }
+        let prompts = given(SETTINGS, "prompts")?.unwrap_or(json!({}));
         Ok([
             modules.collect(),
             pooling,

@@ -84,7 +84,8 @@ impl ModelSource {
             make_scorer(base.config_mut())?;
         }
         if let Some(task) = additions.task.or(task.filter(|_| !is_scorer)) {
-            task.apply(&labels, base.config_mut())?;
+            let are_replaced = additions.labels.is_empty() && !task.has_classes();
+            task.apply(if are_replaced { &[] } else { &labels }, base.config_mut())?;
         }
         base.spec(options)?;
         let mut folder = base.clone();

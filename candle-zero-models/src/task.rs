@@ -213,6 +213,10 @@ pub enum BertTask {
 }
 
 impl BertTask {
+    pub(crate) fn has_classes(self) -> bool {
+        matches!(self, Self::Classification | Self::TokenClassification)
+    }
+
     /// Writes the task into the contents of a `config.json`, and a classifier's `labels` if there are any.
     pub(crate) fn apply(self, labels: &[String], config: &mut Value) -> Result<()> {
         let Some(class) = encoder_class(config) else {
@@ -245,7 +249,7 @@ impl BertTask {
         if labels.is_empty() {
             return Ok(());
         }
-        if !matches!(self, Self::Classification | Self::TokenClassification) {
+        if !self.has_classes() {
             bail!("--labels names a classifier's classes: leave it out, or give --task classification");
         }
         if labels.len() < 2 || labels.iter().any(String::is_empty) {

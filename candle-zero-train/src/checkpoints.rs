@@ -212,7 +212,9 @@ impl<'a> Checkpoints<'a> {
         match history.best(metric).filter(|best| best.step != step) {
             _ if !is_first_rank => {}
             Some(lost) => tracing::warn!("step {} was the best, but has no checkpoint to load", lost.step),
-            None if step == 0 => tracing::warn!("no evaluation gave a finite loss, so there is no best model to load"),
+            None if step == 0 => tracing::warn!(
+                "no evaluation gave a finite value of --metric-for-best-model, so there is no best model to load"
+            ),
             None => {}
         }
         Ok((history.best_of(metric, |other| other == step), checkpoint))

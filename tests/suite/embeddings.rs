@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::bad_input::assert_refused;
+use crate::bad_input::{assert_refusal, assert_refused};
 use crate::evaluation::{assert_numbers, on_rows, predictions, recorded, with_text};
 use crate::resume::output::export;
 use crate::support::*;
@@ -116,8 +116,19 @@ fn a_model_an_adapter_and_their_exports_keep_the_pooling() {
 #[test]
 fn what_the_loss_cannot_learn_from_is_refused() {
     let (model, pairs) = (model("mean"), data("mean"));
-    let scored = Data::new(&[json!({ "sentence1": "w7", "sentence2": "w8", "score": 0.1 })]);
-    assert_refused(model.path(), &scored.path(), "", &["line 1", "`score`", "may not belong together"]);
+    for (name, value) in
+        [("score", json!(0.1)), ("same", json!(0)), ("is_match", json!("yes")), ("target", json!(true))]
+    {
+        let scored = Data::new(&[json!({ "id": 0, "sentence1": "w7", "sentence2": "w8", name: value })]);
+        assert_refused(
+            model.path(),
+            &scored.path(),
+            "",
+            &["line 1", &format!("has `{name}`,"), "may not belong together"],
+        );
+    }
+    let single = Data::new(&[json!({ "query": "w7", "answer": "w8" })]);
+    assert_refusal(&on_rows("evaluate", model.path(), &single.path(), ""), &["no rival"]);
     assert_refused(model.path(), &Data::new(&[json!({ "text": "w7" })]).path(), "", &["`anchor`", "--task"]);
     for (flags, words) in
         [("--ranks 1 --per-device-train-batch-size 1", "larger batch"), ("--partition-activations", "one rank")]

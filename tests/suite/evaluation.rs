@@ -180,12 +180,36 @@ fn every_row_gets_its_line_and_every_word_its_tag() {
 }
 
 #[test]
+fn no_row_and_no_column_is_lost() {
+    let (model, folder) = (with_text("bert_classify", json!({})), TempDir::new().unwrap());
+    let predict = |name: &str, text: &str| {
+        fs::write(folder.path().join(name), text).unwrap();
+        predictions(model.path(), &folder.path().join(name), "")
+    };
+    let lines = predict("a.txt", "w7 w8\nw9\n\nw10\n");
+    assert_eq!(column(&lines, "text"), json!(["w7 w8", "w9", "w10"]));
+    let cells = predict("a.csv", "text\nw7 w8\n\"\"\n\nw9\n");
+    assert_eq!(column(&cells, "probability"), json!([lines[0]["probability"], null, lines[1]["probability"]]));
+    let row = &predict(
+        "a.jsonl",
+        r#"{"text": " ", "prediction": 1, "earlier_prediction": 2}"#.replace("}", "}\n{\"text\": \"w7\"}").as_str(),
+    )[0];
+    assert_eq!(
+        *row,
+        json!({ "text": " ", "prediction": null, "earlier_prediction": 1, "earlier_earlier_prediction": 2 })
+    );
+}
+
+#[test]
 fn what_cannot_be_scored_or_written_is_refused() {
     let (data, taken) = (case("bert_classify").join("train.jsonl"), Data::new(&[json!({ "text": "w7 w8" })]));
     let (classifier, decoder) = (with_text("bert_classify", json!({})), with_text("llama", json!({})));
     for (name, model, data, flags, words) in [
         ("predict", &classifier, &data, format!("--output {}", taken.path().display()), "exists already"),
         ("predict", &classifier, &data, "--output absent/rows.jsonl".to_owned(), "cannot write"),
+        ("predict", &classifier, &data, "--output rows.CSV".to_owned(), "JSON lines"),
+        ("predict", &classifier, &data.with_extension("jsonl:weight=0.5"), String::new(), "leave the weight out"),
+        ("evaluate", &classifier, &data.with_extension("jsonl:weight=2"), String::new(), "at most 1"),
         ("evaluate", &classifier, &data, "--predict-with-generate".to_owned(), "writes text"),
         ("evaluate", &classifier, &data, "--task regression".to_owned(), "would be random"),
         ("evaluate", &decoder, &taken.path(), "--predict-with-generate".to_owned(), "a prompt and its answer"),
@@ -221,15 +245,16 @@ fn a_chat_remembers_its_turns_until_it_is_reset() {
 #[test]
 fn a_bert_that_has_only_a_vocabulary_reads_text_and_its_adapter_names_the_tokenizer() {
     let (usual, older) = (with_text("bert_classify", json!({})), with_text("bert_classify", json!({})));
-    let words = (5..131).map(|at| if at == 9 { "##s\n".to_owned() } else { format!("w{at}\n") });
+    let words = (5..130).map(|at| if at == 9 { "##s\n".to_owned() } else { format!("w{at}\n") });
     fs::write(
         older.path().join("vocab.txt"),
         "[PAD]\n[SEP]\n[CLS]\n[MASK]\n[UNK]\n".to_owned() + &words.collect::<String>(),
     )
     .unwrap();
     fs::remove_file(older.path().join("tokenizer.json")).unwrap();
+    fs::write(older.path().join("added_tokens.json"), r#"{"<new>": 130}"#).unwrap();
     let [plain, spelled] =
-        ["w7 w9 [UNK] w8", "W7s, Ŵ8"].map(|text| Data::new(&[json!({ "text": text, "label": "a" })]));
+        ["w7 w9 [UNK] w8 w130", "W7s, Ŵ8 <new>"].map(|text| Data::new(&[json!({ "text": text, "label": "a" })]));
     let probability =
         |model: &TempDir, data: &Data| predictions(model.path(), &data.path(), "")[0]["probability"].clone();
     assert_eq!(probability(&older, &spelled), probability(&usual, &plain));

@@ -62,7 +62,9 @@ impl HubRepository {
     /// `must_be_private`.
     pub fn open(id: &str, must_be_private: bool) -> Result<Self> {
         if !is_hub_id(id) {
-            bail!("--hub-model-id must be NAME or OWNER/NAME, of letters, digits, `-`, `_` and `.`");
+            bail!(
+                "a repository is NAME or OWNER/NAME, of letters, digits, `-`, `_` and `.`: give such a --hub-model-id"
+            );
         }
         if is_offline() {
             bail!("cannot upload to `{id}`: HF_HUB_OFFLINE is set");
@@ -92,9 +94,12 @@ impl HubRepository {
         })
     }
 
-    /// Adds the files of `folder` that have these `paths`, and takes the `outdated` ones away.
-    pub fn commit(&self, folder: &Path, paths: &[String], outdated: &[String]) -> Result<()> {
-        let added = paths.iter().map(|path| CommitOperation::add_file(path, folder.join(path)));
+    /// Adds the files of `folder` that have these `paths`, some with other contents, and takes the `outdated` ones away.
+    pub fn commit(&self, folder: &Path, paths: &[(String, Option<String>)], outdated: &[String]) -> Result<()> {
+        let added = paths.iter().map(|(path, contents)| match contents {
+            Some(contents) => CommitOperation::add_bytes(path, contents.clone()),
+            None => CommitOperation::add_file(path, folder.join(path)),
+        });
         let operations = added.chain(outdated.iter().map(CommitOperation::delete)).collect();
         Writer::run(&self.id, |writer| {
             let (repository, activity) = (writer.repository(&self.id), Arc::new(Activity::default()));

@@ -20,7 +20,7 @@ pub(super) fn encode(
             let ids = tokenizer.question(&chat)?;
             if ids.len() >= limit && kind == Some(RowKind::Prompts) {
                 return Err(format!(
-                    "the prompt has {} tokens, and the model only {limit} positions: shorten it",
+                    "the prompt has {} tokens, and the model or --max-length allows only {limit} with the answer: shorten it",
                     ids.len()
                 ));
             } else if ids.len() >= limit {

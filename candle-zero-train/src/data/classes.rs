@@ -27,13 +27,16 @@ pub(crate) fn class_names_for(task: Task, paths: &[impl AsRef<Path>], options: &
     if let Some(stream) = files.stream() {
         bail!("{} can be read only once: name the classes with --labels", stream.display())
     }
-    let mut names = BTreeMap::new();
+    // The last file with only numbers for labels, and the last with none.
+    let (mut names, mut spelled) = (BTreeMap::new(), [None; 2]);
     for source in files.sources() {
+        let mut has = [false; 2];
         let (reader, columns) = Columns::open(source, Purpose::Training, options, task)?;
         reader.for_each(
             |record| columns.classes(&Fields::new(record, &options.ignored_columns)),
             |own| {
                 for name in own {
+                    has[usize::from(name.parse::<i64>().is_err())] = true;
                     names.entry((name.parse().unwrap_or(i64::MAX), name.to_lowercase())).or_insert(name);
                 }
                 if names.len() > MAX_CLASSES {
@@ -42,6 +45,14 @@ pub(crate) fn class_names_for(task: Task, paths: &[impl AsRef<Path>], options: &
                 Ok(())
             },
         )?;
+        if has[0] != has[1] {
+            spelled[usize::from(has[1])] = Some(source);
+        }
+    }
+    if let [Some(numbered), Some(named)] = spelled {
+        bail!(
+            "{numbered} numbers its classes and {named} names them: give the names in the numbers' order, with --labels"
+        )
     }
     if names.len() < 2 {
         bail!("{files}: a classifier needs at least 2 classes, but every label is {}", listed(names.values()))

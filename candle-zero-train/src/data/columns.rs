@@ -95,7 +95,8 @@ impl Columns {
         let are_columns =
             |names: &[&str]| choose(&names.iter().map(|&name| (name.to_owned(), "[]".into())).collect()).is_ok();
         let has_lists = matches!(task, Task::TokenClassification { .. });
-        let reader = Reader::open(source, Wanted { purpose, are_columns: &are_columns, has_lists })?;
+        let lines_are_rows = options.rows == Some(RowKind::Prompts) && !task.writes_text();
+        let reader = Reader::open(source, Wanted { purpose, are_columns: &are_columns, has_lists, lines_are_rows })?;
         let columns = reader.columns(choose)?;
         let columns = if reader.is_prose() && matches!(columns, Self::Text(_)) { Self::Paragraphs } else { columns };
         Ok((reader, columns))

@@ -188,7 +188,7 @@ impl Encoder {
             }
             (Row::Input(input), _) => return self.input(input, bert),
             (Row::Related(texts), _) => {
-                let each = texts.iter().map(|text| bert()?.sample(&[text.trim().to_owned()]));
+                let each = texts.iter().map(|text| bert()?.sample(std::slice::from_ref(text)));
                 let (samples, were_cut): (_, Vec<_>) = each.collect::<RowResult<_>>()?;
                 (samples, were_cut.contains(&true))
             }
@@ -238,9 +238,7 @@ impl Encoder {
     fn input<'a>(&self, input: Input, bert: impl Fn() -> RowResult<Bert<'a>>) -> RowResult<Encoded> {
         let (mut samples, was_cut, words) = match input {
             Input::Texts(texts) => {
-                let trimmed =
-                    |text: &String| if self.task() == Task::Embedding { text.trim() } else { text }.to_owned();
-                let (sample, was_cut) = bert()?.sample(&Vec::from_iter(texts.iter().map(trimmed)))?;
+                let (sample, was_cut) = bert()?.sample(&texts)?;
                 (vec![sample], was_cut, None)
             }
             Input::Words(words) => {

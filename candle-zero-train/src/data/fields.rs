@@ -103,10 +103,14 @@ impl<'a> Fields<'a> {
         }
     }
 
-    /// The fields that are not used, and may say how good the row is.
+    /// The fields that are not used, and may say how good the row is. Any number may, unless its name describes the row.
     pub fn verdicts(&self) -> Vec<&'a str> {
-        let is_one =
-            |(name, value): &(&String, &Value)| is_a_verdict(name, value) || has_word(name, "similarity duplicate");
+        let is_one = |(name, value): &(&String, &Value)| {
+            let is_a_mark = is_numeric(value) || flag(value).is_some();
+            is_a_verdict(name, value)
+                || has_word(name, "similarity duplicate relevance relevant entailment")
+                || (is_a_mark && !is_a_description(name, value, Learned::Class))
+        };
         let unused =
             self.all().filter(|(name, value)| !(self.used.borrow().contains(&name.as_str()) || is_blank(value)));
         unused.filter(is_one).map(|(name, _)| name.as_str()).collect()

@@ -67,7 +67,8 @@ impl InputColumns {
                 let texts = columns.iter().map(text).collect::<RowResult<Vec<_>>>()?;
                 texts
                     .iter()
-                    .any(Option::is_some)
+                    .flatten()
+                    .any(|text| !text.trim().is_empty())
                     .then(|| Input::Texts(texts.into_iter().map(Option::unwrap_or_default).collect()))
             }
             Self::Words(column) => {

@@ -1,5 +1,6 @@
 //! Reads, checks and tokenises a dataset's files.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use candle_core::{Error, Result, bail};
@@ -33,9 +34,16 @@ pub(crate) fn training_and_evaluation(
         let held_out = (!config.eval_data.is_empty()).then(|| loader.held_out(&config.eval_data, &files, &data));
         return Ok((data.weighted(&files, seed)?, held_out.transpose()?));
     };
+    let mut places = HashSet::new();
+    if let Some(again) = files.sources().iter().find(|source| !places.insert(source.place())) {
+        bail!(
+            "{again} is given twice, so --eval-share would hold out rows that are trained on: give it once, with :weight=2"
+        )
+    }
     // Before any row is repeated, which would put it on both sides.
     let (data, held_out) = data.hold_out(share, seed)?;
-    tracing::info!("holding out {} of {} samples for evaluation", held_out.len(), data.len() + held_out.len());
+    let [kept, held] = [&data, &held_out].map(|part| part.len() / part.samples_a_row());
+    tracing::info!("holding out {held} of {} samples for evaluation", kept + held);
     let data = data.weighted(&files, seed)?;
     for (part, rows) in [(&data, "left to train on"), (&held_out, "held out")] {
         if part.first_to_learn(loader.encoder.task()).is_none() {
@@ -57,20 +65,30 @@ impl Loader {
 
     pub fn load(&mut self, paths: &[impl AsRef<Path>], purpose: Purpose) -> Result<Dataset> {
         let files = Files::list(paths, purpose)?;
+        let weighted = files.origins().iter().find(|origin| origin.weight != 1.0);
+        if let Some(origin) = weighted.filter(|_| purpose == Purpose::Evaluation && self.has_prompts()) {
+            bail!("{origin}: every row gets one prediction, so leave the weight out")
+        }
         self.read(&files, purpose)?.weighted(&files, 0)
+    }
+
+    fn has_prompts(&self) -> bool {
+        self.encoder.options().rows == Some(RowKind::Prompts)
     }
 
     /// Fails if a source of several splits has none to evaluate on but the `data` of the `trained` files.
     fn held_out(&mut self, paths: &[impl AsRef<Path>], trained: &Files, data: &Dataset) -> Result<Dataset> {
         let files = Files::list(paths, Purpose::Evaluation)?;
         let own = self.read(&files, Purpose::Evaluation)?;
-        for source in files.sources() {
+        let trained = HashSet::<_>::from_iter(trained.sources().iter().map(Source::place));
+        let is_trained = |source: &&Source| {
+            trained.contains(&source.place()) && (!source.may_have_splits() || own.fingerprint() == data.fingerprint())
+        };
+        for source in files.sources().iter().filter(is_trained) {
             let origin = &files.origins()[source.origin];
-            let is_by_name = origin.split.is_some() || (origin.path == source.path && !source.is_member());
-            let is_trained = |other: &Source| {
-                source.repeats(other) || (source.path == other.path && own.fingerprint() == data.fingerprint())
-            };
-            if !is_by_name && trained.sources().iter().any(is_trained) {
+            if origin.split.is_some() {
+                tracing::warn!("{source} is both trained and evaluated on, so its scores say nothing of new rows");
+            } else if origin.path != source.path || source.is_member() {
                 bail!(
                     "{} has no other rows for validation or testing than those to train on: give --eval-share, or name \
                      the files to evaluate on",
@@ -109,10 +127,11 @@ impl Loader {
             }
             has_chats |= matches!(columns, Columns::Messages(_) | Columns::Pair { .. } | Columns::Aligned(_));
             if let Some(count) = columns.samples_a_row(self.encoder.options().rows)
-                && summary.samples_a_row.replace(count).is_some_and(|before| before != count)
+                && let Some(before) = summary.samples_a_row.replace(count).filter(|&before| before != count)
             {
                 bail!(
-                    "the rows of {source} have another number of completions or texts than those of the file before it"
+                    "the rows of {source} have {count} completions or texts, and those of the file before it {before}: \
+                     all need equally many, so leave some out with --ignore-columns"
                 )
             }
             let encoder = &self.encoder;
@@ -154,13 +173,21 @@ impl Loader {
     }
 }
 
+/// What the row had under that name stays, as `earlier_NAME`.
+pub(crate) fn add_column(row: &mut Record, name: &str, value: serde_json::Value) {
+    let (mut name, mut left) = (name.to_owned(), value);
+    while let Some(given) = row.insert(name.clone(), left) {
+        (name, left) = (format!("earlier_{name}"), given);
+    }
+}
+
 /// A row to predict for, with the `words` that its text was split into.
 fn as_json(record: &Record, words: Option<&[String]>) -> String {
     let mut row: Record = record.iter().map(|(name, own)| (name.clone(), value::plain(own))).collect();
     if let Some(words) =
         words.filter(|words| !row.values().any(|own| *value::unpacked(own) == serde_json::json!(words)))
     {
-        row.insert("predicted_words".to_owned(), words.into());
+        add_column(&mut row, "predicted_words", words.into());
     }
     serde_json::Value::Object(row).to_string()
 }

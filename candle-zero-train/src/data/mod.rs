@@ -48,7 +48,7 @@ pub(crate) use classes::{Classes, class_names_for};
 pub use dataset::Dataset;
 pub(crate) use encoder::{answer_span, stated_positions};
 pub(crate) use fields::same;
-pub(crate) use loader::training_and_evaluation;
+pub(crate) use loader::{add_column, training_and_evaluation};
 pub use options::{ChatTemplate, DataOptions};
 pub use preview::inert;
 pub use read::DataOrigin;

@@ -18,7 +18,8 @@ pub(super) fn columns(first: &Fields<'_>, options: &DataOptions) -> RowResult<Ve
         if let Some((anchor, positive)) = usual(ANCHORS)?.zip(usual(POSITIVES)?) {
             let is_negative = |name: &&str| {
                 let name = name.trim().to_lowercase();
-                ["negative", "neg"].contains(&name.trim_end_matches(|own: char| own.is_ascii_digit() || own == '_'))
+                ["negative", "neg", "hard_negative", "hard_neg"]
+                    .contains(&name.trim_end_matches(|own: char| own.is_ascii_digit() || own == '_'))
             };
             all = [anchor, positive].into_iter().chain(first.names().filter(is_negative)).collect();
         }

@@ -28,14 +28,16 @@ impl Inference {
         config.zero.lora = source.lora.clone();
         let outline = source.spec.outline(&config.zero, &source.weights)?;
         if let Some(name) = outline.blueprint.new_tensors().first() {
-            bail!("{} has no {name}, so its answers would be random: train it for this task first", config.model);
+            bail!("{} has no {name} for this task, so its answers would be random: train it first", config.model);
         }
         Ok(Self { config, source })
     }
 
     /// Fails unless the model has one.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::open_with(&self.source.folder, &self.config.data_options)
+        let own = Tokenizer::open_with(&self.source.folder, &self.config.data_options)?;
+        own.idle_variables(&self.config.data_options).iter().for_each(|notice| tracing::warn!("{notice}"));
+        Ok(own)
     }
 
     /// Fails unless the model writes text.

@@ -60,7 +60,10 @@ impl Evaluator {
     pub(crate) fn new(data: Dataset, config: &TrainConfig, folder: &ModelFolder, spec: &ModelSpec) -> Result<Self> {
         let writes = config.predict_with_generate || config.best_metric().needs_answers();
         if config.generation_max_length.is_some() && !writes {
-            tracing::warn!("--generation-max-length has no effect without --predict-with-generate");
+            tracing::warn!("--max-new-tokens has no effect without --predict-with-generate");
+        }
+        if spec.task() == Task::Embedding && data.len() == 2 {
+            bail!("a single pair has no rival, and would get perfect scores: evaluate on more rows");
         }
         let references = writes.then(|| References::new(&data, config, folder, spec)).transpose()?;
         Ok(Self { data, classes: Classes::of(folder.config(), spec.task()).0, references })
@@ -89,7 +92,7 @@ impl Evaluator {
         let (loss, mut named) = match task.outputs() {
             Some(_) => self.of_outputs(engine, model, rows_each)?,
             None => {
-                let (loss, share) = pass::with_token_accuracy(engine, model, data, rows_each)?;
+                let (loss, share) = pass::means(engine, model, data, rows_each, true)?;
                 (loss, vec![("perplexity", loss.exp()), ("mean_token_accuracy", share)])
             }
         };

@@ -28,17 +28,14 @@ pub fn evaluate(engine: &Engine, model: &Model, dataset: &Dataset, rows_each: us
     Ok(Evaluation { loss, accuracy: has_classes.then_some(share) })
 }
 
-/// The mean loss, and the share of the labels that are the likeliest.
-pub(super) fn with_token_accuracy(
+/// The mean loss and, if it `counts` them, the share of the labels that are the likeliest.
+pub(super) fn means(
     engine: &Engine,
     model: &Model,
     data: &Dataset,
     rows_each: usize,
+    counts: bool,
 ) -> Result<(f64, f64)> {
-    means(engine, model, data, rows_each, true)
-}
-
-fn means(engine: &Engine, model: &Model, data: &Dataset, rows_each: usize, counts: bool) -> Result<(f64, f64)> {
     let mut pass = Pass::new(engine, model, data.len(), |index| data.sample(index), rows_each);
     pass.run(0..data.len(), |_, last| if counts { last.count_correct() } else { Ok(0) })?;
     let Some(means) = pass.means()? else { bail!("the evaluation data has no token to predict") };

@@ -7,8 +7,10 @@ use serde_json::{Value, json};
 
 use super::pass::{self, Output};
 use super::{Answerer, Inference};
-use crate::data::{Classes, Record};
+use crate::data::{Classes, Record, add_column};
 use crate::{Dataset, contrastive};
+
+const BROKEN: &str = "the model's outputs are not finite: its weights may be broken";
 
 /// A row's new columns, of which the first is the prediction itself.
 type Columns = Vec<(&'static str, Value)>;
@@ -19,8 +21,10 @@ pub struct Predictor {
     classes: Vec<String>,
     /// If the model writes text.
     pub answerer: Option<Answerer>,
-    /// The column that gets the predictions, and the name that it gives one which a row has already.
-    pub column: [&'static str; 2],
+    /// The column that gets the predictions.
+    pub column: &'static str,
+    /// The name for one which a row has already, in the place of `earlier_NAME`.
+    pub given_column: Option<&'static str>,
 }
 
 impl Predictor {
@@ -34,8 +38,8 @@ impl Predictor {
         }
         let data = Dataset::load_prompts(&config.data, &source.folder, &config.data_options)?;
         let answerer = task.writes_text().then(|| own.answerer()).transpose()?;
-        let column = [if task == Task::Embedding { "embedding" } else { "prediction" }, "earlier_prediction"];
-        Ok(Self { data, classes: Classes::of(source.folder.config(), task).0, answerer, column })
+        let column = if task == Task::Embedding { "embedding" } else { "prediction" };
+        Ok(Self { data, classes: Classes::of(source.folder.config(), task).0, answerer, column, given_column: None })
     }
 
     /// Gives `take` every row in order, with its own columns and the new ones. Every rank must call it.
@@ -46,14 +50,14 @@ impl Predictor {
         rows_each: usize,
         mut take: impl FnMut(Record) -> Result<()>,
     ) -> Result<()> {
-        let (data, [column, earlier]) = (&self.data, self.column);
+        let data = &self.data;
         let mut write = |mut row: Record, mut new: Columns| {
-            new[0].0 = column;
-            for (name, value) in new {
-                if let Some(given) = row.insert(name.to_owned(), value) {
-                    row.insert(if name == column { earlier.to_owned() } else { format!("earlier_{name}") }, given);
-                }
+            new[0].0 = self.column;
+            if let Some((name, given)) = self.given_column.and_then(|name| Some((name, row.shift_remove(self.column)?)))
+            {
+                add_column(&mut row, name, given);
             }
+            new.into_iter().for_each(|(name, value)| add_column(&mut row, name, value));
             take(row)
         };
         let mut empty_rows = data.empty_rows().peekable();
@@ -116,6 +120,9 @@ impl Predictor {
             let all = contrastive::embed_all(engine, model, &samples, rows_each)?;
             let all = if normalizes { contrastive::normalized(&all)? } else { all };
             for (index, own) in (first..).zip(all.to_vec2::<f32>()?) {
+                if !own.iter().all(|value| value.is_finite()) {
+                    bail!("{BROKEN}");
+                }
                 take(index, vec![("", own.into_iter().map(number).collect())])?;
             }
         }
@@ -153,7 +160,7 @@ impl Predictor {
             }
         };
         match pass::with_outputs(engine, model, data.len(), labelled, rows_each, each)? {
-            Some(loss) if !loss.is_finite() => bail!("the model's outputs are not finite: its weights may be broken"),
+            Some(loss) if !loss.is_finite() => bail!("{BROKEN}"),
             _ => Ok(()),
         }
     }

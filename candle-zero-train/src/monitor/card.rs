@@ -7,7 +7,7 @@ use candle_zero::FileSum;
 use candle_zero_models::Task;
 use serde_json::{Map, Value, json};
 
-use crate::output::{Proof, Sums};
+use crate::output::{Folder, Proof, Sums};
 use crate::setup::Setup;
 use crate::{DataOrigin, Summary, TrainConfig};
 
@@ -19,11 +19,16 @@ const SETTINGS: &str = "objective loss_type beta task from_scratch rows max_leng
     neftune_noise_alpha label_smoothing_factor lora_r lora_alpha lora_dropout lora_target_modules use_rslora use_dora \
     quantize freeze num_generations temperature dtype fp8 seed parameters trainable_parameters";
 
+/// Whether the folder has a `README.md` that no run has written.
+pub(crate) fn is_the_users(folder: &Folder) -> bool {
+    folder.has(NAME) && !folder.is_ours(NAME, Proof::Listed(&[&folder.manifest(KIND).unwrap_or_default()]))
+}
+
 pub(super) fn write(setup: &Setup, settings: &Map<String, Value>, summary: &Summary) -> Result<()> {
     let folder = &setup.output;
     let listed: Sums = folder.manifest(KIND).unwrap_or_default();
     let proof = Proof::Listed(&[&listed]);
-    if folder.has(NAME) && !folder.is_ours(NAME, proof) {
+    if is_the_users(folder) {
         tracing::warn!("the model gets no card: {} is yours, and stays", folder.join(NAME).display());
         return Ok(());
     }
@@ -72,8 +77,10 @@ fn render(setup: &Setup, settings: &Map<String, Value>, summary: &Summary) -> St
         "datasets": datasets,
         "tags": ["candle-zero"],
     });
+    let named = |name: &String| if Path::new(name).exists() { last_part(Path::new(name)) } else { name.clone() };
     let sources = json!({
-        "base": if base.exists() { last_part(base) } else { model.clone() },
+        "base": named(model),
+        "adapter": setup.config.additions.adapter.as_ref().map(named),
         "data": Vec::from_iter(origins(data).map(shown)),
         "eval_data": Vec::from_iter(origins(eval_data).map(shown)),
         "eval_share": eval_share,

@@ -227,3 +227,13 @@ fn roberta_has_two_separators_between_texts_and_no_token_types() {
     let pair = &samples(&model.dataset("a.jsonl", row, &max_length(7)).unwrap())[0];
     assert_eq!((&pair.input_ids[..], &pair.token_types[..]), (&[CLS, 10, 11, SEP, SEP, 13, SEP][..], &[][..]));
 }
+
+#[test]
+fn classes_that_one_file_numbers_and_another_names_are_refused() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let files = [("a.csv", "text,label\nx,0\ny,1\n"), ("b.csv", "text,label\nx,bad\ny,good\n")].map(|(name, rows)| {
+        std::fs::write(folder.path().join(name), rows).unwrap();
+        folder.path().join(name)
+    });
+    assert_refused(candle_zero_train::class_names(&files, &Default::default()), "a.csv numbers its classes");
+}

@@ -114,6 +114,7 @@ fn a_broken_table_or_array_is_refused_with_its_place_and_cause() {
         ("a.json", format!("{{\"a\": [{row}], \"b\": [{row}]}}"), "could be those of the lists `a`, `b`"),
         ("a.json", format!("{{\"data\": [\n{row},\n{{\"text\": []}}]}}"), "row 2, line 3: `text` must be text"),
         ("a.csv", "question,answer\n".to_owned(), "a.csv is empty"),
+        ("a.csv", "My rows,\n\nleft,right\n10,11\n".to_owned(), "columns are `left`, `right`"),
         ("a.csv", format!("{CSV}\nx,y,z\n"), "a.csv, line 6: the row has 3 cells and the header 2"),
         ("a.csv", format!("{CSV}x\n"), "line 5: the row has 1 cells"),
         ("a.csv", format!("{CSV}x,\"y\nv,w\n"), "line 5: cell 2 begins with a quote that does not close"),

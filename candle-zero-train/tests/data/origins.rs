@@ -43,7 +43,7 @@ fn without_a_card_names_tell_them() {
     for (source, words) in [
         ("set:split=train", "may belong to different"),
         ("set:subset=fr", "no subset or folder `fr`"),
-        ("set:subset=en,split=train[:10]", "no split `train[:10]`"),
+        ("set:subset=en,split=train[:10]", "takes no slice"),
         ("set/en/test.json:split=test", "a single file"),
         ("set:revision=v1", "only a dataset of the Hub"),
         ("set:wieght=2", "no `wieght`"),

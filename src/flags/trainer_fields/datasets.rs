@@ -42,7 +42,7 @@ pub fn mixture(own: &Value, _: &Fields) -> Outcome {
             |(key, own): (&String, _)| ["path", "name", "split", "revision"].contains(&&**key) || is_unset(own);
         let path = word(keys.get("path")).filter(|_| keys.iter().all(is_known)).ok_or(FORM)?;
         let own = origin(&path, word(keys.get("name")), word(keys.get("split")))?;
-        Ok(DataOrigin { revision: word(keys.get("revision")), ..own }.to_string())
+        Ok(DataOrigin { revision: word(keys.get("revision")).or(own.revision), ..own }.to_string())
     };
     let all = own.as_array().ok_or(FORM)?.iter().map(each).collect::<Result<Vec<_>, _>>()?;
     Ok(when(!all.is_empty(), "data", all))

@@ -184,3 +184,41 @@ fn an_upload_that_fails_can_be_repeated_and_a_users_readme_stays() {
     // In base 64.
     assert_eq!(hub.state().models["me/a"].files["README.md"]["content"], "bWluZQ==");
 }
+
+#[test]
+fn an_upload_has_no_path_of_this_machine_and_no_checkpoint() {
+    let (hub, output) = (hub(), TempDir::new().unwrap());
+    fs::create_dir(output.path().join("pytorch_model")).unwrap();
+    let config = r#"{"_name_or_path": "/home/a/base", "text_config": {"_name_or_path": "./base"}}"#;
+    let adapter = r#"{"base_model_name_or_path": "src"}"#;
+    for (name, text) in [
+        ("config.json", config),
+        ("adapter_config.json", adapter),
+        ("model.safetensors", "weights"),
+        ("pytorch_model/optim_states.bin", "moments"),
+        ("pytorch_model_notes.txt", "mine"),
+    ] {
+        fs::write(output.path().join(name), text).unwrap();
+    }
+    let exit = run(hub.client(command()).args(["push", "--hub-model-id", "a"]).arg(output.path())).success();
+    assert!(exit.stderr.contains("whose path is not uploaded"), "{}", exit.stderr);
+    let files = &hub.state().models["me/a"].files;
+    assert_eq!(Vec::from_iter(files.keys()), ["adapter_config.json", "config.json", "model.safetensors"]);
+    // `{}` and `{"text_config": {}}`, in base 64.
+    let sent = [&files["adapter_config.json"]["content"], &files["config.json"]["content"]];
+    assert_eq!(sent, ["e30K", "ewogICJ0ZXh0X2NvbmZpZyI6IHt9Cn0K"]);
+    assert_eq!(fs::read_to_string(output.path().join("config.json")).unwrap(), config);
+}
+
+#[test]
+fn rows_that_are_trained_on_do_not_pass_for_held_out_ones() {
+    let (hub, parent) = (hub(), TempDir::new().unwrap());
+    let folder = parent.path().join("lang=en");
+    fs::create_dir(&folder).and_then(|()| fs::write(folder.join("train.jsonl"), rows(0..8))).unwrap();
+    let (own, respelled) = (folder.to_str().unwrap(), format!("{}/../lang=en", folder.display()));
+    assert_refusal(&dry_run(&hub, own, &format!("--eval-data {respelled}")), &["no other rows"]);
+    assert_refusal(&dry_run(&hub, own, &format!("--data {respelled}:weight=2 --eval-share 0.2")), &["given twice"]);
+    assert_refusal(&dry_run(&hub, &format!("{own}:weight=2,weight=3"), ""), &["`weight` is given twice"]);
+    let exit = dry_run(&hub, "owner/set:split=test", "--eval-data owner/set:split=test").success();
+    assert!(exit.stderr.contains("both trained and evaluated on"), "{}", exit.stderr);
+}

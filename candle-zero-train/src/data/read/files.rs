@@ -89,11 +89,14 @@ impl Source {
         self.member.is_some()
     }
 
-    /// Whether both have the same rows, whatever they are read for. A workbook or a JSON object may hold several splits.
-    pub fn repeats(&self, other: &Self) -> bool {
-        let may_have_splits =
-            self.format == Format::Workbook || self.to_string().to_lowercase().replace(".jsonl", "").contains(".json");
-        (&self.path, &self.member) == (&other.path, &other.member) && !may_have_splits
+    /// Whether its rows may depend on what they are read for, as those of a workbook or a JSON object do.
+    pub fn may_have_splits(&self) -> bool {
+        self.format == Format::Workbook || self.to_string().to_lowercase().replace(".jsonl", "").contains(".json")
+    }
+
+    /// The same however its path is spelled.
+    pub fn place(&self) -> (PathBuf, Option<&str>) {
+        (self.path.canonicalize().unwrap_or(self.path.clone()), self.member.as_deref())
     }
 
     /// All that decides its rows besides the file's bytes.
@@ -122,6 +125,9 @@ impl Files {
         let origins = paths.iter().map(|path| DataOrigin::parse(path.as_ref())).collect::<Result<Vec<_>>>()?;
         let mut sources = Vec::new();
         for (index, origin) in origins.iter().enumerate() {
+            if purpose == Purpose::Evaluation && origin.weight > 1.0 {
+                bail!("{origin}: only training takes a row more than once, so give a weight of at most 1")
+            }
             for path in files_of(origin, purpose)? {
                 // The options of a folder have chosen among its files, and say nothing of an archive's.
                 let of_archive = if path == origin.path { origin } else { &DataOrigin::parse(&path)? };

@@ -47,11 +47,15 @@ impl Header {
         if filled == 0 || (filled >= self.names.len().min(2) && is_repeated()) {
             return None;
         }
+        Some(self.row(cells, place))
+    }
+
+    pub fn row(&self, cells: &[&str], place: RowStart) -> Entry {
         let value =
             |index: usize| cells.get(index).filter(|cell| !cell.is_empty()).map_or(Value::Null, |&cell| cell.into());
         let record = self.names.iter().enumerate().map(|(index, name)| (name.clone(), value(index))).collect();
         // Every row holds a copy of the names.
         let bytes = cells.iter().map(|cell| cell.len()).chain(self.names.iter().map(|name| name.len() + 64)).sum();
-        Some(Entry { place, bytes, body: Body::Record(record) })
+        Entry { place, bytes, body: Body::Record(record) }
     }
 }

@@ -49,6 +49,8 @@ pub(super) struct Wanted<'a> {
     pub are_columns: &'a dyn Fn(&[&str]) -> bool,
     /// Whether a row's cells are lists, so that lists of words are one row and not a table's columns.
     pub has_lists: bool,
+    /// Whether plain text has a row in each line, and not in each paragraph.
+    pub lines_are_rows: bool,
 }
 
 /// What the user should hear of how a file was read.
@@ -131,7 +133,7 @@ impl<'a> Reader<'a> {
         let mut entries = opened.map_err(|error| Error::msg(format!("cannot read {source}: {error}")))?;
         match entries.next() {
             Ok(Some(first)) => Ok(Self { source, entries, first, notes }),
-            Ok(None) => bail!("{source} is empty: it has no rows to train on"),
+            Ok(None) => bail!("{source} is empty: it has no rows"),
             Err(error) => Err(entries.place().error(source, error)),
         }
     }
@@ -194,7 +196,7 @@ fn entries(source: &Source, wanted: Wanted<'_>, notes: &Notes) -> io::Result<Box
             };
             match layout {
                 Some(layout) => Box::new(table::Table::new(text, layout, notes)?),
-                None => Box::new(paragraphs::Paragraphs(text)),
+                None => Box::new(paragraphs::Paragraphs::new(text, wanted.lines_are_rows)),
             }
         }
         #[cfg(feature = "parquet")]

@@ -31,25 +31,34 @@ impl DataOrigin {
     pub fn parse(given: &Path) -> Result<Self> {
         let mut own = Self { path: given.to_owned(), subset: None, split: None, revision: None, weight: 1.0 };
         let text = given.to_str().filter(|_| !given.exists()).unwrap_or_default();
-        let colon = text.find('=').and_then(|equals| text[..equals].rfind(':')).filter(|&colon| colon > 0);
+        // The path itself may have a colon or an equals sign, as the folders of a partitioned dataset do.
+        let after_a_path =
+            text.rmatch_indices(':').map(|(at, _)| at).find(|&at| at > 1 && Path::new(&text[..at]).exists());
+        let colon = after_a_path.or(text.find('=').and_then(|equals| text[..equals].rfind(':')).filter(|&at| at > 0));
         let Some(colon) = colon.filter(|&colon| !text[colon + 1..].starts_with(['/', '\\'])) else { return Ok(own) };
+        let mut weight = None;
         own.path = text[..colon].into();
         for option in text[colon + 1..].split(',') {
             let Some((key, value)) = option.split_once('=').filter(|(_, value)| !value.trim().is_empty()) else {
                 bail!("{text}: {FORM}")
             };
             let value = value.trim().to_owned();
-            match &*key.trim().to_lowercase() {
-                "subset" | "config" | "name" => own.subset = Some(value),
-                "split" => own.split = Some(value),
-                "revision" => own.revision = Some(value),
-                "weight" => match value.parse() {
-                    Ok(weight) if weight > 0.0 && weight <= MAX_WEIGHT => own.weight = weight,
-                    _ => bail!("{text}: a weight must be a number above 0 and at most {MAX_WEIGHT}"),
-                },
+            let place = match &*key.trim().to_lowercase() {
+                "subset" | "config" | "name" => &mut own.subset,
+                "split" if value.contains('[') => bail!("{text}: a split takes no slice: for a tenth, add ,weight=0.1"),
+                "split" => &mut own.split,
+                "revision" => &mut own.revision,
+                "weight" => &mut weight,
                 other => bail!("{text}: a source has no `{other}`: {FORM}"),
+            };
+            if place.replace(value).is_some() {
+                bail!("{text}: `{}` is given twice: for two parts, give the source twice", key.trim())
             }
         }
+        own.weight = match weight.map_or(Ok(1.0), |own| own.parse()) {
+            Ok(weight) if weight > 0.0 && weight <= MAX_WEIGHT => weight,
+            _ => bail!("{text}: a weight must be a number above 0 and at most {MAX_WEIGHT}"),
+        };
         Ok(own)
     }
 

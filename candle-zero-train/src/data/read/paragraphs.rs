@@ -9,13 +9,22 @@ use crate::data::Record;
 /// A paragraph ends with the line that takes it past this, so that a file with no blank line is still many rows.
 const PARAGRAPH_BYTES: usize = 64 << 10;
 
-pub(super) struct Paragraphs(pub Text);
+pub(super) struct Paragraphs {
+    text: Text,
+    bytes: usize,
+}
+
+impl Paragraphs {
+    pub fn new(text: Text, are_lines: bool) -> Self {
+        Self { text, bytes: if are_lines { 0 } else { PARAGRAPH_BYTES } }
+    }
+}
 
 impl Entries for Paragraphs {
     fn next(&mut self) -> io::Result<Option<Entry>> {
         let mut paragraph: Option<(usize, String)> = None;
-        while paragraph.as_ref().is_none_or(|(_, text)| text.len() < PARAGRAPH_BYTES)
-            && let Some((number, line)) = self.0.next_line()?
+        while paragraph.as_ref().is_none_or(|(_, text)| text.len() < self.bytes)
+            && let Some((number, line)) = self.text.next_line()?
         {
             match (&mut paragraph, line.trim().is_empty()) {
                 (None, true) => {}
@@ -32,7 +41,7 @@ impl Entries for Paragraphs {
     }
 
     fn place(&self) -> RowStart {
-        RowStart::line(self.0.line)
+        RowStart::line(self.text.line)
     }
 
     fn is_prose(&self) -> bool {

@@ -36,13 +36,21 @@ impl Layout {
         headers.min_by_key(|(_, names)| *names == 1).map(|(layout, _)| layout)
     }
 
-    /// For a table whose columns have no known names. Its error will list those of the first line.
+    /// For a table whose columns have no known names. Its error will list those of the first line that is no title.
     pub fn of_first_line(text: &Text) -> Self {
         let is_header = |(_, line): &(usize, &str)| !line.trim().is_empty() && !line.starts_with("sep=");
-        let (skipped, line) = text.start.lines().enumerate().find(is_header).unwrap_or_default();
-        let count = |&separator: &u8| line.matches(char::from(separator)).count();
-        let separator = SEPARATORS.into_iter().max_by_key(count).unwrap_or(b',');
-        Self { separator, skipped, columns: count(&separator) + 1 }
+        let lines = Vec::from_iter(text.start.lines().enumerate().filter(is_header).take(MAX_TITLE_ROWS));
+        let of_line = |&(skipped, line): &(usize, &str)| {
+            let count = |&separator: &u8| line.matches(char::from(separator)).count();
+            let separator = SEPARATORS.into_iter().max_by_key(count).unwrap_or(b',');
+            Self { separator, skipped, columns: count(&separator) + 1 }
+        };
+        let has_cells = |own: &(usize, &str)| {
+            own.1.split(char::from(of_line(own).separator)).filter(|cell| !cell.trim().is_empty()).count() > 1
+        };
+        let titles = lines.iter().take_while(|own| !has_cells(own)).count();
+        let is_table = lines.len() > titles + 1 && lines[titles..].iter().all(has_cells);
+        of_line(lines.get(if is_table { titles } else { 0 }).unwrap_or(&(0, "")))
     }
 
     /// That of a file of plain text which is a table: it has a known header, or the same cells in every row.
@@ -79,6 +87,8 @@ pub(super) struct Table {
     separator: u8,
     has_quoting: bool,
     header: Option<Header>,
+    /// Until a repeat of the header has been noted.
+    notes: Option<Notes>,
 }
 
 impl Table {
@@ -97,6 +107,7 @@ impl Table {
             separator,
             has_quoting,
             header: None,
+            notes: Some(notes.clone()),
         })
     }
 }
@@ -112,6 +123,10 @@ impl Entries for Table {
             }
             feed.served = 0;
             let mut cells: Vec<_> = record.iter().collect();
+            // So pandas writes a missing value in a table of one column.
+            if let Some(header) = self.header.as_ref().filter(|header| header.len() == 1 && row == "\"\"\n") {
+                return Ok(Some(header.row(&cells, self.place())));
+            }
             let Some(filled) = cells.iter().rposition(|cell| !cell.trim().is_empty()) else { continue };
             let Some(header) = &self.header else {
                 self.header = Some(Header::new(&cells)?);
@@ -131,6 +146,10 @@ impl Entries for Table {
             }
             if let Some(entry) = header.entry(&cells, self.place()) {
                 return Ok(Some(entry));
+            }
+            if let Some(notes) = self.notes.take() {
+                let line = self.reader.get_ref().line;
+                notes.borrow_mut().push(format!("line {line} is the header again, and such lines are left out"));
             }
         }
         Ok(None)
