@@ -110,7 +110,7 @@ fn a_broken_table_or_array_is_refused_with_its_place_and_cause() {
     let model = Model::decoder();
     let row = r#"{"text": "a]"}"#;
     for (name, text, words) in [
-        ("a.csv", "My export\nen,fr\na,b".to_owned(), "the first row must name the columns"),
+        ("a.csv", "My export\nen,fr\na,b".to_owned(), "columns are `en`, `fr`"),
         ("a.json", format!("{{\"a\": [{row}], \"b\": [{row}]}}"), "could be those of the lists `a`, `b`"),
         ("a.json", format!("{{\"data\": [\n{row},\n{{\"text\": []}}]}}"), "row 2, line 3: `text` must be text"),
         ("a.csv", "question,answer\n".to_owned(), "a.csv is empty"),
