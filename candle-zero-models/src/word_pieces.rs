@@ -1,7 +1,5 @@
 //! The tokenizer of an older BERT, which has only a `vocab.txt`.
 
-use std::collections::BTreeMap;
-
 use candle_core::{Error, Result};
 use serde_json::{Map, Value, json};
 
@@ -31,9 +29,12 @@ impl ModelFolder {
         {
             return Ok(());
         }
+        let marks = MARKS.map(|mark| {
+            json!({ "id": words[mark], "content": mark, "special": true, "normalized": false, "single_word": false, "lstrip": false, "rstrip": false })
+        });
         let tokenizer = json!({
             "version": "1.0",
-            "added_tokens": self.added_tokens(&words, &settings)?,
+            "added_tokens": marks,
             "normalizer": {
                 "type": "BertNormalizer",
                 "clean_text": true,
@@ -54,27 +55,5 @@ impl ModelFolder {
         });
         self.replace(TOKENIZER, tokenizer.to_string());
         Ok(())
-    }
-
-    /// The tokens that are never split, in the order of their ids.
-    fn added_tokens(&self, words: &Map<String, Value>, settings: &Value) -> Result<Vec<Value>> {
-        let (marks, added) = (self.json("special_tokens_map.json")?, self.json("added_tokens.json")?);
-        let more = [settings, &marks.unwrap_or_default()].map(|own| own["additional_special_tokens"].clone());
-        let more = more.iter().filter_map(Value::as_array).flatten();
-        let specials = Vec::from_iter(more.filter_map(|own| own.as_str().or(own["content"].as_str())).chain(MARKS));
-        let token = |content: &str, id: &Value| {
-            let special = specials.contains(&content);
-            json!({ "id": id, "content": content, "special": special, "normalized": !special, "single_word": false, "lstrip": false, "rstrip": false })
-        };
-        let known = specials.iter().filter_map(|&content| Some(token(content, words.get(content)?)));
-        let new = added.iter().filter_map(Value::as_object).flatten().map(|(content, id)| token(content, id));
-        // Newer versions of transformers list them with all their settings.
-        let listed = settings["added_tokens_decoder"].as_object().into_iter().flatten().map(|(id, given)| {
-            let mut own = token("", &id.parse::<u64>().ok().into());
-            given.as_object().into_iter().flatten().for_each(|(key, value)| own[key] = value.clone());
-            own
-        });
-        let by_id = BTreeMap::from_iter(known.chain(new).chain(listed).map(|own| (own["id"].as_u64(), own)));
-        Ok(by_id.into_values().collect())
     }
 }

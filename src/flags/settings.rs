@@ -19,13 +19,14 @@ const OF_SCORES: &str = "predict_with_generate response_column label_column mlm_
 pub fn of_command(command: &str) -> Vec<Setting> {
     let of_train: &[fn() -> Vec<Setting>] =
         &[run, answers, objective, sampling, data, chat, step, memory, optimizer, lora, checkpoints, additions];
-    let (groups, names): (&[fn() -> Vec<Setting>], &[&str]) = match command {
+    let of_bench: &[fn() -> Vec<Setting>] = &[objective, step, memory, optimizer, lora];
+    let (groups, names): (_, &[&str]) = match command {
         "train" | "plan" => (of_train, &[]),
-        "bench" => (&[objective, step, memory, optimizer, lora], &[]),
+        "bench" => (of_bench, &[]),
         "evaluate" => (of_train, &[OF_INFERENCE, OF_SCORES]),
         "predict" => (of_train, &[OF_INFERENCE]),
         "generate" | "chat" => (of_train, &["chat_template chat_template_kwargs quantize no_double_quant adapter"]),
-        _ => (&[], &[]),
+        _ => return Vec::new(),
     };
     let is_taken =
         |own: &Setting| names.iter().flat_map(|list| list.split_whitespace()).any(|name| own.flag.get_id() == name);
