@@ -207,7 +207,13 @@ fn what_cannot_be_scored_or_written_is_refused() {
     for (name, model, data, flags, words) in [
         ("predict", &classifier, &data, format!("--output {}", taken.path().display()), "exists already"),
         ("predict", &classifier, &data, "--output absent/rows.jsonl".to_owned(), "cannot write"),
-        ("predict", &classifier, &data, "--output rows.CSV".to_owned(), "JSON lines"),
+        (
+            "predict",
+            &classifier,
+            &data,
+            format!("--output {}", taken.path().with_extension("CSV").display()),
+            "JSON lines",
+        ),
         ("predict", &classifier, &data.with_extension("jsonl:weight=0.5"), String::new(), "leave the weight out"),
         ("evaluate", &classifier, &data.with_extension("jsonl:weight=2"), String::new(), "at most 1"),
         ("evaluate", &classifier, &data, "--predict-with-generate".to_owned(), "writes text"),
