@@ -281,3 +281,8 @@ impl TrainConfig {
         Ok(())
     }
 }
+
+/// An f32 as JSON is to show it: by way of its digits, or it would gain some.
+pub fn widened(value: f32) -> Option<f64> {
+    value.to_string().parse().ok()
+}

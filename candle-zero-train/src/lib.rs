@@ -61,6 +61,7 @@ pub use upload::Upload;
 #[doc(hidden)]
 pub use self::{
     alignment::{Aligner, Example, Prepared},
+    config::widened,
     data::{DataOrigin, class_names, inert},
     evaluation::{Answer, Answerer, Evaluator, Inference, Predictor, Scores},
     machine::Limits,

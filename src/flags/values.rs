@@ -38,8 +38,7 @@ items! {
     usize: count, Clone::clone;
     u64: |text: &str| count(text).map(|count| count as u64), Clone::clone;
     u32: value_parser!(u32), Clone::clone;
-    // By way of its digits, or it would gain some.
-    f32: value_parser!(f32), |value: &f32| value.to_string().parse::<f64>().ok();
+    f32: value_parser!(f32), |value: &f32| candle_zero_train::widened(*value);
     f64: value_parser!(f64), Clone::clone;
     String: value_parser!(String), Clone::clone;
     PathBuf: value_parser!(PathBuf), |path: &PathBuf| path.display().to_string();

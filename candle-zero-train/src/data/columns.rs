@@ -131,8 +131,7 @@ impl Columns {
             _ => None,
         };
         let labelled_by = |column: &str| Label { column: column.to_owned(), is_value: task == Task::Regression };
-        let named = |name: &String| Ok(must_find(first, name, "--text-column")?.to_owned());
-        let mut texts = options.text_columns.iter().map(named).collect::<RowResult<Vec<_>>>()?;
+        let mut texts = named_texts(first, options)?;
         if texts.is_empty() && !options.names_a_pair() && first.take("input_ids").is_some() {
             let order = (task == Task::PreTraining).then_some("next_sentence_label");
             return Ok(Self::Tokens { label: label.or(order).map(labelled_by) });
@@ -242,7 +241,6 @@ impl Columns {
 
     pub fn read(&self, record: &Record, options: &DataOptions) -> RowResult<Row> {
         let fields = Fields::new(record, &options.ignored_columns);
-        let text = |name: &str| fields.require(name)?.map(|value| value::text(name, value)).transpose();
         let (row, learned) = match self {
             Self::Aligned(columns) => return Ok(columns.read(record, options)?.map_or(Row::Incomplete, Row::Aligned)),
             Self::Inputs(columns) => return columns.read(&fields),
@@ -259,10 +257,10 @@ impl Columns {
                 while fields.take_any(&["pos_tags", "chunk_tags", "langs", "spans"]).is_some() {}
                 (lists.map(|(own, of_own)| tagged((words, own), (tags, of_own))).transpose()?, Learned::Class)
             }
-            Self::Text(column) => (text(column)?.map(Row::Text), Learned::Text),
-            Self::Paragraphs => (text("text")?.map(Row::Paragraph), Learned::Text),
+            Self::Text(column) => (fields.text(column)?.map(Row::Text), Learned::Text),
+            Self::Paragraphs => (fields.text("text")?.map(Row::Paragraph), Learned::Text),
             Self::Labelled { texts, .. } => {
-                let texts = texts.iter().map(|column| text(column)).collect::<RowResult<Vec<_>>>()?;
+                let texts = texts.iter().map(|column| fields.text(column)).collect::<RowResult<Vec<_>>>()?;
                 let label = self.label(&fields)?.unwrap_or_default();
                 // Datasets often spell the class out beside its number.
                 fields.take_any(&["label_text", "label_name"]);
@@ -429,7 +427,12 @@ pub(super) fn pick<'a>(
     Ok(None)
 }
 
-pub(super) fn must_find<'a>(fields: &Fields<'a>, name: &str, flag: &str) -> RowResult<&'a str> {
+/// Those of `--text-column`, as the file spells them.
+pub(super) fn named_texts(first: &Fields<'_>, options: &DataOptions) -> RowResult<Vec<String>> {
+    options.text_columns.iter().map(|name| Ok(must_find(first, name, "--text-column")?.to_owned())).collect()
+}
+
+fn must_find<'a>(fields: &Fields<'a>, name: &str, flag: &str) -> RowResult<&'a str> {
     let (found, _) = fields.find(name).ok_or_else(|| format!("{flag} names `{name}`, but {}", fields.listing()))?;
     Ok(found)
 }

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use serde_json::Value;
 
 use super::chat::SWITCHES;
-use super::value::{flag, is_blank, number};
+use super::value::{self, flag, is_blank, number};
 use super::{Record, RowResult, listed};
 
 /// A name that ends in one of these words describes the row, and says nothing that the model should see.
@@ -64,6 +64,11 @@ impl<'a> Fields<'a> {
         self.record.iter().filter(|(name, _)| !self.ignored.iter().any(|ignored| same(ignored, name)))
     }
 
+    /// Those that hold anything.
+    fn unused(&self) -> impl Iterator<Item = (&'a String, &'a Value)> {
+        self.all().filter(|(name, value)| !(self.used.borrow().contains(&name.as_str()) || is_blank(value)))
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &'a str> {
         self.all().map(|(name, _)| name.as_str())
     }
@@ -96,6 +101,11 @@ impl<'a> Fields<'a> {
         }
     }
 
+    /// As [`require`](Self::require), for one that holds text.
+    pub fn text(&self, name: &str) -> RowResult<Option<String>> {
+        self.require(name)?.map(|own| value::text(name, own)).transpose()
+    }
+
     pub fn listing(&self) -> String {
         match self.names().next() {
             None => "the row has no columns".to_owned(),
@@ -111,9 +121,7 @@ impl<'a> Fields<'a> {
                 || has_word(name, "similarity duplicate relevance relevant entailment")
                 || (is_a_mark && !is_a_description(name, value, Learned::Class))
         };
-        let unused =
-            self.all().filter(|(name, value)| !(self.used.borrow().contains(&name.as_str()) || is_blank(value)));
-        unused.filter(is_one).map(|(name, _)| name.as_str()).collect()
+        self.unused().filter(is_one).map(|(name, _)| name.as_str()).collect()
     }
 
     /// For a row whose other fields are for rewards: fails if one holds what the prompt needs.
@@ -123,9 +131,7 @@ impl<'a> Fields<'a> {
                 || names_media(&words(name))
                 || is_among(name, "images contexts")
         };
-        let unused =
-            self.all().filter(|(name, value)| !(self.used.borrow().contains(&name.as_str()) || is_blank(value)));
-        let names = Vec::from_iter(unused.map(|(name, _)| name.as_str()).filter(|name| is_material(name)));
+        let names = Vec::from_iter(self.unused().map(|(name, _)| name.as_str()).filter(|name| is_material(name)));
         if names.is_empty() { Ok(()) } else { Err(refusal("the row", &names, false)) }
     }
 

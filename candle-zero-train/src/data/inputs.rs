@@ -5,7 +5,7 @@ use std::fmt;
 use candle_zero_models::Task;
 use serde_json::Value;
 
-use super::columns::{TEXT_PAIRS, TEXTS, WORDS, must_find, pick};
+use super::columns::{TEXT_PAIRS, TEXTS, WORDS, named_texts, pick};
 use super::fields::Fields;
 use super::row::{Row, Tokens};
 use super::{DataOptions, RowResult, listed, value};
@@ -33,8 +33,7 @@ impl InputColumns {
         if task.writes_text() {
             return Ok(None);
         }
-        let named = |name: &String| Ok(must_find(first, name, "--text-column")?.to_owned());
-        let mut texts = options.text_columns.iter().map(named).collect::<RowResult<Vec<_>>>()?;
+        let mut texts = named_texts(first, options)?;
         let (tags_words, usual) =
             (matches!(task, Task::TokenClassification { .. }), |names| pick(first, None, names, None, "--text-column"));
         let is_there = |pair: &&[&str; 2]| task.labels_samples() && pair.iter().all(|name| first.find(name).is_some());
@@ -63,8 +62,7 @@ impl InputColumns {
                 fields.require("input_ids")?.map(|ids| Tokens::parse(ids, None, column)).transpose()?.map(Input::Tokens)
             }
             Self::Texts(columns) => {
-                let text = |name: &String| fields.require(name)?.map(|own| value::text(name, own)).transpose();
-                let texts = columns.iter().map(text).collect::<RowResult<Vec<_>>>()?;
+                let texts = columns.iter().map(|name| fields.text(name)).collect::<RowResult<Vec<_>>>()?;
                 texts
                     .iter()
                     .flatten()

@@ -1,9 +1,9 @@
 //! The rows of an embedding model: an anchor, a text that belongs to it, and perhaps some that do not.
 
-use super::columns::{must_find, pick};
+use super::columns::{named_texts, pick};
 use super::fields::{Fields, Learned};
 use super::row::Row;
-use super::{DataOptions, RowResult, listed, value};
+use super::{DataOptions, RowResult, listed};
 
 const ANCHORS: [&[&str]; 2] = [&["anchor", "query", "question"], &["sentence1", "text1", "question1", "premise"]];
 const POSITIVES: [&[&str]; 2] =
@@ -11,8 +11,7 @@ const POSITIVES: [&[&str]; 2] =
 
 /// Their columns, in that order.
 pub(super) fn columns(first: &Fields<'_>, options: &DataOptions) -> RowResult<Vec<String>> {
-    let named = options.text_columns.iter().map(|name| must_find(first, name, "--text-column"));
-    let mut all = named.collect::<RowResult<Vec<_>>>()?;
+    let mut all = named_texts(first, options)?;
     if all.is_empty() {
         let usual = |names| pick(first, None, names, None, "--text-column");
         if let Some((anchor, positive)) = usual(ANCHORS)?.zip(usual(POSITIVES)?) {
@@ -21,7 +20,7 @@ pub(super) fn columns(first: &Fields<'_>, options: &DataOptions) -> RowResult<Ve
                 ["negative", "neg", "hard_negative", "hard_neg"]
                     .contains(&name.trim_end_matches(|own: char| own.is_ascii_digit() || own == '_'))
             };
-            all = [anchor, positive].into_iter().chain(first.names().filter(is_negative)).collect();
+            all = [anchor, positive].into_iter().chain(first.names().filter(is_negative)).map(str::to_owned).collect();
         }
     }
     if all.len() < 2 || (1..all.len()).any(|at| all[..at].contains(&all[at])) {
@@ -31,12 +30,11 @@ pub(super) fn columns(first: &Fields<'_>, options: &DataOptions) -> RowResult<Ve
             first.listing()
         ));
     }
-    Ok(all.into_iter().map(str::to_owned).collect())
+    Ok(all)
 }
 
 pub(super) fn read(columns: &[String], fields: &Fields<'_>) -> RowResult<Row> {
-    let text = |name: &String| fields.require(name)?.map(|own| value::text(name, own)).transpose();
-    let texts = columns.iter().map(text).collect::<RowResult<Vec<_>>>()?;
+    let texts = columns.iter().map(|name| fields.text(name)).collect::<RowResult<Vec<_>>>()?;
     let texts = texts.into_iter().map(|own| own.filter(|own| !own.trim().is_empty())).collect::<Option<Vec<_>>>();
     let verdicts = fields.verdicts();
     if !verdicts.is_empty() {

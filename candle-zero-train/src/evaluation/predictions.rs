@@ -166,7 +166,6 @@ impl Predictor {
     }
 }
 
-/// By way of its digits, or an f32 would gain some.
 fn number(value: f32) -> Value {
-    value.to_string().parse::<f64>().ok().into()
+    crate::widened(value).into()
 }

@@ -56,7 +56,7 @@ pub(crate) fn is_of_a_model(folder: &Folder, name: &str) -> bool {
         || folder.model_entries.iter().any(|entry| entry == name)
 }
 
-pub(crate) fn entries(folder: &Folder) -> Result<Vec<String>> {
+fn entries(folder: &Folder) -> Result<Vec<String>> {
     Ok(names_in(folder.path())?.into_iter().filter(|name| is_of_a_model(folder, name)).collect())
 }
 

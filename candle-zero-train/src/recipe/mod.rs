@@ -13,6 +13,7 @@ use serde_json::{Map, Value, json};
 
 use crate::TrainConfig;
 use crate::best::History;
+use crate::config::widened;
 use crate::setup::Opened;
 
 const VERSION: u64 = 2;
@@ -129,8 +130,6 @@ impl Recipe {
             setting("packed_length", "the length of packed rows (--packing)", json!(packed_length)),
             setting("cuts_text", "how text is cut and packed", json!(config.data_options.cuts_text)),
         ];
-        // By way of its digits, or an f32 would gain some.
-        let widened = |value: f32| value.to_string().parse::<f64>().ok();
         let (dropout, regularization) = (config.model_options.dropout.and_then(widened), config.regularization);
         let mut adjustable = vec![
             setting("steps", "the number of steps", json!(steps)),
