@@ -1,6 +1,7 @@
 //! `candle-zero chat`.
 
 use std::io::{IsTerminal, Write};
+use std::sync::Arc;
 
 use candle_core::{Error, Result, bail};
 use candle_zero::Group;
@@ -34,7 +35,7 @@ struct Chat {
     launch: Launch,
     inference: Inference,
     answerer: Answerer,
-    tokenizer: Tokenizer,
+    tokenizer: Arc<Tokenizer>,
 }
 
 impl Chat {
@@ -43,7 +44,8 @@ impl Chat {
         let mut config = flags.model.config(launch, given);
         (config.zero.seed, config.generation_max_length) = (flags.draw.seed, Some(flags.max_new_tokens));
         let inference = Inference::open(config)?;
-        let (mut answerer, tokenizer) = (inference.answerer()?, inference.tokenizer()?);
+        let mut answerer = inference.answerer()?;
+        let tokenizer = inference.tokenizer(&answerer)?;
         answerer.sampling.draw = draw;
         if !tokenizer.has_chat_template() {
             bail!(

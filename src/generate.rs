@@ -69,17 +69,22 @@ impl Job {
             options.chat_template.take().or((flags.raw && flags.prompt.is_none()).then_some(ChatTemplate::None));
         config.data = flags.data.clone();
         let inference = Inference::open(config)?;
-        let mut answerer = inference.answerer()?;
-        let sampling = &mut answerer.sampling;
-        (sampling.draw, sampling.max_sequences) = (draw, flags.max_num_seqs.unwrap_or(sampling.max_sequences));
+        let adjusted = |mut own: Answerer| {
+            own.sampling.draw = draw;
+            own.sampling.max_sequences = flags.max_num_seqs.unwrap_or(own.sampling.max_sequences);
+            own
+        };
         let prompts = match &flags.prompt {
             Some(text) => {
-                let prompt = inference.tokenizer()?.prompt(flags.system.as_deref(), text, !flags.raw)?;
+                let answerer = adjusted(inference.answerer()?);
+                let prompt = inference.tokenizer(&answerer)?.prompt(flags.system.as_deref(), text, !flags.raw)?;
                 inference.source.spec.longest_answer(&prompt).map(|_| Prompts::One(prompt, answerer))?
             }
             None => {
+                // `predict` would also take a model that writes no text.
+                inference.source.spec.longest_answer(&[0])?;
                 let mut rows = inference.predictor()?;
-                (rows.answerer, rows.column) = (Some(answerer), "completion");
+                (rows.answerer, rows.column) = (rows.answerer.map(adjusted), "completion");
                 rows.given_column = Some("reference_completion");
                 Prompts::Rows(rows)
             }

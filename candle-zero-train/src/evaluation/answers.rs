@@ -1,5 +1,7 @@
 //! Answers to prompts that all ranks know.
 
+use std::sync::Arc;
+
 use candle_core::{Error, Result};
 use candle_zero::Engine;
 use candle_zero_kernels::mix;
@@ -21,7 +23,7 @@ pub struct Answer {
 /// How a model answers.
 pub struct Answerer {
     /// `None` if the model has none, and its prompts are ids.
-    pub tokenizer: Option<Tokenizer>,
+    pub tokenizer: Option<Arc<Tokenizer>>,
     /// Greedy at first.
     pub sampling: Sampling,
     seed: u64,
@@ -38,7 +40,7 @@ impl Answerer {
             tokenizer.as_ref().map_or_else(|| folder.stop_tokens(), |own| Ok(own.stop_tokens().to_vec()))?;
         let mut sampling = Sampling::greedy(config.generation_max_length.unwrap_or(Self::MAX_NEW_TOKENS), &stop_tokens);
         sampling.max_sequences = if config.on_gpu { Sampling::MAX_SEQUENCES } else { CPU_SEQUENCES };
-        Ok(Self { tokenizer, sampling, seed: config.zero.seed })
+        Ok(Self { tokenizer: tokenizer.map(Arc::new), sampling, seed: config.zero.seed })
     }
 
     /// Without a tokenizer, the ids with spaces between them.

@@ -1,5 +1,7 @@
 //! A model that only runs forward, sharded and offloaded as a trained one is.
 
+use std::sync::Arc;
+
 use candle_core::{Result, bail};
 use candle_zero::{Engine, Group, ZeroConfig};
 use candle_zero_models::{Model, ModelSource};
@@ -33,9 +35,10 @@ impl Inference {
         Ok(Self { config, source })
     }
 
-    /// Fails unless the model has one.
-    pub fn tokenizer(&self) -> Result<Tokenizer> {
-        let own = Tokenizer::open_with(&self.source.folder, &self.config.data_options)?;
+    /// That of the model's `answerer`, for prompts that are typed. If there is none, the attempt to open it says why.
+    pub fn tokenizer(&self, answerer: &Answerer) -> Result<Arc<Tokenizer>> {
+        let open = || Tokenizer::open_with(&self.source.folder, &self.config.data_options).map(Arc::new);
+        let own = answerer.tokenizer.clone().map_or_else(open, Ok)?;
         own.idle_variables(&self.config.data_options).iter().for_each(|notice| tracing::warn!("{notice}"));
         Ok(own)
     }
