@@ -6,7 +6,6 @@ use candle_core::Result;
 use candle_zero::Group;
 use candle_zero_train::{Answerer, ChatTemplate, Inference, Predictor};
 use clap::Args;
-use serde_json::Value;
 
 use crate::console::print_result;
 use crate::failure::Failure;
@@ -95,7 +94,7 @@ impl Job {
     fn answer(&self, group: Group) -> Result<()> {
         let (engine, model) = self.inference.load(group)?;
         let (prompt, answerer) = match &self.prompts {
-            Prompts::Rows(rows) => return rows.run(&engine, &model, 1, |row| print_result(Value::Object(row))),
+            Prompts::Rows(rows) => return rows.run(&engine, &model, 1, print_result),
             Prompts::One(prompt, answerer) => (prompt, answerer),
         };
         let answer =

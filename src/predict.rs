@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 
 use candle_core::{Error, Result, bail};
 use clap::Args;
-use serde_json::Value;
 
 use crate::console::print_result;
 use crate::failure::Failure;
@@ -30,10 +29,8 @@ pub fn run(flags: &Flags, given: &Given) -> std::result::Result<(), Failure> {
         let ((engine, model), mut file) = (inference.load(group)?, None);
         predictor.run(&engine, &model, flags.rows.per_device_eval_batch_size, |row| match &flags.output {
             _ if engine.group().rank() > 0 => Ok(()),
-            None => print_result(Value::Object(row)),
-            Some(path) => {
-                append(&mut file, path, &format!("{}\n", Value::Object(row))).map_err(|error| unwritable(path, &error))
-            }
+            None => print_result(row),
+            Some(path) => append(&mut file, path, &(row + "\n")).map_err(|error| unwritable(path, &error)),
         })
     })
 }

@@ -23,7 +23,7 @@ pub struct Example {
     /// A pair, one answer, a prompt's completions, or a prompt to complete. Their values are labels, margins or rewards.
     pub samples: Vec<Sample>,
     /// For a prompt: the row's columns, which rewards read.
-    pub fields: Map<String, Value>,
+    pub(crate) fields: Map<String, Value>,
 }
 
 /// What a step's or an evaluation's rows have become.

@@ -40,12 +40,12 @@ impl Drop for Running {
 
 pub(super) fn score(words: &[String], completions: &[Completion], timeout: Duration) -> Result<Vec<f64>> {
     let line = |own: &Completion| {
-        let mut fields = own.row.clone();
+        let mut fields = own.typed.clone();
         if let Some(given) = fields.insert("completion".to_owned(), json!(own.text)) {
             fields.insert("reference_completion".to_owned(), given);
         }
         fields.insert("completion_ids".to_owned(), json!(own.tokens));
-        format!("{}\n", Value::Object(fields))
+        crate::data::written(&fields.into()) + "\n"
     };
     let (input, limit) = (completions.iter().map(line).collect::<String>(), MAX_LINE_BYTES * completions.len() as u64);
     let mut command = Command::new(&words[0]);

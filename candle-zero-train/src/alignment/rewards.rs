@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 
 use super::final_answer::is_right;
 use super::program;
-use crate::data::same;
+use crate::data::{as_answer, same};
 
 /// One sampled answer, with the row that it answers.
 #[derive(Clone, Debug)]
@@ -23,8 +23,11 @@ pub struct Completion<'a> {
     pub tokens: &'a [u32],
     /// False if it was cut at the length limit.
     pub is_finished: bool,
-    /// All of the row's columns. Its prompt is also under `prompt`, whatever the file calls it.
+    /// All of the row's columns. Its prompt is also under `prompt`, whatever the file calls it. A whole number of more
+    /// than 64 bits is a string of its digits.
     pub row: &'a Map<String, Value>,
+    /// The same, with every number as it was typed.
+    pub(super) typed: &'a Map<String, Value>,
 }
 
 type Function = dyn Fn(&[Completion]) -> Result<Vec<f64>> + Send + Sync;
@@ -85,7 +88,7 @@ impl Reward {
     pub(super) fn score(&self, all: &[Completion], timeout: Duration) -> Result<Vec<f64>> {
         let scores = match self {
             Self::Exact(column) => {
-                all.iter().map(|own| Ok(is_right(&own.text, &expected(own.row, column)?).into())).collect()
+                all.iter().map(|own| Ok(is_right(&own.text, &expected(own.typed, column)?).into())).collect()
             }
             Self::Regex(pattern) => Ok(all.iter().map(|own| pattern.is_match(&own.text).into()).collect()),
             Self::Length(wanted) => {
@@ -150,9 +153,7 @@ impl fmt::Debug for Reward {
 }
 
 fn expected(row: &Map<String, Value>, column: &str) -> Result<String> {
-    let value = row.iter().find(|(name, _)| same(name, column)).map(|(_, value)| value);
-    let text = value.filter(|own| own.is_string() || own.is_number() || own.is_boolean());
-    let text = text.map(|own| own.as_str().map_or_else(|| own.to_string(), str::to_owned));
+    let text = row.iter().find(|(name, _)| same(name, column)).and_then(|(_, value)| as_answer(value));
     text.filter(|text| !text.trim().is_empty()).ok_or_else(|| {
         Error::Msg(format!(
             "the row has no text or number under `{column}`: name the answers' column with exact:COLUMN"

@@ -39,6 +39,7 @@ pub(super) fn fill(
             answers.iter_mut().enumerate().for_each(|(at, answer)| answer.truncate(room(at)));
             let tokens: usize = answers.iter().map(Vec::len).sum();
             round.scores.insert(SAMPLING_RATE.to_owned(), tokens as f64 / started.elapsed().as_secs_f64());
+            let columns = Vec::from_iter(rows.iter().map(|row| crate::data::plain(&row.fields)));
             let completions = answers.iter().enumerate().map(|(at, tokens)| {
                 let is_finished = tokens.last().is_some_and(|last| sampling.stop_tokens.contains(last));
                 let text = tokenizer.as_ref().map(|own| own.decode(&tokens[..tokens.len() - usize::from(is_finished)]));
@@ -46,7 +47,8 @@ pub(super) fn fill(
                     text: text.transpose()?.unwrap_or_default(),
                     tokens,
                     is_finished,
-                    row: &rows[at / count].fields,
+                    row: &columns[at / count],
+                    typed: &rows[at / count].fields,
                 })
             });
             let completions = completions.collect::<Result<Vec<_>>>()?;
@@ -130,7 +132,7 @@ fn by_model(
     each: usize,
 ) -> Result<Vec<f64>> {
     let sample =
-        |own: &Completion| Ok(Sample::new(tokenizer.exchange(own.row, &own.text)?, Vec::new()).with_value(Some(0.0)));
+        |own: &Completion| Ok(Sample::new(tokenizer.exchange(own.typed, &own.text)?, Vec::new()).with_value(Some(0.0)));
     let samples = completions.iter().map(sample).collect::<Result<Vec<_>>>()?;
     let batch = |own| Batch::sharing_starts(own).with_longest(model.spec().longest(&samples));
     let work = |own| engine.no_grad(|| frozen::predict(engine, model, &batch(own))?.sample_values());

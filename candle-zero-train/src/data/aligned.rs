@@ -253,7 +253,7 @@ fn prompt(record: &Record, fields: &Fields<'_>, column: &str, options: &DataOpti
     let mut added = Record::new();
     let asked = if Chat::is_meant(given) {
         let (mut chat, mut messages) =
-            (Chat::parse(column, given, fields.ignored)?, value::plain(&value::unpacked(given)));
+            (Chat::parse(column, given, fields.ignored)?, value::unpacked(given).into_owned());
         if let Some(answer) = chat.messages.pop_if(|last| last.role == "assistant") {
             if !CHATS.iter().any(|name| same(name, column)) {
                 return Err(format!(
@@ -280,8 +280,11 @@ fn prompt(record: &Record, fields: &Fields<'_>, column: &str, options: &DataOpti
         return Err(format!("`{column}` has no message to answer"));
     }
     fields.check_material()?;
-    let own = record.iter().map(|(name, own)| (name.clone(), value::plain(own)));
-    let row = own.chain(added.into_iter().filter(|_| options.rows != Some(RowKind::Prompts))).collect();
+    let row = record
+        .clone()
+        .into_iter()
+        .chain(added.into_iter().filter(|_| options.rows != Some(RowKind::Prompts)))
+        .collect();
     Ok(chat(Some(asked), fields)?.map(|chat| AlignedRow::Prompt(chat, Value::Object(row).to_string())))
 }
 

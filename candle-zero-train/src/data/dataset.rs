@@ -244,8 +244,8 @@ impl Dataset {
         (inputs, if with_targets { labels } else { 0 })
     }
 
-    /// The columns of a prompt's row. Other samples have none.
-    pub fn fields(&self, index: usize) -> Record {
+    /// The columns of a prompt's row, as [`value`](super::value) holds them. Other samples have none.
+    pub(crate) fn fields(&self, index: usize) -> Record {
         let fields = self.store.summary().fields.get(self.stored(index));
         fields.and_then(|fields| serde_json::from_str(fields).ok()).unwrap_or_default()
     }

@@ -183,7 +183,7 @@ pub(crate) fn add_column(row: &mut Record, name: &str, value: serde_json::Value)
 
 /// A row to predict for, with the `words` that its text was split into.
 fn as_json(record: &Record, words: Option<&[String]>) -> String {
-    let mut row: Record = record.iter().map(|(name, own)| (name.clone(), value::plain(own))).collect();
+    let mut row = record.clone();
     if let Some(words) =
         words.filter(|words| !row.values().any(|own| *value::unpacked(own) == serde_json::json!(words)))
     {

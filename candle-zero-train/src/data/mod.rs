@@ -54,6 +54,7 @@ pub use preview::inert;
 pub use read::DataOrigin;
 pub use summary::RowCounts;
 pub use tokenizer::Tokenizer;
+pub(crate) use value::{as_answer, plain, written};
 
 /// One row of a file: its values by column name.
 pub(crate) type Record = serde_json::Map<String, serde_json::Value>;

@@ -7,7 +7,7 @@ use super::aligned::AlignedRow;
 use super::chat::Chat;
 use super::classes::Answer;
 use super::inputs::Input;
-use super::value::{describe, number, unpacked};
+use super::value::{describe, number, packed, unpacked};
 
 /// The label that PyTorch's cross-entropy skips.
 const IGNORED: i64 = -100;
@@ -90,7 +90,7 @@ impl Tokens {
 pub(super) fn numbers(column: &str, value: &Value, expected: &str) -> RowResult<Vec<i64>> {
     let whole = |number: f64| (number.fract() == 0.0).then_some(number as i64);
     // A long list is still text, and is read without a value for each of its numbers.
-    let direct = value.as_str().and_then(|text| serde_json::from_str::<Vec<f64>>(text).ok());
+    let direct = packed(value).and_then(|text| serde_json::from_str::<Vec<f64>>(text).ok());
     if let Some(numbers) = direct.and_then(|numbers| numbers.into_iter().map(whole).collect()) {
         return Ok(numbers);
     }

@@ -24,7 +24,7 @@ use super::mapped::Mapped;
 use super::summary::Summary;
 
 /// Its last byte is the version. Raise it whenever the layout changes, or the tokens that a row gives.
-pub(super) const MARK: [u8; 8] = *b"czTOKEN7";
+pub(super) const MARK: [u8; 8] = *b"czTOKEN8";
 /// How a label, a class or a value of `None` is stored. As an f32 it is not a number.
 pub(super) const NONE: u32 = u32::MAX;
 const ENTRY_BYTES: usize = 16;

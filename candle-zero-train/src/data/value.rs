@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde_json::{Number, Value};
 
-use super::{RowResult, python_literal};
+use super::{Record, RowResult, python_literal};
 
 /// serde_json's own limit.
 pub(super) const MAX_NESTING: usize = 128;
@@ -17,9 +17,12 @@ pub(super) const LONG_LIST_BYTES: usize = 4096;
 const TYPED: &str = "\u{fdd0}number";
 /// A second key of that object, for the name that a `ClassLabel` of `datasets` gives the number.
 const CLASS: &str = "\u{fdd0}class";
+/// The one key of an object that stands for a long list of numbers.
+const LIST: &str = "\u{fdd0}list";
 
 /// `text` as strict JSON: Python's `NaN` is null, a comma before a closing bracket is gone, and numbers are kept.
-pub(super) fn strict(text: &str) -> RowResult<Cow<'_, str>> {
+/// If it `is_a_row`, a column may become a [`long_list`].
+pub(super) fn strict(text: &str, is_a_row: bool) -> RowResult<Cow<'_, str>> {
     let bytes = text.as_bytes();
     let (mut changed, mut copied) = (String::new(), 0);
     let (mut at, mut depth, mut values) = (0, 0_usize, 0);
@@ -36,9 +39,10 @@ pub(super) fn strict(text: &str) -> RowResult<Cow<'_, str>> {
             }
             opening @ (b'[' | b'{') => {
                 let end = run(at, |byte| byte.is_ascii_digit() || b"-., \t\r\n".contains(byte));
-                if (opening, depth) == (b'[', 1) && end - start >= LONG_LIST_BYTES && bytes.get(end) == Some(&b']') {
+                let is_a_column = is_a_row && (opening, depth) == (b'[', 1);
+                if is_a_column && end - start >= LONG_LIST_BYTES && bytes.get(end) == Some(&b']') {
                     at = end + 1;
-                    replacement = Some(Value::from(&text[start..at]).to_string());
+                    replacement = Some(long_list(&text[start..at]).to_string());
                 } else {
                     depth += 1;
                 }
@@ -82,6 +86,15 @@ pub(super) fn typed_number(value: &Value) -> Option<&str> {
     value.get(TYPED)?.as_str()
 }
 
+pub(super) fn long_list(text: &str) -> Value {
+    serde_json::json!({LIST: text})
+}
+
+/// The text of a string or of a [`long_list`].
+pub(super) fn packed(value: &Value) -> Option<&str> {
+    value.get(LIST).unwrap_or(value).as_str()
+}
+
 #[cfg(feature = "parquet")]
 pub(super) fn class(number: u64, name: &Value) -> Value {
     serde_json::json!({TYPED: number.to_string(), CLASS: name})
@@ -95,23 +108,54 @@ pub(super) fn number(value: &Value) -> Option<f64> {
     value.as_f64().or_else(|| typed_number(value)?.parse().ok())
 }
 
-/// `value` with its numbers as JSON's own, and its classes by their names.
-pub(super) fn plain(value: &Value) -> Value {
-    match (value, typed_number(value)) {
-        (_, Some(digits)) => {
-            class_name(value).map(Value::from).or_else(|| serde_json::from_str(digits).ok()).unwrap_or(digits.into())
+/// A row with serde_json's own values, and its classes by their names. A whole number that those cannot hold is a string.
+pub(crate) fn plain(row: &Record) -> Record {
+    fn own(value: &Value) -> Value {
+        match (value, typed_number(value)) {
+            (_, Some(digits)) => {
+                let is_held = |number: &Number| !number.is_f64() || digits.contains(['.', 'e', 'E']) || digits == "-0";
+                let number = || digits.parse().ok().filter(is_held).map(Value::Number);
+                class_name(value).map(Value::from).or_else(number).unwrap_or(digits.into())
+            }
+            _ if let Some(text) = value.get(LIST) => own(&unpacked(text)),
+            (Value::Array(items), _) => items.iter().map(own).collect(),
+            (Value::Object(fields), _) => plain(fields).into(),
+            _ => value.clone(),
         }
-        (Value::Array(items), _) => items.iter().map(plain).collect(),
-        (Value::Object(fields), _) => fields.iter().map(|(name, field)| (name.clone(), plain(field))).collect(),
-        _ => value.clone(),
     }
+    row.iter().map(|(name, value)| (name.clone(), own(value))).collect()
+}
+
+/// `value` as one line of JSON, with its numbers as they were typed and its classes by their names.
+pub(crate) fn written(value: &Value) -> String {
+    let is_json = |text: &str| serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok();
+    match (value, typed_number(value).or(value[LIST].as_str())) {
+        _ if let Some(name) = class_name(value) => Value::from(name).to_string(),
+        (_, Some(text)) if is_json(text) => text.split_ascii_whitespace().collect(),
+        (_, Some(text)) => unpacked(&text.into())
+            .as_array()
+            .map_or_else(|| Value::from(text).to_string(), |own| written(&own[..].into())),
+        (Value::Array(items), _) => format!("[{}]", Vec::from_iter(items.iter().map(written)).join(",")),
+        (Value::Object(fields), _) => {
+            let pairs = fields.iter().map(|(name, field)| format!("{}:{}", Value::from(&**name), written(field)));
+            format!("{{{}}}", Vec::from_iter(pairs).join(","))
+        }
+        _ => value.to_string(),
+    }
+}
+
+/// What an answer is compared with. A number has all of its digits, and no exponent.
+pub(crate) fn as_answer(value: &Value) -> Option<String> {
+    let own = text("", value).ok()?;
+    let spelled_out = number(value).filter(|_| class_name(value).is_none() && own.contains(['e', 'E']));
+    Some(spelled_out.map_or(own, |number| number.to_string()))
 }
 
 /// A list or an object, also where a string spells it in JSON or in Python, as a table's cell must.
 pub(super) fn unpacked(value: &Value) -> Cow<'_, Value> {
-    let json = |text: &str| serde_json::from_str(&strict(text).ok()?).ok();
-    let packed = value.as_str().filter(|text| text.trim_start().starts_with(['[', '{']));
-    let parsed = packed.and_then(|text| json(text).or_else(|| json(&python_literal::as_json(text)?)));
+    let json = |text: &str| serde_json::from_str(&strict(text, false).ok()?).ok();
+    let text = packed(value).filter(|text| text.trim_start().starts_with(['[', '{']));
+    let parsed = text.and_then(|text| json(text).or_else(|| json(&python_literal::as_json(text)?)));
     parsed.map_or(Cow::Borrowed(value), Cow::Owned)
 }
 
@@ -169,7 +213,7 @@ pub(super) fn describe(value: &Value) -> String {
     match (value, typed_number(value)) {
         (_, Some(number)) => number.chars().take(40).collect(),
         (Value::Array(items), _) if items.is_empty() => "empty".to_owned(),
-        (Value::Array(_), _) => "a list".to_owned(),
+        _ if value.is_array() || value.get(LIST).is_some() => "a list".to_owned(),
         (Value::Object(_), _) => "an object".to_owned(),
         (Value::String(text), _) if text.len() > 40 => "a string".to_owned(),
         (Value::String(text), _) => format!("{text:?}"),

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::pass::{self, Output};
 use super::{Answerer, Inference};
-use crate::data::{Classes, Record, add_column};
+use crate::data::{Classes, Record, add_column, written};
 use crate::{Dataset, contrastive};
 
 const BROKEN: &str = "the model's outputs are not finite: its weights may be broken";
@@ -42,13 +42,13 @@ impl Predictor {
         Ok(Self { data, classes: Classes::of(source.folder.config(), task).0, answerer, column, given_column: None })
     }
 
-    /// Gives `take` every row in order, with its own columns and the new ones. Every rank must call it.
+    /// Gives `take` each row in order, as a line of JSON with its own columns and the new ones. Every rank must call it.
     pub fn run(
         &self,
         engine: &Engine,
         model: &Model,
         rows_each: usize,
-        mut take: impl FnMut(Record) -> Result<()>,
+        mut take: impl FnMut(String) -> Result<()>,
     ) -> Result<()> {
         let data = &self.data;
         let mut write = |mut row: Record, mut new: Columns| {
@@ -58,7 +58,7 @@ impl Predictor {
                 add_column(&mut row, name, given);
             }
             new.into_iter().for_each(|(name, value)| add_column(&mut row, name, value));
-            take(row)
+            take(written(&row.into()))
         };
         let mut empty_rows = data.empty_rows().peekable();
         // `first` is a row's first sample. Without columns, it is the end.
@@ -92,11 +92,11 @@ impl Predictor {
             |index| self.data.sample(index).input_ids,
             |index, answer| {
                 cut += usize::from(!answer.is_finished);
-                let written = answerer.tokenizer.as_ref().map(|own| own.decode(&answer.tokens)).transpose()?;
+                let text = answerer.tokenizer.as_ref().map(|own| own.decode(&answer.tokens)).transpose()?;
                 let reason = if answer.is_finished { "stop" } else { "length" };
                 take(
                     index,
-                    vec![("", written.map_or(json!(answer.tokens), Value::from)), ("finish_reason", reason.into())],
+                    vec![("", text.map_or(json!(answer.tokens), Value::from)), ("finish_reason", reason.into())],
                 )
             },
         )?;

@@ -61,7 +61,7 @@ pub(super) fn check_rows(config: &TrainConfig, data: &Dataset, eval_data: Option
     }
     for own in [data].into_iter().chain(eval_data).filter(|own| own.has_prompts()) {
         for fields in (0..own.len()).map(|index| own.fields(index)) {
-            let start = || fields["prompt"].to_string().chars().take(60).collect::<String>();
+            let start = || crate::data::written(&fields["prompt"]).chars().take(60).collect::<String>();
             let failed = |error| {
                 candle_core::Error::Msg(format!("{} (its prompt begins with {})", crate::run::text(&error), start()))
             };

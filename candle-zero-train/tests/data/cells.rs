@@ -68,3 +68,15 @@ fn nan_is_null_but_not_inside_text() {
     let row = r#"{"system": NaN, "instruction": "NaN, ]", "input": NaN, "output": "b"}"#;
     assert_eq!(Model::decoder().show_file("a.jsonl", row), "<s>NaN, ]« b</s>»");
 }
+
+#[test]
+fn a_long_list_in_quoted_arguments_stays_a_list() {
+    let arguments = serde_json::json!({"x": vec![1_000_000; 600]});
+    let [quoted, plain] = [arguments.to_string().into(), arguments].map(|arguments| {
+        let answer = serde_json::json!({"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]});
+        let row = serde_json::json!({"messages": [{"role": "user", "content": "a"}, answer]});
+        let dataset = model().dataset("a.jsonl", row.to_string(), &crate::model::max_length(8000)).unwrap();
+        crate::model::marked(&dataset.sample(0))
+    });
+    assert!(quoted == plain && plain.contains("{\"x\": [1000000, "), "{quoted}");
+}

@@ -198,3 +198,46 @@ fn a_trained_reward_model_starts_from_a_language_model_and_scores_for_grpo() {
 fn a_gpu_samples_what_the_cpu_does() {
     assert_same_samples("--device cuda --dtype f32", &[layout(3, 1, false, false), layout(3, 2, true, true)]);
 }
+
+/// Every word of the model is spelled as one number, so each completion is that number.
+#[test]
+fn the_exact_reward_pays_for_a_number_of_any_size() {
+    let (model, scratch) = (with_tokenizer("llama"), TempDir::new().unwrap());
+    let (file, data) = (model.path().join("tokenizer.json"), scratch.path().join("a.jsonl"));
+    let (mut tokenizer, factorial) = (read_json(&file), "15511210043330985984000000");
+    for (answer, said, reward) in [
+        (factorial, factorial, 1.0),
+        (factorial, "15511210043330985984000001", 0.0),
+        ("0.0000001", "0.0000001", 1.0),
+        ("1e-7", "0.0000001", 1.0),
+    ] {
+        tokenizer["decoder"] =
+            json!({ "type": "Replace", "pattern": { "Regex": ".+" }, "content": format!(" {said}") });
+        fs::write(&file, tokenizer.to_string()).unwrap();
+        fs::write(&data, format!("{{\"prompt\": \"w9\", \"answer\": {answer}}}")).unwrap();
+        let flags = format!("{GRPO} --ranks 1 --per-device-train-batch-size 4 --reward-funcs exact");
+        assert_eq!(Trained::new(model.path(), &data, &flags).series("reward"), [reward], "{answer} {said}");
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn programs_and_closures_get_a_rows_numbers_whole() -> Result<()> {
+    let (scratch, id, ones) = (TempDir::new()?, "9".repeat(30), json!(vec![1; 3000]));
+    let (data, seen) = (scratch.path().join("a.jsonl"), scratch.path().join("seen"));
+    let columns = format!(r#"{{"prompt":"w9","id":{id},"price":1.50,"cases":{ones}"#);
+    fs::write(&data, format!("{columns}}}"))?;
+    let mut config = TrainConfig::new(folder("grpo").to_str().unwrap(), &data, scratch.path().join("out"));
+    (config.batch_size, config.max_steps) = (4, Some(1));
+    (config.alignment.objective, config.alignment.num_generations) = (ObjectiveKind::Grpo, Some(4));
+    config.alignment.max_completion_length = Some(2);
+    let row = json!({ "prompt": "w9", "id": id, "price": 1.5, "cases": ones });
+    config.alignment.rewards = vec![
+        Reward::function("same", move |all| Ok(all.iter().map(|own| (json!(own.row) == row).into()).collect())),
+        format!("program:sh -c 'tee {} | sed s/.*/0/'", seen.display()).parse().unwrap(),
+    ];
+    let trainer = Trainer::new(config)?;
+    Group::threads(1, |group| trainer.run(group, |metrics| assert_eq!(metrics.scores["reward"], 1.0)))?;
+    assert_eq!(Vec::from_iter(fs::read_to_string(seen)?.lines().map(|line| line.starts_with(&columns))), [true; 4]);
+    Ok(())
+}

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::{Body, Entries, Entry, MAX_ROW_BYTES, RowStart, guarded, too_long};
 use crate::data::Record;
-use crate::data::value::{LONG_LIST_BYTES, MAX_NESTING, class};
+use crate::data::value::{LONG_LIST_BYTES, MAX_NESTING, class, long_list};
 
 /// Each of Parquet's columns holds this many rows' values at once.
 const BATCH_ROWS: usize = 64;
@@ -112,7 +112,7 @@ fn cell(column: &dyn Array, bytes: &mut usize) -> Result<Value, ArrowError> {
     if !items(column, 0).is_some_and(|items| is_long(&items)) {
         return value(column, 0, bytes);
     }
-    array_value_to_string(column, 0).inspect(|text| *bytes += text.len()).map(Value::from)
+    array_value_to_string(column, 0).inspect(|text| *bytes += text.len()).map(|text| long_list(&text))
 }
 
 fn items(array: &dyn Array, index: usize) -> Option<arrow_array::ArrayRef> {

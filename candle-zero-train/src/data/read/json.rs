@@ -57,7 +57,7 @@ pub(super) fn parse(text: &str, place: RowStart) -> RowResult<Record> {
     if !text.starts_with('{') {
         return Err(not_an_object());
     }
-    serde_json::from_str(&strict(text)?).map_err(|error| {
+    serde_json::from_str(&strict(text, true)?).map_err(|error| {
         let message = error.to_string();
         // serde_json counts from the start of the row, not of the file.
         let cause = message.split(" at line ").next().unwrap_or_default();
