@@ -8,7 +8,7 @@ use candle_zero::Group;
 use candle_zero_train::{Answerer, Inference, Tokenizer, inert};
 use clap::Args;
 
-use crate::console::{print_result, report_error};
+use crate::console::{print_part, print_result, report_error};
 use crate::failure::{self, Failure};
 use crate::flags::values::count;
 use crate::flags::{DrawFlags, Given};
@@ -94,13 +94,9 @@ impl Chat {
             let mut show = |tokens: &[u32], is_whole: bool| {
                 let text = self.answerer.text(&self.answerer.answer(tokens.to_vec()).tokens)?;
                 let known = if is_whole { &text } else { text.trim_end_matches(char::REPLACEMENT_CHARACTER) };
-                write!(
-                    std::io::stdout(),
-                    "{}",
-                    Vec::from_iter(known.get(shown..).unwrap_or_default().split('\t').map(inert)).join("\t")
-                )?;
+                print_part(Vec::from_iter(known.get(shown..).unwrap_or_default().split('\t').map(inert)).join("\t"))?;
                 shown = shown.max(known.len());
-                Ok(std::io::stdout().flush().map(|()| text)?)
+                Ok(text)
             };
             let request = self.answerer.request(index, &prompt);
             let tokens = model.stream(&engine, request, &self.answerer.sampling, |own| show(own, false).map(drop))?;

@@ -1,12 +1,12 @@
 //! Standard error: notices and the progress bar. Results go to standard output.
 
-use std::fmt::Debug;
-use std::io::Write;
+use std::fmt::{Debug, Display};
+use std::io::{ErrorKind, Write};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use candle_zero_train::Metrics;
+use candle_zero_train::{BestMetric, Metrics};
 use indicatif::{HumanBytes, HumanDuration, MultiProgress, ProgressBar, ProgressStyle};
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
@@ -19,6 +19,8 @@ static MUTED: AtomicBool = AtomicBool::new(false);
 
 /// Without a terminal, progress is a line at most this often.
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
+/// Known by its text, which is all that ranks pass on of an error.
+pub const NO_READER: &str = "standard output was closed";
 
 struct Notices;
 
@@ -49,21 +51,36 @@ pub fn report_error(message: &str) {
     say(&format!("error: {message}"));
 }
 
-pub fn print_result(text: impl std::fmt::Display) -> candle_core::Result<()> {
-    if MUTED.load(Ordering::Relaxed) { Ok(()) } else { Ok(writeln!(std::io::stdout(), "{text}")?) }
+pub fn print_result(text: impl Display) -> candle_core::Result<()> {
+    print_part(format_args!("{text}\n"))
+}
+
+/// Shows it at once, though its line goes on.
+pub fn print_part(text: impl Display) -> candle_core::Result<()> {
+    if MUTED.load(Ordering::Relaxed) {
+        return Ok(());
+    }
+    let mut out = std::io::stdout().lock();
+    write!(out, "{text}").and_then(|()| out.flush()).map_err(|error| match error.kind() {
+        ErrorKind::BrokenPipe => candle_core::Error::msg(NO_READER),
+        _ => candle_core::Error::Msg(format!("cannot write to standard output: {error}")),
+    })
 }
 
 pub struct Progress {
     bar: ProgressBar,
     total: u64,
+    /// The name of the score that chooses the best model, if the line would not show it anyway.
+    score: Option<&'static str>,
     last_line: Option<Instant>,
 }
 
 impl Progress {
-    pub fn new(total: u64) -> Self {
+    pub fn new(total: u64, best_by: Option<BestMetric>) -> Self {
+        let score = best_by.filter(|own| *own != BestMetric::Accuracy).map(BestMetric::name);
         let style =
             ProgressStyle::with_template("{bar:20} {pos}/{len}  {wide_msg}").unwrap_or(ProgressStyle::default_bar());
-        Self { bar: BARS.add(ProgressBar::new(total).with_style(style)), total, last_line: None }
+        Self { bar: BARS.add(ProgressBar::new(total).with_style(style)), total, score, last_line: None }
     }
 
     pub fn show(&mut self, metrics: &Metrics) {
@@ -81,6 +98,7 @@ impl Progress {
             (metrics.step < self.total && !is_resumed).then(|| format!("{} left", HumanDuration(self.bar.eta()))),
             metrics.eval_loss.map(|loss| format!("eval loss {loss:.4}")),
             metrics.eval_accuracy.map(|share| format!("accuracy {share:.4}")),
+            self.score.and_then(|name| Some(format!("eval {name} {:.4}", metrics.eval_scores.get(name)?))),
         ];
         let status = status.into_iter().flatten().collect::<Vec<_>>().join("  ");
         let is_due = metrics.step == self.total || self.last_line.is_none_or(|last| last.elapsed() >= LINE_INTERVAL);

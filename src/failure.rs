@@ -4,6 +4,8 @@ use std::process::ExitCode;
 
 use candle_core::Error;
 
+use crate::console::{NO_READER, report_error};
+
 pub enum Failure {
     /// Found before any work started.
     BadInput(Error),
@@ -16,10 +18,12 @@ impl Failure {
     pub fn report(self) -> ExitCode {
         let (code, error) = match self {
             Self::BadInput(error) => (2, error),
+            // Its reader, such as `head`, has all that it wants. A shell gives this code for SIGPIPE.
+            Self::WhileRunning(error) if message(&error).ends_with(NO_READER) => return ExitCode::from(141),
             Self::WhileRunning(error) => (1, error),
             Self::Stopped => return ExitCode::from(crate::signals::stopped_code()),
         };
-        crate::console::report_error(&without_credentials(&message(&error)));
+        report_error(&without_credentials(&message(&error)));
         ExitCode::from(code)
     }
 }

@@ -84,7 +84,8 @@ pub fn run(flags: Flags, given: &Given) -> std::result::Result<(), Failure> {
     announce(launch, &trainer);
     let has_stopped = AtomicBool::new(false);
     let train = |group: candle_zero::Group| {
-        let mut progress = (group.rank() == 0).then(|| Progress::new(trainer.total_steps()));
+        let mut progress =
+            (group.rank() == 0).then(|| Progress::new(trainer.total_steps(), trainer.config().metric_for_best_model));
         let mut monitor = Monitor::new(&trainer, settings.clone());
         let mut tracking = (group.rank() == 0).then(|| trackers.start(trainer.config(), &settings)).transpose()?;
         let summary = trainer.run(group, |metrics| {

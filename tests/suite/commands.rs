@@ -175,3 +175,15 @@ fn a_profile_has_lanes_whose_slices_nest() {
         }
     }
 }
+
+#[test]
+fn a_reader_that_leaves_early_is_no_error() {
+    let (model, data) = (case("bert_classify"), case("bert_classify").join("train.jsonl"));
+    let predict = |ranks| format!("predict --device cpu --ranks {ranks} --data {}", data.display());
+    for words in ["plan".to_owned(), predict(1), predict(3)] {
+        let (_, to_nobody) = std::io::pipe().unwrap();
+        let exit = command().args(words.split(' ')).arg("--model").arg(&model).stdout(to_nobody).output().unwrap();
+        let said = String::from_utf8_lossy(&exit.stderr);
+        assert!(exit.status.code() == Some(141) && !said.contains("error"), "{words}: {said}");
+    }
+}

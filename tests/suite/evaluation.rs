@@ -161,6 +161,7 @@ fn the_best_model_is_that_of_the_highest_score() {
     let (all, losses) = (trained.series("eval_f1"), trained.series("eval_loss"));
     let best = (0..12).rev().max_by(|&one, &other| all[one].total_cmp(&all[other])).unwrap();
     assert!(best < 11 && losses.iter().any(|loss| *loss < losses[best]), "{all:?} {losses:?}");
+    assert!(trained.exit.stderr.contains(&format!("eval f1 {:.4}", all[best])), "{}", trained.exit.stderr);
     let scores = on_rows("evaluate", trained.folder.path(), &held_out.path(), "--json").success().json();
     assert_scores(&scores, &json!({ "f1": all[best], "loss": losses[best] }), "the saved model");
 }
@@ -266,4 +267,18 @@ fn a_bert_that_has_only_a_vocabulary_reads_text_and_its_adapter_names_the_tokeni
     assert_eq!(probability(&older, &spelled), probability(&usual, &plain));
     let adapter = Trained::new(older.path(), &spelled.path(), "--lora-r 2 --max-steps 1").folder;
     assert_eq!(read_json(adapter.path().join("tokenizer_config.json"))["tokenizer_class"], "BertTokenizer");
+}
+
+#[test]
+fn a_rows_numbers_come_back_as_they_were_typed() {
+    let (model, folder) = (with_text("bert_classify", json!({})), TempDir::new().unwrap());
+    let (data, list) = (folder.path().join("a.jsonl"), format!("[{}1]", "-0.50,".repeat(1000)));
+    let numbers = format!("[{},0.1000000000000000055,1.50,1E400,-0,{{\"x\":0.36995516654807925}}]", "9".repeat(30));
+    let columns = format!(r#""id":{numbers},"vector":{list},"quoted":"{list}""#);
+    let spread = columns.replacen("-0.50,", "-0.50,\n ", 1);
+    fs::write(&data, format!("{{{spread}, \"text\": \"w7\"}}\n{{{columns}, \"text\": null}}")).unwrap();
+    for flags in [String::new(), format!("--cache-dir {}", folder.path().join("cache").display())] {
+        let lines = on_rows("predict", model.path(), &data, &flags).success().stdout;
+        assert_eq!(Vec::from_iter(lines.lines().map(|line| line.starts_with(&format!("{{{columns},")))), [true; 2]);
+    }
 }
