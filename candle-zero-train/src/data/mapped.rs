@@ -30,5 +30,7 @@ impl Mapped {
             // SAFETY: the range lies in a shared, read-only map of a file, so the next read brings the same bytes back.
             _ = unsafe { self.0.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, end - start) };
         }
+        #[cfg(not(unix))]
+        let _ = range;
     }
 }

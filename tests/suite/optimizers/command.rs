@@ -114,6 +114,7 @@ fn the_counterparts_own_rounding_changes_little() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), allow(unused_mut, unused_variables))]
 fn each_resumes_on_another_layout() {
     #[cfg(target_os = "linux")]
     let disk = crate::offload::disk();

@@ -79,10 +79,12 @@ impl Running {
         }
     }
 
+    #[cfg(unix)]
     pub fn signal(&self, name: &str) {
         run(Command::new("sh").arg("-c").arg(format!("kill -{name} {}", self.0.id()))).success();
     }
 
+    #[cfg(unix)]
     pub fn code(mut self) -> Option<i32> {
         self.wait_until(|| false);
         self.0.wait().unwrap().code()
