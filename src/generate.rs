@@ -81,7 +81,7 @@ impl Job {
             }
             None => {
                 // `predict` would also take a model that writes no text.
-                inference.source.spec.longest_answer(&[0])?;
+                inference.source.spec.check_writes_text()?;
                 let mut rows = inference.predictor()?;
                 (rows.answerer, rows.column) = (rows.answerer.map(adjusted), "completion");
                 rows.given_column = Some("reference_completion");

@@ -20,7 +20,7 @@ pub struct Score {
     pub loss_sum: f64,
     /// As in [`Loss`].
     pub targets: usize,
-    /// The targets whose class is the likeliest, if the task has classes.
+    /// The targets that were counted as correct.
     pub correct: usize,
 }
 
@@ -139,15 +139,9 @@ impl Model {
         }))
     }
 
-    /// Runs the batch with nothing kept for a backward. Every rank must call it.
-    pub fn score(&self, engine: &Engine, batch: &Batch) -> Result<Score> {
-        self.score_with(engine, batch, |last| if self.spec.task().has_classes() { last.count_correct() } else { Ok(0) })
-    }
-
-    /// The same, in which `count_correct` may ask anything of the last prediction, or of each of a recurrent model's
-    /// segments.
-    #[doc(hidden)]
-    pub fn score_with(
+    /// Runs the batch with nothing kept for a backward. Every rank must call it. `count_correct` may ask anything of the
+    /// last prediction, or of each of a recurrent model's segments.
+    pub fn score(
         &self,
         engine: &Engine,
         batch: &Batch,

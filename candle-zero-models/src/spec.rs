@@ -163,14 +163,20 @@ impl ModelSpec {
         }
     }
 
-    /// The most tokens that the model can write after `prompt`. Fails if it can write none.
-    pub fn longest_answer(&self, prompt: &[u32]) -> Result<usize> {
+    /// Fails unless the model answers prompts.
+    pub fn check_writes_text(&self) -> Result<()> {
         if !self.task.writes_text() {
             bail!(
                 "this model is {}, which does not write text",
                 if self.is_scorer { "a reward model" } else { "an encoder" }
             );
         }
+        Ok(())
+    }
+
+    /// The most tokens that the model can write after `prompt`. Fails if it can write none.
+    pub fn longest_answer(&self, prompt: &[u32]) -> Result<usize> {
+        self.check_writes_text()?;
         self.check_input(prompt)?;
         // The last token is not read.
         Ok(self.max_length().map_or(usize::MAX, |positions| positions + 1 - prompt.len()))

@@ -56,7 +56,11 @@ struct Answer<'a> {
     is_open: bool,
 }
 
-impl Answer<'_> {
+impl<'a> Answer<'a> {
+    fn new(request: Request<'a>, limit: usize) -> Self {
+        Self { request, limit, tokens: Vec::new(), is_open: limit > 0 }
+    }
+
     /// For [`Draw::run`].
     fn next_key(&self) -> [u32; 2] {
         let key = mix(self.request.key, self.tokens.len() as u64);
@@ -118,15 +122,14 @@ impl Model {
     /// unless it has `longrope`. Other models write one after another.
     pub fn sample(&self, engine: &Engine, requests: &[Request], sampling: &Sampling) -> Result<Vec<Vec<u32>>> {
         sampling.draw.check()?;
-        let limit = |own: Request| Result::Ok(sampling.max_new_tokens.min(self.spec.longest_answer(own.prompt)?));
-        let answer = |request, limit| Answer { request, limit, tokens: Vec::new(), is_open: limit > 0 };
-        let mut answers = requests.iter().map(|&own| Ok(answer(own, limit(own)?))).collect::<Result<Vec<_>>>()?;
+        let mut answers =
+            requests.iter().map(|&own| self.begin(own, sampling.max_new_tokens)).collect::<Result<Vec<_>>>()?;
         let pace = Pace { engine, is_free: engine.keeps_weights_in_place()? };
         let batched = self.network.batched();
         let size = batched.map_or(1, |_| sampling.max_sequences.max(1));
         let (turns, mut waves) = (pace.turns(answers.len().div_ceil(size))?, answers.chunks_mut(size));
         for _ in 0..turns {
-            let filler = &mut [answer(Request { prompt: &[0], key: 0 }, 0)][..];
+            let filler = &mut [Answer::new(Request { prompt: &[0], key: 0 }, 0)][..];
             let wave = waves.next().unwrap_or(filler);
             engine.no_grad(|| match batched {
                 Some(network) => Together { network, pace, sampling }.write(wave),
@@ -145,10 +148,13 @@ impl Model {
         show: impl FnMut(&[u32]) -> Result<()>,
     ) -> Result<Vec<u32>> {
         sampling.draw.check()?;
-        let limit = sampling.max_new_tokens.min(self.spec.longest_answer(request.prompt)?);
-        let mut answer = Answer { request, limit, tokens: Vec::new(), is_open: limit > 0 };
+        let mut answer = self.begin(request, sampling.max_new_tokens)?;
         let pace = Pace { engine, is_free: engine.keeps_weights_in_place()? };
         engine.no_grad(|| self.write_one(&mut answer, pace, sampling, show)).map(|()| answer.tokens)
+    }
+
+    fn begin<'a>(&self, request: Request<'a>, max_new_tokens: usize) -> Result<Answer<'a>> {
+        Ok(Answer::new(request, max_new_tokens.min(self.spec.longest_answer(request.prompt)?)))
     }
 
     fn write_one(

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 use candle_core::{Result, bail};
 use candle_zero::Engine;
 use candle_zero_kernels::mix;
-use candle_zero_kernels::profile::{self, Kind};
-use candle_zero_models::{Batch, Model, Request, Sample, Sampling, Task};
+use candle_zero_models::{Batch, Model, Request, Sample, Task};
 
 use super::aligner::{Round, answered};
 use super::frozen::{self, FrozenModel, on_all_ranks};
 use super::{Aligner, Completion, Example, Reward, ScaleRewards};
 use crate::Tokenizer;
+use crate::evaluation::sample_on_all_ranks;
 
 pub(super) const SAMPLING_RATE: &str = "sampled_tokens_per_s";
 
@@ -75,26 +75,6 @@ pub(super) fn fill(
     let advantages = advantages(&rewards, count, prepared.settings.scale_rewards.unwrap_or_default());
     round.units = samples.into_iter().zip(advantages).map(|own| vec![own]).collect();
     Ok(())
-}
-
-/// Each rank writes a run of the answers, so that those of one prompt stay together, and then gets the others'.
-fn sample_on_all_ranks(
-    engine: &Engine,
-    model: &Model,
-    requests: &[Request],
-    sampling: &Sampling,
-) -> Result<Vec<Vec<u32>>> {
-    let (_span, group) = (profile::span(Kind::Phase, "sampling"), engine.group());
-    let [first, end] = [0, 1].map(|next| requests.len() * (group.rank() + next) / group.size());
-    let own = group.share_outcome(model.sample(engine, &requests[first..end], sampling))?;
-    let mut lengths = vec![0.0; requests.len()];
-    lengths[first..].iter_mut().zip(&own).for_each(|(length, answer)| *length = answer.len() as f64);
-    let lengths = Vec::from_iter(group.sum(&lengths)?.into_iter().map(|length| length as usize));
-    let mut tokens = vec![0.0; lengths.iter().sum()];
-    let places = tokens[lengths[..first].iter().sum()..].iter_mut();
-    places.zip(own.iter().flatten()).for_each(|(place, &token)| *place = token.into());
-    let mut tokens = group.sum(&tokens)?.into_iter().map(|token| token as u32);
-    Ok(lengths.into_iter().map(|length| tokens.by_ref().take(length).collect()).collect())
 }
 
 /// The weighted sum of all rewards for each completion.

@@ -81,7 +81,7 @@ impl Dataset {
 
     /// Reads prompts to answer, from rows that have text or messages under `prompt` or another usual name. Each sample is
     /// a prompt in the model's chat template, and has its row's [`fields`](Self::fields).
-    pub fn load_prompts(paths: &[impl AsRef<Path>], model: &ModelFolder, options: &DataOptions) -> Result<Self> {
+    pub(crate) fn load_prompts(paths: &[impl AsRef<Path>], model: &ModelFolder, options: &DataOptions) -> Result<Self> {
         Self::load_held_out(paths, model, &DataOptions { rows: Some(RowKind::Prompts), ..options.clone() })
     }
 

@@ -1,8 +1,10 @@
 //! The rows to predict for, other than prompts: what a model reads of them, which need have no label.
 
 use std::fmt;
+use std::sync::LazyLock;
 
 use candle_zero_models::Task;
+use regex::Regex;
 use serde_json::Value;
 
 use super::columns::{TEXT_PAIRS, TEXTS, WORDS, named_texts, pick};
@@ -83,10 +85,9 @@ fn words(column: &str, given: &Value) -> RowResult<Vec<String>> {
     if value::unpacked(given).is_array() {
         return value::items(column, given, "words")?.iter().map(|word| value::text(column, word)).collect();
     }
-    static WORD: std::sync::LazyLock<Option<regex::Regex>> =
-        std::sync::LazyLock::new(|| regex::Regex::new(r"\w+|\S").ok());
+    static WORD: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\w+|\S").expect("a test uses it"));
     let text = value::text(column, given)?;
-    Ok(WORD.iter().flat_map(|word| word.find_iter(&text)).map(|word| word.as_str().to_owned()).collect())
+    Ok(WORD.find_iter(&text).map(|word| word.as_str().to_owned()).collect())
 }
 
 impl fmt::Display for InputColumns {

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use candle_core::{Error, Result};
+use candle_core::Result;
 use candle_zero::Engine;
 use candle_zero_kernels::mix;
+use candle_zero_kernels::profile::{self, Kind};
 use candle_zero_models::{Model, ModelFolder, Request, Sampling};
 
 use crate::{Tokenizer, TrainConfig};
@@ -68,20 +69,34 @@ impl Answerer {
         prompt: impl Fn(usize) -> Vec<u32>,
         mut take: impl FnMut(usize, Answer) -> Result<()>,
     ) -> Result<()> {
-        let (group, size) = (engine.group(), self.sampling.max_sequences.saturating_mul(engine.group().size()));
+        let size = self.sampling.max_sequences.saturating_mul(engine.group().size());
         for first in (0..len).step_by(size) {
-            let bound = |rank: usize| first + size.min(len - first) * rank / group.size();
-            let prompts =
-                Vec::from_iter((bound(group.rank())..bound(group.rank() + 1)).map(|index| (index, prompt(index))));
-            let requests = Vec::from_iter(prompts.iter().map(|(index, own)| self.request(*index, own)));
-            let own = serde_json::to_string(&model.sample(engine, &requests, &self.sampling)?).map_err(Error::wrap)?;
-            let all = group.joined_text(&own)?;
-            let of_ranks = serde_json::Deserializer::from_str(&all).into_iter::<Vec<Vec<u32>>>();
-            let of_ranks = of_ranks.collect::<serde_json::Result<Vec<_>>>().map_err(Error::wrap)?;
-            (first..)
-                .zip(of_ranks.into_iter().flatten())
-                .try_for_each(|(index, tokens)| take(index, self.answer(tokens)))?;
+            let prompts = Vec::from_iter((first..len).take(size).map(&prompt));
+            let requests = Vec::from_iter((first..).zip(&prompts).map(|(index, own)| self.request(index, own)));
+            for (index, tokens) in (first..).zip(sample_on_all_ranks(engine, model, &requests, &self.sampling)?) {
+                take(index, self.answer(tokens))?;
+            }
         }
         Ok(())
     }
+}
+
+/// Each rank writes a run of the answers, so that those of one prompt stay together, and then gets the others'.
+pub(crate) fn sample_on_all_ranks(
+    engine: &Engine,
+    model: &Model,
+    requests: &[Request],
+    sampling: &Sampling,
+) -> Result<Vec<Vec<u32>>> {
+    let (_span, group) = (profile::span(Kind::Phase, "sampling"), engine.group());
+    let [first, end] = [0, 1].map(|next| requests.len() * (group.rank() + next) / group.size());
+    let own = group.share_outcome(model.sample(engine, &requests[first..end], sampling))?;
+    let mut lengths = vec![0.0; requests.len()];
+    lengths[first..].iter_mut().zip(&own).for_each(|(length, answer)| *length = answer.len() as f64);
+    let lengths = Vec::from_iter(group.sum(&lengths)?.into_iter().map(|length| length as usize));
+    let mut tokens = vec![0.0; lengths.iter().sum()];
+    let places = tokens[lengths[..first].iter().sum()..].iter_mut();
+    places.zip(own.iter().flatten()).for_each(|(place, &token)| *place = token.into());
+    let mut tokens = group.sum(&tokens)?.into_iter().map(|token| token as u32);
+    Ok(lengths.into_iter().map(|length| tokens.by_ref().take(length).collect()).collect())
 }

@@ -45,7 +45,7 @@ impl Inference {
 
     /// Fails unless the model writes text.
     pub fn answerer(&self) -> Result<Answerer> {
-        self.source.spec.longest_answer(&[0]).and_then(|_| Answerer::new(&self.config, &self.source.folder))
+        self.source.spec.check_writes_text().and_then(|()| Answerer::new(&self.config, &self.source.folder))
     }
 
     /// For the settings' data, read as in training.

@@ -22,6 +22,7 @@ use candle_core::{Result, bail};
 use candle_zero::Engine;
 use candle_zero_models::{Model, ModelFolder, ModelSpec, Task};
 
+pub(crate) use self::answers::sample_on_all_ranks;
 pub use self::answers::{Answer, Answerer};
 use self::classes::Tally;
 use self::entities::Entities;

@@ -128,7 +128,7 @@ impl<'a, F: Fn(usize) -> Sample> Pass<'a, F> {
             let batch = Batch::evaluation(own.rows().iter().map(|&index| (self.sample)(index)));
             let batch = batch.with_word_weight(self.word_weight).with_longest(self.longest);
             let counted = if own.is_filler() { &[] } else { own.rows() };
-            let score = self.model.score_with(self.engine, &batch, |last| count_correct(counted, last))?;
+            let score = self.model.score(self.engine, &batch, |last| count_correct(counted, last))?;
             if !own.is_filler() {
                 let parts =
                     [score.loss_sum, if own.is_repeat() { 0.0 } else { score.targets as f64 }, score.correct as f64];
