@@ -179,13 +179,18 @@ impl ZeroConfig {
         self.shard_group_size.filter(|_| self.stage != Stage::Replicated).map_or(ranks, |size| size.min(ranks))
     }
 
+    /// Whether a GPU rank's host would work out the new weights first, and finish the update beside the backward.
+    #[doc(hidden)]
+    pub fn defers_update(&self) -> bool {
+        self.offload_optimizer == Placement::Host
+            && !self.uses_disk()
+            && self.optimizer.algorithm.is_same_on_any_device()
+    }
+
     /// Whether a GPU rank would take a share of its host's update.
     #[doc(hidden)]
     pub fn shares_update(&self) -> bool {
-        self.offload_optimizer == Placement::Host
-            && !self.host_only_update
-            && !self.uses_disk()
-            && self.optimizer.algorithm.is_same_on_any_device()
+        self.defers_update() && !self.host_only_update
     }
 
     pub(crate) fn uses_disk(&self) -> bool {

@@ -4,7 +4,7 @@ use candle_core::{DType, Result, Tensor, bail};
 use rayon::prelude::*;
 
 use crate::cpu::{self, Element, TASK};
-use crate::prefetch::{ahead_of, for_blocks};
+use crate::prefetch::{BLOCK, PastCache, ahead_of, for_blocks};
 use crate::{check, host};
 
 const OP: &str = "adamw";
@@ -88,6 +88,40 @@ pub fn adamw(
     })
 }
 
+/// Gives `weights` the very bits that [`adamw`] would, and leaves the state as it is, which moves half as many bytes. It
+/// runs on the CPU only.
+pub fn adamw_preview(state: [&Tensor; 3], grad: &Tensor, weights: &Tensor, step: &AdamWStep) -> Result<()> {
+    let _span = crate::profile::op(OP);
+    check_operands(state, grad, Some(weights))?;
+    let (factors, [master, first, second]) = (Factors::new(step)?, state.map(host::span::<f32>));
+    let state: [&[f32]; 3] = [&master?, &first?, &second?];
+    cpu::with_element!(grad.dtype(), G => cpu::with_element!(weights.dtype(), W => {
+        let grad = &*host::span::<G>(grad)?;
+        host::write(weights, |weights: &mut [W]| {
+            weights.par_chunks_mut(TASK).enumerate().for_each(|(task, weights)| {
+                preview_task(state.map(|values| &values[task * TASK..]), &grad[task * TASK..], weights, factors)
+            })
+        })
+    }))
+}
+
+fn preview_task<G: Element, W: Element>(state: [&[f32]; 3], grad: &[G], weights: &mut [W], factors: Factors) {
+    let (len, mut weights) = (weights.len(), PastCache::new(weights));
+    for_blocks(
+        len,
+        #[inline(always)]
+        move |block| {
+            let (mut copies, mut rounded, len) = ([[0.0; BLOCK]; 3], [W::zero(); BLOCK], block.len());
+            for (copy, values) in copies.iter_mut().zip(state) {
+                copy[..len].copy_from_slice(ahead_of(&values[block.clone()]));
+            }
+            let ([master, first, second], grad) = (&mut copies, ahead_of(&grad[block]));
+            update_block(&mut master[..len], &mut first[..len], &mut second[..len], grad, &mut rounded[..len], factors);
+            weights.append(&rounded[..len]);
+        },
+    )
+}
+
 pub(crate) fn check_operands(
     [master, first, second]: [&Tensor; 3],
     grad: &Tensor,
@@ -135,13 +169,20 @@ pub(crate) fn update_task<G: Element, W: Element>(
     weights: &mut [W],
     factors: Factors,
 ) {
+    let (has_copy, mut weights) = (!weights.is_empty(), PastCache::new(weights));
     for_blocks(
         master.len(),
         #[inline(always)]
         move |block| {
             let (master, grad) = (ahead_of(&mut master[block.clone()]), ahead_of(&grad[block.clone()]));
             let (first, second) = (ahead_of(&mut first[block.clone()]), ahead_of(&mut second[block.clone()]));
-            update_block(master, first, second, grad, ahead_of(weights.get_mut(block).unwrap_or_default()), factors)
+            if has_copy {
+                let rounded = &mut [W::zero(); BLOCK][..block.len()];
+                update_block(master, first, second, grad, rounded, factors);
+                weights.append(rounded)
+            } else {
+                update_block::<G, W>(master, first, second, grad, &mut [], factors)
+            }
         },
     )
 }

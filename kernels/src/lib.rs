@@ -51,7 +51,7 @@ mod sum_rows;
 mod wkv;
 
 pub use activation::{Activation, activate, activate_backward};
-pub use adamw::{AdamWStep, adamw};
+pub use adamw::{AdamWStep, adamw, adamw_preview};
 pub use adamw_8bit::{BLOCK, Quantized, adamw_8bit};
 pub use adamw_bf16::adamw_bf16;
 pub use attention::{Attention, Qkv, Segments, Span, Spans};

@@ -82,6 +82,33 @@ fn large_units_are_offloaded_in_chunks() {
     offload::assert_large_units_match(on_gpu, &format!("{on_gpu} {}", offload::flags("cpu", "nvme", &disk)));
 }
 
+/// Layers of four chunks, which the GPU and the host share. The backward is long enough for some to be deferred.
+#[test]
+fn an_update_that_is_shared_and_deferred_has_the_bits_of_a_resident_one() {
+    let (model, data) = (memory::llama(3, 2048, 256), memory::rows(8, 2048));
+    let common = "--device cuda --from-scratch --max-steps 6 --per-device-train-batch-size 8 --learning-rate 1e-3 \
+        --max-grad-norm 0.1 --save-dtype f32 --ranks 1";
+    let (optimizer, both) = ("--offload-optimizer cpu", "--offload-optimizer cpu --offload-param cpu");
+    for (kind, placements) in [
+        ("", &[optimizer, both, &format!("{both} --host-only-update")][..]),
+        ("--dtype f32", &[both]),
+        ("--fp8", &[both]),
+        ("--optim adamw_bf16", &[both]),
+    ] {
+        let train = |placement| Trained::new(model.path(), &data.path(), &format!("{common} {kind} {placement}"));
+        let resident = train("");
+        let expected = resident.weights();
+        for &placement in placements {
+            let offloaded = train(placement);
+            assert_eq!(offloaded.series("loss"), resident.series("loss"), "{kind} {placement}");
+            for (name, weight) in offloaded.weights() {
+                let [own, expected] = [&weight, &expected[&name]].map(|all| all.flatten_all()?.to_vec1::<f32>());
+                assert!(own.unwrap() == expected.unwrap(), "{kind} {placement}: {name}");
+            }
+        }
+    }
+}
+
 /// C functions that answer in place of the driver's.
 pub struct Preloaded(tempfile::TempDir);
 

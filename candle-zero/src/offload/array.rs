@@ -44,13 +44,12 @@ pub(crate) struct Array {
     sharer: Device,
 }
 
-/// Runs each lane, by its number, on a thread, but no more of them than there are `chunks`.
-fn in_lanes<T: Send>(chunks: usize, lane: impl Fn(usize) -> Result<Vec<T>> + Sync) -> Result<Vec<T>> {
+/// Runs `lane` on several threads, but no more of them than there are `chunks`.
+fn in_lanes<T: Send>(chunks: usize, lane: impl Fn() -> Result<Vec<T>> + Sync) -> Result<Vec<T>> {
     std::thread::scope(|scope| {
-        let (lane, numbers) = (&lane, 1..LANES.min(chunks));
         let others: Vec<_> =
-            numbers.map(|own| std::thread::Builder::new().spawn_scoped(scope, move || lane(own))).collect();
-        let mut results = lane(0)?;
+            (1..LANES.min(chunks)).map(|_| std::thread::Builder::new().spawn_scoped(scope, &lane)).collect();
+        let mut results = lane()?;
         for other in others {
             results.extend(other?.join().map_err(|_| Error::Msg("an offload thread panicked".to_owned()))??);
         }
@@ -100,7 +99,7 @@ impl Array {
         self.dtype
     }
 
-    fn range(&self, index: usize) -> Range<usize> {
+    pub(super) fn range(&self, index: usize) -> Range<usize> {
         index * self.chunk_len..self.len.min((index + 1) * self.chunk_len)
     }
 
@@ -112,35 +111,13 @@ impl Array {
     /// Calls `work` with each chunk's index and range, on several threads, and returns the results in order.
     pub(super) fn for_chunks<T: Send>(&self, work: impl Fn(usize, Range<usize>) -> Result<T> + Sync) -> Result<Vec<T>> {
         let (count, next) = (self.len.div_ceil(self.chunk_len), AtomicUsize::new(0));
-        let mut results = in_lanes(count, |_| {
+        let mut results = in_lanes(count, || {
             let indices =
                 std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|&index| index < count);
             indices.map(|index| Ok((index, work(index, self.range(index))?))).collect()
         })?;
         results.sort_by_key(|(index, _)| *index);
         Ok(results.into_iter().map(|(_, result)| result).collect())
-    }
-
-    /// The same, where half of the lanes are the sharer's, which `work` is told. Those take odd chunks only, and the others
-    /// take what is left of them after the even ones.
-    #[cfg(feature = "cuda")]
-    pub(super) fn for_shared_chunks(
-        &self,
-        work: impl Fn(usize, Range<usize>, bool) -> Result<()> + Sync,
-    ) -> Result<()> {
-        let (count, next) = (self.len.div_ceil(self.chunk_len), [0, 1].map(AtomicUsize::new));
-        let of_parity = |parity: usize| {
-            let next = &next[parity];
-            std::iter::repeat_with(move || next.fetch_add(2, Ordering::Relaxed)).take_while(|&index| index < count)
-        };
-        let lane = |lane: usize| {
-            let is_sharers = lane % 2 == 1;
-            (usize::from(is_sharers)..2)
-                .flat_map(of_parity)
-                .map(|index| work(index, self.range(index), is_sharers))
-                .collect()
-        };
-        in_lanes(count, lane).map(drop)
     }
 
     /// A chunk to overwrite and then [`write`](Self::write).

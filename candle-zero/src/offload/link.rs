@@ -80,8 +80,23 @@ pub(super) struct Turn {
     ready: Arc<CudaEvent>,
 }
 
+/// Waits for all that the stream has been given. The thread sleeps rather than spins: the cores are needed for the update.
+fn finish(stream: &CudaStream) -> Result<()> {
+    stream.record_event(Some(CUevent_flags::CU_EVENT_BLOCKING_SYNC)).w()?.synchronize().w()
+}
+
 impl Turn {
-    /// Blocks until the copy has finished.
+    pub fn has_come(&self) -> bool {
+        self.ready.is_complete()
+    }
+
+    /// Blocks until it has come.
+    pub fn wait(&self) -> Result<()> {
+        self.link.down.wait(&self.ready).w()?;
+        finish(&self.link.down)
+    }
+
+    /// Blocks until the copy has finished. If both tensors are on the GPU, whatever writes `from` must have finished.
     pub fn copy(&self, from: &Tensor, to: &Tensor) -> Result<()> {
         if (from.dtype(), from.elem_count()) != (to.dtype(), to.elem_count())
             || !from.is_contiguous()
@@ -91,19 +106,22 @@ impl Turn {
         }
         let stream = if to.device().is_cuda() { &self.link.up } else { &self.link.down };
         stream.wait(&self.ready).w()?;
-        // The thread sleeps rather than spins: the cores are needed for the update.
-        let finish = || stream.record_event(Some(CUevent_flags::CU_EVENT_BLOCKING_SYNC)).w()?.synchronize().w();
-        if to.device().is_cuda() {
+        if to.device().is_cuda() && from.device().is_cuda() {
+            let bytes = from.elem_count() * from.dtype().size_in_bytes();
+            // SAFETY: both tensors have this many bytes, and stay borrowed until `finish` has returned.
+            unsafe { result::memcpy_dtod_async(address(to)?, address(from)?, bytes, stream.cu_stream()) }.w()?;
+            finish(stream)
+        } else if to.device().is_cuda() {
             with_bytes(from, |bytes| {
-                // SAFETY: both tensors have this many bytes, and stay borrowed until `finish` has returned.
+                // SAFETY: as above.
                 unsafe { result::memcpy_htod_async(address(to)?, bytes, stream.cu_stream()) }.w()?;
-                finish()
+                finish(stream)
             })
         } else {
             with_bytes_mut(to, |bytes| {
                 // SAFETY: as above.
                 unsafe { result::memcpy_dtoh_async(bytes, address(from)?, stream.cu_stream()) }.w()?;
-                finish()
+                finish(stream)
             })
         }
     }

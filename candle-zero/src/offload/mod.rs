@@ -3,24 +3,31 @@
 //! # Note: what overlaps
 //!
 //! ```text
-//! rank's thread | backward 2 | backward 1 | backward 0 |norm|      wait | forward 0 | forward 1 | ...
-//! storer                     | deposit 2  | deposit 1  | 0 |  update 0 | update 1  | update 2  |
-//! fetcher                                                              |fetch 0|    |fetch 1|
+//! rank's thread | backward 1 | backward 0 |   |norm|     wait    | forward 0 | forward 1 | backward 1 | backward 0 |
+//! storer                     | deposit 1  | 0 |                                                       | deposit 1  |
+//! updaters                                         | weights 0 | weights 1 | state 1 | state 0 |
+//! fetcher                                                  |fetch 0|   |fetch 1|
 //! ```
 //!
 //! Clipping needs the norm of all gradients, so no update starts before the backward has ended. The updates then run in
-//! the order of loading, beside the next forward. A fetch waits for its unit's update, so no weight is ever stale.
+//! the order of loading, beside the next forward. A fetch waits for its unit's new weights, so none is ever stale. AdamW in
+//! host memory may leave the new state for later (`shared_update.rs`). Any other update is one job of the storer's.
 
 mod array;
 mod copies;
 #[cfg(target_os = "linux")]
 mod disk;
-#[cfg(feature = "cuda")]
 mod gpu_share;
 #[cfg(feature = "cuda")]
 mod link;
+mod shared_update;
+mod slack;
 mod stash;
 mod state;
+#[cfg(test)]
+mod tests;
+mod transfer;
+mod updaters;
 mod worker;
 
 use std::sync::Arc;
@@ -31,8 +38,11 @@ use candle_zero_kernels as kernels;
 use candle_zero_kernels::fp8::Records;
 pub(crate) use copies::{Buffer, Copier};
 use parking_lot::Mutex;
+use shared_update::SharedUpdate;
 pub(crate) use stash::{Stash, Stashed};
 pub(crate) use state::{Content, OffloadedState};
+use transfer::{Route, Transfer};
+use updaters::Updaters;
 pub(crate) use worker::Ticket;
 use worker::Worker;
 
@@ -45,11 +55,9 @@ pub(crate) struct Offload {
     addend_dtype: DType,
     #[cfg(target_os = "linux")]
     disk: Option<Arc<disk::Disk>>,
-    #[cfg(feature = "cuda")]
-    link: Option<Arc<link::Link>>,
-    #[cfg(feature = "cuda")]
-    gpu_share: Option<Arc<gpu_share::GpuShare>>,
-    /// Takes gradients and runs updates, in the order given.
+    route: Route,
+    updaters: Option<Updaters>,
+    /// Takes gradients and runs the updates that are not the updaters', in the order given.
     storer: Worker,
     /// Brings weights to the device. It is a thread of its own, so that it does not queue behind the updates.
     fetcher: Worker,
@@ -57,40 +65,19 @@ pub(crate) struct Offload {
     last_deposits: Mutex<[Ticket<f64>; 2]>,
 }
 
-/// Copies between the device and the host, once the device's work so far is done.
+/// What writes an array.
 #[derive(Clone)]
-struct Transfer {
-    #[cfg(feature = "cuda")]
-    on_gpu: Option<link::Turn>,
+pub(crate) enum Written {
+    Job(Ticket<f64>),
+    Shared(Arc<SharedUpdate>),
 }
 
-impl Transfer {
-    /// Blocks until `to` has the values of `from`. One of them is on the CPU, and their types are the same.
-    fn copy(&self, from: &Tensor, to: &Tensor) -> Result<()> {
-        #[cfg(feature = "cuda")]
-        if let Some(turn) = &self.on_gpu {
-            return turn.copy(from, to);
+impl Written {
+    pub fn wait(&self) -> Result<()> {
+        match self {
+            Self::Job(ticket) => ticket.wait("waiting for an update").map(drop),
+            Self::Shared(update) => update.finish(),
         }
-        if from.dtype().is_float() { kernels::copy(from, to) } else { to.slice_set(from, 0, 0) }
-    }
-
-    /// The one f64 of `from`, on the device.
-    fn read(&self, from: &Tensor) -> Result<f64> {
-        #[cfg(feature = "cuda")]
-        if let Some(turn) = &self.on_gpu {
-            let own = Tensor::zeros(1, DType::F64, &Device::Cpu)?;
-            return turn.copy(from, &own).and_then(|()| Ok(own.to_vec1::<f64>()?[0]));
-        }
-        Ok(from.to_vec1::<f64>()?[0])
-    }
-
-    /// Adds `from`, on the device, to `to`, on the CPU, and returns the sum of the result's squares.
-    fn add(&self, from: &Tensor, to: &Tensor) -> Result<f64> {
-        #[cfg(feature = "cuda")]
-        if let Some(turn) = &self.on_gpu {
-            return turn.staged(from, |staged| kernels::add_on_host(staged, to));
-        }
-        kernels::add_on_host(from, to)
     }
 }
 
@@ -102,10 +89,8 @@ impl Offload {
             addend_dtype: config.reduce_dtype,
             #[cfg(target_os = "linux")]
             disk: config.disk_folder.as_deref().filter(|_| config.uses_disk()).map(disk::Disk::open).transpose()?,
-            #[cfg(feature = "cuda")]
-            link: device.as_cuda_device().ok().map(|device| link::Link::new(device, chunk_len(config))).transpose()?,
-            #[cfg(feature = "cuda")]
-            gpu_share: None,
+            route: Route::new(device, chunk_len(config))?,
+            updaters: None,
             storer: Worker::new("offload storer", device)?,
             fetcher: Worker::new("offload fetcher", device)?,
             last_deposits: Mutex::new([0.0; 2].map(Ticket::done)),
@@ -114,12 +99,8 @@ impl Offload {
 
     /// For a model's state, whose update the GPU may have a share in.
     pub fn of_state(config: &ZeroConfig, device: &Device) -> Result<Self> {
-        #[cfg(feature = "cuda")]
-        if device.is_cuda() && config.shares_update() {
-            let gpu_share = Some(Arc::new(gpu_share::GpuShare::new(device, chunk_len(config))?));
-            return Ok(Self { gpu_share, ..Self::new(config, device)? });
-        }
-        Self::new(config, device)
+        let updaters = || Updaters::new(device, chunk_len(config), config.shares_update());
+        Ok(Self { updaters: config.defers_update().then(updaters).transpose()?, ..Self::new(config, device)? })
     }
 
     /// Zeros. `travels` says that they go to or from the device in every step, which is faster from pinned memory.
@@ -146,19 +127,9 @@ impl Offload {
         if placement != Placement::Host {
             candle_core::bail!("disk offload needs Linux");
         }
-        #[cfg(feature = "cuda")]
-        let is_shared = self.gpu_share.is_some();
-        #[cfg(not(feature = "cuda"))]
-        let is_shared = false;
+        let is_shared = self.updaters.as_ref().is_some_and(Updaters::has_gpu);
         let partners = [travels, is_shared].map(|does| if does { &self.device } else { &Device::Cpu });
         Array::on_host(len, chunk_len, dtype, partners).map(Arc::new)
-    }
-
-    fn transfer(&self) -> Result<Transfer> {
-        Ok(Transfer {
-            #[cfg(feature = "cuda")]
-            on_gpu: self.link.as_ref().map(link::Link::turn).transpose()?,
-        })
     }
 
     /// Starts to write or add the device's `values` to `array`. The ticket gives the sum of the result's squares.
@@ -173,7 +144,7 @@ impl Offload {
         if !accumulate && dtype.is_float() {
             kernels::add_squares(&values, &squares)?;
         }
-        let (transfer, array, mut last) = (self.transfer()?, array.clone(), self.last_deposits.lock());
+        let (transfer, array, mut last) = (self.route.transfer()?, array.clone(), self.last_deposits.lock());
         last[usize::from(accumulate && dtype == DType::BF16)].wait("waiting for a download")?;
         let ticket = self.storer.run("download", move || {
             let of_sums = array.for_chunks(|index, range| {
@@ -192,15 +163,27 @@ impl Offload {
         Ok(ticket)
     }
 
-    /// Starts to fill the device's `values` from `array`, as soon as `written` is done.
-    pub fn fetch(&self, array: &Arc<Array>, written: &Ticket<f64>, values: &Tensor) -> Result<Ticket<()>> {
-        let (transfer, array, written, values) = (self.transfer()?, array.clone(), written.clone(), values.clone());
+    /// Starts to fill the device's `values` with what `written` leaves in `array`.
+    pub fn fetch(&self, array: &Arc<Array>, written: &Written, values: &Tensor) -> Result<Ticket<()>> {
+        let (transfer, array, values) = (self.route.transfer()?, array.clone(), values.clone());
+        let (job, shared) = match written {
+            Written::Job(_) => (Some(written.clone()), None),
+            Written::Shared(update) => (None, Some(update.start_fetch(&values, &transfer))),
+        };
         Ok(self.fetcher.run("upload", move || {
-            written.wait("waiting for an update")?;
+            job.iter().try_for_each(Written::wait)?;
             let upload = |index, range: std::ops::Range<usize>| {
+                if shared.as_ref().map_or(Ok(false), |fetch| fetch.has_arrived(index))? {
+                    return Ok(());
+                }
                 transfer.copy(&array.read(index)?, &values.narrow(0, range.start, range.len())?)
             };
             array.for_chunks(upload).map(drop)
         }))
+    }
+
+    /// Follows a step's last [`OffloadedState::update`].
+    pub fn catch_up(&self) {
+        self.updaters.iter().for_each(Updaters::catch_up);
     }
 }

@@ -122,7 +122,7 @@ impl Item {
         let copy = if pages.is_empty() {
             Ticket::done(())
         } else {
-            let (parts, transfer) = (paired(&pages, page_len, &tensor)?, offload.transfer()?);
+            let (parts, transfer) = (paired(&pages, page_len, &tensor)?, offload.route.transfer()?);
             offload.storer.run("download of activations", move || {
                 parts.iter().try_for_each(|(page, part)| {
                     let chunk = page.blank(0)?.narrow(0, 0, part.elem_count())?;
@@ -145,7 +145,8 @@ impl Item {
             return Ok(present.clone());
         }
         let (tensor, offload) = (kernels::empty(&self.shape, self.dtype, &self.stash.device)?, self.stash.offload()?);
-        let (parts, transfer) = (paired(&self.pages, self.stash.page_len(&self.shape), &tensor)?, offload.transfer()?);
+        let (parts, transfer) =
+            (paired(&self.pages, self.stash.page_len(&self.shape), &tensor)?, offload.route.transfer()?);
         let copy = offload.fetcher.run("upload of activations", move || {
             let upload = |(page, part): &(Arc<Array>, Tensor)| {
                 transfer.copy(&page.read(0)?.narrow(0, 0, part.elem_count())?, part)

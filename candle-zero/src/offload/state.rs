@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::{Array, Offload, Ticket};
+use super::{Array, Offload, Ticket, Written};
 use crate::collectives::Group;
 use crate::config::Placement;
 use crate::optimizer::{Slot, Window, Work};
@@ -26,7 +26,9 @@ pub(crate) struct OffloadedState {
     gradient: Option<Arc<Array>>,
     /// This step's latest gradient, which gives the squares of their sum.
     deposited: Option<Ticket<f64>>,
-    updated: Ticket<f64>,
+    /// How many chunks of the next update may be deferred.
+    pub(super) deferrable: Ticket<usize>,
+    updated: Written,
 }
 
 impl OffloadedState {
@@ -44,16 +46,17 @@ impl OffloadedState {
         Ok(Self {
             placement,
             len,
-            updated: offload.deposit(values, &master, false)?,
+            updated: Written::Job(offload.deposit(values, &master, false)?),
             common: slots.iter().map(|slot| master.beside(slot.extent.grain(), slot.dtype)).collect::<Result<_>>()?,
             master,
             gradient: (placement == Placement::Disk).then(|| array(true)).transpose()?,
             deposited: None,
+            deferrable: Ticket::done(0),
         })
     }
 
     /// Done when the latest master weights, and the weights made from them, have been written.
-    pub fn updated(&self) -> &Ticket<f64> {
+    pub fn updated(&self) -> &Written {
         &self.updated
     }
 
@@ -64,7 +67,17 @@ impl OffloadedState {
             Some(array) => array,
             none => none.insert(offload.array(self.placement, self.len, shard.dtype(), true)?),
         };
+        let owed = match &self.updated {
+            Written::Shared(update) if self.deposited.is_none() => Some(update.clone()),
+            _ => None,
+        };
+        // It still needs the last gradient. Its failure shows when the next update starts.
+        owed.iter().cloned().for_each(|update| offload.storer.queue(move || _ = update.finish()));
         self.deposited = Some(offload.deposit(shard, array, self.deposited.is_some())?);
+        if let Some((update, updaters)) = owed.zip(offload.updaters.as_ref()) {
+            let (slack, len, chunk_len) = (updaters.slack.clone(), self.len, offload.chunk_len);
+            self.deferrable = offload.storer.run("", move || Ok(slack.grant(update.lateness(), len, chunk_len)));
+        }
         Ok(())
     }
 
@@ -83,7 +96,7 @@ impl OffloadedState {
 
     /// Waits for the jobs that write it.
     pub fn copy_of(&self, content: Content, range: Range<usize>) -> Result<Tensor> {
-        self.updated.wait("waiting for an update")?;
+        self.updated.wait()?;
         self.gradient_squares()?;
         match (content, &self.gradient) {
             (Content::Weights, _) => self.master.copy_of(range),
@@ -98,47 +111,48 @@ impl OffloadedState {
         let arrays = Arrays { master: self.master.clone(), gradient, common: self.common.clone(), copy: None };
         // The norm has waited for the deposit only on the one rank that counts this shard in it.
         self.gradient_squares()?;
-        work.measure(group, || arrays.master.chunks().map(|(index, range)| arrays.read(index, range)))?;
+        self.updated.wait()?;
+        work.measure(group, || arrays.master.chunks().map(|(index, _)| arrays.window(index)))?;
         let has_totals = work.rounds() > 0;
         let arrays = Arrays { copy: Some(weights.clone()).filter(|copy| !Arc::ptr_eq(copy, &self.master)), ..arrays };
-        #[cfg(feature = "cuda")]
-        let gpu_share = offload.gpu_share.clone().filter(|_| work.is_whole());
-        self.updated = offload.storer.run("host update", move || {
-            #[cfg(feature = "cuda")]
-            if let Some(share) = gpu_share {
-                let update = |index, range, on_gpu| {
-                    let window = arrays.read(index, range)?;
-                    if on_gpu { share.apply(&work, &window) } else { work.apply(&window) }
-                };
-                return arrays.master.for_shared_chunks(update).map(|()| 0.0);
+        self.updated = match &offload.updaters {
+            Some(updaters) => {
+                Written::Shared(updaters.start(work, arrays, self.deferrable.wait("waiting for a download")?))
             }
-            arrays.master.for_chunks(|index, range| {
-                let window = arrays.read(index, range)?;
-                work.apply(&window)?;
-                arrays.write(index, &window)
-            })?;
-            Ok(0.0)
-        });
+            None => Written::Job(offload.storer.run("host update", move || {
+                arrays.master.for_chunks(|index, _| {
+                    let window = arrays.window(index)?;
+                    work.apply(&window)?;
+                    arrays.write(index, &window)
+                })?;
+                Ok(0.0)
+            })),
+        };
         if has_totals {
             // They may be as large as the tensors, so those of many units must not pile up.
-            self.updated.wait("waiting for an update")?;
+            self.updated.wait()?;
         }
         Ok(())
     }
 }
 
 /// What a [`Window`] is a chunk of.
-struct Arrays {
-    master: Arc<Array>,
-    gradient: Arc<Array>,
-    common: Vec<Arc<Array>>,
-    copy: Option<Arc<Array>>,
+pub(super) struct Arrays {
+    pub master: Arc<Array>,
+    pub gradient: Arc<Array>,
+    pub common: Vec<Arc<Array>>,
+    pub copy: Option<Arc<Array>>,
 }
 
 impl Arrays {
-    fn read(&self, index: usize, range: Range<usize>) -> Result<Window> {
+    /// What layers read.
+    pub fn weights(&self) -> &Array {
+        self.copy.as_ref().unwrap_or(&self.master)
+    }
+
+    pub fn window(&self, index: usize) -> Result<Window> {
         Ok(Window {
-            range,
+            range: self.master.range(index),
             master: self.master.read(index)?,
             gradient: self.gradient.read(index)?,
             common: self.common.iter().map(|array| array.read(index)).collect::<Result<_>>()?,

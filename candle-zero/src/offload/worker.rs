@@ -74,6 +74,14 @@ impl Worker {
         _ = self.jobs.as_ref().map(|jobs| jobs.send(Box::new(finish)));
         ticket
     }
+
+    /// For a job that no one waits for.
+    pub fn queue(&self, job: impl FnOnce() + Send + 'static) {
+        self.run("", || {
+            job();
+            Ok(())
+        });
+    }
 }
 
 impl Drop for Worker {

@@ -80,6 +80,12 @@ impl Optimizer for AdamW {
         true
     }
 
+    fn preview(&self, step: &Update, part: &Part) -> Result<bool> {
+        let Some(WeightCopy::Plain(copy)) = &part.copy else { return Ok(false) };
+        let state = [&part.weights, &part.state[0], &part.state[1]];
+        kernels::adamw_preview(state, &part.raw_gradient, copy, &self.0.step(step)).map(|()| true)
+    }
+
     fn is_fused(&self) -> bool {
         true
     }

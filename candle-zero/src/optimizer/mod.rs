@@ -108,6 +108,12 @@ pub trait Optimizer: Debug + Send + Sync {
         false
     }
 
+    /// Gives the part's copy the weights that `update` would, in less time, and changes nothing else. False if it cannot.
+    #[doc(hidden)]
+    fn preview(&self, _step: &Update, _part: &Part) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Whether `update` is one kernel, which takes neighbouring tensors at once and writes the compute type's copy too.
     #[doc(hidden)]
     fn is_fused(&self) -> bool {

@@ -1,5 +1,6 @@
 //! One step's update of one rank's shard of a flat buffer.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -72,7 +73,6 @@ impl Work {
     }
 
     /// Whether no tensor of the shard is left as it is.
-    #[cfg(feature = "cuda")]
     pub fn is_whole(&self) -> bool {
         let updated: usize = self.jobs.iter().map(|job| job.range.len()).sum();
         updated == self.state.holdings.iter().map(|holding| holding.piece.len).sum::<usize>()
@@ -152,6 +152,18 @@ impl Work {
                 copy.map_or(Ok(()), |copy| copy.write(&part.weights, job.update.number))
             })
         })
+    }
+
+    /// Gives the window's copy the weights that [`apply`](Self::apply) would, and changes nothing else. False if the
+    /// optimizer cannot.
+    pub fn preview(&self, window: &Window) -> Result<bool> {
+        let is_complete = Cell::new(true);
+        for job in &self.jobs {
+            self.for_parts(job, window, |part| {
+                self.state.optimizer.preview(&job.update, &part).map(|did| is_complete.update(|so_far| so_far && did))
+            })?;
+        }
+        Ok(is_complete.get())
     }
 
     fn for_parts(&self, job: &Job, window: &Window, visit: impl Fn(Part) -> Result<()>) -> Result<()> {

@@ -13,7 +13,7 @@ use super::starting::read_shard;
 use crate::collectives::{Grid, Group, Mesh, Operation};
 use crate::config::{Placement, Stage, ZeroConfig};
 use crate::layout::Layout;
-use crate::offload::{Array, Buffer, Content, Offload, OffloadedState};
+use crate::offload::{Array, Buffer, Content, Offload, OffloadedState, Written};
 use crate::optimizer::{ShardState, StateArray, Update, WEIGHT, WeightCopy, Window, Work};
 use crate::parameters::{Declared, FlatPlan, Placements};
 use crate::weights::{Weights, record_elements};
@@ -118,10 +118,10 @@ impl Flat {
                         false => offload.array(places.updated_weights(), layout.shard_len, dtype, true)?,
                     };
                     let kept = WeightCopy::for_array(dtype, &values, &layout, updates)?;
-                    (offloaded.clone(), offload.deposit(&kept, &offloaded, false)?)
+                    (offloaded.clone(), Written::Job(offload.deposit(&kept, &offloaded, false)?))
                 }
             };
-            written.wait("loading")?;
+            written.wait()?;
             if kept == Resident::Nothing {
                 weights.note_offloaded(&offloaded, &written);
             }
@@ -334,7 +334,7 @@ impl Flat {
                 (Buffer::Device(master.clone()), common.iter().cloned().map(Buffer::Device).collect())
             }
             (Training::Offloaded(state), ..) => {
-                state.updated().wait("waiting for an update")?;
+                state.updated().wait()?;
                 (Buffer::Offloaded(state.master.clone()), state.common.iter().cloned().map(Buffer::Offloaded).collect())
             }
             (Training::Frozen, Some(shard), _) => (Buffer::Device(shard.clone()), Vec::new()),
@@ -365,7 +365,7 @@ impl Flat {
                 match offloaded {
                     Some((offload, offloaded)) => {
                         let kept = WeightCopy::for_array(self.dtype, master, &self.layout, updates)?;
-                        self.weights.note_offloaded(offloaded, &offload.deposit(&kept, offloaded, false)?)
+                        self.weights.note_offloaded(offloaded, &Written::Job(offload.deposit(&kept, offloaded, false)?))
                     }
                     None => self.weights.publish(&self.grid.shards)?,
                 }

@@ -96,6 +96,7 @@ pub(crate) struct Shards {
     /// While micro-batches take turns: the units whose reduction waits until all have had theirs.
     postponed: Option<BTreeMap<usize, Backward>>,
     reduce_dtype: DType,
+    offload: Option<Arc<Offload>>,
 }
 
 impl Shards {
@@ -138,6 +139,7 @@ impl Shards {
             backward: None,
             postponed: None,
             reduce_dtype: config.reduce_dtype,
+            offload: loader.offload,
         };
         shards.request(ROOT)?;
         shards.receive(ROOT)?;
@@ -327,6 +329,7 @@ impl Shards {
                 self.request(ROOT)?;
             }
         }
+        self.offload.iter().for_each(|offload| offload.catch_up());
         self.receive(ROOT)
     }
 

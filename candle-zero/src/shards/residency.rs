@@ -7,7 +7,7 @@ use candle_zero_kernels as kernels;
 
 use crate::collectives::{Group, Operation, Pending};
 use crate::layout::Layout;
-use crate::offload::{Array, Offload, Ticket};
+use crate::offload::{Array, Offload, Ticket, Written};
 use crate::storage::Attached;
 
 enum State {
@@ -48,8 +48,8 @@ pub(crate) struct Residency {
     resident: Option<Tensor>,
     /// The other ranks' updates, on their way into `resident`.
     refresh: Option<Pending>,
-    /// A shard off the device that is newer than any on it, with the job that writes it.
-    offloaded: Option<(Arc<Array>, Ticket<f64>)>,
+    /// A shard off the device that is newer than any on it, with what writes it.
+    offloaded: Option<(Arc<Array>, Written)>,
     now: State,
 }
 
@@ -84,7 +84,7 @@ impl Residency {
     }
 
     /// Notes that the newest shard is what `written` leaves on `array`.
-    pub fn note_offloaded(&mut self, array: &Arc<Array>, written: &Ticket<f64>) {
+    pub fn note_offloaded(&mut self, array: &Arc<Array>, written: &Written) {
         self.offloaded = Some((array.clone(), written.clone()));
     }
 

@@ -1,5 +1,5 @@
 use candle_core::{Device, Result, Tensor};
-use candle_zero_kernels::{AdamWStep, adamw};
+use candle_zero_kernels::{AdamWStep, adamw, adamw_preview};
 
 use crate::memory::{FLAT_CASES, storages};
 use crate::support::*;
@@ -75,6 +75,25 @@ fn shards_get_the_same_bits_as_the_whole() -> Result<()> {
             values(&state[0])
         };
         assert_eq!(run(&[0, 1000])?, run(&[0, 3, 334, 667, 1000])?);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_preview_has_the_bits_of_the_update_and_leaves_the_state() -> Result<()> {
+    for [bf16, f16, f32] in storages()?.into_iter().filter(|[.., f32]| f32.device.is_cpu()) {
+        for (grads, copy) in [(&bf16, &bf16), (&f32, &bf16), (&f32, &f16), (&f16, &f32)] {
+            for (count, offset) in FLAT_CASES {
+                let [master, first, second] = &initial_state(&f32, count, offset)?;
+                for step in (1..=2).map(|step| AdamWStep { step, ..STEP }) {
+                    let grad = grads.place_at(&random(count, step.step)?, offset)?;
+                    let (early, late) = (Output::new(copy, count, offset, false)?, copy.random(count, 3)?);
+                    adamw_preview([master, first, second], &grad, &early.target.tensor, &step)?;
+                    adamw(master, first, second, &grad, Some(&late), &step)?;
+                    early.assert_got(&format!("{count} in {copy:?}"), &on_host(&late)?, 0.0)?;
+                }
+            }
+        }
     }
     Ok(())
 }
