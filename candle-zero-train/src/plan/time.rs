@@ -13,8 +13,11 @@ const FP8: f64 = 1.4;
 /// Of a collective's time, what the kernels beside it lose: it holds some of the multiprocessors.
 const CROWDING: f64 = 0.12;
 
-/// What the host's update gains from the GPU's share in it.
-const SHARED_UPDATE: f64 = 1.5;
+/// What counts of copies and updates that run beside the kernels. It also makes less of them win among equals.
+const OVERLAP: f64 = 0.05;
+/// How much faster the weights of an offloaded update are ready if all of its state is deferred: with the GPU's share,
+/// and on the host alone.
+const DEFERRAL: [f64; 2] = [1.0, 0.45];
 
 struct Rates {
     /// Operations a second in matrix products, and in attention.
@@ -54,7 +57,7 @@ impl Planner {
             _ => (2e9, 2e9),
         };
         let (optimizer, weights, share) =
-            (speeds(zero.offload_optimizer), speeds(zero.offload_weights), zero.offload_share);
+            (speeds(zero.offload_optimizer), speeds(zero.offload_weights), self.blueprint.offloaded_share(zero));
         let shards = if zero.stage == Stage::Replicated { 1 } else { links::shard_ranks(zero, self.ranks) } as f64;
         let (trained, bytes) = (
             self.blueprint.trainable_parameters() as f64 / shards,
@@ -62,20 +65,40 @@ impl Planner {
         );
         let gradient_size = zero.gradient_dtype(self.ranks, *accumulation == 1).size_in_bytes() as f64;
         let activations = self.activations(settings, self.rows.mean).map_or(0.0, |known| known.offloaded as f64);
-        let copies = trips * share * (gradient_size * trained / optimizer.0 + 2.0 * bytes / weights.0)
+        // Weights that stay on the device still come from the update.
+        let uploads = (2.0 * trips * bytes / weights.0).max(2.0 * trained / optimizer.0);
+        let copies = share * (trips * gradient_size * trained / optimizer.0 + uploads)
             + 2.0 * passes * activations / speeds(zero.offload_activations).0;
         let on_host = share * f64::from(zero.offload_optimizer != Placement::Device);
-        let host_update = 30.0 * trained * on_host * self.ranks_per_host() as f64
-            / optimizer.1
-            / if zero.shares_update() { SHARED_UPDATE } else { 1.0 };
-        // It runs beside the first forward. A little of all that overlaps counts, which makes less of it win among equals.
+        let whole = 30.0 * trained * on_host * self.ranks_per_host() as f64 / optimizer.1;
+        let gain = DEFERRAL[usize::from(zero.host_only_update)];
+        let host_update = whole / (1.0 + gain * self.deferred_share(settings, whole, backward / trips));
+        // It runs beside the first forward.
         let update = (host_update - forward / trips).max(0.0)
-            + 0.1 * host_update
+            + OVERLAP * host_update
             + 30.0 * trained * (1.0 - on_host) / rates.memory;
         StepTime {
-            step_s: (forward + backward).max(copies) + 0.1 * copies + update + exposed + CROWDING * hidden,
+            step_s: (forward + backward).max(copies) + OVERLAP * copies + update + exposed + CROWDING * hidden,
             exposed_s: exposed,
         }
+    }
+
+    /// The share of the host's update, which takes `whole` seconds, that can be finished beside the first backward.
+    fn deferred_share(&self, settings: &Settings, whole: f64, backward: f64) -> f64 {
+        if !settings.zero.defers_update() || whole == 0.0 {
+            return 0.0;
+        }
+        // A decoder is offloaded first, and its gradients come first.
+        let (bytes, work) = self.encoder_shares(settings, &self.blueprint.unit_sizes(&settings.zero));
+        let of_decoder = whole * ((1.0 - bytes) / self.blueprint.offloaded_share(&settings.zero)).min(1.0);
+        (of_decoder.min(backward * (1.0 - work)) + whole - of_decoder).min(backward) / whole
+    }
+
+    /// An encoder's shares of the layers' bytes and of their work, if a decoder follows it.
+    fn encoder_shares(&self, settings: &Settings, units: &[(usize, usize)]) -> (f64, f64) {
+        let (layers, work) = self.activations(settings, self.rows.mean).and_then(|own| own.encoder).unwrap_or((0, 0.0));
+        let bytes = |count: usize| units[1..].iter().take(count).map(|unit| unit.0 as f64).sum::<f64>();
+        (bytes(layers) / bytes(usize::MAX).max(1.0), work)
     }
 
     /// One micro-batch's forward and backward.
@@ -145,9 +168,7 @@ impl Planner {
         let is_serial =
             zero.stage == Stage::Weights && zero.prefetch <= usize::from(zero.offload_weights != Placement::Device);
         // A decoder with short targets has most of the traffic and little of the work, which its encoder's cannot hide.
-        let (layers, work) = self.activations(settings, self.rows.mean).and_then(|own| own.encoder).unwrap_or((0, 0.0));
-        let bytes = |count: usize| units[1..].iter().take(count).map(|unit| unit.0 as f64).sum::<f64>();
-        let sent = bytes(layers) / bytes(usize::MAX).max(1.0);
+        let (sent, work) = self.encoder_shares(settings, &units);
         let beyond = |traffic: f64, compute: f64| {
             let of_stacks =
                 [(sent, work), (1.0 - sent, 1.0 - work)].map(|(sent, work)| traffic * sent - compute * work);

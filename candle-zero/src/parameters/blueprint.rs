@@ -268,16 +268,30 @@ impl Blueprint {
 
     /// For each flat buffer. The units loaded last are offloaded: the host updates them while the first ones run.
     pub(crate) fn places(&self, config: &ZeroConfig) -> Vec<Placements> {
-        let mut left = self.parameters() as f64 * config.offload_share;
-        let place = |flat: &FlatPlan| {
-            let is_offloaded = left > 0.0;
-            left -= flat.elements as f64;
+        let first = self.first_offloaded(config);
+        let place = |(index, flat): (usize, &FlatPlan)| {
+            let is_offloaded = index >= first;
             let optimizer = if flat.trainable { config.offload_optimizer } else { Placement::Device };
             if is_offloaded { Placements { weights: config.offload_weights, optimizer } } else { Placements::default() }
         };
-        let mut places: Vec<Placements> = self.flats.iter().rev().map(place).collect();
-        places.reverse();
-        places
+        self.flats.iter().enumerate().map(place).collect()
+    }
+
+    fn first_offloaded(&self, config: &ZeroConfig) -> usize {
+        let mut left = self.parameters() as f64 * config.offload_share;
+        let is_offloaded = |flat: &&FlatPlan| {
+            let is_needed = left > 0.0;
+            left -= flat.elements as f64;
+            is_needed
+        };
+        self.flats.len() - self.flats.iter().rev().take_while(is_offloaded).count()
+    }
+
+    /// The configuration's `offload_share`, rounded up to whole flat buffers.
+    #[doc(hidden)]
+    pub fn offloaded_share(&self, config: &ZeroConfig) -> f64 {
+        let offloaded: usize = self.flats[self.first_offloaded(config)..].iter().map(|flat| flat.elements).sum();
+        offloaded as f64 / self.parameters().max(1) as f64
     }
 }
 
