@@ -87,13 +87,14 @@ fn large_units_are_offloaded_in_chunks() {
 fn an_update_that_is_shared_and_deferred_has_the_bits_of_a_resident_one() {
     let (model, data) = (memory::llama(3, 2048, 256), memory::rows(8, 2048));
     let common = "--device cuda --from-scratch --max-steps 6 --per-device-train-batch-size 8 --learning-rate 1e-3 \
-        --max-grad-norm 0.1 --save-dtype f32 --ranks 1";
+        --max-grad-norm 0.1 --save-dtype f32";
     let (optimizer, both) = ("--offload-optimizer cpu", "--offload-optimizer cpu --offload-param cpu");
     for (kind, placements) in [
-        ("", &[optimizer, both, &format!("{both} --host-only-update")][..]),
-        ("--dtype f32", &[both]),
-        ("--fp8", &[both]),
-        ("--optim adamw_bf16", &[both]),
+        ("--ranks 1", &[optimizer, both, &format!("{both} --host-only-update")][..]),
+        ("--ranks 2", &[both]),
+        ("--ranks 1 --dtype f32", &[both]),
+        ("--ranks 1 --fp8", &[both]),
+        ("--ranks 1 --optim adamw_bf16", &[both]),
     ] {
         let train = |placement| Trained::new(model.path(), &data.path(), &format!("{common} {kind} {placement}"));
         let resident = train("");

@@ -1,5 +1,6 @@
 //! How long a step takes, from the rates of an H100 and its host, or of a few cores.
 
+use candle_core::DType;
 use candle_zero::{Group, Placement, Stage};
 
 use super::{Planner, Settings, links};
@@ -15,9 +16,10 @@ const CROWDING: f64 = 0.12;
 
 /// What counts of copies and updates that run beside the kernels. It also makes less of them win among equals.
 const OVERLAP: f64 = 0.05;
-/// How much faster the weights of an offloaded update are ready if all of its state is deferred: with the GPU's share,
-/// and on the host alone.
-const DEFERRAL: [f64; 2] = [1.0, 0.45];
+/// What deferring all of an offloaded update adds to the rate at which its weights are ready, through the GPU's lanes
+/// and through the host's. With both, they take half of the time.
+const DEFERRAL_ON_GPU: f64 = 0.55;
+const DEFERRAL_ON_HOST: f64 = 0.45;
 
 struct Rates {
     /// Operations a second in matrix products, and in attention.
@@ -71,7 +73,9 @@ impl Planner {
             + 2.0 * passes * activations / speeds(zero.offload_activations).0;
         let on_host = share * f64::from(zero.offload_optimizer != Placement::Device);
         let whole = 30.0 * trained * on_host * self.ranks_per_host() as f64 / optimizer.1;
-        let gain = DEFERRAL[usize::from(zero.host_only_update)];
+        let previews = zero.optimizer.algorithm.is_fused() && zero.dtype != DType::F32 && !zero.fp8;
+        let gain = f64::from(self.blueprint.shares_update(zero, shards as usize)) * DEFERRAL_ON_GPU
+            + f64::from(previews) * DEFERRAL_ON_HOST;
         let host_update = whole / (1.0 + gain * self.deferred_share(settings, whole, backward / trips));
         // It runs beside the first forward.
         let update = (host_update - forward / trips).max(0.0)
@@ -88,7 +92,7 @@ impl Planner {
         if !settings.zero.defers_update() || whole == 0.0 {
             return 0.0;
         }
-        // A decoder is offloaded first, and its gradients come first.
+        // The offloaded layers are the last ones. Those of a decoder have only its own part of the backward to catch up in.
         let (bytes, work) = self.encoder_shares(settings, &self.blueprint.unit_sizes(&settings.zero));
         let of_decoder = whole * ((1.0 - bytes) / self.blueprint.offloaded_share(&settings.zero)).min(1.0);
         (of_decoder.min(backward * (1.0 - work)) + whole - of_decoder).min(backward) / whole

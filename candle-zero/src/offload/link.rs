@@ -86,11 +86,12 @@ fn finish(stream: &CudaStream) -> Result<()> {
 }
 
 impl Turn {
+    /// Whether the compute stream has done what comes before these copies.
     pub fn has_come(&self) -> bool {
         self.ready.is_complete()
     }
 
-    /// Blocks until it has come.
+    /// Blocks until the compute stream has done what comes before these copies.
     pub fn wait(&self) -> Result<()> {
         self.link.down.wait(&self.ready).w()?;
         finish(&self.link.down)
@@ -113,7 +114,7 @@ impl Turn {
             finish(stream)
         } else if to.device().is_cuda() {
             with_bytes(from, |bytes| {
-                // SAFETY: as above.
+                // SAFETY: both have this many bytes, and the host's stay locked until `finish` has returned.
                 unsafe { result::memcpy_htod_async(address(to)?, bytes, stream.cu_stream()) }.w()?;
                 finish(stream)
             })

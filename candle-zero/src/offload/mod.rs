@@ -173,7 +173,7 @@ impl Offload {
         Ok(self.fetcher.run("upload", move || {
             job.iter().try_for_each(Written::wait)?;
             let upload = |index, range: std::ops::Range<usize>| {
-                if shared.as_ref().map_or(Ok(false), |fetch| fetch.has_arrived(index))? {
+                if shared.as_ref().map_or(Ok(false), |fetch| fetch.wait_for(index))? {
                     return Ok(());
                 }
                 transfer.copy(&array.read(index)?, &values.narrow(0, range.start, range.len())?)

@@ -4,7 +4,7 @@
 //!
 //! The next forward waits for the new weights, but nothing needs the new master weights and moments until the next
 //! gradient takes this one's place. So a chunk may be *deferred*: its weights are worked out from the state, which stays
-//! as it is, and the whole update is made again during the backward, when the host has nothing else to do. That halves
+//! as it is, and the whole update is made again once the forward has all of its weights. That halves
 //! the bytes that the forward waits for, through the host's memory and over the link. Every way gives the same bits, so
 //! it does not matter who gets to a chunk first, or which chunks are deferred.
 
@@ -24,7 +24,7 @@ use crate::optimizer::{Window, Work};
 
 /// How far a chunk has come.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-enum Stage {
+enum Reached {
     Old,
     /// A fetch has got the new weights from the GPU's lane, and the host does not have them.
     Delivered,
@@ -35,7 +35,7 @@ enum Stage {
 
 #[derive(Clone, Copy)]
 struct Chunk {
-    stage: Stage,
+    reached: Reached,
     is_deferred: bool,
     is_busy: bool,
 }
@@ -78,14 +78,14 @@ impl Drop for Claim<'_> {
         let mut progress = self.update.progress.lock();
         progress.chunks[self.index] = self.chunk;
         progress.failure = progress.failure.take().or(self.outcome.clone().err());
-        if progress.chunks.iter().all(|chunk| chunk.stage == Stage::Done) {
+        if progress.chunks.iter().all(|chunk| chunk.reached == Reached::Done) {
             (progress.task, progress.finished) = (None, Some(Instant::now()));
         }
         self.update.changed.notify_all();
     }
 }
 
-/// Those that the GPU can take, since they are pinned.
+/// The chunks that the GPU can take, since their state is pinned.
 fn odd(count: usize) -> impl Iterator<Item = usize> {
     (1..count).step_by(2)
 }
@@ -95,10 +95,10 @@ fn even(count: usize) -> impl Iterator<Item = usize> {
 }
 
 impl SharedUpdate {
-    /// It defers so many chunks, the GPU's first: there it saves the most.
+    /// `deferred` counts the chunks that may be deferred. The GPU's come first, since that saves the most.
     pub(super) fn new(work: Work, arrays: Arrays, deferred: usize, slack: &Arc<Slack>) -> Self {
         let count = arrays.master.chunks().count();
-        let mut chunks = vec![Chunk { stage: Stage::Old, is_deferred: false, is_busy: false }; count];
+        let mut chunks = vec![Chunk { reached: Reached::Old, is_deferred: false, is_busy: false }; count];
         odd(count).chain(even(count)).take(deferred).for_each(|index| chunks[index].is_deferred = true);
         let task = Some(Arc::new((work, arrays)));
         let progress = Progress { chunks, task, destination: None, failure: None, wanted: None, finished: None };
@@ -110,10 +110,10 @@ impl SharedUpdate {
     }
 
     /// Runs `work` on the chunk if it is free and has not come beyond `latest`. A failure is kept for those who wait.
-    fn try_chunk(&self, index: usize, latest: Stage, work: impl FnOnce(&Work, &Arrays, &mut Chunk) -> Result<()>) {
+    fn try_chunk(&self, index: usize, latest: Reached, work: impl FnOnce(&Work, &Arrays, &mut Chunk) -> Result<()>) {
         let mut progress = self.progress.lock();
         let chunk = progress.chunks[index];
-        let is_due = !chunk.is_busy && chunk.stage <= latest && progress.failure.is_none();
+        let is_due = !chunk.is_busy && chunk.reached <= latest && progress.failure.is_none();
         let Some(task) = progress.task.clone().filter(|_| is_due) else { return };
         progress.chunks[index].is_busy = true;
         drop(progress);
@@ -121,39 +121,38 @@ impl SharedUpdate {
         claim.outcome = work(&task.0, &task.1, &mut claim.chunk).map_err(|error| error.to_string());
     }
 
-    fn try_on_host(&self, index: usize, latest: Stage) {
+    fn try_on_host(&self, index: usize, latest: Reached, may_defer: bool) {
         self.try_chunk(index, latest, |work, arrays, chunk| {
             let window = arrays.window(index)?;
             let mut timer = self.slack.time_host();
             timer.elements = window.range.len() as f64;
-            // Only the forward's pass defers.
-            if latest == Stage::Old && chunk.is_deferred && work.preview(&window)? {
-                (chunk.stage, timer.elements) = (Stage::Previewed, PREVIEW_COST * timer.elements);
+            if may_defer && chunk.is_deferred && work.preview(&window)? {
+                (chunk.reached, timer.elements) = (Reached::Previewed, PREVIEW_COST * timer.elements);
                 return Ok(());
             }
             // A fetch may be reading weights that are new already.
-            work.apply(&Window { copy: window.copy.filter(|_| chunk.stage < Stage::Previewed), ..window })?;
-            chunk.stage = Stage::Done;
+            work.apply(&Window { copy: window.copy.filter(|_| chunk.reached < Reached::Previewed), ..window })?;
+            chunk.reached = Reached::Done;
             Ok(())
         })
     }
 
     /// One of the host's lanes, beside the forward. It leaves the GPU's chunks for last.
     pub(super) fn start_on_host(&self) {
-        even(self.count()).chain(odd(self.count())).for_each(|index| self.try_on_host(index, Stage::Old));
+        even(self.count()).chain(odd(self.count())).for_each(|index| self.try_on_host(index, Reached::Old, true));
     }
 
     /// One of the GPU's lanes, beside the forward.
     pub(super) fn start_on_gpu(&self, share: &GpuShare) {
         for index in odd(self.count()) {
-            self.try_chunk(index, Stage::Old, |work, arrays, chunk| {
+            self.try_chunk(index, Reached::Old, |work, arrays, chunk| {
                 let window = arrays.window(index)?;
                 let updated = share.update(work, &window)?;
                 let has_arrived = self.deliver(index, arrays.weights().range(index), updated.weights())?;
-                chunk.stage = match (chunk.is_deferred, &window.copy) {
-                    (true, _) if has_arrived => Stage::Delivered,
-                    (true, Some(copy)) => updated.download_weights(copy).map(|()| Stage::Previewed)?,
-                    _ => updated.download(&window).map(|()| Stage::Done)?,
+                chunk.reached = match (chunk.is_deferred, &window.copy) {
+                    (true, _) if has_arrived => Reached::Delivered,
+                    (true, Some(copy)) => updated.download_weights(copy).map(|()| Reached::Previewed)?,
+                    _ => updated.download(&window).map(|()| Reached::Done)?,
                 };
                 Ok(())
             })
@@ -176,16 +175,16 @@ impl SharedUpdate {
         Ok(true)
     }
 
-    /// One of the host's lanes, beside the backward.
+    /// One of the host's lanes, once it has done its part for the forward.
     pub(super) fn catch_up(&self) {
         // The GPU's lanes may be about to defer a chunk.
-        if self.wait_until(|progress| progress.chunks.iter().all(|chunk| chunk.stage > Stage::Old)).is_ok() {
+        if self.wait_until(|progress| progress.chunks.iter().all(|chunk| chunk.reached > Reached::Old)).is_ok() {
             self.complete_free_chunks();
         }
     }
 
     fn complete_free_chunks(&self) {
-        (0..self.count()).for_each(|index| self.try_on_host(index, Stage::Previewed));
+        (0..self.count()).for_each(|index| self.try_on_host(index, Reached::Previewed, false));
     }
 
     fn wait_until(&self, is_met: impl Fn(&Progress) -> bool) -> Result<MutexGuard<'_, Progress>> {
@@ -198,7 +197,7 @@ impl SharedUpdate {
     pub fn finish(&self) -> Result<()> {
         let _span = profile::span(Kind::Wait, "waiting for an update");
         self.progress.lock().wanted.get_or_insert_with(Instant::now);
-        let has_work = |chunk: &Chunk| !chunk.is_busy && chunk.stage < Stage::Done;
+        let has_work = |chunk: &Chunk| !chunk.is_busy && chunk.reached < Reached::Done;
         while self
             .wait_until(|progress| progress.task.is_none() || progress.chunks.iter().any(has_work))?
             .task
@@ -227,20 +226,21 @@ impl SharedUpdate {
 pub(super) struct Fetch(Arc<SharedUpdate>);
 
 impl Fetch {
-    /// Waits for a chunk's new weights. They are then in host memory, unless it says that they have arrived already.
-    pub fn has_arrived(&self, index: usize) -> Result<bool> {
+    /// Waits for a chunk's new weights, or completes the chunk if only an earlier fetch has had them. True if they have
+    /// arrived already, and false if they are in host memory.
+    pub fn wait_for(&self, index: usize) -> Result<bool> {
         let has_arrived = |progress: &Progress| progress.destination.iter().any(|own| own.arrived.contains(&index));
         loop {
             let mut progress = self.0.wait_until(|progress| {
-                let Chunk { stage, is_busy, .. } = progress.chunks[index];
-                has_arrived(progress) || stage >= Stage::Previewed || (stage == Stage::Delivered && !is_busy)
+                let Chunk { reached, is_busy, .. } = progress.chunks[index];
+                has_arrived(progress) || reached >= Reached::Previewed || (reached == Reached::Delivered && !is_busy)
             })?;
-            if has_arrived(&progress) || progress.chunks[index].stage >= Stage::Previewed {
+            if has_arrived(&progress) || progress.chunks[index].reached >= Reached::Previewed {
                 return Ok(has_arrived(&progress));
             }
             progress.wanted.get_or_insert_with(Instant::now);
             drop(progress);
-            self.0.try_on_host(index, Stage::Delivered);
+            self.0.try_on_host(index, Reached::Delivered, false);
         }
     }
 }

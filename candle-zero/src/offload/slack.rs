@@ -1,4 +1,4 @@
-//! How much of an update the host can put off until the next backward, without holding that backward up.
+//! How much of an update the host can put off until after its pass for the forward, without holding up the backward.
 //!
 //! A flat buffer's update must be complete when its next gradient arrives. So each buffer may defer what the host could
 //! have updated since the gradient before its own, going by the last step. If that is too much, the next step's
@@ -20,6 +20,9 @@ struct Ledger {
     since: Option<Instant>,
     /// The seconds until then that no buffer has taken.
     spare: f64,
+    /// Whether a gradient has arrived since that pass, and how long the last step's first one took.
+    is_in_backward: bool,
+    first_gap: Option<f64>,
     /// The lanes that are updating on the host, and since when any has been.
     lanes: usize,
     busy_since: Option<Instant>,
@@ -31,7 +34,11 @@ struct Ledger {
 impl Ledger {
     fn grant(&mut self, now: Instant, lateness: Duration, len: usize, chunk_len: usize) -> usize {
         let Some(since) = self.since.filter(|_| self.seconds > 0.0) else { return 0 };
-        let (gap, rate) = (now.saturating_duration_since(since).as_secs_f64(), self.elements / self.seconds);
+        let (mut gap, rate) = (now.saturating_duration_since(since).as_secs_f64(), self.elements / self.seconds);
+        if !std::mem::replace(&mut self.is_in_backward, true) {
+            // An evaluation or a save between two steps is no time that the next one will have.
+            gap = self.first_gap.replace(gap).map_or(gap, |last| last.min(gap));
+        }
         (self.since, self.spare) = (Some(now), (self.spare + USABLE * (gap - lateness.as_secs_f64())).max(0.0));
         let most = (self.spare * rate) as usize;
         let elements = if most >= len { len } else { most / chunk_len * chunk_len };
@@ -70,7 +77,7 @@ impl Slack {
     /// Notes that the host has done its part for the forward.
     pub fn start(&self) {
         let mut ledger = self.0.lock();
-        (ledger.since, ledger.spare) = (Some(Instant::now()), 0.0);
+        (ledger.since, ledger.spare, ledger.is_in_backward) = (Some(Instant::now()), 0.0, false);
         (ledger.elements, ledger.seconds) = (ledger.elements / 2.0, ledger.seconds / 2.0);
     }
 
@@ -101,6 +108,17 @@ mod tests {
         assert_eq!(granted([(10.0, 0.0), (0.1, 0.0), (0.1, 0.0), (0.1, 0.0)]), [5, 5, 1, 0]);
         // A backward that waited for the host was not as long as it looked.
         assert_eq!(granted([(4.6, 3.5), (4.6, 9.0), (1.5, 0.0)]), [1, 0, 1]);
+    }
+
+    #[test]
+    fn one_pause_between_steps_grants_nothing() {
+        let (start, mut ledger) =
+            (Instant::now(), Ledger { elements: 1e5 / USABLE, seconds: 1.0, ..Ledger::default() });
+        let first_grants = [1500, 900_000, 2500, 3500].map(|microseconds| {
+            (ledger.since, ledger.spare, ledger.is_in_backward) = (Some(start), 0.0, false);
+            ledger.grant(start + Duration::from_micros(microseconds), Duration::ZERO, 450, 100)
+        });
+        assert_eq!(first_grants, [1, 1, 2, 2]);
     }
 
     #[test]

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor, bail};
+use parking_lot::Mutex;
 
 use super::{Array, Offload, Ticket, Written};
 use crate::collectives::Group;
@@ -27,7 +28,7 @@ pub(crate) struct OffloadedState {
     /// This step's latest gradient, which gives the squares of their sum.
     deposited: Option<Ticket<f64>>,
     /// How many chunks of the next update may be deferred.
-    pub(super) deferrable: Ticket<usize>,
+    pub(super) deferrable: Arc<Mutex<usize>>,
     updated: Written,
 }
 
@@ -51,7 +52,7 @@ impl OffloadedState {
             master,
             gradient: (placement == Placement::Disk).then(|| array(true)).transpose()?,
             deposited: None,
-            deferrable: Ticket::done(0),
+            deferrable: Arc::default(),
         })
     }
 
@@ -71,12 +72,16 @@ impl OffloadedState {
             Written::Shared(update) if self.deposited.is_none() => Some(update.clone()),
             _ => None,
         };
-        // It still needs the last gradient. Its failure shows when the next update starts.
-        owed.iter().cloned().for_each(|update| offload.storer.queue(move || _ = update.finish()));
+        if let Some(update) = owed.clone() {
+            // The last update may still read the gradient that this one overwrites. A failure shows when the next starts.
+            let transfer = offload.route.transfer()?;
+            offload.storer.queue(move || _ = (transfer.wait_for_device(), update.finish()));
+        }
         self.deposited = Some(offload.deposit(shard, array, self.deposited.is_some())?);
         if let Some((update, updaters)) = owed.zip(offload.updaters.as_ref()) {
-            let (slack, len, chunk_len) = (updaters.slack.clone(), self.len, offload.chunk_len);
-            self.deferrable = offload.storer.run("", move || Ok(slack.grant(update.lateness(), len, chunk_len)));
+            let (slack, deferrable) = (updaters.slack.clone(), self.deferrable.clone());
+            let (len, chunk_len) = (self.len, offload.chunk_len);
+            offload.storer.queue(move || *deferrable.lock() = slack.grant(update.lateness(), len, chunk_len));
         }
         Ok(())
     }
@@ -116,9 +121,7 @@ impl OffloadedState {
         let has_totals = work.rounds() > 0;
         let arrays = Arrays { copy: Some(weights.clone()).filter(|copy| !Arc::ptr_eq(copy, &self.master)), ..arrays };
         self.updated = match &offload.updaters {
-            Some(updaters) => {
-                Written::Shared(updaters.start(work, arrays, self.deferrable.wait("waiting for a download")?))
-            }
+            Some(updaters) => Written::Shared(updaters.start(work, arrays, *self.deferrable.lock())),
             None => Written::Job(offload.storer.run("host update", move || {
                 arrays.master.for_chunks(|index, _| {
                     let window = arrays.window(index)?;

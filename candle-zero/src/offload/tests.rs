@@ -180,7 +180,7 @@ fn steps_on_all_lanes_give_the_same_bits() -> Result<()> {
         for number in 1..=40 {
             let gradient = pair.step_twin(number)?;
             pair.state.add_gradient(&pair.offload, &gradient)?;
-            pair.state.deferrable = Ticket::done(number as usize % (CHUNKS + 1));
+            pair.state.deferrable = Arc::new(Mutex::new(number as usize % (CHUNKS + 1)));
             pair.state.update(&pair.offload, pair.work(number), &pair.weights, &Group::single(CPU))?;
             pair.state.clear_gradient();
             if number % 3 == 0 {

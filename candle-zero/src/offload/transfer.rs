@@ -37,7 +37,7 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
-    /// Whether that work is done.
+    /// Whether the device's earlier work is done, so that a copy would start at once.
     pub fn is_due(&self) -> bool {
         #[cfg(feature = "cuda")]
         if let Some(turn) = &self.on_gpu {
@@ -46,7 +46,7 @@ impl Transfer {
         true
     }
 
-    /// Blocks until it is.
+    /// Blocks until the device's earlier work is done.
     pub fn wait_for_device(&self) -> Result<()> {
         #[cfg(feature = "cuda")]
         if let Some(turn) = &self.on_gpu {
@@ -55,7 +55,8 @@ impl Transfer {
         Ok(())
     }
 
-    /// Blocks until `to` has the values of `from`. Their types are the same.
+    /// Blocks until `to` has the values of `from`. Their types are the same. If both are on a GPU, whatever
+    /// writes `from` must have finished.
     pub fn copy(&self, from: &Tensor, to: &Tensor) -> Result<()> {
         #[cfg(feature = "cuda")]
         if let Some(turn) = &self.on_gpu {

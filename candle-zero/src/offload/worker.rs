@@ -77,7 +77,7 @@ impl Worker {
 
     /// For a job that no one waits for.
     pub fn queue(&self, job: impl FnOnce() + Send + 'static) {
-        self.run("", || {
+        self.run("in the background", || {
             job();
             Ok(())
         });

@@ -46,6 +46,13 @@ pub struct StateBytes {
 }
 
 impl Blueprint {
+    /// Whether a GPU takes part in the offloaded update of one of so many `shards`. That needs a second chunk.
+    #[doc(hidden)]
+    pub fn shares_update(&self, config: &ZeroConfig, shards: usize) -> bool {
+        config.shares_update()
+            && self.flats.iter().any(|flat| flat.first_layout(config, shards).shard_len > chunk_len(config))
+    }
+
     /// What the state takes on each of `ranks` ranks under `config`, with this many backwards a step. `config` may
     /// differ from the one that the blueprint was made with in all but what is frozen and the optimizer.
     pub fn state_bytes(&self, config: &ZeroConfig, ranks: usize, micro_batches: usize) -> StateBytes {
@@ -119,14 +126,9 @@ impl Blueprint {
         early.iter_mut().skip(ROOT + 1).take(usize::from(gradients.len() > 3)).for_each(|first| *first = 0);
         bytes.early_gradients =
             kept + (root_and_largest(&early, if is_only_rounded { 1 } else { 2 }) + 2 * leaving) as u64;
-        if config.shares_update() {
-            // Two lanes, each with AdamW's four arrays and the weights, if any shard has a second chunk.
-            let has_odd = self.flats.iter().any(|flat| flat.first_layout(config, ranks).shard_len > chunk_len(config));
-            bytes.optimizer.add(
-                Placement::Device,
-                usize::from(has_odd) * chunk_len(config),
-                LANES / 2 * (4 * single + 2),
-            );
+        if self.shares_update(config, ranks) {
+            // Two lanes, each with AdamW's four arrays and the weights.
+            bytes.optimizer.add(Placement::Device, chunk_len(config), LANES / 2 * (4 * single + 2));
         }
         bytes.gradients.device += under_way.max(update_bytes);
         bytes.gradients.add(Placement::Host, host_update_bytes, 1);
