@@ -8,7 +8,7 @@ use crate::Limits;
 /// The steps in which the offloaded share is tried.
 const SHARES: u32 = 20;
 /// The steps in which the number of recomputed layers is tried.
-const LAYER_SHARES: usize = 8;
+const LAYER_SHARES: usize = 16;
 
 /// Each takes a thread, and by then the weights' way is a small part of their time.
 const MOST_BY_LAYER: usize = 64;

@@ -17,9 +17,11 @@ const CROWDING: f64 = 0.12;
 /// What counts of copies and updates that run beside the kernels. It also makes less of them win among equals.
 const OVERLAP: f64 = 0.05;
 /// What deferring all of an offloaded update adds to the rate at which its weights are ready, through the GPU's lanes
-/// and through the host's. With both, they take half of the time.
-const DEFERRAL_ON_GPU: f64 = 0.55;
-const DEFERRAL_ON_HOST: f64 = 0.45;
+/// and through the host's. The first chunks to be deferred add the most.
+const DEFERRAL_ON_GPU: f64 = 0.4;
+const DEFERRAL_ON_HOST: f64 = 0.35;
+/// The share of a forward that can run beside the update. The last layer and the head follow it.
+const BESIDE_UPDATE: f64 = 0.87;
 
 struct Rates {
     /// Operations a second in matrix products, and in attention.
@@ -76,9 +78,8 @@ impl Planner {
         let previews = zero.optimizer.algorithm.is_fused() && zero.dtype != DType::F32 && !zero.fp8;
         let gain = f64::from(self.blueprint.shares_update(zero, shards as usize)) * DEFERRAL_ON_GPU
             + f64::from(previews) * DEFERRAL_ON_HOST;
-        let host_update = whole / (1.0 + gain * self.deferred_share(settings, whole, backward / trips));
-        // It runs beside the first forward.
-        let update = (host_update - forward / trips).max(0.0)
+        let host_update = whole / (1.0 + gain * self.deferred_share(settings, whole, backward / trips).sqrt());
+        let update = (host_update - BESIDE_UPDATE * forward / trips).max(0.0)
             + OVERLAP * host_update
             + 30.0 * trained * (1.0 - on_host) / rates.memory;
         StepTime {

@@ -44,11 +44,18 @@ impl OffloadedState {
         let len = values.elem_count();
         let array = |travels| offload.array(placement, len, DType::F32, travels);
         let master = array(master_travels)?;
+        let loaded = offload.deposit(values, &master, false)?;
+        let common: Vec<_> =
+            slots.iter().map(|slot| master.beside(slot.extent.grain(), slot.dtype)).collect::<Result<_>>()?;
+        let ready = match &offload.updaters {
+            Some(updaters) => updaters.zero(common.clone(), loaded),
+            None => loaded,
+        };
         Ok(Self {
             placement,
             len,
-            updated: Written::Job(offload.deposit(values, &master, false)?),
-            common: slots.iter().map(|slot| master.beside(slot.extent.grain(), slot.dtype)).collect::<Result<_>>()?,
+            updated: Written::Job(ready),
+            common,
             master,
             gradient: (placement == Placement::Disk).then(|| array(true)).transpose()?,
             deposited: None,

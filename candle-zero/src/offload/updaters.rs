@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use candle_core::{Device, Result};
+use candle_zero_kernels as kernels;
 use parking_lot::Mutex;
 
-use super::LANES;
 use super::gpu_share::GpuShare;
 use super::shared_update::SharedUpdate;
 use super::slack::Slack;
 use super::state::Arrays;
 use super::worker::Worker;
+use super::{Array, LANES, Ticket};
 use crate::optimizer::Work;
 
 pub(super) struct Updaters {
@@ -44,6 +45,17 @@ impl Updaters {
 
     pub fn has_gpu(&self) -> bool {
         self.on_gpu.is_some()
+    }
+
+    /// Writes zeros over new `arrays`. The system then gives them their pages beside the loading, and not in the first
+    /// update, which would take three times as long and say nothing of the host's rate. The ticket also covers `loaded`.
+    pub fn zero(&self, arrays: Vec<Arc<Array>>, loaded: Ticket<f64>) -> Ticket<f64> {
+        self.on_host[0].run("zeroing the state", move || {
+            for array in arrays {
+                array.chunks().try_for_each(|(index, _)| kernels::fill(&array.blank(index)?, 0.0))?;
+            }
+            loaded.wait("loading")
+        })
     }
 
     /// Starts what the forward needs of an update, after those that have been started.
