@@ -7,8 +7,8 @@ use crate::Limits;
 
 /// The steps in which the offloaded share is tried.
 const SHARES: u32 = 20;
-/// The steps in which the number of recomputed layers is tried.
-const LAYER_SHARES: usize = 16;
+/// The steps in which the number of recomputed layers is first tried.
+const LAYER_SHARES: usize = 8;
 
 /// Each takes a thread, and by then the weights' way is a small part of their time.
 const MOST_BY_LAYER: usize = 64;
@@ -55,6 +55,16 @@ impl Planner {
         let mut best = best?.1;
         let fits = |own: &Settings| limits.excess(&self.estimate(own), 1.0 + MARGIN).is_none();
         self.widen(&mut best, fits);
+        let layers = self.activations(&best, self.rows.mean).map_or(0, |activations| activations.layers);
+        if best.zero.recompute && best.zero.offload_activations == Placement::Device && self.trials.is_empty() {
+            for count in (1..best.zero.recompute_layers.unwrap_or(layers)).rev() {
+                let mut fewer = best.clone();
+                fewer.zero.recompute_layers = Some(count);
+                if fits(&fewer) && self.time(&fewer).step_s < self.time(&best).step_s {
+                    best = fewer;
+                }
+            }
+        }
         for prefetch in best.zero.prefetch + 1..=4 {
             let mut wider = best.clone();
             wider.zero.prefetch = prefetch;
@@ -155,7 +165,8 @@ impl Planner {
     /// The combinations of recompute, activation offload and tiles, the plainest first: that one wins a tie.
     fn ways_to_save(&self, given: &Settings, away: &[Placement]) -> Vec<ZeroConfig> {
         let layers = self.activations(given, self.rows.mean).map_or(0, |activations| activations.layers);
-        let some = (1..LAYER_SHARES).map(|share| layers * share / LAYER_SHARES).filter(|&count| count > 0);
+        let steps = LAYER_SHARES.min(layers);
+        let some = (1..steps).map(|share| layers * share / steps);
         let mut recomputes = vec![(false, None, false, Placement::Device)];
         for keep_attention in [false, true].into_iter().filter(|&keep| !keep || layers > 0) {
             recomputes.push((true, None, keep_attention, Placement::Device));

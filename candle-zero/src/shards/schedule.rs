@@ -34,7 +34,10 @@ impl Schedule {
         let expected = if self.settled { &self.order[..self.seen] } else { &self.order[..] };
         let count = self.prefetch.saturating_add(1);
         match direction {
-            Direction::Forward => expected[at..].iter().take(count).copied().collect(),
+            // Near the end, the units that have just run are those that the backward wants first.
+            Direction::Forward => {
+                expected[at..].iter().chain(expected[..at].iter().rev()).take(count).copied().collect()
+            }
             Direction::Backward => expected[..=at].iter().rev().take(count).copied().collect(),
         }
     }
@@ -49,7 +52,7 @@ mod tests {
     fn the_window_looks_ahead_in_the_direction_of_travel() {
         let mut schedule = Schedule::new(vec![1, 2, 3, 4], 2);
         let forward = [1, 2, 3, 4].map(|unit| schedule.window(unit, Forward));
-        assert_eq!(forward, [vec![1, 2, 3], vec![2, 3, 4], vec![3, 4], vec![4]]);
+        assert_eq!(forward, [vec![1, 2, 3], vec![2, 3, 4], vec![3, 4, 2], vec![4, 3, 2]]);
         let backward = [4, 3, 2, 1].map(|unit| schedule.window(unit, Backward));
         assert_eq!(backward, [vec![4, 3, 2], vec![3, 2, 1], vec![2, 1], vec![1]]);
     }
@@ -62,7 +65,7 @@ mod tests {
             schedule.window(unit, Forward);
         }
         assert_eq!(schedule.window(head, Backward), [head, 4]);
-        assert_eq!([3, 4, head].map(|unit| schedule.window(unit, Forward)), [vec![3, 4], vec![4, head], vec![head]]);
+        assert_eq!([3, 4, head].map(|unit| schedule.window(unit, Forward)), [vec![3, 4], vec![4, head], vec![head, 4]]);
     }
 
     #[test]
