@@ -115,8 +115,9 @@ fn each_stage_sends_what_its_formula_says() {
     let model = layers * layer + root;
     for (ranks, micro_batches) in [(2, 1), (4, 1), (4, 3)] {
         let k = f64::from(micro_batches);
-        // At stage 3 the root unit is gathered once a step, and the layer at which the pass turns stays.
-        let saved = (2.0 * k - 1.0) * (root + layer);
+        // At stage 3 the root unit is gathered once a step, and the layer at which a pass turns stays. So does the
+        // one before it at the end of a forward.
+        let saved = (2.0 * k - 1.0) * (root + layer) + k * layer;
         for (stage, elements) in
             [2.0 * model, 2.0 * model, (k + 1.0) * model, 3.0 * k * model - saved].into_iter().enumerate()
         {

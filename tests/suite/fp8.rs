@@ -144,9 +144,9 @@ fn the_weights_are_planned_and_sent_in_a_byte_each() {
         bench.args(format!("own --device cpu --steps 1 --warmup 0 --ranks 2 --stage 3 {flags}").split_whitespace());
         run(&mut bench).success().json()["bytes_sent"].as_f64().unwrap()
     };
-    // A rank sends its half of each layer for the forward, and again for the backward.
+    // A rank sends its half of each layer for the forward, and of all but the last again for the backward.
     let spared = 4.0 - 130.0 / 128.0;
-    assert_close(sent("") - sent("--fp8"), 8.0 * each_layer / 2.0 * spared, 1e-3, "the bytes sent");
+    assert_close(sent("") - sent("--fp8"), 7.0 * each_layer / 2.0 * spared, 1e-3, "the bytes sent");
     let planned = |own: &str| {
         let plan = offload::plan(&model, &format!("--ranks 2 --device cpu --stage 0 {own}"));
         plan["state_bytes"]["weights"]["device"].as_f64().unwrap()

@@ -63,6 +63,8 @@ fn the_next_layer_is_gathered_while_this_one_computes_unless_prefetch_is_off() -
                 assert_eq!(events.hides("forward", layer, &gather(layer + ahead)), is_hidden, "{prefetch}, {layer}");
             }
             for layer in ahead..5 {
+                // The window at the head has kept the last layers.
+                let is_hidden = is_hidden && layer - ahead < 5 - prefetch;
                 assert_eq!(events.hides("backward", layer, &gather(layer - ahead)), is_hidden, "{prefetch}, {layer}");
             }
         }
