@@ -6,7 +6,7 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Error, Result, Tensor};
 use candle_zero_kernels as kernels;
 
-use super::Array;
+use super::{Array, Route, Transfer};
 
 /// A flat array, wherever it lies.
 #[derive(Clone)]
@@ -62,23 +62,14 @@ impl Buffer {
 
 /// Copies buffers that do not change while it lives.
 pub(crate) struct Copier {
-    #[cfg(feature = "cuda")]
-    on_gpu: Option<super::link::Turn>,
+    transfer: Transfer,
 }
 
 impl Copier {
     /// No range may be longer than `chunk_len`.
-    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
     pub fn new(device: &Device, chunk_len: usize) -> Result<Self> {
         device.synchronize()?;
-        Ok(Self {
-            #[cfg(feature = "cuda")]
-            on_gpu: device
-                .as_cuda_device()
-                .ok()
-                .map(|gpu| super::link::Link::new(gpu, chunk_len)?.turn())
-                .transpose()?,
-        })
+        Ok(Self { transfer: Route::new(device, chunk_len)?.transfer()? })
     }
 
     /// A copy on the CPU of each range, each made by a thread of its own.
@@ -104,17 +95,12 @@ impl Copier {
             Buffer::Offloaded(array) => array.for_parts(range, |_, _, part, at| copy.slice_set(&part, 0, at))?,
             Buffer::Device(tensor) => {
                 let part = tensor.narrow(0, range.start, range.len())?;
-                #[cfg(feature = "cuda")]
-                if let Some(turn) = self.on_gpu.as_ref().filter(|_| part.device().is_cuda()) {
-                    // Through pinned memory where the link has some: only then do the threads' copies overlap.
-                    if part.dtype() == DType::F32 {
-                        turn.staged(&part, fill)?
-                    } else {
-                        turn.copy(&part, &copy)?
-                    }
-                    return Ok(copy);
+                match (part.device().is_cpu(), part.dtype()) {
+                    (true, _) => fill(&part)?,
+                    // Through pinned memory: only then do the threads' copies overlap.
+                    (false, DType::F32) => self.transfer.staged(&part, fill)?,
+                    (false, _) => self.transfer.copy(&part, &copy)?,
                 }
-                fill(&part)?
             }
         }
         Ok(copy)

@@ -151,7 +151,7 @@ impl Offload {
                 let part = values.narrow(0, range.start, range.len())?;
                 let chunk = if accumulate { array.read(index)? } else { array.blank(index)? };
                 let of_sum = if accumulate {
-                    transfer.add(&part, &chunk)?
+                    transfer.staged(&part, |addend| kernels::add_on_host(addend, &chunk))?
                 } else {
                     transfer.copy(&part, &chunk).map(|()| 0.0)?
                 };

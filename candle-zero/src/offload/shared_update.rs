@@ -121,25 +121,38 @@ impl SharedUpdate {
         claim.outcome = work(&task.0, &task.1, &mut claim.chunk).map_err(|error| error.to_string());
     }
 
-    fn try_on_host(&self, index: usize, latest: Reached, may_defer: bool) {
-        self.try_chunk(index, latest, |work, arrays, chunk| {
-            let window = arrays.window(index)?;
-            let mut timer = self.slack.time_host();
-            timer.elements = window.range.len() as f64;
-            if may_defer && chunk.is_deferred && work.preview(&window)? {
-                (chunk.reached, timer.elements) = (Reached::Previewed, PREVIEW_COST * timer.elements);
-                return Ok(());
-            }
-            // A fetch may be reading weights that are new already.
-            work.apply(&Window { copy: window.copy.filter(|_| chunk.reached < Reached::Previewed), ..window })?;
-            chunk.reached = Reached::Done;
-            Ok(())
-        })
+    fn preview(&self, work: &Work, window: &Window) -> Result<bool> {
+        let mut timer = self.slack.time_host();
+        let did = work.preview(window)?;
+        timer.elements = if did { PREVIEW_COST * window.range.len() as f64 } else { 0.0 };
+        Ok(did)
+    }
+
+    fn complete(&self, work: &Work, window: Window, chunk: &mut Chunk) -> Result<()> {
+        let mut timer = self.slack.time_host();
+        timer.elements = window.range.len() as f64;
+        // A fetch may be reading weights that are new already.
+        work.apply(&Window { copy: window.copy.filter(|_| chunk.reached < Reached::Previewed), ..window })?;
+        chunk.reached = Reached::Done;
+        Ok(())
+    }
+
+    fn try_to_complete(&self, index: usize, latest: Reached) {
+        self.try_chunk(index, latest, |work, arrays, chunk| self.complete(work, arrays.window(index)?, chunk))
     }
 
     /// One of the host's lanes, beside the forward. It leaves the GPU's chunks for last.
     pub(super) fn start_on_host(&self) {
-        even(self.count()).chain(odd(self.count())).for_each(|index| self.try_on_host(index, Reached::Old, true));
+        for index in even(self.count()).chain(odd(self.count())) {
+            self.try_chunk(index, Reached::Old, |work, arrays, chunk| {
+                let window = arrays.window(index)?;
+                if chunk.is_deferred && self.preview(work, &window)? {
+                    chunk.reached = Reached::Previewed;
+                    return Ok(());
+                }
+                self.complete(work, window, chunk)
+            })
+        }
     }
 
     /// One of the GPU's lanes, beside the forward.
@@ -184,7 +197,7 @@ impl SharedUpdate {
     }
 
     fn complete_free_chunks(&self) {
-        (0..self.count()).for_each(|index| self.try_on_host(index, Reached::Previewed, false));
+        (0..self.count()).for_each(|index| self.try_to_complete(index, Reached::Previewed));
     }
 
     fn wait_until(&self, is_met: impl Fn(&Progress) -> bool) -> Result<MutexGuard<'_, Progress>> {
@@ -240,7 +253,7 @@ impl Fetch {
             }
             progress.wanted.get_or_insert_with(Instant::now);
             drop(progress);
-            self.0.try_on_host(index, Reached::Delivered, false);
+            self.0.try_to_complete(index, Reached::Delivered);
         }
     }
 }

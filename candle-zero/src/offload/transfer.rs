@@ -75,12 +75,12 @@ impl Transfer {
         Ok(from.to_vec1::<f64>()?[0])
     }
 
-    /// Adds `from`, on the device, to `to`, on the CPU, and returns the sum of the result's squares.
-    pub fn add(&self, from: &Tensor, to: &Tensor) -> Result<f64> {
+    /// Gives `work` the values of `from`, a chunk on the device, in host memory. A route's chunks must be of one type.
+    pub fn staged<T>(&self, from: &Tensor, work: impl FnOnce(&Tensor) -> Result<T>) -> Result<T> {
         #[cfg(feature = "cuda")]
         if let Some(turn) = &self.on_gpu {
-            return turn.staged(from, |staged| kernels::add_on_host(staged, to));
+            return turn.staged(from, work);
         }
-        kernels::add_on_host(from, to)
+        work(from)
     }
 }
