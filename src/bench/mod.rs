@@ -87,9 +87,11 @@ impl<'a> Bench<'a> {
         flags.step.note_idle_links(&mut run, flags.rehearse.is_some());
         run.zero.recompute |= workload.recompute && !given.has("gradient_checkpointing");
         run.adapt()?;
-        let timed = flags.steps * (1 + usize::from(flags.slow_collectives.is_some()));
-        let steps = usize::from(flags.warmup) + timed + usize::from(run.profile.is_some() || flags.rehearse.is_some());
-        run.zero.schedule = LrSchedule::new(run.decay, run.warmup_steps, steps as u64)?;
+        // The slowed and the profiled steps come after the schedule's end, so that they do not change the loss.
+        let scheduled = usize::from(flags.warmup) + flags.steps;
+        run.zero.schedule = LrSchedule::new(run.decay, run.warmup_steps, scheduled as u64)?;
+        let slowed = flags.slow_collectives.map_or(0, |_| flags.steps);
+        let steps = scheduled + slowed + usize::from(run.profile.is_some() || flags.rehearse.is_some());
         let rows = run.global_batch();
         if rows.saturating_mul(workload.tokens_a_row()) > MAX_TOKENS {
             bail!("{}: a step can have at most {MAX_TOKENS} tokens", flags.name);
