@@ -87,8 +87,10 @@ pub struct ZeroConfig {
     pub offload_optimizer: Placement,
     /// The place of the weights' shards. On several ranks, only stage 3 can offload them.
     pub offload_weights: Placement,
-    /// The share of the parameters that the two settings above apply to. The units loaded first stay on the device.
+    /// The share of the parameters that the two settings above apply to: that of the units loaded last.
     pub offload_share: f64,
+    /// Takes that share from the units loaded first, which is faster for an encoder with most of the work.
+    pub offload_first_layers: bool,
     /// Keeps the GPU out of the update of state in host memory. It otherwise takes up to half of AdamW's, which needs that
     /// half pinned, and about 0.6 GB of the GPU's memory.
     pub host_only_update: bool,
@@ -147,6 +149,7 @@ impl ZeroConfig {
             offload_optimizer: Placement::Device,
             offload_weights: Placement::Device,
             offload_share: 1.0,
+            offload_first_layers: false,
             host_only_update: false,
             disk_folder: None,
             memory_limit: None,
@@ -185,6 +188,12 @@ impl ZeroConfig {
         self.offload_optimizer == Placement::Host
             && !self.uses_disk()
             && self.optimizer.algorithm.is_same_on_any_device()
+    }
+
+    /// Whether the host itself can work out the weights of a deferred update, in less time than the whole takes.
+    #[doc(hidden)]
+    pub fn previews_update(&self) -> bool {
+        self.defers_update() && self.optimizer.algorithm.is_fused() && self.dtype != DType::F32 && !self.fp8
     }
 
     /// Whether a GPU rank would take a share of its host's update.

@@ -12,7 +12,7 @@ use super::values::{DTYPES, name, one_of, one_or_list, size};
 /// Those of `train` that `evaluate` and `predict` both take.
 const OF_INFERENCE: &str = "generation_max_length max_length prompt_column text_column ignore_columns task cache_dir \
     chat_template chat_template_kwargs stage shard_group_size expert_parallel_size prefetch memory_limit offload_param \
-    offload_share nvme_path tile_tokens tile_rows quantize no_double_quant adapter";
+    offload_share offload_first_layers nvme_path tile_tokens tile_rows quantize no_double_quant adapter";
 /// Those for the right answers, which only `evaluate` reads.
 const OF_SCORES: &str = "predict_with_generate response_column label_column mlm_probability";
 
@@ -182,8 +182,10 @@ settings! { memory, "Memory":
     offload_optimizer "PLACE" => zero.offload_optimizer;
     /// Where the weights' shards are kept
     offload_param "PLACE" => zero.offload_weights;
-    /// The share of the model that is offloaded; its first layers stay
+    /// The share of the model that is offloaded, counted from its last layer
     offload_share "SHARE" => zero.offload_share;
+    /// Count that share from the first layer, which suits an encoder with long inputs
+    offload_first_layers => zero.offload_first_layers;
     /// Keep the GPU out of the update of state in host memory, of which half is otherwise pinned for it
     host_only_update => zero.host_only_update;
     /// An existing folder for offload to disk; nothing is left in it

@@ -136,6 +136,8 @@ pub fn note_idle_settings(config: &TrainConfig, given: &Given) {
         ),
         ("host_only_update", !auto && zero.offload_optimizer != Placement::Host, "no optimizer is in host memory"),
         ("offload_share", is_resident, "nothing is offloaded"),
+        ("offload_first_layers", !auto && is_resident, "nothing is offloaded"),
+        ("offload_first_layers", !auto && !is_resident && zero.offload_share == 1.0, "all layers are offloaded"),
         (
             "stage",
             *ranks == 1 && zero.stage > Stage::Replicated,
@@ -152,8 +154,8 @@ pub fn note_idle_settings(config: &TrainConfig, given: &Given) {
         }
     }
     LossScaleFlags::note_idle_flags(zero.loss_scaling, given);
-    let chosen = "stage offload_optimizer offload_param offload_share offload_activations recompute_layers \
-                      keep_attention accumulate_by_layer tile_tokens sequence_parallel_size partition_activations";
+    let chosen = "stage offload_optimizer offload_param offload_share offload_first_layers offload_activations \
+                  recompute_layers keep_attention accumulate_by_layer tile_tokens sequence_parallel_size partition_activations";
     if *auto
         && (chosen.split(' ').any(|name| given.has(name)) || (zero.recompute && given.has("gradient_checkpointing")))
     {

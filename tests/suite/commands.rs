@@ -28,6 +28,7 @@ fn a_dry_run_resolves_the_settings_and_writes_nothing() {
 fn a_setting_that_cannot_act_says_so() {
     for (flags, notice) in [
         ("--stage 2", "--stage has no effect"),
+        ("--offload-first-layers", "--offload-first-layers has no effect"),
         ("--stage 2 --ranks 2 --prefetch 3", "--prefetch has no effect"),
         ("--num-train-epochs 2", "--num-train-epochs has no effect"),
         ("--eval-steps 1", "nothing will be evaluated"),
@@ -91,6 +92,16 @@ fn a_flag_turns_a_workloads_recompute_off() {
     };
     assert!(matmuls(true, "") > matmuls(false, ""));
     assert_eq!(matmuls(true, "--gradient-checkpointing false"), matmuls(false, ""));
+}
+
+#[test]
+fn a_profile_does_not_change_a_benchmarks_loss() {
+    let folder = TempDir::new().unwrap();
+    let [plain, profiled] = [String::new(), format!("--profile {}/trace.json", folder.path().display())].map(|flags| {
+        let printed = bench_llama(json!({}), &format!("--learning-rate 1e-2 {flags}")).stdout;
+        serde_json::from_str::<serde_json::Value>(printed.lines().last().unwrap()).unwrap()["loss"].as_f64().unwrap()
+    });
+    assert_eq!(plain, profiled);
 }
 
 #[test]

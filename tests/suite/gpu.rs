@@ -89,8 +89,9 @@ fn an_update_that_is_shared_and_deferred_has_the_bits_of_a_resident_one() {
     let common = "--device cuda --from-scratch --max-steps 6 --per-device-train-batch-size 8 --learning-rate 1e-3 \
         --max-grad-norm 0.1 --save-dtype f32";
     let (optimizer, both) = ("--offload-optimizer cpu", "--offload-optimizer cpu --offload-param cpu");
+    let first = format!("{both} --offload-share 0.5 --offload-first-layers");
     for (kind, placements) in [
-        ("--ranks 1", &[optimizer, both, &format!("{both} --host-only-update")][..]),
+        ("--ranks 1", &[optimizer, both, &format!("{both} --host-only-update"), &first][..]),
         ("--ranks 2", &[both]),
         ("--ranks 1 --dtype f32", &[both]),
         ("--ranks 1 --fp8", &[both]),

@@ -41,8 +41,8 @@ fn auto_sends_less_over_slow_links() {
     let (fast, slow) = (chosen("--link-gbps 350"), chosen("--link-gbps 2"));
     assert!(fast.to_string().contains("--stage 3") && !slow.to_string().contains("--stage 3"), "{fast} and {slow}");
     let in_hosts = slow.as_str().unwrap().replace("--tile-tokens", "--shard-group-size 8 --tile-tokens");
-    // Shards that are twice as large leave room for the activations of one layer fewer.
-    let in_hosts = in_hosts.replace("--recompute-layers 14", "--recompute-layers 15");
+    // Shards that are twice as large leave room for the activations of one layer alone, which gains too little.
+    let in_hosts = in_hosts.replace(" --recompute-layers 14", "");
     assert_eq!(chosen("--link-gbps 350 --ranks-per-host 8 --host-link-gbps 0.25"), in_hosts);
     assert_eq!(chosen("--link-gbps 350 --ranks-per-host 8 --host-link-gbps 350"), fast);
 }

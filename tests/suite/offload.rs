@@ -56,7 +56,8 @@ fn at_every_stage_with_any_share_window_and_implementation() {
         }
     }
     let stock = cfg!(feature = "stock").then_some("--implementation stock");
-    for more in ["--offload-share 0.5", "--prefetch 0", "--prefetch 2"].into_iter().chain(stock) {
+    let half = ["--offload-share 0.5", "--offload-share 0.5 --offload-first-layers"];
+    for more in ["--prefetch 0", "--prefetch 2"].into_iter().chain(half).chain(stock) {
         check("llama", &format!("{} {} {more}", layout(3, 2, true, true), flags("nvme", "nvme", &disk)));
     }
     check("qwen3_moe", &format!("{} {}", layout(3, 3, false, false), flags("nvme", "nvme", &disk)));
@@ -184,6 +185,18 @@ fn model_of(workload: &str) -> TempDir {
     let (model, workloads) = (TempDir::new().unwrap(), read_json("benches/peers/workloads.json"));
     fs::write(model.path().join("config.json"), workloads[workload]["config"].to_string()).unwrap();
     model
+}
+
+#[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
+fn a_share_is_counted_from_either_end() {
+    let model = model_of("t5-11b");
+    // An encoder's layer has 12 times 2^24 parameters, and a decoder's 16 times. The tables have 2 times.
+    for (end, parameters) in [("", 3 * 16), ("--offload-first-layers", 2 + 4 * 12)] {
+        let plan = plan(&model, &format!("--device cuda --ranks 1 --offload-optimizer cpu --offload-share 0.06 {end}"));
+        let on_host = plan["state_bytes"]["optimizer"]["host"].as_f64().unwrap();
+        assert_close(on_host / 12.0, f64::from(parameters << 24), 1e-3, end);
+    }
 }
 
 /// They are summed in f32, but only the root's and one layer's are at a time.

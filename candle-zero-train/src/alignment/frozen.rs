@@ -22,8 +22,8 @@ impl FrozenSource {
         let mut own = ZeroConfig::inference();
         (own.stage, own.shard_group_size, own.dtype, own.prefetch) =
             (trained.stage, trained.shard_group_size, trained.dtype, trained.prefetch);
-        (own.offload_weights, own.offload_share, own.disk_folder) =
-            (trained.offload_weights, trained.offload_share, trained.disk_folder.clone());
+        (own.offload_weights, own.disk_folder) = (trained.offload_weights, trained.disk_folder.clone());
+        (own.offload_share, own.offload_first_layers) = (trained.offload_share, trained.offload_first_layers);
         (own.memory_limit, own.seed, own.lora) = (trained.memory_limit, trained.seed, self.lora.clone());
         if self.is_reference {
             (own.fp8, own.expert_parallel) = (trained.fp8, trained.expert_parallel);

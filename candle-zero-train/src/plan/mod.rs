@@ -2,6 +2,7 @@
 
 mod links;
 mod measured;
+mod offload_time;
 mod search;
 mod time;
 
@@ -64,14 +65,15 @@ impl fmt::Display for Settings {
             "--stage {} --per-device-train-batch-size {batch_size} --gradient-accumulation-steps {accumulation}",
             zero.stage as u8
         )?;
-        if zero.recompute {
-            write!(out, " --gradient-checkpointing")?;
-        }
-        if zero.host_only_update {
-            write!(out, " --host-only-update")?;
-        }
-        if zero.keep_attention {
-            write!(out, " --keep-attention")?;
+        for (flag, is_on) in [
+            ("gradient-checkpointing", zero.recompute),
+            ("host-only-update", zero.host_only_update),
+            ("keep-attention", zero.keep_attention),
+            ("offload-first-layers", zero.offload_first_layers),
+        ] {
+            if is_on {
+                write!(out, " --{flag}")?;
+            }
         }
         let sharers = Some(zero.sequence_parallel).filter(|&size| size > 1);
         for (flag, count) in [
@@ -283,7 +285,8 @@ impl Planner {
         };
         // In f32 the offloaded masters travel in place of a copy of the weights, and are as large as their gradients.
         let masters_travel = zero.dtype == DType::F32 && zero.offload_weights == Placement::Device;
-        let shared = u64::from(zero.shares_update()) * state.optimizer.host / 2;
+        let is_shared = self.blueprint.shares_update(zero, self.shards(zero));
+        let shared = u64::from(is_shared) * state.optimizer.host / 2;
         let pinned = shared + host - state.optimizer.host + if masters_travel { state.gradients.host } else { 0 };
         Estimate {
             peak_bytes,

@@ -6,9 +6,11 @@ use super::{Estimate, MARGIN, Planner, Settings};
 use crate::Limits;
 
 /// The steps in which the offloaded share is tried.
-const SHARES: u32 = 20;
+const SHARES: u32 = 100;
 /// The steps in which the number of recomputed layers is first tried.
 const LAYER_SHARES: usize = 8;
+/// A change to the best settings must bring their time under this share, or it is not worth its memory.
+const WORTHWHILE: f64 = 0.998;
 
 /// Each takes a thread, and by then the weights' way is a small part of their time.
 const MOST_BY_LAYER: usize = 64;
@@ -37,7 +39,12 @@ impl Planner {
                 zero.prefetch =
                     given.zero.prefetch.max(if weights != Placement::Device && self.ranks > 1 { 2 } else { 0 });
                 let most = self.most_by_layer(&settings);
-                for together in [most, 1].into_iter().take(most.min(2)) {
+                let has_choice = optimizer != Placement::Device && self.encoder_shares(&settings).1 > 0.0;
+                let ends = [false, true].into_iter().take(1 + usize::from(has_choice));
+                for (together, is_first) in
+                    [most, 1].into_iter().take(most.min(2)).flat_map(|count| ends.clone().map(move |end| (count, end)))
+                {
+                    settings.zero.offload_first_layers = is_first;
                     // With nothing offloaded the time is a lower bound, which spares most candidates their estimates.
                     (settings.zero.offload_share, settings.zero.accumulate_by_layer) =
                         (0.0, (most > 1).then_some(together));
@@ -57,22 +64,32 @@ impl Planner {
         self.widen(&mut best, fits);
         let layers = self.activations(&best, self.rows.mean).map_or(0, |activations| activations.layers);
         if best.zero.recompute && best.zero.offload_activations == Placement::Device && self.trials.is_empty() {
-            for count in (1..best.zero.recompute_layers.unwrap_or(layers)).rev() {
-                let mut fewer = best.clone();
-                fewer.zero.recompute_layers = Some(count);
-                if fits(&fewer) && self.time(&fewer).step_s < self.time(&best).step_s {
-                    best = fewer;
-                }
-            }
+            let fewer = (1..best.zero.recompute_layers.unwrap_or(layers)).rev();
+            self.spend(&mut best, fits, fewer, |zero, count| zero.recompute_layers = Some(count));
         }
-        for prefetch in best.zero.prefetch + 1..=4 {
-            let mut wider = best.clone();
-            wider.zero.prefetch = prefetch;
-            if fits(&wider) && self.time(&wider).step_s < 0.998 * self.time(&best).step_s {
-                best = wider;
-            }
-        }
+        let wider = best.zero.prefetch + 1..=4;
+        self.spend(&mut best, fits, wider, |zero, units| zero.prefetch = units);
         Some(best)
+    }
+
+    /// Spends spare memory on one setting, whose `values` take ever more of it.
+    fn spend(
+        &self,
+        best: &mut Settings,
+        fits: impl Fn(&Settings) -> bool,
+        values: impl Iterator<Item = usize>,
+        set: impl Fn(&mut ZeroConfig, usize),
+    ) {
+        let mut own = best.clone();
+        for value in values {
+            set(&mut own.zero, value);
+            if !fits(&own) {
+                return;
+            }
+            if self.time(&own).step_s < WORTHWHILE * self.time(best).step_s {
+                best.clone_from(&own);
+            }
+        }
     }
 
     /// The given one, or else all ranks and then whole hosts.

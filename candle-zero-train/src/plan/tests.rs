@@ -78,20 +78,37 @@ fn only_what_leaves_a_host_goes_at_the_rate_between_hosts() {
     assert_eq!(Links::default().ring(64, 8), 10e9);
 }
 
-/// The figures are those of rehearsals on an H100, with 300 GB/s within a host and 25 between hosts.
-#[test]
-fn t5_11b_is_planned_as_it_was_rehearsed() {
+fn t5_11b() -> candle_zero_models::ModelSpec {
     let config = serde_json::json!({
         "model_type": "t5", "d_model": 1024, "d_kv": 128, "d_ff": 65536, "num_layers": 24, "num_heads": 128,
         "vocab_size": 32128, "dropout_rate": 0.0, "decoder_start_token_id": 0,
     });
+    candle_zero_models::ModelSpec::new(&config, &ModelOptions::default()).unwrap()
+}
+
+#[test]
+fn auto_offloads_an_encoder_that_has_most_of_the_work() {
+    let (spec, mut zero) = (t5_11b(), ZeroConfig::stage3());
+    zero.dtype = DType::BF16;
+    for (tokens, is_first) in [((2048, 256), true), ((256, 2048), false)] {
+        let outline = spec.outline(&zero, &Weights::random()).unwrap();
+        let planner = Planner::new(outline, true, 1, RowTokens::of([tokens]), of_gpu(78 << 30));
+        let chosen = planner.resolve(Settings { zero: zero.clone(), batch_size: 8, accumulation: 1 }, true).unwrap();
+        assert!(chosen.zero.offload_share < 1.0, "{chosen}");
+        assert_eq!(chosen.to_string().contains("--offload-first-layers"), is_first, "{chosen}");
+    }
+}
+
+/// The figures are those of rehearsals on an H100, with 300 GB/s within a host and 25 between hosts.
+#[test]
+fn t5_11b_is_planned_as_it_was_rehearsed() {
     let mut plain = ZeroConfig::stage3();
     (plain.dtype, plain.accumulate_by_layer) = (DType::BF16, Some(1));
     let [mut recomputed, mut encoder_alone, mut offloaded] = [(); 3].map(|()| plain.clone());
     (recomputed.recompute, encoder_alone.recompute) = (true, true);
     (encoder_alone.keep_attention, encoder_alone.recompute_layers) = (true, Some(24));
     (offloaded.offload_optimizer, offloaded.offload_share) = (Placement::Host, 0.85);
-    let spec = candle_zero_models::ModelSpec::new(&config, &ModelOptions::default()).unwrap();
+    let spec = t5_11b();
     for (ranks, zero, accumulation, gibibytes, seconds) in
         [(8, recomputed, 1, 37.9, 1.91), (64, encoder_alone, 1, 59.5, 1.72), (64, offloaded, 2, 74.7, 2.02)]
     {

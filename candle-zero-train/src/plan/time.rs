@@ -1,7 +1,6 @@
 //! How long a step takes, from the rates of an H100 and its host, or of a few cores.
 
-use candle_core::DType;
-use candle_zero::{Group, Placement, Stage};
+use candle_zero::{Group, Placement, Stage, ZeroConfig};
 
 use super::{Planner, Settings, links};
 
@@ -13,15 +12,8 @@ const TILING: f64 = 1.05;
 const FP8: f64 = 1.4;
 /// Of a collective's time, what the kernels beside it lose: it holds some of the multiprocessors.
 const CROWDING: f64 = 0.12;
-
-/// What counts of copies and updates that run beside the kernels. It also makes less of them win among equals.
-const OVERLAP: f64 = 0.05;
-/// What deferring all of an offloaded update adds to the rate at which its weights are ready, through the GPU's lanes
-/// and through the host's. The first chunks to be deferred add the most.
-const DEFERRAL_ON_GPU: f64 = 0.4;
-const DEFERRAL_ON_HOST: f64 = 0.35;
-/// The share of a forward that can run beside the update. The last layer and the head follow it.
-const BESIDE_UPDATE: f64 = 0.87;
+/// What an update reads and writes for a parameter.
+pub(super) const UPDATE_BYTES: f64 = 30.0;
 
 struct Rates {
     /// Operations a second in matrix products, and in attention.
@@ -49,58 +41,25 @@ pub struct StepTime {
 impl Planner {
     /// For micro-batches of rows of the mean length.
     pub fn time(&self, settings: &Settings) -> StepTime {
-        let (Settings { zero, accumulation, .. }, rates) = (settings, if self.on_gpu { GPU } else { CPU });
-        let (passes, trips) = (*accumulation as f64, accumulation.div_ceil(settings.together()) as f64);
-        let [forward, backward] = self.compute(settings, &rates).map(|one| one * passes);
-        let (exposed, hidden) = self.collectives(settings, [forward, backward]);
-
-        // Bytes a second to the device, and of the update's reads and writes.
-        let speeds = |place| match place {
-            Placement::Device => (f64::INFINITY, f64::INFINITY),
-            Placement::Host => (27e9, 120e9),
-            _ => (2e9, 2e9),
-        };
-        let (optimizer, weights, share) =
-            (speeds(zero.offload_optimizer), speeds(zero.offload_weights), self.blueprint.offloaded_share(zero));
-        let shards = if zero.stage == Stage::Replicated { 1 } else { links::shard_ranks(zero, self.ranks) } as f64;
-        let (trained, bytes) = (
-            self.blueprint.trainable_parameters() as f64 / shards,
-            self.blueprint.unit_sizes(zero).iter().map(|unit| unit.0).sum::<usize>() as f64 / shards,
-        );
-        let gradient_size = zero.gradient_dtype(self.ranks, *accumulation == 1).size_in_bytes() as f64;
-        let activations = self.activations(settings, self.rows.mean).map_or(0.0, |known| known.offloaded as f64);
-        // Weights that stay on the device still come from the update.
-        let uploads = (2.0 * trips * bytes / weights.0).max(2.0 * trained / optimizer.0);
-        let copies = share * (trips * gradient_size * trained / optimizer.0 + uploads)
-            + 2.0 * passes * activations / speeds(zero.offload_activations).0;
-        let on_host = share * f64::from(zero.offload_optimizer != Placement::Device);
-        let whole = 30.0 * trained * on_host * self.ranks_per_host() as f64 / optimizer.1;
-        let previews = zero.optimizer.algorithm.is_fused() && zero.dtype != DType::F32 && !zero.fp8;
-        let gain = f64::from(self.blueprint.shares_update(zero, shards as usize)) * DEFERRAL_ON_GPU
-            + f64::from(previews) * DEFERRAL_ON_HOST;
-        let host_update = whole / (1.0 + gain * self.deferred_share(settings, whole, backward / trips).sqrt());
-        let update = (host_update - BESIDE_UPDATE * forward / trips).max(0.0)
-            + OVERLAP * host_update
-            + 30.0 * trained * (1.0 - on_host) / rates.memory;
+        let (zero, rates) = (&settings.zero, if self.on_gpu { GPU } else { CPU });
+        let passes = self.compute(settings, &rates).map(|one| one * settings.accumulation as f64);
+        let (exposed, hidden) = self.collectives(settings, passes);
+        let resident = 1.0 - self.host_share(zero);
+        let update = UPDATE_BYTES * resident * self.blueprint.trainable_parameters() as f64 / self.shards(zero) as f64;
         StepTime {
-            step_s: (forward + backward).max(copies) + OVERLAP * copies + update + exposed + CROWDING * hidden,
+            step_s: self.with_offload(settings, passes) + update / rates.memory + exposed + CROWDING * hidden,
             exposed_s: exposed,
         }
     }
 
-    /// The share of the host's update, which takes `whole` seconds, that can be finished beside the first backward.
-    fn deferred_share(&self, settings: &Settings, whole: f64, backward: f64) -> f64 {
-        if !settings.zero.defers_update() || whole == 0.0 {
-            return 0.0;
-        }
-        // The offloaded layers are the last ones. Those of a decoder have only its own part of the backward to catch up in.
-        let (bytes, work) = self.encoder_shares(settings, &self.blueprint.unit_sizes(&settings.zero));
-        let of_decoder = whole * ((1.0 - bytes) / self.blueprint.offloaded_share(&settings.zero)).min(1.0);
-        (of_decoder.min(backward * (1.0 - work)) + whole - of_decoder).min(backward) / whole
+    /// The ranks that share an update.
+    pub(super) fn shards(&self, zero: &ZeroConfig) -> usize {
+        if zero.stage == Stage::Replicated { 1 } else { links::shard_ranks(zero, self.ranks) }
     }
 
     /// An encoder's shares of the layers' bytes and of their work, if a decoder follows it.
-    fn encoder_shares(&self, settings: &Settings, units: &[(usize, usize)]) -> (f64, f64) {
+    pub(super) fn encoder_shares(&self, settings: &Settings) -> (f64, f64) {
+        let units = self.blueprint.unit_sizes(&settings.zero);
         let (layers, work) = self.activations(settings, self.rows.mean).and_then(|own| own.encoder).unwrap_or((0, 0.0));
         let bytes = |count: usize| units[1..].iter().take(count).map(|unit| unit.0 as f64).sum::<f64>();
         (bytes(layers) / bytes(usize::MAX).max(1.0), work)
@@ -173,7 +132,7 @@ impl Planner {
         let is_serial =
             zero.stage == Stage::Weights && zero.prefetch <= usize::from(zero.offload_weights != Placement::Device);
         // A decoder with short targets has most of the traffic and little of the work, which its encoder's cannot hide.
-        let (sent, work) = self.encoder_shares(settings, &units);
+        let (sent, work) = self.encoder_shares(settings);
         let beyond = |traffic: f64, compute: f64| {
             let of_stacks =
                 [(sent, work), (1.0 - sent, 1.0 - work)].map(|(sent, work)| traffic * sent - compute * work);

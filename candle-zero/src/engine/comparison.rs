@@ -34,8 +34,8 @@ pub(crate) fn of_settings(config: &ZeroConfig, group: &Group) -> Result<()> {
     // The folder, the limit and who updates belong to a host, and the engine has agreed on the last.
     note!(ZeroConfig {
         stage, shard_group_size, dtype, fp8, prefetch, reduce_dtype, sequence_parallel, expert_parallel, tile_tokens, tile_rows,
-        recompute_layers,
-        keep_attention, offload_activations, recompute, offload_optimizer, offload_weights, offload_share, max_grad_norm,
+        recompute_layers, keep_attention, offload_activations, recompute, offload_optimizer, offload_weights, offload_share,
+        offload_first_layers, max_grad_norm,
         loss_scaling, schedule, seed, freeze, no_decay, allow_unused, lora; trains, optimizer, disk_folder, memory_limit,
         host_only_update, accumulate_by_layer
     } = &config);

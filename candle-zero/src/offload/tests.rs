@@ -172,6 +172,22 @@ fn the_forward_gets_new_weights_from_state_that_is_still_old() -> Result<()> {
     Ok(())
 }
 
+/// The planner goes by the configuration.
+#[test]
+fn the_configuration_knows_which_updates_the_host_can_preview() -> Result<()> {
+    let optimizers: [Arc<dyn Optimizer>; 2] = [Arc::new(AdamW::default()), Arc::new(AdamWBf16::default())];
+    for (optimizer, dtype) in
+        optimizers.iter().flat_map(|own| [DType::BF16, DType::F32, DType::U8].map(|dtype| (own, dtype)))
+    {
+        let mut config =
+            ZeroConfig { offload_optimizer: Placement::Host, fp8: dtype == DType::U8, ..ZeroConfig::stage3() };
+        (config.optimizer.algorithm, config.dtype) = (optimizer.clone(), if config.fp8 { DType::BF16 } else { dtype });
+        let pair = Pair::new(optimizer.clone(), dtype)?;
+        assert_eq!(config.previews_update(), pair.work(1).preview(&pair.twin)?, "{optimizer:?} in {dtype:?}");
+    }
+    Ok(())
+}
+
 /// The next gradient follows at once, and must not take the place of one that is still needed.
 #[test]
 fn steps_on_all_lanes_give_the_same_bits() -> Result<()> {

@@ -266,31 +266,36 @@ impl Blueprint {
         self.flats.iter().filter(|flat| flat.trainable).map(|flat| flat.elements).sum()
     }
 
-    /// For each flat buffer. The units loaded last are offloaded: the host updates them while the first ones run.
+    /// For each flat buffer.
     pub(crate) fn places(&self, config: &ZeroConfig) -> Vec<Placements> {
-        let first = self.first_offloaded(config);
+        let offloaded = self.offloaded(config);
         let place = |(index, flat): (usize, &FlatPlan)| {
-            let is_offloaded = index >= first;
+            let is_offloaded = offloaded.contains(&index);
             let optimizer = if flat.trainable { config.offload_optimizer } else { Placement::Device };
             if is_offloaded { Placements { weights: config.offload_weights, optimizer } } else { Placements::default() }
         };
         self.flats.iter().enumerate().map(place).collect()
     }
 
-    fn first_offloaded(&self, config: &ZeroConfig) -> usize {
+    /// Usually the last flat buffers, which the host can update while the first ones run.
+    fn offloaded(&self, config: &ZeroConfig) -> std::ops::Range<usize> {
         let mut left = self.parameters() as f64 * config.offload_share;
         let is_offloaded = |flat: &&FlatPlan| {
             let is_needed = left > 0.0;
             left -= flat.elements as f64;
             is_needed
         };
-        self.flats.len() - self.flats.iter().rev().take_while(is_offloaded).count()
+        if config.offload_first_layers {
+            0..self.flats.iter().take_while(is_offloaded).count()
+        } else {
+            self.flats.len() - self.flats.iter().rev().take_while(is_offloaded).count()..self.flats.len()
+        }
     }
 
     /// The configuration's `offload_share`, rounded up to whole flat buffers.
     #[doc(hidden)]
     pub fn offloaded_share(&self, config: &ZeroConfig) -> f64 {
-        let offloaded: usize = self.flats[self.first_offloaded(config)..].iter().map(|flat| flat.elements).sum();
+        let offloaded: usize = self.flats[self.offloaded(config)].iter().map(|flat| flat.elements).sum();
         offloaded as f64 / self.parameters().max(1) as f64
     }
 }
