@@ -106,6 +106,20 @@ pub struct Work {
     pub saved_bytes: f64,
 }
 
+/// What an encoder has of a model's [`Activations`].
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct EncoderPart {
+    /// The number of its layers.
+    pub layers: usize,
+    /// Its share of the forward's operations.
+    pub work: f64,
+    /// The bytes that its forward has saved on the device.
+    pub kept: u64,
+    /// What the backward of one of its layers takes beyond that.
+    pub layer: u64,
+}
+
 /// One rank's bytes. The peak is `kept` plus the larger of `head` and `layer`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -126,8 +140,8 @@ pub struct Activations {
     pub layers: usize,
     /// For the time that they take.
     pub forward: Work,
-    /// If they are an encoder's, so many of the first layers, with their share of the forward's operations.
-    pub encoder: Option<(usize, f64)>,
+    /// The part of the first layers, if they are an encoder's and a decoder follows.
+    pub encoder: EncoderPart,
     /// The price of the saving: the arithmetic operations that the backward does again.
     pub redone_operations: f64,
     /// The backwards beyond one that a recurrent model's segments take. The bytes are those of one segment.

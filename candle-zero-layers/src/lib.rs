@@ -28,7 +28,7 @@ mod tokens;
 
 pub use candle_zero_kernels::{Activation, ClampedGate, Lookup, Router as Choice};
 pub use combined::{Normed, Sum};
-pub use cost::{Activations, Cost, Size, Work, Workload};
+pub use cost::{Activations, Cost, EncoderPart, Size, Work, Workload};
 pub use embedding::Embedding;
 pub use feed_forward::{
     ExpertActivation, ExpertLinear, ExpertLoad, ExpertShare, Experts, FeedForward, Gated, LoadTotals, OwnInput,

@@ -3,6 +3,7 @@
 use std::fs;
 use std::process::Command;
 
+use serde_json::json;
 use tempfile::TempDir;
 
 use crate::memory::{baseline, llama, rows, with_weights};
@@ -224,5 +225,27 @@ fn a_plan_for_gpus_needs_none() {
         |kind: &str| plan["state_bytes"][kind]["device"].as_f64().unwrap() / plan["parameters"].as_f64().unwrap();
     for (kind, bytes) in [("weights", 2.0), ("gradients", 4.0), ("optimizer", 12.0 / 8.0)] {
         assert_close(per_parameter(kind), bytes, 1e-4, kind);
+    }
+}
+
+/// The last layers have large gradients and free few activations, so the peak lies within the backward.
+#[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
+fn the_plan_finds_a_peak_within_the_backward() {
+    let (model, data, disk) = (TempDir::new().unwrap(), TempDir::new().unwrap(), disk());
+    let config = json!({
+        "model_type": "t5", "d_model": 256, "d_kv": 16, "num_heads": 1, "d_ff": 1024, "num_layers": 12,
+        "num_decoder_layers": 36, "vocab_size": 256, "dropout_rate": 0.0, "decoder_start_token_id": 0,
+    });
+    fs::write(model.path().join("config.json"), config.to_string()).unwrap();
+    let (data, row) = (data.path().join("rows.jsonl"), json!({ "input_ids": vec![5; 512], "labels": [6, 7] }));
+    fs::write(&data, format!("{row}\n").repeat(4)).unwrap();
+    for more in [String::new(), format!("{} --offload-share 0.4 --offload-first-layers", flags("nvme", "nvme", &disk))]
+    {
+        let flags = format!("--device cpu --per-device-train-batch-size 2 {more}");
+        let planned = plan(&model, &format!("{flags} --data {}", data.display()))["peak_bytes"].as_f64().unwrap();
+        let trained = Trained::new(model.path(), &data, &format!("--from-scratch --max-steps 2 {flags}"));
+        println!("{flags}: planned {planned}, measured {}", trained.series("peak_bytes")[1]);
+        assert_close(planned, trained.series("peak_bytes")[1], 0.05, &flags);
     }
 }

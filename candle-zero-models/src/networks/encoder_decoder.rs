@@ -67,7 +67,8 @@ impl Network for EncoderDecoder {
         all.head = self.head.cost(&size(workload.target_tokens));
         all.forward.products += self.head.operations(&size(workload.target_tokens));
         let operations = |own: Activations| own.forward.products + own.forward.attention;
-        all.encoder = Some((encoder.layers, operations(encoder) / operations(all).max(1.0)));
+        all.encoder.work = operations(encoder) / operations(all).max(1.0);
+        (all.encoder.layers, all.encoder.kept, all.encoder.layer) = (encoder.layers, encoder.kept, encoder.layer);
         Some(all)
     }
 

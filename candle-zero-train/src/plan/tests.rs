@@ -1,5 +1,6 @@
 //! Plans for GPUs that this machine need not have.
 
+use candle_core::DType;
 use candle_zero::Weights;
 use candle_zero_models::ModelOptions;
 

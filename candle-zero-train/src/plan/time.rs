@@ -60,9 +60,9 @@ impl Planner {
     /// An encoder's shares of the layers' bytes and of their work, if a decoder follows it.
     pub(super) fn encoder_shares(&self, settings: &Settings) -> (f64, f64) {
         let units = self.blueprint.unit_sizes(&settings.zero);
-        let (layers, work) = self.activations(settings, self.rows.mean).and_then(|own| own.encoder).unwrap_or((0, 0.0));
+        let encoder = self.activations(settings, self.rows.mean).unwrap_or_default().encoder;
         let bytes = |count: usize| units[1..].iter().take(count).map(|unit| unit.0 as f64).sum::<f64>();
-        (bytes(layers) / bytes(usize::MAX).max(1.0), work)
+        (bytes(encoder.layers) / bytes(usize::MAX).max(1.0), encoder.work)
     }
 
     /// One micro-batch's forward and backward.
