@@ -58,7 +58,7 @@ class Runner:
         return json.loads(run.stdout.splitlines()[-1])
 
     def bench(self, work: Json, flags: str, warmup: int = 2, steps: int = 2) -> Json:
-        """A time needs two steps before it: the host's first update, which touches its memory, is in the second."""
+        """A time needs two steps before it: an offloaded update learns from them how much it can defer."""
         file = self.scratch / "workload.json"
         file.write_text(json.dumps({"case": work}))
         result = self.call("bench", file, "case", flags=f"--warmup {warmup} --steps {steps} {flags}")
