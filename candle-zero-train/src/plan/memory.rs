@@ -104,7 +104,8 @@ impl Planner {
     /// begin, which free more than a decoder's, or where offloaded ones do, which add no gradients.
     fn within_backward(&self, settings: &Settings, state: &StateBytes, all: &Activations) -> u64 {
         // Places in the model are shares of its bytes, from the first layer.
-        let (encoder_end, offloaded) = (self.encoder_shares(settings).0, self.host_share(&settings.zero));
+        let (encoder_end, offloaded) =
+            (self.encoder_share(&settings.zero, &all.encoder), self.host_share(&settings.zero));
         let resident = if settings.zero.offload_first_layers { offloaded..1.0 } else { 0.0..1.0 - offloaded };
         let late_gradients = state.gradients.device.saturating_sub(state.early_gradients);
         let part = |bytes: u64, own: f64, whole: f64| (bytes as f64 * (own / whole).clamp(0.0, 1.0)) as u64;

@@ -1,6 +1,7 @@
 //! What offload adds to a step, from the rates of an H100's link and host, and of a disk.
 
 use candle_zero::{Placement, ZeroConfig};
+use candle_zero_layers::{Activations, EncoderPart};
 
 use super::time::UPDATE_BYTES;
 use super::{Planner, Settings};
@@ -42,13 +43,13 @@ impl Planner {
     }
 
     /// The seconds of a step's forwards and backwards, with their waits for the host.
-    pub(super) fn with_offload(&self, settings: &Settings, [forward, backward]: [f64; 2]) -> f64 {
+    pub(super) fn with_offload(&self, settings: &Settings, known: &Activations, [forward, backward]: [f64; 2]) -> f64 {
         let Settings { zero, accumulation, .. } = settings;
         let (trips, shards) = (accumulation.div_ceil(settings.together()) as f64, self.shards(zero) as f64);
         let trained = self.blueprint.trainable_parameters() as f64 / shards;
         let bytes = self.blueprint.unit_sizes(zero).iter().map(|unit| unit.0).sum::<usize>() as f64 / shards;
         let gradient_size = zero.gradient_dtype(self.ranks, *accumulation == 1).size_in_bytes() as f64;
-        let activations = self.activations(settings, self.rows.mean).map_or(0.0, |known| known.offloaded as f64);
+        let (activations, stacks) = (known.offloaded as f64, self.offloaded(zero, &known.encoder));
 
         // As if all layers were offloaded. Weights that stay on the device still come from the update.
         let gradients = trips * gradient_size * trained / link_rate(zero.offload_optimizer);
@@ -57,11 +58,15 @@ impl Planner {
         let copies = self.blueprint.offloaded_share(zero) * (gradients + uploads)
             + 2.0 * *accumulation as f64 * activations / link_rate(zero.offload_activations);
         // A decoder with short targets has too little work to hide its copies.
-        let stalls =
-            self.offloaded(settings).map(|own| (own.bytes * gradients.max(weights) - own.work * backward).max(0.0));
+        let stalls = stacks.map(|own| (own.bytes * gradients.max(weights) - own.work * backward).max(0.0));
 
-        let update = self.host_update(settings, trained, backward / trips);
-        let first_layers: f64 = self.offloaded(settings).iter().map(|own| own.work).sum();
+        let update = self.host_update(
+            zero,
+            trained,
+            stacks,
+            [known.encoder.work, 1.0 - known.encoder.work].map(|work| work * backward / trips),
+        );
+        let first_layers: f64 = stacks.iter().map(|own| own.work).sum();
         let beside = if zero.offload_first_layers { first_layers.min(BESIDE_UPDATE) } else { BESIDE_UPDATE };
         (forward + backward + stalls.iter().sum::<f64>()).max(copies)
             + (update - beside * forward / trips).max(0.0)
@@ -69,27 +74,26 @@ impl Planner {
     }
 
     /// The encoder's and the decoder's.
-    fn offloaded(&self, settings: &Settings) -> [Offloaded; 2] {
-        let ((bytes, work), share) = (self.encoder_shares(settings), self.blueprint.offloaded_share(&settings.zero));
-        let of_encoder =
-            if settings.zero.offload_first_layers { share.min(bytes) } else { (share + bytes - 1.0).max(0.0) };
+    fn offloaded(&self, zero: &ZeroConfig, encoder: &EncoderPart) -> [Offloaded; 2] {
+        let (bytes, work, share) =
+            (self.encoder_share(zero, encoder), encoder.work, self.blueprint.offloaded_share(zero));
+        let of_encoder = if zero.offload_first_layers { share.min(bytes) } else { (share + bytes - 1.0).max(0.0) };
         [(of_encoder, bytes, work), (share - of_encoder, 1.0 - bytes, 1.0 - work)].map(|(own, bytes, work)| Offloaded {
             bytes: own,
             work: if bytes > 0.0 { work * own / bytes } else { 0.0 },
         })
     }
 
-    /// The seconds until the host has all new weights. It defers what it can finish beside the first `backward`.
-    fn host_update(&self, settings: &Settings, trained: f64, backward: f64) -> f64 {
-        let zero = &settings.zero;
+    /// The seconds until the host has all new weights. It defers what it can finish beside the stacks' first `backwards`.
+    fn host_update(&self, zero: &ZeroConfig, trained: f64, stacks: [Offloaded; 2], backwards: [f64; 2]) -> f64 {
         let all_layers = UPDATE_BYTES * trained * self.ranks_per_host() as f64 / update_rate(zero.offload_optimizer);
         let whole = all_layers * self.host_share(zero);
         if !zero.defers_update() || whole == 0.0 {
             return whole;
         }
         // A decoder's layers have only its own part of the backward to catch up in.
-        let [of_encoder, of_decoder] = self.offloaded(settings).map(|own| own.bytes * all_layers);
-        let deferred = (of_decoder.min(backward * (1.0 - self.encoder_shares(settings).1)) + of_encoder).min(backward);
+        let [of_encoder, of_decoder] = stacks.map(|own| own.bytes * all_layers);
+        let deferred = (of_decoder.min(backwards[1]) + of_encoder).min(backwards.iter().sum());
         let gain = f64::from(self.blueprint.shares_update(zero, self.shards(zero))) * DEFERRAL_ON_GPU
             + f64::from(zero.previews_update()) * DEFERRAL_ON_HOST;
         whole / (1.0 + gain * (deferred / whole).sqrt())

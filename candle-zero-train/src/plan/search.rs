@@ -25,6 +25,7 @@ impl Planner {
             placements.extend([Placement::Device].iter().chain(&away).map(|&weights| (optimizer, weights)));
         }
         let stages = if self.ranks == 1 { &[Stage::Weights][..] } else { &Stage::ALL };
+        let has_encoder = self.activations(given, self.rows.mean).is_some_and(|own| own.encoder.layers > 0);
         let mut best: Option<(f64, Settings)> = None;
         let shards = Vec::from_iter(
             stages.iter().flat_map(|&stage| self.shard_groups(given, stage).map(move |size| (stage, size))),
@@ -39,7 +40,7 @@ impl Planner {
                 zero.prefetch =
                     given.zero.prefetch.max(if weights != Placement::Device && self.ranks > 1 { 2 } else { 0 });
                 let most = self.most_by_layer(&settings);
-                let has_choice = optimizer != Placement::Device && self.encoder_shares(&settings).1 > 0.0;
+                let has_choice = has_encoder && optimizer != Placement::Device;
                 let ends = [false, true].into_iter().take(1 + usize::from(has_choice));
                 for (together, is_first) in
                     [most, 1].into_iter().take(most.min(2)).flat_map(|count| ends.clone().map(move |end| (count, end)))

@@ -100,6 +100,25 @@ fn auto_offloads_an_encoder_that_has_most_of_the_work() {
     }
 }
 
+/// A rehearsal of these settings on an H100 waited for collectives in 6.7% of its step.
+#[test]
+fn offloaded_first_layers_wait_for_the_gathers_of_the_others() {
+    let mut zero = ZeroConfig::stage3();
+    (zero.stage, zero.dtype, zero.accumulate_by_layer) = (candle_zero::Stage::Gradients, DType::BF16, Some(1));
+    (zero.recompute, zero.keep_attention, zero.recompute_layers) = (true, true, Some(12));
+    (zero.offload_optimizer, zero.offload_share, zero.offload_first_layers) = (Placement::Host, 0.11, true);
+    let (limits, links) = (
+        Limits { ranks_per_host: Some(8), ..of_gpu(78 << 30) },
+        Links { within_host: 300e9, between_hosts: Some(25e9) },
+    );
+    let outline = t5_11b().outline(&zero, &Weights::random()).unwrap();
+    let planner = Planner::new(outline, true, 64, RowTokens::of([(2048, 256)]), limits).with_links(links);
+    let given = Settings { zero, batch_size: 4, accumulation: 2 };
+    let StepTime { step_s, exposed_s } = planner.time(&given);
+    assert!((exposed_s / step_s - 0.067).abs() < 0.01, "{exposed_s} of {step_s}");
+    assert!(!planner.resolve(given, true).unwrap().zero.offload_first_layers);
+}
+
 /// The figures are those of rehearsals on an H100, with 300 GB/s within a host and 25 between hosts.
 #[test]
 fn t5_11b_is_planned_as_it_was_rehearsed() {

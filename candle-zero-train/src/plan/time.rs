@@ -1,6 +1,7 @@
 //! How long a step takes, from the rates of an H100 and its host, or of a few cores.
 
 use candle_zero::{Group, Placement, Stage, ZeroConfig};
+use candle_zero_layers::{Activations, EncoderPart};
 
 use super::{Planner, Settings, links};
 
@@ -42,12 +43,14 @@ impl Planner {
     /// For micro-batches of rows of the mean length.
     pub fn time(&self, settings: &Settings) -> StepTime {
         let (zero, rates) = (&settings.zero, if self.on_gpu { GPU } else { CPU });
-        let passes = self.compute(settings, &rates).map(|one| one * settings.accumulation as f64);
-        let (exposed, hidden) = self.collectives(settings, passes);
+        let known = self.activations(settings, self.rows.mean);
+        let passes = self.compute(settings, known, &rates).map(|one| one * settings.accumulation as f64);
+        let known = known.unwrap_or_default();
+        let (exposed, hidden) = self.collectives(settings, &known.encoder, passes);
         let resident = 1.0 - self.host_share(zero);
         let update = UPDATE_BYTES * resident * self.blueprint.trainable_parameters() as f64 / self.shards(zero) as f64;
         StepTime {
-            step_s: self.with_offload(settings, passes) + update / rates.memory + exposed + CROWDING * hidden,
+            step_s: self.with_offload(settings, &known, passes) + update / rates.memory + exposed + CROWDING * hidden,
             exposed_s: exposed,
         }
     }
@@ -57,18 +60,16 @@ impl Planner {
         if zero.stage == Stage::Replicated { 1 } else { links::shard_ranks(zero, self.ranks) }
     }
 
-    /// An encoder's shares of the layers' bytes and of their work, if a decoder follows it.
-    pub(super) fn encoder_shares(&self, settings: &Settings) -> (f64, f64) {
-        let units = self.blueprint.unit_sizes(&settings.zero);
-        let encoder = self.activations(settings, self.rows.mean).unwrap_or_default().encoder;
+    /// Of the layers' bytes, those of an encoder that a decoder follows.
+    pub(super) fn encoder_share(&self, zero: &ZeroConfig, encoder: &EncoderPart) -> f64 {
+        let units = self.blueprint.unit_sizes(zero);
         let bytes = |count: usize| units[1..].iter().take(count).map(|unit| unit.0 as f64).sum::<f64>();
-        (bytes(encoder.layers) / bytes(usize::MAX).max(1.0), encoder.work)
+        bytes(encoder.layers) / bytes(usize::MAX).max(1.0)
     }
 
     /// One micro-batch's forward and backward.
-    fn compute(&self, settings: &Settings, rates: &Rates) -> [f64; 2] {
-        let (Settings { zero, batch_size, accumulation }, known) =
-            (settings, self.activations(settings, self.rows.mean));
+    fn compute(&self, settings: &Settings, known: Option<Activations>, rates: &Rates) -> [f64; 2] {
+        let Settings { zero, batch_size, accumulation } = settings;
         let (all, trained) = (self.blueprint.parameters() as f64, self.blueprint.trainable_parameters() as f64);
         let tokens = *batch_size as f64 * (self.rows.mean.0 + self.rows.mean.1) as f64 / zero.sequence_parallel as f64;
         // A stock model's second run is its whole forward.
@@ -91,7 +92,7 @@ impl Planner {
     }
 
     /// The seconds of those that nothing hides, and of the others, beside a step's forwards and backwards.
-    fn collectives(&self, settings: &Settings, [forward, backward]: [f64; 2]) -> (f64, f64) {
+    fn collectives(&self, settings: &Settings, encoder: &EncoderPart, [forward, backward]: [f64; 2]) -> (f64, f64) {
         if self.ranks == 1 {
             return (0.0, 0.0);
         }
@@ -120,11 +121,15 @@ impl Planner {
         let in_backward =
             regathers * weights + reductions * total(&|unit| reduction(unit, to_replicas * replica_trips / reductions));
 
+        // Before stage 3, an update on the device starts its gathers at once, and offloaded first layers queue behind them.
+        let is_queued = zero.offload_first_layers && !is_resident && zero.stage != Stage::Weights;
+        let queued = f64::from(is_queued) * weights * (1.0 - self.host_share(zero));
         // Nothing runs beside the first gather and the last reduction. The window hides a few layers' worth of the largest.
         let (root, first) = (&units[0], units.get(1).unwrap_or(&(0, 0)));
         let window = forward / trips / units.len() as f64 * zero.prefetch as f64;
         let largest = units[1..].iter().skip(1).map(gather).fold(0.0, f64::max);
-        let ends = gather(root)
+        let ends = queued
+            + gather(root)
             + gathers * gather(first)
             + reductions * (reduction(root, to_replicas) + reduction(first, to_replicas))
             + regathers * (largest - window).max(0.0);
@@ -132,7 +137,7 @@ impl Planner {
         let is_serial =
             zero.stage == Stage::Weights && zero.prefetch <= usize::from(zero.offload_weights != Placement::Device);
         // A decoder with short targets has most of the traffic and little of the work, which its encoder's cannot hide.
-        let (sent, work) = self.encoder_shares(settings);
+        let (sent, work) = (self.encoder_share(zero, encoder), encoder.work);
         let beyond = |traffic: f64, compute: f64| {
             let of_stacks =
                 [(sent, work), (1.0 - sent, 1.0 - work)].map(|(sent, work)| traffic * sent - compute * work);
