@@ -60,12 +60,8 @@ impl Planner {
         // A decoder with short targets has too little work to hide its copies.
         let stalls = stacks.map(|own| (own.bytes * gradients.max(weights) - own.work * backward).max(0.0));
 
-        let update = self.host_update(
-            zero,
-            trained,
-            stacks,
-            [known.encoder.work, 1.0 - known.encoder.work].map(|work| work * backward / trips),
-        );
+        let backwards = [known.encoder.work, 1.0 - known.encoder.work].map(|work| work * backward / trips);
+        let update = self.host_update(zero, trained, stacks, backwards);
         let first_layers: f64 = stacks.iter().map(|own| own.work).sum();
         let beside = if zero.offload_first_layers { first_layers.min(BESIDE_UPDATE) } else { BESIDE_UPDATE };
         (forward + backward + stalls.iter().sum::<f64>()).max(copies)
