@@ -61,6 +61,7 @@ fn at_every_stage_with_any_share_window_and_implementation() {
     for more in ["--prefetch 0", "--prefetch 2"].into_iter().chain(half).chain(stock) {
         check("llama", &format!("{} {} {more}", layout(3, 2, true, true), flags("nvme", "nvme", &disk)));
     }
+    check("t5", &format!("{} {} {}", layout(2, 3, true, false), flags("nvme", "none", &disk), half[1]));
     check("qwen3_moe", &format!("{} {}", layout(3, 3, false, false), flags("nvme", "nvme", &disk)));
 }
 
