@@ -97,10 +97,8 @@ fn a_flag_turns_a_workloads_recompute_off() {
 #[test]
 fn a_profile_does_not_change_a_benchmarks_loss() {
     let folder = TempDir::new().unwrap();
-    let [plain, profiled] = [String::new(), format!("--profile {}/trace.json", folder.path().display())].map(|flags| {
-        let printed = bench_llama(json!({}), &format!("--learning-rate 1e-2 {flags}")).stdout;
-        serde_json::from_str::<serde_json::Value>(printed.lines().last().unwrap()).unwrap()["loss"].as_f64().unwrap()
-    });
+    let [plain, profiled] = [String::new(), format!("--profile {}/trace.json", folder.path().display())]
+        .map(|flags| bench_llama(json!({}), &format!("--learning-rate 1e-2 {flags}")).json()["loss"].as_f64().unwrap());
     assert_eq!(plain, profiled);
 }
 

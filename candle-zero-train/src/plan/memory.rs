@@ -4,6 +4,7 @@ use candle_core::DType;
 use candle_zero::{Placement, StateBytes};
 use candle_zero_layers::{Activations, Workload};
 
+use super::time::encoder_share;
 use super::{Estimate, ObjectiveNeeds, Planner, Settings, links};
 
 /// What a CPU run takes beside its tensors: code that has not run yet, and for each rank its stack and packing buffers.
@@ -105,7 +106,7 @@ impl Planner {
     fn within_backward(&self, settings: &Settings, state: &StateBytes, all: &Activations) -> u64 {
         // Places in the model are shares of its bytes, from the first layer.
         let (encoder_end, offloaded) =
-            (self.encoder_share(&settings.zero, &all.encoder), self.host_share(&settings.zero));
+            (encoder_share(&self.blueprint.unit_sizes(&settings.zero), &all.encoder), self.host_share(&settings.zero));
         let resident = if settings.zero.offload_first_layers { offloaded..1.0 } else { 0.0..1.0 - offloaded };
         let late_gradients = state.gradients.device.saturating_sub(state.early_gradients);
         let part = |bytes: u64, own: f64, whole: f64| (bytes as f64 * (own / whole).clamp(0.0, 1.0)) as u64;

@@ -3,7 +3,7 @@
 use candle_zero::{Placement, ZeroConfig};
 use candle_zero_layers::{Activations, EncoderPart};
 
-use super::time::UPDATE_BYTES;
+use super::time::{UPDATE_BYTES, encoder_share};
 use super::{Planner, Settings};
 
 /// What counts of copies and updates that run beside the kernels. It also makes less of them win among equals.
@@ -36,6 +36,16 @@ struct Offloaded {
     work: f64,
 }
 
+impl Offloaded {
+    /// The encoder's and the decoder's, when `share` of the model is offloaded.
+    fn of_stacks(zero: &ZeroConfig, share: f64, units: &[(usize, usize)], encoder: &EncoderPart) -> [Self; 2] {
+        let (bytes, work) = (encoder_share(units, encoder), encoder.work);
+        let of_encoder = if zero.offload_first_layers { share.min(bytes) } else { (share + bytes - 1.0).max(0.0) };
+        [(of_encoder, bytes, work), (share - of_encoder, 1.0 - bytes, 1.0 - work)]
+            .map(|(own, bytes, work)| Self { bytes: own, work: if bytes > 0.0 { work * own / bytes } else { 0.0 } })
+    }
+}
+
 impl Planner {
     /// The share of the parameters whose optimizer is not on the device.
     pub(super) fn host_share(&self, zero: &ZeroConfig) -> f64 {
@@ -45,17 +55,18 @@ impl Planner {
     /// The seconds of a step's forwards and backwards, with their waits for the host.
     pub(super) fn with_offload(&self, settings: &Settings, known: &Activations, [forward, backward]: [f64; 2]) -> f64 {
         let Settings { zero, accumulation, .. } = settings;
-        let (trips, shards) = (accumulation.div_ceil(settings.together()) as f64, self.shards(zero) as f64);
+        let (trips, shards) = (settings.trips(), self.shards(zero) as f64);
         let trained = self.blueprint.trainable_parameters() as f64 / shards;
-        let bytes = self.blueprint.unit_sizes(zero).iter().map(|unit| unit.0).sum::<usize>() as f64 / shards;
+        let (units, share) = (self.blueprint.unit_sizes(zero), self.blueprint.offloaded_share(zero));
+        let bytes = units.iter().map(|unit| unit.0).sum::<usize>() as f64 / shards;
         let gradient_size = zero.gradient_dtype(self.ranks, *accumulation == 1).size_in_bytes() as f64;
-        let (activations, stacks) = (known.offloaded as f64, self.offloaded(zero, &known.encoder));
+        let (activations, stacks) = (known.offloaded as f64, Offloaded::of_stacks(zero, share, &units, &known.encoder));
 
         // As if all layers were offloaded. Weights that stay on the device still come from the update.
         let gradients = trips * gradient_size * trained / link_rate(zero.offload_optimizer);
         let weights = trips * bytes / link_rate(zero.offload_weights);
         let uploads = (2.0 * weights).max(2.0 * trained / link_rate(zero.offload_optimizer));
-        let copies = self.blueprint.offloaded_share(zero) * (gradients + uploads)
+        let copies = share * (gradients + uploads)
             + 2.0 * *accumulation as f64 * activations / link_rate(zero.offload_activations);
         // A decoder with short targets has too little work to hide its copies.
         let stalls = stacks.map(|own| (own.bytes * gradients.max(weights) - own.work * backward).max(0.0));
@@ -67,17 +78,6 @@ impl Planner {
         (forward + backward + stalls.iter().sum::<f64>()).max(copies)
             + (update - beside * forward / trips).max(0.0)
             + OVERLAP * (copies + update)
-    }
-
-    /// The encoder's and the decoder's.
-    fn offloaded(&self, zero: &ZeroConfig, encoder: &EncoderPart) -> [Offloaded; 2] {
-        let (bytes, work, share) =
-            (self.encoder_share(zero, encoder), encoder.work, self.blueprint.offloaded_share(zero));
-        let of_encoder = if zero.offload_first_layers { share.min(bytes) } else { (share + bytes - 1.0).max(0.0) };
-        [(of_encoder, bytes, work), (share - of_encoder, 1.0 - bytes, 1.0 - work)].map(|(own, bytes, work)| Offloaded {
-            bytes: own,
-            work: if bytes > 0.0 { work * own / bytes } else { 0.0 },
-        })
     }
 
     /// The seconds until the host has all new weights. It defers what it can finish beside the stacks' first `backwards`.

@@ -81,14 +81,15 @@ impl Planner {
         values: impl Iterator<Item = usize>,
         set: impl Fn(&mut ZeroConfig, usize),
     ) {
-        let mut own = best.clone();
+        let (mut own, mut least) = (best.clone(), self.time(best).step_s);
         for value in values {
             set(&mut own.zero, value);
             if !fits(&own) {
                 return;
             }
-            if self.time(&own).step_s < WORTHWHILE * self.time(best).step_s {
-                best.clone_from(&own);
+            let seconds = self.time(&own).step_s;
+            if seconds < WORTHWHILE * least {
+                (*best, least) = (own.clone(), seconds);
             }
         }
     }

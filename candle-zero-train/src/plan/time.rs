@@ -39,6 +39,19 @@ pub struct StepTime {
     pub exposed_s: f64,
 }
 
+/// Of the bytes of the layers among `units`, those of an encoder that a decoder follows.
+pub(super) fn encoder_share(units: &[(usize, usize)], encoder: &EncoderPart) -> f64 {
+    let bytes = |count: usize| units[1..].iter().take(count).map(|unit| unit.0 as f64).sum::<f64>();
+    bytes(encoder.layers) / bytes(usize::MAX).max(1.0)
+}
+
+impl Settings {
+    /// How often a step's weights and gradients travel, if they do.
+    pub(super) fn trips(&self) -> f64 {
+        self.accumulation.div_ceil(self.together()) as f64
+    }
+}
+
 impl Planner {
     /// For micro-batches of rows of the mean length.
     pub fn time(&self, settings: &Settings) -> StepTime {
@@ -58,13 +71,6 @@ impl Planner {
     /// The ranks that share an update.
     pub(super) fn shards(&self, zero: &ZeroConfig) -> usize {
         if zero.stage == Stage::Replicated { 1 } else { links::shard_ranks(zero, self.ranks) }
-    }
-
-    /// Of the layers' bytes, those of an encoder that a decoder follows.
-    pub(super) fn encoder_share(&self, zero: &ZeroConfig, encoder: &EncoderPart) -> f64 {
-        let units = self.blueprint.unit_sizes(zero);
-        let bytes = |count: usize| units[1..].iter().take(count).map(|unit| unit.0 as f64).sum::<f64>();
-        bytes(encoder.layers) / bytes(usize::MAX).max(1.0)
     }
 
     /// One micro-batch's forward and backward.
@@ -98,7 +104,7 @@ impl Planner {
         }
         let (zero, links, per_host) = (&settings.zero, self.links, self.ranks_per_host());
         let (shards, is_resident) = (links::shard_ranks(zero, self.ranks), zero.offload_optimizer == Placement::Device);
-        let trips = settings.accumulation.div_ceil(settings.together()) as f64;
+        let trips = settings.trips();
         let others = |ranks: usize| (ranks - 1) as f64 / ranks as f64;
         let (a_byte, units) = (others(shards) / links.ring(shards, per_host), self.blueprint.unit_sizes(zero));
         let latency = Group::REHEARSED_LATENCY.as_secs_f64();
@@ -137,7 +143,7 @@ impl Planner {
         let is_serial =
             zero.stage == Stage::Weights && zero.prefetch <= usize::from(zero.offload_weights != Placement::Device);
         // A decoder with short targets has most of the traffic and little of the work, which its encoder's cannot hide.
-        let (sent, work) = (self.encoder_share(zero, encoder), encoder.work);
+        let (sent, work) = (encoder_share(&units, encoder), encoder.work);
         let beyond = |traffic: f64, compute: f64| {
             let of_stacks =
                 [(sent, work), (1.0 - sent, 1.0 - work)].map(|(sent, work)| traffic * sent - compute * work);

@@ -122,11 +122,14 @@ impl Pair {
     }
 }
 
-fn every_kind() -> impl Iterator<Item = Result<Pair>> {
+/// The optimizers that share their update, each with every type of weights.
+fn kinds() -> impl Iterator<Item = (Arc<dyn Optimizer>, DType)> {
     let optimizers: [Arc<dyn Optimizer>; 2] = [Arc::new(AdamW::default()), Arc::new(AdamWBf16::default())];
-    let with =
-        |optimizer: Arc<_>| [DType::BF16, DType::F32, DType::U8].map(|dtype| Pair::new(Arc::clone(&optimizer), dtype));
-    optimizers.into_iter().flat_map(with)
+    optimizers.into_iter().flat_map(|own| [DType::BF16, DType::F32, DType::U8].map(|dtype| (own.clone(), dtype)))
+}
+
+fn every_kind() -> impl Iterator<Item = Result<Pair>> {
+    kinds().map(|(optimizer, dtype)| Pair::new(optimizer, dtype))
 }
 
 #[test]
@@ -175,10 +178,7 @@ fn the_forward_gets_new_weights_from_state_that_is_still_old() -> Result<()> {
 /// The planner goes by the configuration.
 #[test]
 fn the_configuration_knows_which_updates_the_host_can_preview() -> Result<()> {
-    let optimizers: [Arc<dyn Optimizer>; 2] = [Arc::new(AdamW::default()), Arc::new(AdamWBf16::default())];
-    for (optimizer, dtype) in
-        optimizers.iter().flat_map(|own| [DType::BF16, DType::F32, DType::U8].map(|dtype| (own, dtype)))
-    {
+    for (optimizer, dtype) in kinds() {
         let mut config =
             ZeroConfig { offload_optimizer: Placement::Host, fp8: dtype == DType::U8, ..ZeroConfig::stage3() };
         (config.optimizer.algorithm, config.dtype) = (optimizer.clone(), if config.fp8 { DType::BF16 } else { dtype });
